@@ -1,0 +1,1 @@
+"""Reads the configuration into typed settings."""

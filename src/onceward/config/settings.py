@@ -1,0 +1,61 @@
+"""The settings, checked and typed. Times are in seconds and sizes in bytes."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+
+from msgspec import Struct, structs
+
+from onceward.core.policy import Limits, Policy
+
+MIB = 1024 * 1024
+DAY = 24 * 3600.0
+
+
+class ServerSettings(Struct, frozen=True, kw_only=True):
+    name: str
+    prefix: str
+    command: str | None = None
+    args: tuple[str, ...] = ()
+    env: Mapping[str, str] = {}
+    cwd: str | None = None
+    url: str | None = None
+    headers: Mapping[str, str] = {}
+    trust_hints: bool = True
+    trust_refusals: bool = True
+    send_cancels: bool = True
+    start_within: float = 60.0
+    revision: str | None = None  # None detects it.
+    isolate: Literal["none", "session"] = "none"
+    limits: Limits = Limits(max_running=64, max_queued=1024)
+    # Values that must never reach the ledger or a log.
+    secrets: tuple[str, ...] = ()
+    defaults: Policy = Policy()
+    # Each tool table, as a glob and the Policy fields that it sets. Later ones win.
+    tools: tuple[tuple[str, Mapping[str, Any]], ...] = ()
+
+    def policy(self, tool: str) -> Policy:
+        policy = self.defaults
+        for glob, changes in self.tools:
+            if glob == tool or fnmatchcase(tool, glob):
+                policy = structs.replace(policy, **changes)
+        return policy
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    servers: tuple[ServerSettings, ...] = ()
+    answer_within: float | None = 50.0  # None is "off".
+    repeat_window: float = 15 * 60.0
+    retention: float = 30 * DAY
+    max_ledger_size: int = 2048 * MIB
+    lease: float = 15.0
+    max_message: int = 64 * MIB
+    stop_within: float = 10.0
+    model_may_resolve: bool = True
+    operation_tool: bool = True
+    session_idle: float = DAY
+    stream_retention: float = 3600.0
+    max_stream_events: int = 1000
+    max_stream_size: int = 8 * MIB
+    allowed_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()

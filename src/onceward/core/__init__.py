@@ -1,0 +1,1 @@
+"""Decisions: states, policy, the repeat guard and permission. No I/O and no clock."""

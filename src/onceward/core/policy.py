@@ -1,0 +1,55 @@
+"""The rules that govern one tool. Times are in seconds."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from onceward.core.expressions import Condition, Template
+from onceward.core.operation import Effect
+
+
+class Check(Struct, frozen=True):
+    """A read tool and a condition on its result: a reconcile rule or a precondition."""
+
+    tool: str
+    arguments: Template
+    done: Condition
+    settle: float | None = None
+
+
+class Rule(Struct, frozen=True):
+    """Picks out calls for `allow` or `deny`. Every part that is given must match."""
+
+    tool: str = "*"
+    effect: Effect | None = None
+    when: Condition | None = None
+
+
+class Rate(Struct, frozen=True):
+    calls: int
+    per: float
+
+
+class Limits(Struct, frozen=True):
+    max_running: int | None = None
+    max_queued: int | None = None
+    rate: Rate | None = None
+
+
+class Policy(Struct, frozen=True):
+    effect: Effect | None = None  # None leaves it to the tool's hints.
+    retries: int = 2
+    deadline: float = 3600.0
+    on_abandon: Literal["finish", "cancel"] = "finish"
+    on_stuck: Literal["leave", "restart"] = "leave"
+    identity: tuple[str, ...] | None = None
+    key_argument: str | None = None
+    validate: bool = False
+    redact: tuple[str, ...] = ()
+    locks: tuple[Template, ...] | None = None  # None infers them from path arguments.
+    reconcile: Check | None = None
+    require: Check | None = None
+    approve: Condition | bool = False
+    allow: tuple[tuple[Rule, ...], ...] = ()  # A call must match a rule of every list.
+    deny: tuple[Rule, ...] = ()  # One match refuses it.
+    limits: Limits = Limits()  # This tool's own, beside its server's.
