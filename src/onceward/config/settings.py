@@ -12,6 +12,18 @@ MIB = 1024 * 1024
 DAY = 24 * 3600.0
 
 
+def overlay(policy: Policy, changes: Mapping[str, Any]) -> Policy:
+    """Later settings win, except that what protects adds up: no table can lift another's rule."""
+    merged = dict(changes)
+    for name in changes.keys() & {"allow", "deny", "redact"}:
+        merged[name] = (*getattr(policy, name), *changes[name])
+    if "limits" in changes:
+        limits = structs.asdict(changes["limits"])
+        given = {name: value for name, value in limits.items() if value is not None}
+        merged["limits"] = structs.replace(policy.limits, **given)
+    return structs.replace(policy, **merged)
+
+
 class ServerSettings(Struct, frozen=True, kw_only=True):
     name: str
     prefix: str
@@ -31,14 +43,14 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     # Values that must never reach the ledger or a log.
     secrets: tuple[str, ...] = ()
     defaults: Policy = Policy()
-    # Each tool table, as a glob and the Policy fields that it sets. Later ones win.
+    # Each tool table, as a glob and the Policy fields that it sets, in the order of `overlay`.
     tools: tuple[tuple[str, Mapping[str, Any]], ...] = ()
 
     def policy(self, tool: str) -> Policy:
         policy = self.defaults
         for glob, changes in self.tools:
             if glob == tool or fnmatchcase(tool, glob):
-                policy = structs.replace(policy, **changes)
+                policy = overlay(policy, changes)
         return policy
 
 

@@ -1,0 +1,78 @@
+"""What a command line says about the server that it starts."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import urlsplit
+
+from onceward.config.secrets import find_secrets
+
+# Programs that run another on this machine, and those that run one elsewhere.
+_LAUNCHERS = (
+    r"(python|pypy)[\d.]*w?|py|uvx?|pipx|poetry|pdm|npx|npm|pnpm|pnpx|yarn|bunx?|node|deno|tsx"
+    r"|ruby|java|dotnet|go|env|cmd|(ba|z)?sh"
+)
+_CONTAINERS = ("docker", "podman")
+_VERBS = ("run", "exec", "dlx", "x", "tool", "/c")
+# Any other option is taken to have a value, which may be a secret and so must not be the name.
+_NO_VALUE = r"-[yqiutdBEIOSsm]+|-jar|--(yes|quiet|silent|rm|init|interactive|isolated|frozen|no-.*)"
+_SAYS_NOTHING = ("index", "main", "__main__", "server", "cli", "app", "dist", "build", "src", "bin")
+
+
+def is_url(target: Sequence[str]) -> bool:
+    return bool(target and re.match(r"(?i)[a-z][a-z0-9+.-]+://", target[0]))
+
+
+def derive_name(target: Sequence[str]) -> str:
+    """A short name for the ledger, the same on every start."""
+    if is_url(target):
+        return urlsplit(target[0]).hostname or "server"
+    secrets = find_secrets(args=target)
+    for word in (_started_by(target), target[0]):
+        if is_url([word]) or any(secret in word for secret in secrets):
+            continue
+        *folders, file = re.split(r"[/\\]", word.rstrip("/\\"))
+        names = [_program(file)]
+        if names[0] in _SAYS_NOTHING:
+            names[:0] = [name for name in reversed(folders) if name not in _SAYS_NOTHING]
+        for name in names:
+            if re.fullmatch(r"\w[\w.-]{0,63}", name, re.ASCII):
+                return name
+    return "server"
+
+
+def own_command(argv: Sequence[Any]) -> list[str] | None:
+    """The words from `wrap` or `serve` on, if this command line starts Onceward itself."""
+    if not argv or not all(isinstance(word, str) for word in argv):
+        return None
+    reach = len(argv) if re.fullmatch(_LAUNCHERS, _program(argv[0]).lower()) else 1
+    for position, word in enumerate(argv[:reach]):
+        rest = list(argv[position + 1 :])
+        if _program(word).lower() == "onceward" and rest[:1] in (["wrap"], ["serve"]):
+            return rest
+    return None
+
+
+def _program(word: str) -> str:
+    """A file, package or image, without its folder, version and extension."""
+    name = re.split(r"[/\\]", word)[-1]
+    name = re.sub(r"(?s)(@|:|\[|[=<>~]=).*", "", name)
+    return re.sub(r"(?i)\.(py|[cm]?[jt]s|rb|jar|dll|exe|cmd|bat|sh)$", "", name)
+
+
+def _started_by(argv: Sequence[str]) -> str:
+    words = iter(argv)
+    for word in words:
+        if word in ("-c", "--eval"):
+            break
+        if word.startswith("-"):
+            if word != "--" and "=" not in word and not re.fullmatch(_NO_VALUE, word):
+                next(words, None)
+        elif not (
+            re.fullmatch(_LAUNCHERS, _program(word).lower())
+            or _program(word) in _CONTAINERS
+            or word in _VERBS
+            or re.match(r"\w+=(?!=)", word)
+        ):
+            return word
+    return argv[0]

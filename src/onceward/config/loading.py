@@ -1,0 +1,161 @@
+"""From a file and the command line to Settings."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+
+from onceward.config import clients, schema, values
+from onceward.config.commands import derive_name, is_url, own_command
+from onceward.config.document import Document
+from onceward.config.errors import ConfigError, Invalid, nearest
+from onceward.config.kinds import Reader, Value, parse, table
+from onceward.config.locations import find_config
+from onceward.config.secrets import find_secrets
+from onceward.config.servers import HTTP_ONLY, STDIO_ONLY, build_server, check_transport, pick
+from onceward.config.settings import ServerSettings, Settings
+
+
+def load(path: Path | None, *, search_cwd: bool = True) -> Settings:
+    """Every configured server. With no file there are none. Raises ConfigError."""
+    file = _File(find_config(path, search_cwd=search_cwd))
+    servers = []
+    with file.explained():
+        for name in file.entries:
+            if (entry := file.entry(name)) is None:
+                continue
+            server = file.server(name, entry, {})
+            own = own_command([server.command, *server.args])
+            if own and own[0] == "serve" and not any(w.startswith("--config") for w in own):
+                cause = "`onceward serve` would read this file and start itself without end"
+                raise Invalid((file.servers_key, name), cause)
+            servers.append(server)
+    return Settings(servers=tuple(servers), **pick(file.top, schema.GATEWAY))
+
+
+def load_wrapped(
+    path: Path | None,
+    *,
+    target: Sequence[str],
+    name: str | None,
+    headers: Sequence[str],
+    answer_within: str | None,
+    deadline: str | None,
+) -> Settings:
+    """The one server of `onceward wrap`. The command line wins. Raises ConfigError."""
+    flags = _target(target)
+    if name is not None:
+        _flag("--name", values.NAME, name)
+    elif not target:
+        raise ConfigError("give a command after `--`, a URL, or the --name of a configured server")
+    if headers:
+        flags["headers"] = dict(map(_header, headers))
+    if deadline is not None:
+        flags["deadline"] = _flag("--deadline", values.TIME_LIMIT, deadline)
+
+    file = _File(find_config(path, search_cwd=False))
+    with file.explained():
+        entry = file.entry(name) if name in file.entries else None
+        if entry is None and not target:
+            raise file.no_such_server(name or "")
+        # What the target replaces is not read, so the variables in it need not be set.
+        replaced = (*STDIO_ONLY, "url") if is_url(target) else (*HTTP_ONLY, "command", "args")
+        entry = {k: v for k, v in (entry or {}).items() if not target or k not in replaced}
+        if headers and "url" not in {**entry, **flags}:
+            raise ConfigError("--header: only a server with a URL takes headers")
+        server = file.server(name or derive_name(target), entry, flags)
+
+    gateway = pick(file.top, schema.GATEWAY)
+    if answer_within is not None:
+        gateway["answer_within"] = _flag("--answer-within", values.TIME_LIMIT_OR_OFF, answer_within)
+    return Settings(servers=(structs.replace(server, prefix=""),), **gateway)
+
+
+class _File:
+    """The top level is read at once, and a server only when it is wanted."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._document = Document(path)
+        self._reader = Reader()
+        data = dict(self._document.data)
+        client_key = clients.servers_key(data) if self._document.is_json else None
+        self._is_clients = client_key is not None
+        self.servers_key = client_key or "servers"
+        with self.explained():
+            self.entries = table(data.pop(self.servers_key, {}), (self.servers_key,))
+            if self._is_clients:
+                data = pick(data, [*schema.GATEWAY, *schema.PERMISSION])
+            elif self._document.is_json and not self.entries and data.keys() - schema.FILE.settings:
+                raise self._document.error("it has no `mcpServers` table at its top level")
+            self.top = self._reader.read(schema.FILE, data, ())
+        self._substituted_at_top = self._reader.substituted
+
+    def entry(self, name: str) -> dict[str, Any] | None:
+        place = (self.servers_key, name)
+        entry = table(self.entries[name], place)
+        return clients.adopt(entry, place) if self._is_clients else entry
+
+    def server(self, name: str, entry: dict[str, Any], flags: dict[str, Any]) -> ServerSettings:
+        place = (self.servers_key, name)
+        parse(values.NAME, name, place)
+        self._reader.substituted = set(self._substituted_at_top)
+        fields = self._reader.read(schema.SERVER, entry, place)
+        given = {header.lower() for header in flags.get("headers", {})}
+        headers = {k: v for k, v in fields.get("headers", {}).items() if k.lower() not in given}
+        fields = {**fields, **flags, "headers": {**headers, **flags.get("headers", {})}}
+        check_transport(fields, place)
+        folder = self._document.path.parent if self._document.path else Path()
+        return build_server(
+            name, fields, top=self.top, folder=folder, substituted=self._reader.substituted
+        )
+
+    def no_such_server(self, name: str) -> ConfigError:
+        if self._document.path is None:
+            return ConfigError(f"no configuration file names a server `{name}`: give --config")
+        if name in self.entries:
+            return self._document.error(f"the server `{name}` is disabled, or is Onceward itself")
+        hint = f"; the nearest is `{nearest(name, self.entries)}`" if self.entries else ""
+        return self._document.error(f"there is no server `{name}`{hint}")
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Invalid as fault:
+            # An expression is quoted in its error, with its variables filled in.
+            for secret in find_secrets(values=self._reader.substituted):
+                fault.cause = fault.cause.replace(secret, "***")
+            raise self._document.explain(fault) from None
+        except RecursionError:
+            raise self._document.error("it is nested too deeply") from None
+
+
+def _target(target: Sequence[str]) -> dict[str, Any]:
+    if not target:
+        return {}
+    if not is_url(target):
+        if not target[0].strip():
+            raise ConfigError("the command to wrap is empty")
+        return {"command": target[0], "args": tuple(target[1:])}
+    if len(target) > 1:
+        raise ConfigError("a URL to wrap takes no arguments; options go before it")
+    return {"url": _flag("the URL to wrap", values.URL, target[0])}
+
+
+def _header(text: str) -> tuple[str, str]:
+    name, colon, value = text.partition(":")
+    if not colon:
+        raise ConfigError('--header: expected "Name: value"')
+    return (
+        _flag("--header", values.HEADER_NAME, name.strip()),
+        _flag("--header", values.HEADER_VALUE, value),
+    )
+
+
+def _flag(flag: str, kind: Value, text: str) -> Any:
+    try:
+        return parse(kind, text, ())
+    except Invalid as fault:
+        raise ConfigError(f"{flag}: {fault.cause}") from None

@@ -1,0 +1,43 @@
+"""Where the configuration and the ledger are, unless the user says."""
+
+import os
+import sys
+from pathlib import Path
+
+from onceward.config.errors import ConfigError
+
+FILE_NAME = "onceward.toml"
+
+
+def find_config(given: Path | None, *, search_cwd: bool) -> Path | None:
+    if named := given or os.environ.get("ONCEWARD_CONFIG"):
+        return Path(expand_home(str(named)))
+    candidates = [Path(FILE_NAME)] if search_cwd else []
+    if folder := _user_folder("XDG_CONFIG_HOME", ".config", "APPDATA"):
+        candidates.append(folder / FILE_NAME)
+    # A broken link counts as found: ignoring it would drop the user's rules in silence.
+    return next((path for path in candidates if os.path.lexists(path)), None)
+
+
+def ledger_location(given: str | None) -> str:
+    """A path or a database URL. Nothing is created."""
+    if named := given or os.environ.get("ONCEWARD_LEDGER"):
+        return expand_home(named)
+    if folder := _user_folder("XDG_STATE_HOME", ".local/state", "LOCALAPPDATA"):
+        return str(folder / "ledger.db")
+    raise ConfigError("there is no home folder to keep the ledger in: give --ledger")
+
+
+def expand_home(path: str) -> str:
+    """Clients start us with no shell to do this. Unlike Path's, it leaves a URL as it is."""
+    return os.path.expanduser(path)  # noqa: PTH111
+
+
+def _user_folder(xdg_variable: str, under_home: str, windows_variable: str) -> Path | None:
+    bases = [os.environ.get(xdg_variable, "")]
+    if sys.platform == "win32":
+        bases.append(os.environ.get(windows_variable, ""))
+    elif sys.platform == "darwin":
+        under_home = "Library/Application Support"
+    bases.append(expand_home(f"~/{under_home}"))
+    return next((Path(base, "onceward") for base in bases if Path(base).is_absolute()), None)

@@ -1,0 +1,131 @@
+"""Every setting, as data. The defaults stand on the types that the settings fill."""
+
+from typing import Any
+
+from onceward.config import values
+from onceward.config.kinds import Either, ListOf, MapOf, Setting, Table
+from onceward.core.expressions import Template
+from onceward.core.policy import Check, Rule
+from onceward.protocol.mcp import REVISIONS
+
+
+def _check(**fields: Any) -> Check:
+    fields.setdefault("arguments", Template({}))
+    return Check(**fields)
+
+
+_NAMES = ListOf(values.NAME, or_one=True)
+
+RULE = Table(
+    {
+        "tool": Setting(values.NAME, "A glob for the tool's name."),
+        "effect": Setting(values.EFFECT, "The tool's effect."),
+        "when": Setting(values.CONDITION, "A condition on `args`."),
+    },
+    Rule,
+)
+REQUIRE = Table(
+    {
+        "tool": Setting(values.NAME, "The read tool to call.", required=True),
+        "arguments": Setting(values.ARGUMENTS, "Its arguments, which may hold `{{ … }}`."),
+        "done": Setting(values.RESULT_CONDITION, "A condition on its `result`.", required=True),
+    },
+    _check,
+)
+RECONCILE = Table(
+    {
+        **REQUIRE.settings,
+        "settle": Setting(values.DURATION, "How long a lost write may still land."),
+    },
+    _check,
+)
+
+
+def _permission(*, glob: bool) -> dict[str, Setting]:
+    rules = Either(values.one_rule(glob=glob), ListOf(Either(values.RULE, RULE), or_one=True))
+    return {
+        "allow": Setting(rules, "A call must match one of these rules."),
+        "deny": Setting(rules, "A call that matches one of these rules is refused."),
+    }
+
+
+PERMISSION = {
+    **_permission(glob=True),
+    "read_only": Setting(values.BOOLEAN, "Allows only tools whose effect is read."),
+}
+LIMITS = {
+    "max_running": Setting(values.count(1), "How many calls may run at once."),
+    "max_queued": Setting(values.count(0), "How many calls may wait for their turn."),
+    "rate": Setting(values.RATE, "How many calls may start in a span of time."),
+}
+POLICY = {
+    "effect": Setting(values.EFFECT, "Overrides the tool's hints."),
+    "retries": Setting(values.count(0), "Further attempts for a call that is safe to repeat."),
+    "deadline": Setting(values.TIME_LIMIT, "When a call ends, counted from its arrival."),
+    "on_abandon": Setting(
+        values.choice("finish", "cancel"), "What becomes of a sent write whose caller timed out."
+    ),
+    "on_stuck": Setting(
+        values.choice("leave", "restart"), "What becomes of a server whose write hit its deadline."
+    ),
+    "identity": Setting(_NAMES, "The arguments that make two calls the same."),
+    "key_argument": Setting(values.NAME, "The argument by which the server deduplicates."),
+    "validate": Setting(values.BOOLEAN, "Checks arguments and results against the schemas."),
+    "redact": Setting(_NAMES, "Names of arguments to mask in the ledger, at any depth."),
+    "locks": Setting(ListOf(values.LOCK, or_one=True), "The locks that a call takes."),
+    "reconcile": Setting(RECONCILE, "How to learn whether a lost write happened."),
+    "require": Setting(REQUIRE, "What must hold before the call is sent."),
+    "approve": Setting(values.APPROVAL, "Makes the call wait for a person."),
+}
+TOOL = Table({**POLICY, **LIMITS, **_permission(glob=False)})
+CONNECTION = {
+    "command": Setting(values.PATH, "The program of a stdio server."),
+    "args": Setting(ListOf(values.WORD), "The program's arguments."),
+    "env": Setting(MapOf(values.VARIABLE_NAME, values.WORD), "Variables for the program."),
+    "cwd": Setting(values.PATH, "The program's working folder, relative to this file."),
+    "url": Setting(values.URL, "The address of a Streamable HTTP server."),
+    "headers": Setting(MapOf(values.HEADER_NAME, values.HEADER_VALUE), "Sent with each request."),
+    "prefix": Setting(values.PREFIX, "Stands before the server's tool names."),
+    "trust_hints": Setting(values.BOOLEAN, "Takes each tool's effect from its hints."),
+    "trust_refusals": Setting(values.BOOLEAN, "Believes that an HTTP refusal had no effect."),
+    "send_cancels": Setting(values.BOOLEAN, "Passes cancels on to the server."),
+    "start_within": Setting(values.TIME_LIMIT, "How long the server may take to start."),
+    "revision": Setting(
+        values.choice("auto", *REVISIONS, build=lambda name: None if name == "auto" else name),
+        "The protocol revision to speak to the server.",
+    ),
+    "isolate": Setting(values.choice("none", "session"), "Gives each session its own process."),
+}
+SERVER = Table(
+    {
+        **CONNECTION,
+        **POLICY,
+        **LIMITS,
+        **PERMISSION,
+        "tools": Setting(MapOf(values.NAME, TOOL), "Settings by tool name or glob."),
+    }
+)
+GATEWAY = {
+    "answer_within": Setting(values.TIME_LIMIT_OR_OFF, "When a slow call gets a receipt."),
+    "repeat_window": Setting(values.DURATION, "How long an undelivered answer awaits a retry."),
+    "retention": Setting(values.TIME_LIMIT, "How long settled operations and keys are kept."),
+    "max_ledger_size": Setting(values.SIZE, "Past this, old payloads are dropped."),
+    "lease": Setting(values.TIME_LIMIT, "How long a silent node keeps its work on PostgreSQL."),
+    "max_message": Setting(values.SIZE, "The largest message."),
+    "stop_within": Setting(values.DURATION, "How long running writes get at a stop."),
+    "model_may_resolve": Setting(values.BOOLEAN, "Lets the model settle an unknown outcome."),
+    "operation_tool": Setting(values.BOOLEAN, "Offers the `onceward_operation` tool."),
+    "session_idle": Setting(values.TIME_LIMIT, "When an idle HTTP session ends."),
+    "stream_retention": Setting(values.TIME_LIMIT, "How long a stream can be resumed."),
+    "max_stream_events": Setting(values.count(1), "The most events kept of one stream."),
+    "max_stream_size": Setting(values.SIZE, "The most bytes kept of one stream."),
+    "allowed_origins": Setting(ListOf(values.ORIGIN, or_one=True), "Origins beside loopback."),
+    "allowed_hosts": Setting(ListOf(values.HOST, or_one=True), "Host names beside loopback."),
+}
+FILE = Table(
+    {
+        **GATEWAY,
+        **PERMISSION,
+        "servers": Setting(MapOf(values.NAME, SERVER), "The servers, by name."),
+    }
+)

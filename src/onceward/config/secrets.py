@@ -1,0 +1,61 @@
+"""Finds the values of a server's settings that could be secret, so that they can be masked."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from urllib.parse import unquote, unquote_plus
+
+# Masking "1" or "true" wherever it stands would hide no secret and ruin every message.
+SHORTEST = 6
+
+_SECRET_NAME = r"(?i)token|key|secret|passw|passphrase|pwd|credential|auth|bearer|cookie|\bpass\b"
+_KNOWN_TOKEN = r"(sk|pk|rk)[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|AKIA|AIza|eyJ|hf_|npm_"
+
+
+def find_secrets(
+    *, args: Sequence[str] = (), url: str | None = None, values: Iterable[str] = ()
+) -> tuple[str, ...]:
+    """Longest first, so that masking one never leaves the rest of another to be seen."""
+    found = set(_in_url(url or ""))
+    for value in (*values, *_in_args(args)):
+        found.update([value, *_in_url(value)])
+        found.update(line.strip() for line in value.splitlines())  # Logs are masked by the line.
+        if token := re.fullmatch(r"(?i)(?:bearer|basic|token)\s+(\S+)", value):
+            found.add(token[1])
+    return tuple(sorted((s for s in found if len(s) >= SHORTEST), key=lambda s: (-len(s), s)))
+
+
+def _in_args(args: Sequence[str]) -> Iterator[str]:
+    for before, word in pairwise(["", *args]):
+        yield from _in_url(word)
+        follows_flag = re.fullmatch(r"-[\w-]+", before) and re.search(_SECRET_NAME, before)
+        if (follows_flag and not word.startswith("--")) or _looks_random(word):
+            yield word
+        # `--token=x`, `API_KEY=x`, `--env=API_KEY=x` and `Authorization: Bearer x`.
+        for name in re.finditer(r"(?<![\w-])([\w-]++)(?:=|:(?!//))\s*", word):
+            rest = word[name.end() :]
+            if re.search(_SECRET_NAME, name[1]) or _looks_random(rest):
+                yield rest
+                yield re.split(r"[\s;&]", rest)[0]
+            elif before in ("-H", "--header"):
+                yield rest
+
+
+def _in_url(text: str) -> Iterator[str]:
+    found = re.search(r"://(?:([^/?#]*)@)?[^/?#]*([^?#]*)(?:\?([^#]*))?", text)
+    if not found:
+        return
+    userinfo, path, query = found.groups("")
+    parts = [userinfo, *userinfo.split(":", 1)]
+    parts += [pair.split("=", 1)[-1] for pair in query.split("&")]
+    parts += filter(_looks_random, path.split("/"))
+    for part in parts:
+        yield from (part, unquote(part), unquote_plus(part))
+
+
+def _looks_random(word: str) -> bool:
+    if not re.fullmatch(r"[\w.+=-]{16,}", word) or word.startswith("-"):
+        return False
+    if re.match(_KNOWN_TOKEN, word) or re.fullmatch(r"(?i)[0-9a-f-]{32,}", word):
+        return True
+    return any(re.search(r"\d", run) for run in re.findall(r"[A-Za-z0-9]{20,}", word))

@@ -1,0 +1,192 @@
+"""The kinds of single value. No message quotes a value, because any of them may be a secret."""
+
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from onceward.config import units
+from onceward.config.kinds import Value
+from onceward.core.expressions import Condition, Template
+from onceward.core.operation import Effect
+from onceward.core.policy import Rule
+
+T = TypeVar("T")
+_STRING = {"type": "string"}
+_AMOUNT = {"type": ["number", "string"]}
+_SWITCH = {"type": ["boolean", "string"]}
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError
+    if "\0" in value:
+        raise ValueError("it holds a NUL character")
+    if any("\ud800" <= character <= "\udfff" for character in value):
+        raise ValueError("it is not valid Unicode; save the file as UTF-8")
+    return value
+
+
+def _word(value: Any) -> str:
+    """`PORT = 8080` is clear. A fraction is not: 3.10 would become 3.1."""
+    if isinstance(value, int) and abs(value) < 2**64:
+        return str(value).lower()
+    return _text(value)
+
+
+def _matching(expected: str, pattern: str, tidy: Callable[[str], str] = str) -> Value:
+    def parse(value: Any) -> str:
+        text = tidy(_text(value))
+        if not text and not re.fullmatch(pattern, text):
+            raise ValueError("it is empty")
+        if not re.fullmatch(pattern, text):
+            raise ValueError
+        return text
+
+    return Value(expected, _STRING, parse)
+
+
+def _switch(value: Any) -> bool | None:
+    """Text is taken too, because that is what a `${VAR}` gives."""
+    if isinstance(value, str):
+        return {"true": True, "false": False}.get(value.strip().lower())
+    return value if isinstance(value, bool) else None
+
+
+def _needed(value: T | None) -> T:
+    if value is None:
+        raise ValueError
+    return value
+
+
+def count(least: int) -> Value:
+    def parse(value: Any) -> int:
+        if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,10}\s*", value):
+            value = int(value)
+        if type(value) not in (int, float) or not least <= value < 2**31 or value % 1:
+            raise ValueError
+        return int(value)
+
+    return Value(f"a whole number, {least} or more", {"type": "integer", "minimum": least}, parse)
+
+
+def choice(*names: str, build: Callable[[str], Any] = str) -> Value:
+    def parse(value: Any) -> Any:
+        # TOML reads a revision without quotes as a date.
+        name = value.isoformat() if hasattr(value, "isoformat") else _text(value).strip().lower()
+        if name not in names:
+            raise ValueError
+        return build(name)
+
+    return Value("one of " + ", ".join(f'"{name}"' for name in names), {"enum": names}, parse)
+
+
+def _time_limit(value: Any) -> float:
+    return _needed(units.duration(value) or None)
+
+
+def _time_limit_or_off(value: Any) -> float | None:
+    off = value is False or (isinstance(value, str) and value.strip().lower() == "off")
+    return None if off else _time_limit(value)
+
+
+def _url(value: Any) -> str:
+    url = _text(value).strip()
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:  # Its text may quote a password.
+        valid = False
+    if not valid or not url.isprintable():
+        raise ValueError
+    return url
+
+
+def _header_value(value: Any) -> str:
+    text = _word(value).strip()
+    if re.search(r"[\x00-\x08\x0a-\x1f\x7f]", text):
+        raise ValueError("a header cannot hold a line break or a control character")
+    return text
+
+
+def _check_names(names: frozenset[str], known: tuple[str, ...]) -> None:
+    """A misspelt variable would otherwise show only when a call is refused."""
+    if unknown := sorted(names.difference(known)):
+        offered = " and ".join(f"`{name}`" for name in known)
+        raise ValueError(f"there is no variable `{unknown[0]}` here, only {offered}")
+
+
+def _condition(value: Any, known: tuple[str, ...] = ("args",)) -> Condition:
+    source = _text(value)
+    if source.lstrip().startswith("{{"):
+        raise ValueError("a condition is written without `{{ }}`")
+    condition = Condition(source)
+    _check_names(condition.names, known)
+    return condition
+
+
+def _template(value: Any) -> Template:
+    template = Template(value)
+    _check_names(template.names, ("args",))
+    return template
+
+
+def _arguments(value: Any) -> Template:
+    if not isinstance(value, dict) and not _text(value).startswith("{{"):
+        raise ValueError
+    return _template(value)
+
+
+def _switch_or_condition(value: Any) -> Condition | bool:
+    switch = _switch(value)
+    return _condition(value) if switch is None else switch
+
+
+def _rule(value: Any) -> Rule:
+    # A condition that was taken for a glob would match nothing, and so deny nothing.
+    if re.search(r"""^!|^args[.\[]|[\s()<>=&|'"]""", _text(value)):
+        return Rule(when=_condition(value))
+    return Rule(tool=NAME.parse(value))
+
+
+def one_rule(*, glob: bool) -> Value:
+    """`allow` or `deny` with no list: true picks every call, and false none."""
+
+    def parse(value: Any) -> tuple[Rule, ...]:
+        switch = _switch(value)
+        if switch is not None:
+            return (Rule(),) if switch else ()
+        return (_rule(value) if glob else Rule(when=_condition(value)),)
+
+    return Value("a list of rules, a CEL condition, true or false", _SWITCH, parse)
+
+
+NAME = _matching("a name, in quotes", r"[^\x00-\x1f\x7f-\x9f]+")
+PATH = _matching("a path, in quotes", r".+", str.strip)
+PREFIX = _matching('letters, digits, "_", "-" and "."', r"[A-Za-z0-9_.-]*")
+VARIABLE_NAME = _matching('a variable\'s name, with no "="', r"[^=]+")
+HEADER_NAME = _matching("a header's name", r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+HOST = _matching('a host, such as "mcp.example.com"', r"[^\s/]+", lambda text: text.strip().lower())
+ORIGIN = _matching(
+    'an origin, such as "https://app.example.com"',
+    r"[a-z][a-z0-9+.-]*://[^\s/]+",
+    lambda text: text.strip().lower().removesuffix("/"),
+)
+WORD = Value("text, in quotes", {"type": ["string", "integer", "boolean"]}, _word)
+HEADER_VALUE = Value(WORD.expected, WORD.json_schema, _header_value)
+URL = Value("an http:// or https:// URL", _STRING, _url)
+BOOLEAN = Value("true or false", {"type": "boolean"}, lambda value: _needed(_switch(value)))
+DURATION = Value(
+    'a duration, such as 30, "30s" or "1m30s"', _AMOUNT, lambda v: _needed(units.duration(v))
+)
+TIME_LIMIT = Value('a duration above zero, such as 30, "30s" or "1m30s"', _AMOUNT, _time_limit)
+TIME_LIMIT_OR_OFF = Value(f'"off" or {TIME_LIMIT.expected}', _AMOUNT, _time_limit_or_off)
+SIZE = Value('a size, such as "500 MB" or "2GiB"', _AMOUNT, lambda v: _needed(units.size(v)))
+RATE = Value('a rate, such as "10/s" or "5/30s"', _STRING, lambda v: _needed(units.rate(v)))
+EFFECT = choice(*Effect, build=Effect)
+CONDITION = Value("a CEL condition, in quotes", _STRING, _condition)
+RESULT_CONDITION = Value(CONDITION.expected, _STRING, lambda v: _condition(v, ("args", "result")))
+APPROVAL = Value("true, false or a CEL condition", _SWITCH, _switch_or_condition)
+LOCK = Value("a lock's name, in quotes", _STRING, lambda value: _template(PATH.parse(value)))
+ARGUMENTS = Value("a table of arguments", {"type": ["object", "string"]}, _arguments)
+RULE = Value("a tool glob, or a table of `tool`, `effect` and `when`", _STRING, _rule)
