@@ -1,0 +1,42 @@
+"""Finds the published peers that scripts/install-peers installs, or skips the test."""
+
+import functools
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PEERS = ROOT / ".peers"
+NODE_PROJECT = ROOT / "tests" / "node"
+
+
+def need(path):
+    if not path.exists():
+        pytest.skip(f"{path.relative_to(ROOT)} is missing: run scripts/install-peers")
+    return str(path)
+
+
+@functools.cache
+def node():
+    program = shutil.which("node", path=PEERS / "node" / "bin") or shutil.which("node")
+    version = program and subprocess.check_output([program, "--version"], text=True)
+    if not version or int(version[1:].partition(".")[0]) < 22:
+        pytest.skip("Node 22 is missing: run scripts/install-peers")
+    return program
+
+
+def node_program(name):
+    return [node(), need(NODE_PROJECT / "node_modules" / ".bin" / name)]
+
+
+def node_script(name):
+    need(NODE_PROJECT / "node_modules" / "@modelcontextprotocol")
+    return [node(), str(NODE_PROJECT / name)]
+
+
+def git_server():
+    if not shutil.which("git"):
+        pytest.skip("git is missing")
+    return [need(PEERS / "git" / "bin" / "mcp-server-git")]
