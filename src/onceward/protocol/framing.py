@@ -1,0 +1,116 @@
+"""Cuts byte streams into messages: lines for stdio, events for SSE. Memory stays bounded."""
+
+from msgspec import Struct
+
+EDGE = 4096  # How much of each end of an unreadable message is kept, to search for its id.
+
+
+class Oversized(Struct, frozen=True):
+    """The two ends of something that passed the limit. The middle is gone."""
+
+    head: bytes
+    tail: bytes
+
+
+class Collector:
+    """Gathers the pieces of one message, and keeps only its ends once it passes the limit."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._buffer = bytearray()
+        self._head: bytes | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._buffer)
+
+    @property
+    def overflowed(self) -> bool:
+        return self._head is not None
+
+    def add(self, piece: bytes | Oversized) -> None:
+        self._buffer += piece.head if isinstance(piece, Oversized) else piece
+        if self._head is None and (isinstance(piece, Oversized) or len(self._buffer) > self._limit):
+            self._head = bytes(self._buffer[:EDGE])
+        if isinstance(piece, Oversized):
+            self._buffer = bytearray(piece.tail)
+        elif self._head is not None:
+            self._buffer = self._buffer[-EDGE:]
+
+    def take(self) -> bytes | Oversized:
+        data, head = bytes(self._buffer), self._head
+        self._buffer, self._head = bytearray(), None
+        return data if head is None else Oversized(head, data)
+
+
+class LineReader:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._partial = Collector(limit)
+
+    def feed(self, data: bytes) -> list[bytes | Oversized]:
+        *complete, rest = data.split(b"\n")
+        lines: list[bytes | Oversized] = []
+        for line in complete:
+            if self._partial or len(line) > self._limit:
+                self._partial.add(line)
+                lines.append(self._partial.take())
+            else:
+                lines.append(line)
+        if rest:
+            self._partial.add(rest)
+        return lines
+
+    def finish(self) -> list[bytes | Oversized]:
+        """The last line, if the stream ended without a line end."""
+        return [self._partial.take()] if self._partial else []
+
+
+class Event(Struct, frozen=True):
+    data: bytes | Oversized
+    name: str = "message"
+    id: str | None = None
+
+
+class EventReader:
+    """Reads `text/event-stream`. An event that the stream cuts short is never given out."""
+
+    def __init__(self, limit: int) -> None:
+        self.retry: float | None = None  # The server's wish for the wait before resuming.
+        self._lines = LineReader(limit + len(b"data: "))
+        self._data = Collector(limit)
+        self._fields: dict[bytes, str] = {}
+        self._after_return = False
+
+    def feed(self, data: bytes) -> list[Event]:
+        # CR, LF and CRLF all end a line, and a CRLF may straddle two chunks.
+        straddles = self._after_return and data.startswith(b"\n")
+        if data:
+            self._after_return = data.endswith(b"\r")
+        data = data[straddles:].replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        events = []
+        for line in self._lines.feed(data):
+            if line:
+                self._read_field(line)
+            elif self._data or self._fields:
+                name = self._fields.get(b"event") or "message"
+                events.append(Event(self._data.take(), name, self._fields.get(b"id")))
+                self._fields = {}
+        return events
+
+    def _read_field(self, line: bytes | Oversized) -> None:
+        name, _, value = (line.head if isinstance(line, Oversized) else line).partition(b":")
+        name, value = name.removeprefix(b"\xef\xbb\xbf"), value.removeprefix(b" ")
+        if name == b"data":
+            if self._data:
+                self._data.add(b"\n")
+            self._data.add(Oversized(value, line.tail) if isinstance(line, Oversized) else value)
+        elif name in (b"event", b"id") and b"\0" not in value:
+            self._fields[name] = value.decode(errors="replace")
+        elif name == b"retry" and value.isdigit() and len(value) < 10:
+            self.retry = int(value) / 1000
+
+
+def event(data: bytes, event_id: str | None = None, name: bytes = b"message") -> bytes:
+    """One SSE event. `data` must be a single line."""
+    identity = b"id: %b\n" % event_id.encode() if event_id else b""
+    return b"%bevent: %b\ndata: %b\n\n" % (identity, name, data)
