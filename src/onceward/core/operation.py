@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 
 class State(StrEnum):
@@ -39,3 +39,191 @@ class Code(StrEnum):
     PREDECESSOR_FAILED = "PREDECESSOR_FAILED"
     RESOURCE_IN_DOUBT = "RESOURCE_IN_DOUBT"
     DENIED = "DENIED"
+
+
+class Delivery(StrEnum):
+    """Whether a write's answer has reached a caller. The guard for keyless calls turns on it."""
+
+    AWAITED = "awaited"  # A caller is there, or the answer is on its way out.
+    MISSED = "missed"
+    DONE = "done"  # Nothing is owed.
+
+
+class Pause(StrEnum):
+    """What a waiting operation waits for."""
+
+    APPROVAL = "approval"
+    ROUND = "round"  # The server answered with questions. Any node can send the next round.
+    INPUT = "input"  # The server asked in mid-call, and the call is still open.
+
+
+NEXT_STATES = {
+    State.QUEUED: {State.RUNNING, State.WAITING, State.ABORTED, State.UNKNOWN},
+    State.WAITING: {State.QUEUED, State.RUNNING, State.ABORTED, State.UNKNOWN},
+    State.RUNNING: set(State) - {State.RUNNING},
+    State.SUCCEEDED: set(),
+    State.FAILED: set(),
+    State.ABORTED: {State.QUEUED},
+    State.UNKNOWN: {State.SUCCEEDED, State.FAILED, State.ABORTED, State.QUEUED},
+}
+ACTIVE = frozenset({State.QUEUED, State.WAITING, State.RUNNING})
+ANSWERED = frozenset({State.SUCCEEDED, State.FAILED})
+
+
+class Lock(Struct, frozen=True, array_like=True):
+    name: str  # A keyed digest, since a name may hold a redacted argument.
+    label: str
+    declared: bool  # An inferred lock never fences.
+
+
+class Operation(Struct, frozen=True):
+    """One logical action. It outlives connections, sessions and processes."""
+
+    id: str
+    principal: str
+    server: str
+    setup: str  # Tells apart servers that share a name.
+    tool: str
+    key: str | None
+    digest: str  # Of the principal, the server, the tool and all the arguments.
+    likeness: str  # The same, of only the arguments that `identity` names.
+    redacted: bool
+    created_at: float
+    keep_for: float  # Its own node's `retention`, which no other node may cut short.
+
+    effect: Effect
+    definition: str | None  # A digest of the tool as the server listed it.
+    locks: tuple[Lock, ...]
+    after: tuple[str, ...]
+    deadline_at: float
+
+    state: State
+    updated_at: float
+    owner: str | None = None  # The node at work on it.
+    run: str | None = None  # Names the owner's latest stint, as one node may have several.
+    version: int = 0  # The number of its latest history entry.
+    attempts: int = 0
+    code: Code | None = None
+    detail: str = ""
+    pause: Pause | None = None
+    approved: bool = False
+    answered: bool = False  # The server's answer was stored, though it may be dropped since.
+    lost_at: float | None = None  # Since when an attempt is in doubt.
+    processes: str = ""  # Where attempts that may still land were sent.
+
+    delivery: Delivery = Delivery.DONE
+    courier: str | None = None  # The node whose caller awaits the answer.
+    claimed_at: float = 0.0  # When a later caller came for the answer.
+    stopped_by: str | None = None  # Who asked for it to be cancelled.
+    resume: str | None = None  # How any node can pick the attempt up.
+    progress: str | None = None
+    is_task: bool = False
+
+    @property
+    def is_write(self) -> bool:
+        return self.effect is not Effect.READ
+
+    def is_owned_by(self, run: str | None) -> bool:
+        return self.owner is not None and self.run == run
+
+    @property
+    def is_in_flight(self) -> bool:
+        return self.state is State.RUNNING or self.pause is Pause.INPUT
+
+    @property
+    def may_have_landed(self) -> bool:
+        """Whether, going by the record alone, it may have had an effect that nobody has seen."""
+        was_sent = self.is_in_flight or self.pause is Pause.ROUND or self.lost_at is not None
+        return self.is_write and was_sent
+
+
+class AttemptResult(StrEnum):
+    NOT_SENT = "not sent"
+    ANSWERED = "answered"
+    MAYBE_SENT = "maybe sent"
+
+
+class Change(Struct, frozen=True):
+    """A step from one state to the next."""
+
+    state: State
+    reason: str
+    code: Code | None = None
+    attempt: AttemptResult | None = None  # How the attempt that this step ends came out.
+    pause: Pause | None = None
+    process: str | None = None  # Where the attempt that this step begins is going.
+    cleared: bool = False  # Evidence or a decision says that no attempt had an effect.
+
+
+class Question(Struct, frozen=True):
+    """What a waiting operation asks of its caller."""
+
+    operation: str
+    round: int
+    token: str
+    pause: Pause
+    body: bytes  # An `input_required` result.
+    responses: bytes
+    is_open: bool
+
+
+class IllegalChange(Exception):
+    pass
+
+
+def apply(operation: Operation, change: Change, now: float) -> Operation:
+    """The operation after a change. Raises if the change would break a promise."""
+    if change.state not in NEXT_STATES[operation.state]:
+        raise IllegalChange(f"An operation cannot go from {operation.state} to {change.state}")
+    lost_at = _doubt_after(operation, change, now)
+    if change.state is State.ABORTED and lost_at is not None:
+        raise IllegalChange("A write that is in doubt cannot be called aborted")
+    processes = operation.processes
+    if change.process is not None:
+        processes = change.process if lost_at is None else f"{processes} {change.process}"
+    return structs.replace(
+        operation,
+        state=change.state,
+        updated_at=now,
+        owner=operation.owner if change.state in ACTIVE else None,
+        version=operation.version + 1,
+        attempts=operation.attempts + (change.process is not None),
+        code=change.code,
+        detail=change.reason,
+        pause=change.pause,
+        lost_at=lost_at,
+        processes=processes,
+        resume=operation.resume if change.process is None else None,
+        delivery=_delivery_after(operation, change.state),
+    )
+
+
+def _delivery_after(operation: Operation, state: State) -> Delivery:
+    if state is State.ABORTED:
+        return Delivery.DONE
+    return Delivery.MISSED if state is State.UNKNOWN else operation.delivery
+
+
+def _doubt_after(operation: Operation, change: Change, now: float) -> float | None:
+    """Doubt is never erased, except by an answer, by evidence or by a decision."""
+    if change.cleared or change.state in ANSWERED or not operation.is_write:
+        return None
+    if change.attempt is AttemptResult.MAYBE_SENT:
+        return now
+    if change.state is State.UNKNOWN:
+        return operation.lost_at or now
+    return operation.lost_at
+
+
+def give_up(in_doubt: bool, code: Code, reason: str, attempt: AttemptResult | None) -> Change:
+    """How an operation ends without an answer. `code` applies only if it had no effect."""
+    if in_doubt:
+        return Change(State.UNKNOWN, reason, Code.OUTCOME_UNKNOWN, attempt)
+    return Change(State.ABORTED, reason, code, attempt, cleared=True)
+
+
+def judge_reconcile(found: bool | None, *, can_still_land: bool) -> State:
+    """What a reconcile read proves about a lost write. `found` is None if the read failed."""
+    if found is None or (can_still_land and not found):  # A write may land after the read.
+        return State.UNKNOWN
+    return State.SUCCEEDED if found else State.ABORTED

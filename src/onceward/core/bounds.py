@@ -1,0 +1,175 @@
+"""Bounds on how many calls run, wait and arrive, shared fairly between callers."""
+
+from collections import OrderedDict, deque
+from collections.abc import Callable, Sequence
+
+from onceward.core.policy import Limits, Rate
+
+RESERVATION = 1.0  # How long a turn is kept for a refused caller, past the time it was told.
+
+
+class RateWindow:
+    """At most `calls` in any span of `per` seconds. Refused callers go before heavy ones."""
+
+    def __init__(self, rate: Rate) -> None:
+        self._rate = rate
+        self._taken: deque[tuple[float, str]] = deque()
+        self._held: dict[str, int] = {}
+        self._owed: dict[str, float] = {}
+
+    def wait_for(self, caller: str, now: float) -> float:
+        """How long the caller must wait: 0 if it may go now."""
+        while self._taken and self._taken[0][0] <= now - self._rate.per:
+            self._forget(self._taken.popleft()[1])
+        self._owed = {owed: until for owed, until in self._owed.items() if until > now}
+        line = list(self._owed)
+        ahead = line.index(caller) if caller in line else len(line)
+        if len(self._taken) + ahead < self._rate.calls:
+            return 0
+        wait = self._taken[0][0] + self._rate.per - now if self._taken else RESERVATION
+        if caller not in self._held and (caller in line or len(line) < self._rate.calls):
+            self._owed[caller] = now + wait + RESERVATION
+        return wait
+
+    def take(self, caller: str, now: float) -> None:
+        self._taken.append((now, caller))
+        self._held[caller] = self._held.get(caller, 0) + 1
+        self._owed.pop(caller, None)
+
+    def refund(self, caller: str, taken_at: float) -> None:
+        if (taken_at, caller) in self._taken:
+            self._taken.remove((taken_at, caller))
+            self._forget(caller)
+
+    def _forget(self, caller: str) -> None:
+        self._held[caller] -= 1
+        if not self._held[caller]:
+            del self._held[caller]
+
+
+class _Lines:
+    """One line for each caller."""
+
+    def __init__(self) -> None:
+        self.by_caller: OrderedDict[str, OrderedDict[Place, None]] = OrderedDict()
+        self.size = 0
+
+    def add(self, place: "Place") -> None:
+        line = self.by_caller.setdefault(place.caller, OrderedDict())
+        self.size += place not in line
+        line[place] = None
+
+    def discard(self, place: "Place") -> None:
+        if place in (line := self.by_caller.get(place.caller, {})):
+            del line[place]
+            self.size -= 1
+            if not line:
+                del self.by_caller[place.caller]
+
+    def take_turn(self) -> "Place":
+        """The callers take turns, and each one's calls keep their order."""
+        caller, line = next(iter(self.by_caller.items()))
+        self.by_caller.move_to_end(caller)
+        place = next(iter(line))
+        self.discard(place)
+        return place
+
+
+class Gate:
+    """The limits of one server or one tool."""
+
+    def __init__(self, name: str, limits: Limits) -> None:
+        self.name, self.limits = name, limits
+        self.rate = RateWindow(limits.rate) if limits.rate else None
+        self.running = 0
+        self.queued = _Lines()  # All that were admitted and do not run, whatever they wait for.
+        self.ready = _Lines()  # Those that wait only for a slot here.
+
+    @property
+    def has_slot(self) -> bool:
+        return self.limits.max_running is None or self.running < self.limits.max_running
+
+    def make_room(self, caller: str) -> bool:
+        """In a full queue, a caller with fewer places takes the newest of the one with most."""
+        if self.limits.max_queued is None or self.queued.size < self.limits.max_queued:
+            return True
+        longest = max(self.queued.by_caller.values(), key=len, default=OrderedDict())
+        if len(longest) <= len(self.queued.by_caller.get(caller, ())) + 1:
+            return False
+        next(reversed(longest)).evict(self)
+        return True
+
+
+class Place:
+    """One call's standing at its gates."""
+
+    def __init__(self, gates: Sequence[Gate], caller: str) -> None:
+        self.gates, self.caller = gates, caller
+        self.on_running: Callable[[], None] | None = None
+        self.on_evicted: Callable[[], None] | None = None
+        self.refused_by: Gate | None = None
+        self._slots = 0  # It holds one at each of this many gates, counted from the first.
+
+    @property
+    def is_running(self) -> bool:
+        return self._slots == len(self.gates)
+
+    def take_rate(self, now: float) -> tuple[Gate, float] | None:
+        """The gate whose rate is spent, with the time to wait, or None."""
+        for gate in self.gates:
+            if gate.rate and (wait := gate.rate.wait_for(self.caller, now)):
+                return gate, wait
+        for gate in self.gates:
+            if gate.rate:
+                gate.rate.take(self.caller, now)
+        return None
+
+    def refund_rate(self, taken_at: float) -> None:
+        for gate in self.gates:
+            if gate.rate:
+                gate.rate.refund(self.caller, taken_at)
+
+    def start_now(self) -> bool:
+        if all(gate.has_slot for gate in self.gates):
+            for gate in self.gates:
+                gate.running += 1
+            self._slots = len(self.gates)
+        return self.is_running
+
+    def queue(self) -> bool:
+        """Waits without a slot. False, with `refused_by` set, if a queue is full."""
+        self.leave()
+        for gate in self.gates:
+            if not gate.make_room(self.caller):
+                self.refused_by = gate
+                return False
+        for gate in self.gates:
+            gate.queued.add(self)
+        return True
+
+    def ask_for_slots(self) -> None:
+        while not self.is_running:
+            gate = self.gates[self._slots]
+            if not gate.has_slot:
+                return gate.ready.add(self)
+            gate.running += 1
+            self._slots += 1
+        for gate in self.gates:
+            gate.queued.discard(self)
+        return self.on_running() if self.on_running else None
+
+    def evict(self, gate: Gate) -> None:
+        self.refused_by = gate
+        self.leave()
+        if self.on_evicted:
+            self.on_evicted()
+
+    def leave(self) -> None:
+        held, self._slots = self.gates[: self._slots], 0
+        for gate in self.gates:
+            gate.queued.discard(self)
+            gate.ready.discard(self)
+        for gate in held:
+            gate.running -= 1
+            if gate.ready.size:
+                gate.ready.take_turn().ask_for_slots()

@@ -1,0 +1,65 @@
+"""Tells a retry from a new call."""
+
+from collections.abc import Callable, Iterable
+from enum import IntEnum
+
+from onceward.core.operation import ACTIVE, Delivery, Operation, State
+
+PARALLEL_BATCH = 2.0  # Identical calls this close together were sent together, on purpose.
+DELIVERY_PATIENCE = 5.0  # An answer that takes longer to write out counts as missed.
+
+
+class Verdict(IntEnum):
+    """What becomes of a new call. Among several earlier ones, the highest verdict decides."""
+
+    RUN = 0
+    JOIN = 1
+    AWAIT_DELIVERY = 2
+    REPLAY = 3
+    IN_DOUBT = 4
+    KEY_REUSED = 5
+
+
+def judge_by_key(call: Operation, earlier: Operation) -> Verdict:
+    if earlier.digest != call.digest:
+        return Verdict.KEY_REUSED
+    if earlier.state in ACTIVE:
+        return Verdict.JOIN
+    if earlier.state is State.ABORTED:
+        return Verdict.RUN
+    return Verdict.IN_DOUBT if earlier.state is State.UNKNOWN else Verdict.REPLAY
+
+
+def judge_without_key(
+    call: Operation,
+    twins: Iterable[Operation],
+    *,
+    now: float,
+    repeat_window: float,
+    overtaken: Callable[[Operation], bool],
+) -> tuple[Verdict, Operation]:
+    """The guard: did the caller receive the outcome of an earlier, identical write?
+
+    `overtaken` says whether a later write took one of a twin's locks.
+    """
+
+    def judge(twin: Operation) -> Verdict:
+        age = now - twin.updated_at
+        if twin.state is State.UNKNOWN:
+            return Verdict.IN_DOUBT
+        if twin.state in ACTIVE:
+            is_fresh = twin.state is State.RUNNING and twin.attempts == 1 and age < PARALLEL_BATCH
+            return Verdict.RUN if is_fresh and twin.delivery is Delivery.AWAITED else Verdict.JOIN
+        if twin.state is State.ABORTED or twin.delivery is Delivery.DONE:
+            return Verdict.RUN
+        on_its_way_for = min(age, now - twin.claimed_at)
+        if twin.delivery is Delivery.AWAITED and on_its_way_for < DELIVERY_PATIENCE:
+            is_earlier = twin.created_at <= call.created_at  # Or a busy caller would wait for ever.
+            return Verdict.AWAIT_DELIVERY if is_earlier else Verdict.RUN
+        return Verdict.REPLAY if age <= repeat_window and not overtaken(twin) else Verdict.RUN
+
+    decisive = Verdict.RUN, call
+    for twin in twins:
+        if (verdict := judge(twin)) > decisive[0]:
+            decisive = verdict, twin
+    return decisive

@@ -1,0 +1,29 @@
+"""Keeps other people's text harmless, in a ledger, a log or a terminal."""
+
+import re
+from collections.abc import Iterable
+
+MASK = "[redacted]"
+
+# Control codes, marks that reorder text, and halves of surrogate pairs.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """`text` with everything escaped that a terminal would act on, but for tabs and line ends."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def one_line(text: str, limit: int = 500) -> str:
+    text = printable(" ".join(text[: 4 * limit].split()))
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def masked(text: str, secrets: Iterable[str]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, MASK)
+    return text
+
+
+def seconds(duration: float) -> str:
+    return f"{duration:.0f} s" if duration >= 10 else f"{duration:.2g} s"

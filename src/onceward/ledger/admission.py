@@ -1,0 +1,92 @@
+"""Admits a call: finds the operation that it repeats, or records a new one."""
+
+from functools import partial
+
+from msgspec import Struct, structs
+
+from onceward.core import repeats
+from onceward.core.operation import Change, Code, Operation, State, apply
+from onceward.core.repeats import Verdict
+from onceward.ledger import delivery, locks, records, transitions
+from onceward.ledger.database import Tx
+from onceward.ledger.records import Stored
+
+
+class Application(Struct, frozen=True):
+    operation: Operation  # Queued, and not yet in the ledger.
+    arguments: bytes
+    repeat_window: float
+    joins_queues: bool
+    # Its first step, if known: a refusal, or its first attempt should no lock be in the way.
+    first: Change | None
+
+
+def admit(tx: Tx, application: Application) -> tuple[Verdict, Stored]:
+    call = application.operation
+    verdict, earlier = _judge(tx, call, application.repeat_window)
+    if verdict is Verdict.RUN:
+        return verdict, Stored(_record(tx, application, earlier))
+    if verdict is Verdict.REPLAY:
+        delivery.claim(tx, earlier.id)
+        return verdict, records.with_answer(tx, earlier)
+    return verdict, Stored(earlier)
+
+
+def _judge(tx: Tx, call: Operation, repeat_window: float) -> tuple[Verdict, Operation]:
+    if call.key is not None:
+        earlier = records.by_key(tx, call.principal, call.key)
+        return (repeats.judge_by_key(call, earlier), earlier) if earlier else (Verdict.RUN, call)
+    condition = "likeness = ?1 AND delivery != 'done' ORDER BY position"
+    if call.is_write and (twins := records.select(tx, condition, call.likeness)):
+        overtaken = partial(locks.was_overtaken, tx)
+        return repeats.judge_without_key(
+            call, twins, now=tx.now, repeat_window=repeat_window, overtaken=overtaken
+        )
+    return Verdict.RUN, call
+
+
+def _record(tx: Tx, application: Application, earlier: Operation) -> Operation:
+    operation = application.operation
+    is_new = earlier is operation
+    if not is_new:
+        operation = _reopen(tx, operation, earlier)
+    records.add_payload(tx, operation.id, "arguments", application.arguments)
+    first = _first_step(tx, operation, application)
+    if not is_new:
+        return transitions.step(tx, operation, first) if first else operation
+    operation = apply(operation, first, tx.now) if first else structs.replace(operation, version=1)
+    records.insert(tx, operation)
+    records.add_history(tx, operation, first or Change(State.QUEUED, "Admitted"), None)
+    if operation.state is State.RUNNING:
+        locks.note_writer(tx, operation)
+    elif operation.state is State.ABORTED and operation.locks:
+        locks.release(tx, operation)
+    return operation
+
+
+def _reopen(tx: Tx, call: Operation, earlier: Operation) -> Operation:
+    kept = {name: getattr(earlier, name) for name in ("id", "created_at", "version", "attempts")}
+    aborted = structs.replace(call, state=earlier.state, **kept)
+    return transitions.step(tx, aborted, Change(State.QUEUED, "The same key came again"))
+
+
+def _first_step(tx: Tx, operation: Operation, application: Application) -> Change | None:
+    first = application.first
+    if first and first.state is State.ABORTED:
+        return first
+    if operation.after and locks.closes_cycle(tx, operation):
+        reason = "Its onceward/after keys form a cycle, so it could never run"
+        return Change(State.ABORTED, reason, Code.PREDECESSOR_FAILED)
+    if application.joins_queues and operation.locks:
+        locks.join(tx, operation)
+        if obstacle := locks.obstacle(tx, operation):
+            return Change(State.ABORTED, obstacle.reason, obstacle.code) if obstacle.code else None
+    return first
+
+
+def withdraw(tx: Tx, call: Operation, reason: str) -> None:
+    """Undoes an admission that its caller gave up on, in case it was stored all the same."""
+    stored = records.by_key(tx, call.principal, call.key) if call.key else records.get(tx, call.id)
+    if stored and call.run:
+        change = Change(State.ABORTED, reason, Code.LEDGER_UNAVAILABLE)
+        transitions.advance(tx, stored.id, call.run, change)

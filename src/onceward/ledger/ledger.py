@@ -1,0 +1,186 @@
+"""The ledger's one interface: read, write in grouped commits, and listen for changes."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any, TypeVarTuple
+
+from msgspec import Struct
+
+from onceward.ledger import signals
+from onceward.ledger.database import Busy, Connection, Database, LedgerError, T, Tx
+from onceward.world import World
+
+Args = TypeVarTuple("Args")
+
+log = logging.getLogger(__name__)
+
+PATIENCE = 5.0  # How long a change waits while another process holds the write lock.
+LINGER = 0.002  # How long a change that nobody waits for looks for a commit to share.
+
+
+class Urgency(IntEnum):
+    LATER = 0
+    COMMIT = 1
+    SYNC = 2
+
+
+class _Item(Struct):
+    change: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    urgency: Urgency
+    give_up_at: float
+    done: asyncio.Future[Any] | None
+
+    def fail(self, fault: Exception) -> None:
+        if self.done is not None and not self.done.done():
+            self.done.set_exception(fault)
+        elif not isinstance(fault, LedgerError):
+            log.error("A change to the ledger failed", exc_info=fault)
+
+
+class _BadItem(Exception):
+    pass
+
+
+class Ledger:
+    """A change is a function of a transaction. It may run twice, so it must allow for that.
+
+    Changes take effect in the order they were handed in, whether or not anyone still awaits them.
+    """
+
+    def __init__(self, database: Database, world: World) -> None:
+        self.database, self.world = database, world
+        self.node = world.token(6)
+        self.signals = signals.Signals(self.read)
+        self._loop = asyncio.get_running_loop()
+        self._queue: list[_Item] = []
+        self._committer: asyncio.Task[None] | None = None
+        self._enrolment: Callable[[Tx], object] | None = None
+        self._linger: asyncio.TimerHandle | None = None
+
+    async def read(self, query: Callable[[Tx, *Args], T], *arguments: *Args) -> T:
+        return await self.database.read(lambda connection: query(self._tx(connection), *arguments))
+
+    def sync(self, change: Callable[[Tx, *Args], T], *arguments: *Args) -> asyncio.Future[T]:
+        """Done once the change is on disk."""
+        return self._submit(change, arguments, Urgency.SYNC)
+
+    def write(self, change: Callable[[Tx, *Args], T], *arguments: *Args) -> asyncio.Future[T]:
+        """Done once the change would survive a crash of this process, but not of the machine."""
+        return self._submit(change, arguments, Urgency.COMMIT)
+
+    def later(self, change: Callable[[Tx, *Args], object], *arguments: *Args) -> None:
+        """For a change that nobody waits for, and whose loss breaks no promise."""
+        give_up_at = self._loop.time() + 12 * PATIENCE
+        self._queue.append(_Item(change, arguments, Urgency.LATER, give_up_at, None))
+        if self._linger is None:
+            self._linger = self._loop.call_later(LINGER, self._stop_lingering)
+
+    def enrol(self, change: Callable[[Tx, *Args], object], *arguments: *Args) -> None:
+        """Opens every transaction with `change` until one is stored.
+
+        A node may start while the ledger is busy, but must own nothing before others know of it.
+        """
+        self._enrolment = lambda tx: change(tx, *arguments)
+        self.later(lambda _: None)
+
+    async def insist(self, attempt: Callable[[], asyncio.Future[T]]) -> T:
+        """Hands in a change again and again, until the ledger takes it."""
+        delay = 0.05
+        while True:
+            try:
+                return await attempt()
+            except LedgerError as fault:
+                if delay == 0.05:
+                    log.warning("%s. Trying again until it works.", fault)
+                await asyncio.sleep(delay)
+                delay = min(2 * delay, 1.0)
+
+    async def aclose(self) -> None:
+        await self.signals.close()
+        for item in self._queue:
+            item.give_up_at = min(item.give_up_at, self._loop.time() + 1)
+        self._start()
+        if self._committer:
+            await self._committer
+        await self.database.close()
+
+    def _tx(self, connection: Connection) -> Tx:
+        return Tx(connection, self.node, self.world.now())
+
+    def _submit(
+        self, change: Callable[..., T], arguments: tuple[Any, ...], urgency: Urgency
+    ) -> asyncio.Future[T]:
+        done: asyncio.Future[T] = self._loop.create_future()
+        self._queue.append(_Item(change, arguments, urgency, self._loop.time() + PATIENCE, done))
+        self._start()
+        return done
+
+    def _stop_lingering(self) -> None:
+        self._linger = None
+        self._start()
+
+    def _start(self) -> None:
+        if self._committer is None and self._queue:
+            self._committer = self._loop.create_task(self._commit_all())
+
+    async def _commit_all(self) -> None:
+        """Whatever arrives during one commit shares the next."""
+        try:
+            while self._queue:
+                batch, self._queue = self._queue, []
+                await self._commit(batch)
+                if self._linger and all(item.urgency is Urgency.LATER for item in self._queue):
+                    break
+        finally:
+            self._committer = None
+
+    async def _commit(self, batch: list[_Item]) -> None:
+        def work(connection: Connection) -> tuple[list[Any], set[str]]:
+            tx = self._tx(connection)
+            if enrolment:
+                enrolment(tx)
+            results = [_run(item, tx, batch) for item in batch]
+            signals.publish(tx)
+            return results, tx.topics
+
+        enrolment = self._enrolment
+        sync = any(item.urgency is Urgency.SYNC for item in batch)
+        try:
+            results, topics = await self.database.write(work, sync=sync)
+        except _BadItem:
+            self._queue[:0] = batch
+        except Busy as fault:
+            await self._wait_for_lock(batch, fault)
+        except Exception as fault:
+            for item in batch:
+                item.fail(fault)
+        else:
+            if enrolment is self._enrolment:
+                self._enrolment = None
+            for item, result in zip(batch, results, strict=True):
+                if item.done is not None and not item.done.done():
+                    item.done.set_result(result)
+            self.signals.ring(topics)
+
+    async def _wait_for_lock(self, batch: list[_Item], fault: Busy) -> None:
+        now = self._loop.time()
+        self._queue[:0] = [item for item in batch if item.give_up_at > now]
+        for item in batch:
+            if item.give_up_at <= now:
+                item.fail(fault)
+        await asyncio.sleep(0.001 + len(batch) / 100_000)
+
+
+def _run(item: _Item, tx: Tx, batch: list[_Item]) -> Any:
+    """One bad item does not fail its batch: it is taken out, and the rest run again."""
+    try:
+        return item.change(tx, *item.arguments)
+    except LedgerError:
+        raise
+    except Exception as fault:
+        batch[:] = [other for other in batch if other is not item]
+        item.fail(fault)
+        raise _BadItem from fault

@@ -1,0 +1,127 @@
+"""Lock queues, fences and predecessors: everything that decides whose turn it is."""
+
+from msgspec import Struct
+
+from onceward.core.operation import Code, Operation, State
+from onceward.ledger import records
+from onceward.ledger.database import Tx
+
+_END = 2**62
+
+
+class Obstacle(Struct, frozen=True):
+    """What keeps a call from being sent. With a code, waiting will not help."""
+
+    reason: str
+    code: Code | None = None
+
+
+def join(tx: Tx, operation: Operation) -> None:
+    """Joins all its queues in one step, so that any two calls stand in one order everywhere."""
+    for lock in operation.locks:
+        tx.run(
+            """INSERT INTO locks (name, operation, exclusive) VALUES (?1, ?2, ?3)
+               ON CONFLICT DO NOTHING""",
+            lock.name,
+            operation.id,
+            operation.is_write,
+        )
+
+
+def obstacle(tx: Tx, operation: Operation) -> Obstacle | None:
+    """None if the operation, which has joined its queues, now holds all its locks."""
+    for lock in operation.locks:
+        sql = "SELECT operation FROM fences WHERE name = ?1 AND operation != ?2"
+        if lock.declared and operation.is_write and (fence := tx.row(sql, lock.name, operation.id)):
+            reason = (
+                f"The outcome of operation {fence[0]}, an earlier write to {lock.label}, is "
+                "unknown, and must be settled first"
+            )
+            return Obstacle(reason, Code.RESOURCE_IN_DOUBT)
+    conflicts = "" if operation.is_write else "AND exclusive"
+    for lock in operation.locks:
+        first = tx.row(
+            f"""SELECT operation FROM locks WHERE name = ?1 {conflicts}
+                AND position < (SELECT position FROM locks WHERE name = ?1 AND operation = ?2)
+                ORDER BY position LIMIT 1""",
+            lock.name,
+            operation.id,
+        )
+        if first:
+            return Obstacle(f"Waiting for {lock.label}, behind operation {first[0]}")
+    return None
+
+
+def note_writer(tx: Tx, operation: Operation) -> None:
+    for lock in operation.locks if operation.is_write else ():
+        tx.run(
+            """INSERT INTO last_writers VALUES (?1, ?2, ?3)
+               ON CONFLICT (name) DO UPDATE SET operation = ?2, at = ?3""",
+            lock.name,
+            operation.id,
+            tx.now,
+        )
+
+
+def was_overtaken(tx: Tx, operation: Operation) -> bool:
+    sql = "SELECT 1 FROM last_writers WHERE name = ?1 AND operation != ?2"
+    return any(tx.row(sql, lock.name, operation.id) for lock in operation.locks)
+
+
+def release(tx: Tx, operation: Operation) -> None:
+    """Leaves its queues, and wakes only those whose turn may have come."""
+    sql = "DELETE FROM locks WHERE operation = ?1 RETURNING name, position, exclusive"
+    for name, position, exclusive in tx.rows(sql, operation.id):
+        for successor in _successors(tx, name, position, exclusive):
+            tx.signal(records.run_topic(successor))
+
+
+def _successors(tx: Tx, name: str, position: int, exclusive: bool) -> list[str]:
+    first = "SELECT position, operation FROM locks WHERE name = ?1 {} ORDER BY position LIMIT 1"
+    head = tx.row(first.format(""), name)
+    if head is None:
+        return []
+    writer = tx.row(first.format("AND exclusive"), name)
+    if head == writer:
+        return [head[1]] if head[0] > position else []
+    sql = "SELECT operation FROM locks WHERE name = ?1 AND position > ?2 AND position < ?3"
+    return tx.column(sql, name, position, writer[0] if writer else _END) if exclusive else []
+
+
+def fence(tx: Tx, operation: Operation) -> None:
+    for name in (lock.name for lock in operation.locks if lock.declared):
+        tx.run("INSERT INTO fences VALUES (?1, ?2) ON CONFLICT DO NOTHING", name, operation.id)
+        for writer in tx.column("SELECT operation FROM locks WHERE name = ?1 AND exclusive", name):
+            tx.signal(records.run_topic(writer))
+
+
+def unfence(tx: Tx, operation: Operation) -> None:
+    tx.run("DELETE FROM fences WHERE operation = ?1", operation.id)
+
+
+def predecessor_obstacle(tx: Tx, operation: Operation) -> Obstacle | None:
+    """None once every key in `onceward/after` has succeeded."""
+    waiting = None
+    for key in operation.after:
+        sql = "SELECT state FROM operations WHERE principal = ?1 AND key = ?2"
+        state = next(iter(tx.column(sql, operation.principal, key)), "not here yet")
+        if state in (State.FAILED, State.ABORTED):
+            reason = f"It was to follow the call with key {key!r}, which is {state}"
+            return Obstacle(reason, Code.PREDECESSOR_FAILED)
+        if state != State.SUCCEEDED:
+            waiting = waiting or Obstacle(
+                f"Waiting for the call with key {key!r}, which is {state}"
+            )
+    return waiting
+
+
+def closes_cycle(tx: Tx, operation: Operation) -> bool:
+    seen, keys = set(operation.after), list(operation.after)
+    while keys and operation.key is not None:
+        if (key := keys.pop()) == operation.key:
+            return True
+        earlier = records.by_key(tx, operation.principal, key)
+        if earlier and earlier.state in (State.QUEUED, State.WAITING):
+            keys += [key for key in earlier.after if key not in seen]
+            seen.update(earlier.after)
+    return False

@@ -1,0 +1,170 @@
+-- Times are seconds since 1970. Payloads are JSON text, exactly as it was on the wire.
+
+CREATE TABLE secrets (
+    name  TEXT PRIMARY KEY,
+    value TEXT NOT NULL
+) WITHOUT ROWID;
+
+CREATE TABLE nodes (
+    id         TEXT PRIMARY KEY,
+    pid        INTEGER NOT NULL,
+    role       TEXT NOT NULL,
+    started_at REAL NOT NULL,
+    servers    TEXT NOT NULL DEFAULT '{}'  -- Each server's health, by name.
+) WITHOUT ROWID;
+
+-- core/operation.py describes the columns.
+CREATE TABLE operations (
+    position    INTEGER PRIMARY KEY,  -- The order of admission.
+    id          TEXT NOT NULL UNIQUE,
+    principal   TEXT NOT NULL,
+    server      TEXT NOT NULL,
+    setup       TEXT NOT NULL,
+    tool        TEXT NOT NULL,
+    key         TEXT,
+    digest      TEXT NOT NULL,
+    likeness    TEXT NOT NULL,
+    redacted    INTEGER NOT NULL,
+    created_at  REAL NOT NULL,
+    keep_for    REAL NOT NULL,
+    effect      TEXT NOT NULL,
+    definition  TEXT,
+    locks       TEXT NOT NULL,
+    after       TEXT NOT NULL,
+    deadline_at REAL NOT NULL,
+    state       TEXT NOT NULL,
+    updated_at  REAL NOT NULL,
+    owner       TEXT,
+    run         TEXT,
+    version     INTEGER NOT NULL,
+    attempts    INTEGER NOT NULL,
+    code        TEXT,
+    detail      TEXT NOT NULL,
+    pause       TEXT,
+    approved    INTEGER NOT NULL,
+    answered    INTEGER NOT NULL,
+    lost_at     REAL,
+    processes   TEXT NOT NULL,
+    delivery    TEXT NOT NULL,
+    courier     TEXT,
+    claimed_at  REAL NOT NULL,
+    stopped_by  TEXT,
+    resume      TEXT,
+    progress    TEXT,
+    is_task     INTEGER NOT NULL,
+    CONSTRAINT doubt_is_never_aborted CHECK (state != 'aborted' OR lost_at IS NULL),
+    CONSTRAINT only_open_work_is_owned CHECK (
+        owner IS NULL OR state = 'running' OR state = 'queued' OR state = 'waiting'
+    )
+);
+CREATE UNIQUE INDEX one_operation_per_key ON operations (principal, key) WHERE key IS NOT NULL;
+-- The next two leave out the common case, so they stay small however large the ledger grows.
+CREATE INDEX undelivered ON operations (likeness) WHERE delivery != 'done';
+CREATE INDEX not_succeeded ON operations (state, position) WHERE state != 'succeeded';
+CREATE INDEX tasks ON operations (principal, position) WHERE is_task;
+
+-- Who changed what, and why. An entry with `began` opens an attempt, one with `ended` closes it.
+CREATE TABLE history (
+    operation TEXT NOT NULL,
+    version   INTEGER NOT NULL,
+    at        REAL NOT NULL,
+    state     TEXT NOT NULL,
+    actor     TEXT NOT NULL,
+    reason    TEXT NOT NULL,
+    began     INTEGER,
+    ended     TEXT,
+    conflict  INTEGER NOT NULL DEFAULT 0,
+    PRIMARY KEY (operation, version)
+) WITHOUT ROWID;
+
+-- Apart from operations, so that they can be dropped for space while the keys stay.
+CREATE TABLE payloads (
+    position  INTEGER PRIMARY KEY,
+    operation TEXT NOT NULL,
+    kind      TEXT NOT NULL,  -- arguments, result, error, late result or late error
+    body      BLOB NOT NULL,
+    UNIQUE (operation, kind)
+);
+
+CREATE TABLE questions (
+    operation    TEXT NOT NULL,
+    round        INTEGER NOT NULL,
+    token        TEXT NOT NULL UNIQUE,  -- Our own requestState.
+    likeness     TEXT NOT NULL,
+    server_state TEXT,                  -- A digest of the server's requestState.
+    pause        TEXT NOT NULL,
+    body         BLOB NOT NULL,
+    responses    BLOB NOT NULL,
+    is_open      INTEGER NOT NULL,
+    PRIMARY KEY (operation, round)
+);
+CREATE INDEX questions_by_call ON questions (likeness);
+
+-- The queue of every lock. An operation holds a lock when no entry before its own conflicts.
+CREATE TABLE locks (
+    position  INTEGER PRIMARY KEY,
+    name      TEXT NOT NULL,
+    operation TEXT NOT NULL,
+    exclusive INTEGER NOT NULL,
+    UNIQUE (operation, name)
+);
+CREATE INDEX lock_queue ON locks (name, position);
+CREATE INDEX lock_writers ON locks (name, position) WHERE exclusive;
+
+-- The declared locks of writes whose outcome is unknown.
+CREATE TABLE fences (
+    name      TEXT NOT NULL,
+    operation TEXT NOT NULL,
+    PRIMARY KEY (name, operation)
+) WITHOUT ROWID;
+
+-- The last write to take each lock. It makes an earlier write's undelivered answer stale.
+CREATE TABLE last_writers (
+    name      TEXT PRIMARY KEY,
+    operation TEXT NOT NULL,
+    at        REAL NOT NULL
+) WITHOUT ROWID;
+CREATE INDEX last_writers_by_age ON last_writers (at);
+
+-- What each commit touched, so that other nodes know whom to wake. Only the latest are kept.
+CREATE TABLE signals (
+    position INTEGER PRIMARY KEY,
+    node     TEXT NOT NULL,
+    topics   TEXT NOT NULL
+);
+CREATE TRIGGER prune_signals AFTER INSERT ON signals WHEN NEW.position % 100 = 0 BEGIN
+    DELETE FROM signals WHERE position <= NEW.position - 2000;
+END;
+
+CREATE TABLE sessions (
+    id        TEXT PRIMARY KEY,
+    principal TEXT NOT NULL,
+    endpoint  TEXT NOT NULL,
+    profile   BLOB NOT NULL,  -- What the client declared and asked for.
+    seen_at   REAL NOT NULL
+);
+
+CREATE TABLE streams (
+    id         TEXT PRIMARY KEY,
+    session    TEXT NOT NULL,
+    owner      TEXT,
+    request    BLOB,               -- The requests that it answers: id, method and progress token.
+    operation  TEXT,
+    last       INTEGER NOT NULL DEFAULT 0,
+    lost       INTEGER NOT NULL DEFAULT 0,  -- No cursor before this event can be resumed.
+    events     INTEGER NOT NULL DEFAULT 0,
+    size       INTEGER NOT NULL DEFAULT 0,
+    finished   INTEGER NOT NULL DEFAULT 0,
+    updated_at REAL NOT NULL
+);
+CREATE INDEX streams_by_session ON streams (session);
+CREATE INDEX streams_by_age ON streams (updated_at);
+
+CREATE TABLE events (
+    stream TEXT NOT NULL,
+    number INTEGER NOT NULL,
+    kind   TEXT NOT NULL,  -- progress, message or answer
+    at     REAL NOT NULL,
+    body   BLOB NOT NULL,
+    PRIMARY KEY (stream, number)
+);

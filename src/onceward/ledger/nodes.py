@@ -1,0 +1,83 @@
+"""The nodes that share a ledger, and the takeover of a dead one's operations."""
+
+import os
+
+from msgspec import structs
+
+from onceward.core.operation import ACTIVE, Change, Code, Operation, Pause, State
+from onceward.ledger import locks, records, transitions
+from onceward.ledger.database import Tx
+from onceward.ledger.ledger import Ledger
+
+IS_ACTIVE = "state != 'succeeded' AND state IN ('queued', 'waiting', 'running')"
+
+
+def register(tx: Tx, role: str, servers: str) -> None:
+    tx.run(
+        "INSERT INTO nodes VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT DO NOTHING",
+        *(tx.node, os.getpid(), role, tx.now, servers),
+    )
+
+
+def report(tx: Tx, servers: str) -> None:
+    tx.run("UPDATE nodes SET servers = ?2 WHERE id = ?1", tx.node, servers)
+
+
+def everyone(tx: Tx) -> list[str]:
+    return tx.column("SELECT id FROM nodes")
+
+
+async def reap(ledger: Ledger) -> None:
+    """Takes over from every node that has died."""
+    for node in await ledger.read(everyone):
+        if node != ledger.node and not ledger.database.is_alive(node):
+            await ledger.write(take_over, node, f"Its node ({node}) died")
+
+
+def take_over(tx: Tx, node: str, reason: str) -> None:
+    """Nothing is resent here: what was running becomes "maybe sent", and what was queued ends."""
+    for operation in records.select(tx, f"{IS_ACTIVE} AND owner = ?1 ORDER BY position DESC", node):
+        tx.signal(records.run_topic(operation.id))
+        if not _can_be_picked_up(operation):
+            transitions.abandon(tx, operation, Code.SERVER_UNAVAILABLE, reason, None)
+        elif operation.pause is Pause.INPUT:
+            orphan = structs.replace(operation, owner=None)
+            transitions.step(tx, orphan, Change(State.RUNNING, reason))
+        else:
+            records.update(tx, structs.replace(operation, owner=None))
+            if operation.state is not State.RUNNING:
+                locks.release(tx, operation)
+    for operation_id in tx.column(
+        """UPDATE operations SET delivery = 'missed'
+           WHERE delivery != 'done' AND delivery = 'awaited' AND courier = ?1 RETURNING id""",
+        node,
+    ):
+        tx.signal(operation_id)
+    sql = "UPDATE streams SET owner = NULL WHERE owner = ?1 AND NOT finished RETURNING id"
+    for stream in tx.column(sql, node):
+        tx.signal(stream)
+    tx.run("DELETE FROM nodes WHERE id = ?1", node)
+
+
+def _can_be_picked_up(operation: Operation) -> bool:
+    if operation.stopped_by:
+        return False
+    if operation.is_in_flight:
+        return operation.resume is not None
+    return operation.state is State.WAITING or operation.approved
+
+
+def orphans(tx: Tx) -> list[Operation]:
+    return records.select(tx, f"{IS_ACTIVE} AND owner IS NULL ORDER BY position")
+
+
+def expire_orphan(tx: Tx, operation_id: str) -> None:
+    operation = records.get(tx, operation_id)
+    if operation and operation.owner is None and operation.state in ACTIVE:
+        reason = "Its deadline passed while no node was at work on it"
+        transitions.abandon(tx, operation, Code.DEADLINE_EXCEEDED, reason, None)
+
+
+def unknown(tx: Tx, setup: str) -> list[Operation]:
+    condition = "state != 'succeeded' AND state = 'unknown' AND setup = ?1 ORDER BY position"
+    return records.select(tx, condition, setup)

@@ -1,0 +1,120 @@
+"""Reads and writes the rows that make up one operation."""
+
+import zlib
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct, structs
+
+from onceward.core.operation import Change, Operation
+from onceward.ledger.database import Row, Tx
+from onceward.protocol import rawjson
+from onceward.protocol.jsonrpc import Answer
+
+_FIELDS = Operation.__struct_fields__
+_LISTS = _FIELDS.index("locks"), _FIELDS.index("after")
+_FIRST_CHANGING = _FIELDS.index("effect")  # The fields before it never change.
+
+COLUMNS = ", ".join(_FIELDS)
+_INSERT = (
+    f"INSERT INTO operations ({COLUMNS}) "
+    f"VALUES ({', '.join(f'?{number}' for number, _ in enumerate(_FIELDS, 1))})"
+)
+_UPDATE = (
+    "UPDATE operations SET "
+    + ", ".join(f"{name} = ?{n}" for n, name in enumerate(_FIELDS[_FIRST_CHANGING:], 2))
+    + " WHERE id = ?1"
+)
+
+
+class Stored(Struct, frozen=True):
+    """An operation with its answer, if it has one that was not dropped for space."""
+
+    operation: Operation
+    answer: Answer | None = None
+
+
+def run_topic(operation_id: str) -> str:
+    """Signalled when the operation's owner has something to do. Its id is for its watchers."""
+    return f"run:{operation_id}"
+
+
+def key_topic(principal: str, key: str) -> str:
+    return f"key:{zlib.crc32(f'{principal} {key}'.encode()):x}"
+
+
+def _row(operation: Operation) -> list[Any]:
+    row = list(structs.astuple(operation))
+    for index in _LISTS:
+        row[index] = rawjson.encode(row[index]).decode() if row[index] else "[]"
+    return row
+
+
+def _operation(row: Row) -> Operation:
+    fields = dict(zip(_FIELDS, row, strict=True))
+    for name in ("locks", "after"):
+        fields[name] = () if fields[name] == "[]" else msgspec.json.decode(fields[name])
+    return msgspec.convert(fields, Operation, strict=False)
+
+
+def select(tx: Tx, condition: str, *parameters: Any) -> list[Operation]:
+    rows = tx.rows(f"SELECT {COLUMNS} FROM operations WHERE {condition}", *parameters)
+    return [_operation(row) for row in rows]
+
+
+def get(tx: Tx, operation_id: str) -> Operation | None:
+    return next(iter(select(tx, "id = ?1", operation_id)), None)
+
+
+def by_key(tx: Tx, principal: str, key: str) -> Operation | None:
+    return next(iter(select(tx, "principal = ?1 AND key = ?2", principal, key)), None)
+
+
+def insert(tx: Tx, operation: Operation) -> None:
+    tx.run(_INSERT, *_row(operation))
+
+
+def update(tx: Tx, operation: Operation) -> None:
+    tx.run(_UPDATE, operation.id, *_row(operation)[_FIRST_CHANGING:])
+    tx.signal(operation.id)
+
+
+def add_history(
+    tx: Tx, operation: Operation, change: Change, actor: str | None, *, conflict: bool = False
+) -> None:
+    tx.run(
+        "INSERT INTO history VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9)",
+        operation.id,
+        operation.version,
+        tx.now,
+        operation.state,
+        actor or f"node {tx.node}",
+        change.reason,
+        operation.attempts if change.process is not None else None,
+        change.attempt,
+        conflict,
+    )
+    if operation.key is not None:
+        tx.signal(key_topic(operation.principal, operation.key))
+
+
+def add_payload(tx: Tx, operation_id: str, kind: str, body: bytes) -> None:
+    sql = "INSERT INTO payloads (operation, kind, body) VALUES (?1, ?2, ?3) ON CONFLICT DO NOTHING"
+    tx.run(sql, operation_id, kind, body)
+
+
+def payload(tx: Tx, operation_id: str, kind: str) -> Raw | None:
+    row = tx.row("SELECT body FROM payloads WHERE operation = ?1 AND kind = ?2", operation_id, kind)
+    return Raw(row[0]) if row else None
+
+
+def with_answer(tx: Tx, operation: Operation) -> Stored:
+    for kind in ("result", "error") if operation.answered else ():
+        if (body := payload(tx, operation.id, kind)) is not None:
+            return Stored(operation, Answer(rawjson.members(body), kind == "error"))
+    return Stored(operation)
+
+
+def load(tx: Tx, operation_id: str) -> Stored | None:
+    operation = get(tx, operation_id)
+    return with_answer(tx, operation) if operation else None

@@ -1,0 +1,72 @@
+"""Forgets what is old, a little at a time, so that calls never wait long behind it.
+
+Each step takes a time and a position, and gives the position to go on from, or None at the end.
+"""
+
+from onceward.ledger.database import Tx
+
+STEP = 100  # Rows to a change.
+_SETTLED = "state IN ('succeeded', 'failed', 'aborted')"
+_NOT_OWED = f"{_SETTLED} AND (delivery = 'done' OR updated_at < ?2)"
+
+
+def forget_old(tx: Tx, before: float, position: int) -> int | None:
+    """Deletes the expired among operations admitted before `before`."""
+    rows = tx.rows(
+        f"""SELECT position, id, created_at, {_SETTLED} AND updated_at + keep_for < ?1
+            FROM operations WHERE position > ?2 ORDER BY position LIMIT {STEP}""",
+        tx.now,
+        position,
+    )
+    for _, operation_id, _, is_old in rows:
+        if is_old:
+            _delete(tx, operation_id)
+    return rows[-1][0] if len(rows) == STEP and rows[-1][2] < before else None
+
+
+def drop_payloads(tx: Tx, before: float, position: int) -> int | None:
+    """Drops the oldest payloads that nobody is owed, and about a mebibyte at most."""
+    rows = tx.rows(
+        f"""SELECT payloads.position, length(body), {_NOT_OWED}
+            FROM payloads JOIN operations ON id = operation
+            WHERE payloads.position > ?1 ORDER BY payloads.position LIMIT {STEP}""",
+        position,
+        before,
+    )
+    freed = 0
+    for position, size, can_go in rows:
+        if can_go:
+            tx.run("DELETE FROM payloads WHERE position = ?1", position)
+            if (freed := freed + size) > 2**20:
+                break
+    return position if rows else None
+
+
+def forget_keyless(tx: Tx, before: float, position: int) -> int | None:
+    """The last resort for space. Nothing can ask for these operations again."""
+    rows = tx.rows(
+        f"""SELECT position, id, {_NOT_OWED} AND key IS NULL AND NOT is_task
+            FROM operations WHERE position > ?1 ORDER BY position LIMIT {STEP}""",
+        position,
+        before,
+    )
+    for _, operation_id, can_go in rows:
+        if can_go:
+            _delete(tx, operation_id)
+    return rows[-1][0] if rows else None
+
+
+def forget_writers(tx: Tx, before: float, position: int) -> int | None:
+    """A lock's last writer matters only while an earlier write's answer could be replayed."""
+    rows = tx.rows(
+        f"""DELETE FROM last_writers
+            WHERE name IN (SELECT name FROM last_writers WHERE at < ?1 LIMIT {STEP}) RETURNING 1""",
+        before,
+    )
+    return position if rows else None
+
+
+def _delete(tx: Tx, operation_id: str) -> None:
+    for table in ("history", "payloads", "questions"):
+        tx.run(f"DELETE FROM {table} WHERE operation = ?1", operation_id)
+    tx.run("DELETE FROM operations WHERE id = ?1", operation_id)

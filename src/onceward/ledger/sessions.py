@@ -1,0 +1,38 @@
+"""HTTP sessions, so that one outlives the node that began it."""
+
+from onceward.ledger import streams
+from onceward.ledger.database import Tx
+
+
+def save(tx: Tx, session_id: str, principal: str, endpoint: str, profile: bytes) -> None:
+    sql = "INSERT INTO sessions VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT DO NOTHING"
+    tx.run(sql, session_id, principal, endpoint, profile, tx.now)
+
+
+def update(tx: Tx, session_id: str, profile: bytes) -> None:
+    tx.run("UPDATE sessions SET profile = ?2 WHERE id = ?1", session_id, profile)
+    tx.signal(session_id)
+
+
+def touch(tx: Tx, session_id: str, seen_at: float) -> None:
+    tx.run("UPDATE sessions SET seen_at = ?2 WHERE id = ?1 AND seen_at < ?2", session_id, seen_at)
+
+
+def load(tx: Tx, session_id: str, principal: str, endpoint: str, since: float) -> bytes | None:
+    """The profile of a session that was in use after `since`."""
+    sql = """SELECT profile FROM sessions
+             WHERE id = ?1 AND principal = ?2 AND endpoint = ?3 AND seen_at >= ?4"""
+    return next(iter(tx.column(sql, session_id, principal, endpoint, since)), None)
+
+
+def delete(tx: Tx, session_id: str) -> None:
+    tx.run("DELETE FROM sessions WHERE id = ?1", session_id)
+    for stream in tx.column("SELECT id FROM streams WHERE session = ?1", session_id):
+        streams.delete(tx, stream)
+    tx.signal(session_id)
+
+
+def expire(tx: Tx, endpoint: str, before: float) -> None:
+    sql = "SELECT id FROM sessions WHERE endpoint = ?1 AND seen_at < ?2 LIMIT 100"
+    for session_id in tx.column(sql, endpoint, before):
+        delete(tx, session_id)

@@ -1,0 +1,101 @@
+"""Wakes those who wait for a change, whichever node made it. A signal carries no data."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from onceward.concurrency import Bell
+from onceward.ledger.database import LedgerError, Tx
+
+Callback = Callable[[], None]
+
+EAGER_POLL = 0.008  # While somebody waits for another node.
+IDLE_POLL = 0.1
+KEPT = 2000  # By a trigger in the schema. A node that falls further behind wakes all its listeners.
+
+
+def publish(tx: Tx) -> None:
+    if tx.topics:
+        tx.run("INSERT INTO signals (node, topics) VALUES (?1, ?2)", tx.node, " ".join(tx.topics))
+
+
+def _latest(tx: Tx) -> int:
+    return int(tx.column("SELECT coalesce(max(position), 0) FROM signals")[0])
+
+
+def _since(tx: Tx, position: int) -> tuple[int, list[str] | None]:
+    """The latest position, and other nodes' topics up to it, or None if some may be gone."""
+    latest = _latest(tx)
+    if latest - position >= KEPT:
+        return latest, None
+    sql = "SELECT topics FROM signals WHERE position > ?1 AND node != ?2"
+    return latest, " ".join(tx.column(sql, position, tx.node) if latest > position else ()).split()
+
+
+class Signals:
+    def __init__(self, read: Callable[..., Awaitable[Any]]) -> None:
+        self._read = read
+        self._hurry = Bell()
+        self._listeners: dict[str, list[Callback]] = {}
+        self._waiters = 0
+        self._poller: asyncio.Task[None] | None = None
+
+    @property
+    def awaited(self) -> bool:
+        return self._waiters > 0
+
+    async def start(self) -> None:
+        self._poller = asyncio.create_task(self._poll(await self._read(_latest)))
+
+    async def close(self) -> None:
+        if self._poller:
+            self._poller.cancel()
+            await asyncio.wait([self._poller])
+
+    def listen(self, topic: str, callback: Callback) -> None:
+        """Listen first and look second, or a change between the two goes unheard."""
+        self._listeners.setdefault(topic, []).append(callback)
+
+    def unlisten(self, topic: str, callback: Callback) -> None:
+        callbacks = self._listeners[topic]
+        callbacks.remove(callback)
+        if not callbacks:
+            del self._listeners[topic]
+
+    @contextlib.contextmanager
+    def listening(self, topics: Sequence[str], callback: Callback) -> Iterator[None]:
+        for topic in topics:
+            self.listen(topic, callback)
+        try:
+            yield
+        finally:
+            for topic in topics:
+                self.unlisten(topic, callback)
+
+    @contextlib.contextmanager
+    def awaiting(self, topics: Sequence[str], callback: Callback) -> Iterator[None]:
+        """Listens, and meanwhile looks for other nodes' changes often."""
+        self._waiters += 1
+        self._hurry.ring()
+        try:
+            with self.listening(topics, callback):
+                yield
+        finally:
+            self._waiters -= 1
+
+    def ring(self, topics: Iterable[str]) -> None:
+        for topic in topics:
+            if topic in self._listeners:
+                for callback in list(self._listeners[topic]):
+                    callback()
+
+    async def _poll(self, position: int) -> None:
+        while True:
+            if self._waiters:
+                await asyncio.sleep(EAGER_POLL)
+            else:
+                await self._hurry.wait(IDLE_POLL)
+            with contextlib.suppress(LedgerError):
+                position, topics = await self._read(_since, position)
+                self.ring(list(self._listeners) if topics is None else topics)

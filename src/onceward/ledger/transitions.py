@@ -1,0 +1,166 @@
+"""Every change of an operation's state. Each reads the row, checks it, and only then writes."""
+
+from msgspec import structs
+
+from onceward.core.operation import (
+    ACTIVE,
+    ANSWERED,
+    AttemptResult,
+    Change,
+    Code,
+    Delivery,
+    Operation,
+    Pause,
+    State,
+    apply,
+    give_up,
+)
+from onceward.ledger import locks, records
+from onceward.ledger.database import Tx
+
+
+def step(tx: Tx, before: Operation, change: Change, actor: str | None = None) -> Operation:
+    after = apply(before, change, tx.now)
+    records.update(tx, after)
+    records.add_history(tx, after, change, actor)
+    if after.locks:
+        _settle_locks(tx, before, after)
+    return after
+
+
+def _settle_locks(tx: Tx, before: Operation, after: Operation) -> None:
+    if after.state is State.RUNNING:
+        locks.note_writer(tx, after)
+    elif after.state not in ACTIVE or (
+        after.state is State.WAITING and after.pause is not Pause.INPUT
+    ):
+        locks.release(tx, after)
+    if after.state is State.UNKNOWN:
+        locks.fence(tx, after)
+    elif before.lost_at is not None and after.lost_at is None:
+        locks.unfence(tx, after)
+
+
+def advance(tx: Tx, operation_id: str, run: str, change: Change) -> Operation | None:
+    """An owner's change. Gives the operation as it now stands, which may be someone else's."""
+    operation = records.get(tx, operation_id)
+    if operation is None or not operation.is_owned_by(run) or operation.state is change.state:
+        return operation
+    if not operation.is_in_flight:
+        change = structs.replace(change, attempt=None)
+    if change.state is State.ABORTED and operation.lost_at is not None and not change.cleared:
+        change = give_up(True, Code.OUTCOME_UNKNOWN, change.reason, change.attempt)
+    return step(tx, operation, change)
+
+
+def join_queues(tx: Tx, operation_id: str, run: str) -> Operation | None:
+    operation = records.get(tx, operation_id)
+    if operation and operation.is_owned_by(run):
+        locks.join(tx, operation)
+    return operation
+
+
+def record_answer(
+    tx: Tx, operation_id: str, run: str, change: Change, kind: str, body: bytes
+) -> Operation | None:
+    """Stores what the server said. It is taken even from a run that no longer owns the call."""
+    operation = records.get(tx, operation_id)
+    if operation is None or (operation.answered and operation.run == run):
+        return operation
+    if not operation.is_owned_by(run):
+        return _record_late_answer(tx, operation, run, change, kind, body)
+    if operation.state is State.WAITING:
+        operation = step(tx, operation, Change(State.RUNNING, "The server withdrew its question"))
+    records.add_payload(tx, operation_id, kind, body)
+    return step(tx, structs.replace(operation, answered=True), change)
+
+
+def _record_late_answer(
+    tx: Tx, before: Operation, run: str, change: Change, kind: str, body: bytes
+) -> Operation:
+    """A result outranks any decision, so this alone may move an operation out of a final state."""
+    if before.answered:
+        after = structs.replace(before, version=before.version + 1)
+        kind, reason = f"late {kind}", f"Another attempt's answer came late: {change.state}"
+    else:
+        in_doubt = structs.replace(before, state=State.UNKNOWN, answered=True, run=run)
+        after, reason = apply(in_doubt, change, tx.now), "The server's answer came late"
+        if before.state not in ANSWERED or before.state is not after.state:
+            after = structs.replace(after, delivery=Delivery.MISSED)
+    was_decided = before.lost_at is None and (before.state not in ACTIVE or before.run != run)
+    conflict = was_decided and before.state is not change.state
+    if conflict:
+        reason += f", and contradicts what was recorded: {before.state}"
+    records.add_payload(tx, before.id, kind, body)
+    records.update(tx, after)
+    records.add_history(tx, after, structs.replace(change, reason=reason), None, conflict=conflict)
+    _settle_locks(tx, before, after)
+    tx.signal(records.run_topic(before.id))
+    return after
+
+
+def settle(tx: Tx, judged: Operation, change: Change, actor: str | None) -> Operation | None:
+    """Settles an unknown operation, unless it has moved on since it was judged. None if so."""
+    operation = records.get(tx, judged.id)
+    if operation is None or operation.version != judged.version:
+        return None
+    return step(tx, operation, change, actor) if operation.state is State.UNKNOWN else None
+
+
+def take(tx: Tx, seen: Operation, run: str, deadline_at: float) -> Operation | None:
+    """Makes this node the owner of an operation that has none. None if another was quicker."""
+    operation = records.get(tx, seen.id)
+    if operation and operation.is_owned_by(run):
+        return operation
+    if operation is None or operation.owner is not None or operation.version != seen.version:
+        return None
+    operation = structs.replace(operation, owner=tx.node, run=run, stopped_by=None)
+    if operation.state in ACTIVE:
+        records.update(tx, operation)
+        return operation
+    operation = structs.replace(operation, deadline_at=deadline_at, resume=None)
+    return step(tx, operation, Change(State.QUEUED, "It is safe to repeat, and a caller waits"))
+
+
+def request_stop(tx: Tx, operation_id: str, actor: str) -> Operation | None:
+    """Ends a call that no server holds. One that a server holds is left to its owner to cancel."""
+    operation = records.get(tx, operation_id)
+    if operation is None or operation.state not in ACTIVE:
+        return operation
+    operation = structs.replace(operation, stopped_by=actor)
+    tx.signal(records.run_topic(operation_id))
+    if operation.owner and operation.is_in_flight:
+        records.update(tx, operation)
+        return operation
+    return abandon(tx, operation, Code.CANCELLED, f"Cancelled by {actor}", actor)
+
+
+def abandon(tx: Tx, operation: Operation, code: Code, reason: str, actor: str | None) -> Operation:
+    """Ends an operation from outside, knowing only what its record says."""
+    attempt = AttemptResult.MAYBE_SENT if operation.is_in_flight else None
+    return step(tx, operation, give_up(operation.may_have_landed, code, reason, attempt), actor)
+
+
+def decide_approval(
+    tx: Tx, operation_id: str, approved: bool, actor: str, note: str
+) -> Operation | None:
+    """None unless the operation was waiting for approval."""
+    operation = records.get(tx, operation_id)
+    if operation is None or operation.pause is not Pause.APPROVAL:
+        return None
+    tx.signal(records.run_topic(operation_id))
+    reason = f"{'Approved' if approved else 'Denied'} by {actor}" + (f": {note}" if note else "")
+    if not approved:
+        return abandon(tx, operation, Code.DENIED, reason, actor)
+    return step(tx, structs.replace(operation, approved=True), Change(State.QUEUED, reason), actor)
+
+
+def checkpoint(
+    tx: Tx, operation_id: str, run: str, resume: str | None, progress: str | None
+) -> None:
+    sql = "UPDATE operations SET resume = ?3, progress = ?4 WHERE id = ?1 AND run = ?2"
+    tx.run(sql, operation_id, run, resume, progress)
+
+
+def make_task(tx: Tx, operation_id: str) -> None:
+    tx.run("UPDATE operations SET is_task = TRUE WHERE id = ?1", operation_id)
