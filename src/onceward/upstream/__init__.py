@@ -1,0 +1,1 @@
+"""Connections to servers. Only this layer decides whether a request was sent."""

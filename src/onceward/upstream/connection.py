@@ -1,0 +1,199 @@
+"""Keeps a link to a server alive: starts it, restarts it with backoff, and knows its tools."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Callable
+
+from onceward.concurrency import Background
+from onceward.config import ServerSettings
+from onceward.core.text import one_line
+from onceward.protocol import jsonrpc, mcp
+from onceward.protocol.jsonrpc import RpcError
+from onceward.protocol.mcp import Client
+from onceward.protocol.rawjson import Fields, plain
+from onceward.upstream.audience import PATIENCE, Audience
+from onceward.upstream.catalog import Catalog, read_pages
+from onceward.upstream.exchange import Unavailable
+from onceward.upstream.handshake import Dialer
+from onceward.upstream.link import Link
+
+log = logging.getLogger(__name__)
+
+STEADY = 10.0  # A server that lived this long was not in a crash loop.
+FAIL_FAST_AFTER = 3  # Failed starts in a row.
+HINTS_PATIENCE = 10.0  # A call waits this long for the tool list, then goes as a write.
+FOR_EVER = float("inf")
+
+
+class Connection:
+    def __init__(
+        self,
+        settings: ServerSettings,
+        dialer: Dialer,
+        client: Client,
+        report: Callable[[str], None],
+    ) -> None:
+        self.settings, self.client = settings, client
+        self._dialer, self._report = dialer, report
+        self._loop = asyncio.get_running_loop()
+        self._tasks = Background()
+        self.audience = Audience(self._tasks, self.forget_tools)
+        self.link: Link | None = None
+        self.catalog: Catalog | None = None  # The last known, which may be out of date.
+        self.is_missed = False  # A client was given a list without this server.
+        self.used_at = self._loop.time()
+        self._catalog_until = 0.0
+        self._changes = 0
+        self._starting: asyncio.Task[Link | None] | None = None
+        self._listing: asyncio.Task[Catalog] | None = None
+        self._links: set[Link] = set()
+        self._fault = ""
+        self._failures = self._crashes = 0
+        self._next_start = self._fail_fast_until = 0.0
+        self._is_closed = False
+
+    @property
+    def current_catalog(self) -> Catalog | None:
+        return self.catalog if self._loop.time() < self._catalog_until else None
+
+    def is_ready_for(self, client: Client) -> bool:
+        """Whether `prepare` would have nothing to wait for."""
+        self.used_at = self._loop.time()
+        if self.link is None or self.current_catalog is None:
+            return False
+        return not self.audience.lacks_level(self.link, client.log_level)
+
+    async def prepare(self, client: Client) -> Link:
+        """Everything that a tool call needs first. Raises Unavailable."""
+        link = await self.open(client)
+        if self.current_catalog is None:
+            await asyncio.wait([self.list_tools({})], timeout=HINTS_PATIENCE)
+        return link
+
+    async def open(self, client: Client | None = None) -> Link:
+        """Raises Unavailable."""
+        self.used_at = self._loop.time()
+        link = self.link or await self._await_start()
+        if client and client.log_level and self.audience.lacks_level(link, client.log_level):
+            with contextlib.suppress(Unavailable, TimeoutError):
+                await asyncio.wait_for(self.audience.set_level(link, client.log_level), PATIENCE)
+        return link
+
+    @contextlib.asynccontextmanager
+    async def rejoined(self, bookmark: Fields) -> AsyncIterator[Link]:
+        """A link on which an attempt that another process began can be followed."""
+        if not plain(bookmark.get("session")) and "cursor" not in bookmark:
+            yield await self.open()
+            return
+        link = await self._dialer.rejoin(bookmark, self.client, self.audience)
+        self._links.add(link)
+        try:
+            yield link
+        finally:
+            self._loop.call_later(1, link.retire, "it is no longer needed")  # After any cancel.
+
+    async def _await_start(self) -> Link:
+        if not self._is_closed and self._loop.time() >= self._fail_fast_until:
+            starting = self._start()
+            # Once it has failed again and again, a caller only sets off a probe.
+            await asyncio.wait([starting], timeout=1 if self._failures >= FAIL_FAST_AFTER else None)
+            if starting.done() and not starting.cancelled() and (link := starting.result()):
+                return link
+        raise Unavailable(self._fault or f"Server {self.settings.name} was stopped")
+
+    def _start(self) -> asyncio.Task[Link | None]:
+        if self._starting is None or self._starting.done():
+            self._starting = self._tasks.start(self._connect())
+        return self._starting
+
+    async def _connect(self) -> Link | None:
+        await asyncio.sleep(self._next_start - self._loop.time())
+        try:
+            link = await self._dialer.dial(self.client, self.audience)
+        except (Unavailable, TimeoutError) as fault:
+            self._failed(one_line(str(fault), 2000), was_slow=isinstance(fault, TimeoutError))
+            return None
+        self._links.add(link)
+        await self.audience.restore(link)
+        if link.fault is not None:
+            self._failed(link.fault, was_slow=False)
+            return None
+        began = self._loop.time()
+        link.on_retire = lambda: self._retired(link, began)
+        self.link, self._fault, self._failures = link, "", 0
+        self._report(f"up, revision {link.revision}")
+        if self.is_missed:
+            self.is_missed = False
+            for method, (_, capability) in mcp.LIST_CHANGES.items():
+                if link.greeting.offers(capability):
+                    self.audience.notify(method, {})
+        return link
+
+    def _failed(self, cause: str, *, was_slow: bool) -> None:
+        fault = f"Server {self.settings.name} is unavailable: {cause}"
+        if fault != self._fault:
+            log.warning("%s", fault)
+        self._fault, self._failures = fault, self._failures + 1
+        self._report(f"down: {cause}")
+        pause = min(0.125 * 2 ** min(self._failures, 10), 60)
+        if was_slow or self._failures >= FAIL_FAST_AFTER:
+            pause = max(pause, 2) if was_slow else pause
+            self._fail_fast_until = self._loop.time() + min(pause, 5)
+        self._revive_after(max(pause, 1))
+
+    def _retired(self, link: Link, began: float) -> None:
+        self.link = None
+        self.forget_tools()
+        self._links = {other for other in self._links if not other.is_closed}
+        self._report("stopped")
+        now = self._loop.time()
+        self._crashes = 0 if now - began > STEADY else min(self._crashes + 1, 10)
+        self._next_start = now + min(0.02 * (2**self._crashes - 1), 5)
+        if self.settings.url or self.audience.uris:
+            self._revive_after(0)
+
+    def _revive_after(self, delay: float) -> None:
+        """Those who wait for a server's notifications make no call that would restart it."""
+
+        def revive() -> None:
+            if self.link is None and self.audience and not self._is_closed:
+                self._start()
+
+        self._loop.call_later(delay, revive)
+
+    def forget_tools(self) -> None:
+        self._catalog_until = 0
+        self._changes += 1
+        self._listing = None
+
+    def list_tools(self, params: Fields) -> asyncio.Task[Catalog]:
+        """Reads the tool list afresh. A failure gives an empty catalog that carries the fault."""
+        if self._listing is None or self._listing.done():
+            self._listing = self._tasks.start(self._read_catalog(params))
+        return self._listing
+
+    async def _read_catalog(self, params: Fields, *, may_retry: bool = True) -> Catalog:
+        try:
+            link = await self.open()
+            changes = self._changes
+            catalog = Catalog(await read_pages(link, "tools/list", params))
+        except Unavailable as fault:
+            if may_retry and self.link is None and not self._failures:  # The link had gone stale.
+                return await self._read_catalog(params, may_retry=False)
+            return Catalog({}, jsonrpc.error(jsonrpc.INTERNAL_ERROR, str(fault)))
+        except RpcError as fault:
+            self.catalog, self._catalog_until = Catalog({}, fault.answer), self._loop.time() + 5
+            return self.catalog
+        self.catalog = catalog
+        if changes == self._changes:
+            # A new-era server may be replaced without any sign of it.
+            ttl = plain(catalog.pages[None].get("ttlMs"))
+            life = max(ttl / 1000 if type(ttl) is int else 0, 30) if link.is_new else FOR_EVER
+            self._catalog_until = self._loop.time() + life
+        return catalog
+
+    async def close(self) -> None:
+        self._is_closed = True
+        await self._tasks.cancel()
+        await asyncio.gather(*(link.close() for link in self._links))

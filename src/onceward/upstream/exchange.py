@@ -1,0 +1,74 @@
+"""One request to a server, and the three ways in which it can end."""
+
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+from msgspec import Struct
+
+from onceward.concurrency import Bell
+from onceward.protocol.jsonrpc import Answer
+from onceward.protocol.mcp import Client
+from onceward.protocol.rawjson import Fields
+
+LOCAL = "local"  # The principal of every caller who is not authenticated.
+
+
+class NotSent(Struct, frozen=True):
+    """The server certainly did not act on it."""
+
+    reason: str
+    stale: bool = False  # Only our connection was at fault, so a new one may well work.
+    status: int | None = None
+
+
+class MaybeSent(Struct, frozen=True):
+    reason: str
+    unreadable: bool = False  # An answer came, and asking again would bring the same one.
+    status: int | None = None
+
+
+Outcome = Answer | NotSent | MaybeSent
+
+
+class Unavailable(Exception):
+    """A server cannot be reached. The text names the cause, and holds no secret."""
+
+
+class Origin(Struct, frozen=True):
+    """Who a request is from."""
+
+    principal: str
+    client: Client
+    session: str | None = None  # A stdio connection, or an HTTP session of the old era.
+
+
+class Listener(Protocol):
+    """Hears what a server says besides its answer."""
+
+    @property
+    def origin(self) -> Origin: ...
+
+    def notify(self, method: str, params: Fields) -> None: ...
+
+    async def ask(self, method: str, params: Fields) -> Answer: ...
+
+
+class Exchange:
+    def __init__(
+        self, request_id: int, method: str, listener: Listener | None, headers: Mapping[str, str]
+    ) -> None:
+        self.id, self.method, self.listener, self.headers = request_id, method, listener, headers
+        self.outcome: Outcome | None = None
+        self.cancelled_at: float | None = None
+        self.progress_token: int | None = None
+        self.on_end: Callable[[Outcome], None] | None = None
+        # Told, each time it changes, how another process could pick this exchange up.
+        self.on_bookmark: Callable[[Fields], None] | None = None
+
+    async def wait(self) -> Outcome:
+        """Cancelling the wait leaves the exchange open, so that a late answer still counts."""
+        while self.outcome is None:
+            bell = Bell()
+            self.on_end = bell.ring
+            await bell.wait()
+        return self.outcome

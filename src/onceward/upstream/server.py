@@ -1,0 +1,83 @@
+"""One configured server, and which of its connections each caller gets."""
+
+import asyncio
+from collections.abc import Callable, Hashable
+
+from onceward.concurrency import Background
+from onceward.config import ServerSettings
+from onceward.protocol import mcp
+from onceward.protocol.mcp import Client
+from onceward.protocol.rawjson import canonical
+from onceward.upstream.connection import Connection
+from onceward.upstream.exchange import LOCAL, Listener, Origin
+from onceward.upstream.handshake import OWN_INFO, Dialer
+
+# For work that no client is waiting for.
+HOUSEKEEPER = Origin(LOCAL, Client(mcp.OLD, {}, OWN_INFO))
+IDLE = 600.0  # An HTTP session that nobody has used for this long is ended.
+
+
+class Server:
+    def __init__(
+        self, settings: ServerSettings, dialer: Dialer, report: Callable[[str], None]
+    ) -> None:
+        self.settings, self.dialer = settings, dialer
+        self._report = report
+        self._connections: dict[Hashable, Connection] = {}
+        self._closing = Background()
+        self._is_closed = False
+
+    def connection(self, origin: Origin) -> Connection:
+        if origin is HOUSEKEEPER and self._connections and self.settings.isolate == "none":
+            return next(iter(self._connections.values()))
+        key = self._key(origin)
+        connection = self._connections.get(key)
+        if connection and origin is not HOUSEKEEPER and _is_spare(connection):
+            self._drop(key)  # The first real caller decides the era and the capabilities.
+            connection = None
+        if connection is None:
+            connection = Connection(self.settings, self.dialer, origin.client, self._report)
+            self._connections[key] = connection
+        elif connection.client is HOUSEKEEPER.client:
+            connection.client = origin.client
+        return connection
+
+    def _key(self, origin: Origin) -> Hashable:
+        if self.settings.isolate == "session" and origin.session:
+            return origin.session
+        if self.settings.url:
+            return origin.principal, origin.client.revision, canonical(origin.client.capabilities)
+        return None
+
+    def end_session(self, session: Listener) -> None:
+        for connection in self._connections.values():
+            connection.audience.remove(session)
+        if (key := session.origin.session) is not None and key in self._connections:
+            self._closing.start(self._close_when_idle(self._connections.pop(key)))
+
+    async def _close_when_idle(self, connection: Connection) -> None:
+        """Writes that were sent are left to finish."""
+        while connection.link and not connection.link.is_idle and not self._is_closed:
+            await asyncio.sleep(0.1)
+        await connection.close()
+
+    def drop_idle(self) -> None:
+        long_ago = asyncio.get_running_loop().time() - IDLE
+        for key, connection in list(self._connections.items()):
+            is_unused = not connection.audience and (not connection.link or connection.link.is_idle)
+            if isinstance(key, tuple) and is_unused and connection.used_at < long_ago:
+                self._drop(key)
+
+    def _drop(self, key: Hashable) -> None:
+        self._closing.start(self._connections.pop(key).close())
+
+    async def close(self) -> None:
+        self._is_closed = True
+        for key in list(self._connections):
+            self._drop(key)
+        await self._closing.finish(None)
+
+
+def _is_spare(connection: Connection) -> bool:
+    is_ours = connection.client is HOUSEKEEPER.client
+    return is_ours and (connection.link is None or connection.link.is_idle)

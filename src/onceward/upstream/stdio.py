@@ -1,0 +1,131 @@
+"""A server that is a child process."""
+
+import asyncio
+import collections
+import contextlib
+import logging
+import os
+import shutil
+import signal
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from onceward import system
+from onceward.config import ServerSettings
+from onceward.core.text import masked, one_line
+from onceward.protocol import jsonrpc
+from onceward.protocol.framing import LineReader, Oversized
+from onceward.upstream.exchange import Exchange, NotSent, Unavailable
+from onceward.upstream.transport import Receiver, Transport
+
+log = logging.getLogger(__name__)
+
+GRACE = 0.75  # After its input closes, and again after SIGTERM.
+
+
+class _Lines(asyncio.Protocol):
+    def __init__(self, limit: int, on_line: Callable[[bytes | Oversized], None]) -> None:
+        self._reader, self._on_line = LineReader(limit), on_line
+        self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def data_received(self, data: bytes) -> None:
+        for line in self._reader.feed(data):
+            self._on_line(line)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        for line in self._reader.finish():
+            self._on_line(line)
+        self.closed.set_result(None)
+
+
+class Stdio(Transport):
+    def __init__(self, settings: ServerSettings, max_message: int) -> None:
+        super().__init__(settings, max_message)
+        self._stderr_tail: collections.deque[str] = collections.deque(maxlen=5)
+        self._loop = asyncio.get_running_loop()
+        self._exited: asyncio.Future[None] = self._loop.create_future()
+        self._pipes: list[asyncio.BaseTransport] = []
+        self._supervisor: asyncio.Task[None] | None = None
+
+    async def open(self, receiver: Receiver) -> None:
+        self._receiver = receiver
+        self._tree = self._spawn()
+        self.mark, process = self._tree.mark, self._tree.process
+        self._stdout = _Lines(self.max_message, lambda line: receiver.receive(line, None))
+        self._stderr = _Lines(1 << 16, self._log)
+        threading.Thread(target=self._await_exit, name="server", daemon=True).start()
+        self._supervisor = self._loop.create_task(self._supervise())
+        self._stdin, _ = await self._loop.connect_write_pipe(asyncio.Protocol, process.stdin)
+        self._pipes.append(self._stdin)
+        self._pipes.append(
+            (await self._loop.connect_read_pipe(lambda: self._stdout, process.stdout))[0]
+        )
+        self._pipes.append(
+            (await self._loop.connect_read_pipe(lambda: self._stderr, process.stderr))[0]
+        )
+
+    def _spawn(self) -> system.ProcessTree:
+        settings = self._settings
+        command, env = settings.command or "", {**os.environ, **settings.env}
+        path = env.get("PATH", os.defpath)
+        if settings.cwd and not Path(settings.cwd).is_dir():
+            raise Unavailable(f"its working folder {settings.cwd} does not exist")
+        program = command if os.sep in command else shutil.which(command, path=path)
+        if program is None:
+            raise Unavailable(f"the command {command!r} is not on the PATH searched: {path}")
+        try:
+            return system.ProcessTree([program, *settings.args], env, settings.cwd)
+        except (OSError, ValueError) as fault:
+            cause = getattr(fault, "strerror", None) or fault
+            raise Unavailable(f"the command {command!r} cannot be run: {cause}") from None
+
+    def send(self, message: jsonrpc.Message, exchange: Exchange | None) -> None:
+        if not self._stdin.is_closing() and self._tree.process.returncode is None:
+            self._stdin.write(jsonrpc.serialize(message) + b"\n")
+        elif exchange and exchange.method == "tools/call":
+            self._receiver.retire("it no longer reads its input")
+            self._receiver.end(exchange, NotSent("it no longer reads its input", stale=True))
+        # Any other request waits for the exit, whose status and stderr explain more.
+
+    async def close(self, *, at_once: bool) -> None:
+        if self._supervisor is None:
+            return
+        if not at_once and self._pipes:
+            self._stdin.close()
+            await asyncio.wait([self._exited], timeout=GRACE)
+            self._tree.terminate()
+            await asyncio.wait([self._exited], timeout=GRACE)
+        await asyncio.to_thread(self._tree.kill)
+        await asyncio.shield(self._supervisor)
+
+    def last_words(self) -> str:
+        return f". Its last words: {' | '.join(self._stderr_tail)}" if self._stderr_tail else ""
+
+    def _await_exit(self) -> None:
+        self._tree.process.wait()
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._exited.set_result, None)
+
+    async def _supervise(self) -> None:
+        """Open calls are given up only once the whole tree is gone and its output is read."""
+        await asyncio.wait([self._exited, self._stdout.closed], return_when=asyncio.FIRST_COMPLETED)
+        self._receiver.retire("it is ending")
+        await asyncio.wait([self._exited], timeout=GRACE)
+        await asyncio.to_thread(self._tree.kill)
+        await asyncio.wait([self._stdout.closed, self._stderr.closed], timeout=GRACE)
+        for pipe in self._pipes:
+            pipe.close()
+        self._receiver.lose(_describe_exit(self._tree.process.returncode) + self.last_words())
+
+    def _log(self, line: bytes | Oversized) -> None:
+        text = (line.head if isinstance(line, Oversized) else line).decode(errors="replace")
+        if text := masked(text, self._settings.secrets).rstrip():
+            self._stderr_tail.append(one_line(text, 200))
+            log.info("%s: %s", self._settings.name, text)
+
+
+def _describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"it exited with status {status}"
+    return f"it was ended by signal {-status} ({signal.strsignal(-status)})"

@@ -1,0 +1,209 @@
+"""A server behind Streamable HTTP, in either era."""
+
+import asyncio
+import contextlib
+
+import aiohttp
+
+from onceward.config import ServerSettings
+from onceward.protocol import jsonrpc, mcp
+from onceward.protocol.framing import EventReader, Oversized
+from onceward.protocol.jsonrpc import Message, Response
+from onceward.protocol.rawjson import Fields, string
+from onceward.upstream.exchange import Exchange, MaybeSent, NotSent
+from onceward.upstream.web import FAULTS, REFUSALS, WebTransport, is_stream
+
+HANDSHAKE = ("initialize", "server/discover")
+RESUME_TRIES = 5  # Failures in a row, before a broken stream is given up.
+
+
+class _Place:
+    """How far one stream has been read, over all the connections that carried it."""
+
+    def __init__(self, cursor: str | None = None) -> None:
+        self.cursor = cursor
+        self.retry: float | None = None
+        self.count = 0
+        self._seen = dict.fromkeys([cursor])
+
+    def is_repeat(self, event_id: str) -> bool:
+        if event_id in self._seen:
+            return True
+        self._seen[event_id] = None
+        if len(self._seen) > 1000:
+            del self._seen[next(iter(self._seen))]
+        self.cursor = event_id
+        return False
+
+
+class Streamable(WebTransport):
+    def __init__(self, settings: ServerSettings, max_message: int, bookmark: Fields) -> None:
+        super().__init__(settings, max_message)
+        self._session = string(bookmark.get("session"))
+        self._owns_session = not bookmark
+        self._streams: dict[Exchange, asyncio.Task[None]] = {}
+
+    def send(self, message: Message, exchange: Exchange | None) -> None:
+        body = jsonrpc.serialize(message)
+        if exchange is None:
+            self._tasks.start(self._tell(body, getattr(message, "method", None)))
+        else:
+            self._track(exchange, self._tasks.start(self._call(body, exchange)))
+
+    def resume(self, exchange: Exchange, cursor: str) -> None:
+        self._track(exchange, self._tasks.start(self._resume(exchange, _Place(cursor))))
+
+    async def confirm(self, message: Message) -> None:
+        await self._tell(jsonrpc.serialize(message), None)
+        opened = asyncio.Event()
+        self._tasks.start(self._listen(opened))
+        with contextlib.suppress(TimeoutError):  # What is said before it opens would be lost.
+            await asyncio.wait_for(opened.wait(), 0.25)
+
+    def hang_up(self, exchange: Exchange) -> bool:
+        if task := self._streams.get(exchange):
+            task.cancel()
+        return True
+
+    def bookmark(self) -> Fields:
+        return {"session": self._session, "revision": self._receiver.revision}
+
+    async def close(self, *, at_once: bool) -> None:
+        # A call that is still open may yet be resumed, by another process.
+        is_in_use = any(e.outcome is None and e.cancelled_at is None for e in self._streams)
+        if self._session and self._owns_session and not (at_once or is_in_use):
+            with contextlib.suppress(*FAULTS):
+                async with asyncio.timeout(1):
+                    (await self._request("DELETE", self._url, self._headers())).release()
+        await super().close(at_once=at_once)
+
+    def _track(self, exchange: Exchange, task: asyncio.Task[None]) -> None:
+        self._streams[exchange] = task
+        task.add_done_callback(lambda _: self._streams.pop(exchange))
+
+    def _headers(self, method: str | None = None) -> dict[str, str]:
+        if method == "initialize":
+            return {}
+        headers = {"MCP-Protocol-Version": self._receiver.revision}
+        return headers | ({"Mcp-Session-Id": self._session} if self._session else {})
+
+    async def _tell(self, body: bytes, method: str | None) -> None:
+        headers = self._headers()
+        if method and self._receiver.revision >= mcp.NEW:
+            headers["Mcp-Method"] = method
+        with contextlib.suppress(*FAULTS):
+            (await self._request("POST", self._url, headers, body)).release()
+
+    async def _call(self, body: bytes, exchange: Exchange) -> None:
+        place = _Place()
+        try:
+            failure = await self._post(body, exchange, place)
+        except FAULTS as fault:
+            failure = self._judge_fault(fault)
+        if exchange.outcome is not None:
+            return None
+        if place.cursor and self._receiver.revision < mcp.NEW:
+            await asyncio.sleep(place.retry or 0)
+            return await self._resume(exchange, place)
+        if failure.status and failure.status not in REFUSALS and exchange.method != "ping":
+            await self._test_session(failure.status)
+        self._receiver.end(exchange, failure)
+
+    async def _post(self, body: bytes, exchange: Exchange, place: _Place) -> NotSent | MaybeSent:
+        """Reads the response, and gives the outcome that holds if no answer was in it."""
+        headers = {**self._headers(exchange.method), **exchange.headers}
+        response = await self._request("POST", self._url, headers, body)
+        if exchange.method in HANDSHAKE and (target := self._moved_to(response)):
+            response.release()
+            self._url = target
+            response = await self._request("POST", target, headers, body)
+        async with response:
+            status = response.status
+            if exchange.method == "initialize" and status == 200:
+                self._session = response.headers.get("Mcp-Session-Id")
+            session_is_dead = status == 404 and "Mcp-Session-Id" in headers
+            if status in REFUSALS or session_is_dead:
+                return self._judge_status(status, session_is_dead=session_is_dead)
+            if is_stream(response):
+                await self._read(response, exchange, place)
+                return MaybeSent("its stream closed without an answer")
+            data = await self._body(response)
+            if status == 200 or self._is_answer(data, exchange):
+                self._receiver.receive(data, exchange)
+            return self._judge_status(status)
+
+    def _is_answer(self, data: bytes | Oversized, exchange: Exchange) -> bool:
+        """Whether an error page is the server's own answer, rather than a proxy's or a session's."""
+        message = jsonrpc.parse(data) if isinstance(data, bytes) else None
+        if not isinstance(message, Response):
+            return False
+        if message.id is None and message.answer.error_code in mcp.NEW_ERA_ERRORS:
+            self._receiver.end(exchange, message.answer)
+        return message.id == exchange.id
+
+    async def _read(
+        self, response: aiohttp.ClientResponse, exchange: Exchange | None, place: _Place
+    ) -> None:
+        reader = EventReader(self.max_message)
+        is_resumable = self._receiver.revision < mcp.NEW
+        async for event in self._events(response, reader):
+            place.retry = reader.retry or place.retry
+            # An id marks a repeat only after a break: some servers give many events the same one.
+            if event.id and place.is_repeat(event.id) and response.method == "GET":
+                continue
+            place.count += 1
+            if event.data and event.name == "message":
+                self._receiver.receive(event.data, exchange)
+            if exchange and exchange.outcome is not None:
+                return
+            if event.id and is_resumable and exchange and exchange.on_bookmark:
+                exchange.on_bookmark(
+                    {**self.bookmark(), "request": exchange.id, "cursor": event.id}
+                )
+        place.retry = reader.retry or place.retry
+
+    async def _get(self, exchange: Exchange | None, place: _Place, opened: asyncio.Event) -> int:
+        """Reads a GET stream until it ends. Gives its status, or 0 if there was no response."""
+        headers = self._headers() | ({"Last-Event-ID": place.cursor} if place.cursor else {})
+        status = 0
+        with contextlib.suppress(*FAULTS):
+            async with await self._request("GET", self._url, headers) as response:
+                status = 405 if response.ok and not is_stream(response) else response.status
+                opened.set()
+                if is_stream(response):
+                    await self._read(response, exchange, place)
+        return status
+
+    async def _resume(self, exchange: Exchange, place: _Place) -> None:
+        failures = status = 0
+        while failures < RESUME_TRIES and not 400 <= status < 500:
+            count = place.count
+            status = await self._get(exchange, place, asyncio.Event())
+            if exchange.outcome is not None:
+                return
+            # A server that polls closes its streams at will, and says when to come back.
+            is_working = place.count > count or (status == 200 and place.retry is not None)
+            failures = 0 if is_working else failures + 1
+            await asyncio.sleep(max(place.retry or 0, 0.025 * 2**failures))
+        await self._test_session(status)
+        self._receiver.end(exchange, MaybeSent("its stream broke and could not be resumed"))
+
+    async def _listen(self, opened: asyncio.Event) -> None:
+        """Keeps the stream for the server's unprompted messages open, whatever cuts it."""
+        place, failures, has_worked = _Place(), 0, False
+        while True:
+            began = asyncio.get_running_loop().time()
+            status = await self._get(None, place, opened)
+            if status != 200 and 400 <= status < 500 and status not in (409, 429):
+                if not has_worked:
+                    return  # It offers none.
+                place = _Place()
+                await self._test_session(status)
+            has_worked = has_worked or status == 200
+            lasted = asyncio.get_running_loop().time() - began
+            failures = 0 if lasted > 1 else min(failures + 1, 7)
+            await asyncio.sleep(max(place.retry or 0, 0.05 * 2**failures))
+
+    async def _test_session(self, status: int) -> None:
+        if self._session and not (status != 404 and await self._receiver.answers_ping()):
+            self._receiver.retire("its session has ended")

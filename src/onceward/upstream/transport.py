@@ -1,0 +1,63 @@
+"""What a link and its transport need from each other."""
+
+from typing import Protocol
+
+from onceward.config import ServerSettings
+from onceward.protocol.framing import Oversized
+from onceward.protocol.jsonrpc import Message
+from onceward.protocol.rawjson import Fields
+from onceward.upstream.exchange import Exchange, Outcome
+
+
+class Receiver(Protocol):
+    revision: str
+
+    def receive(self, data: bytes | Oversized, parent: Exchange | None) -> None:
+        """`parent` is the exchange on whose own stream the data came, if it has one."""
+
+    def end(self, exchange: Exchange, outcome: Outcome) -> None: ...
+
+    def retire(self, cause: str) -> None:
+        """Nothing more can be sent, though open exchanges may still be answered."""
+
+    def lose(self, cause: str) -> None:
+        """Nothing more will be answered."""
+
+    async def answers_ping(self) -> bool: ...
+
+
+class Transport:
+    mark: str  # Names the processes behind it, for `system.has_ended`.
+
+    def __init__(self, settings: ServerSettings, max_message: int) -> None:
+        self._settings, self.max_message = settings, max_message
+
+    async def open(self, receiver: Receiver) -> None:
+        """Raises Unavailable."""
+        raise NotImplementedError
+
+    def send(self, message: Message, exchange: Exchange | None) -> None:
+        """Never raises. If a request cannot go, its exchange is ended."""
+        raise NotImplementedError
+
+    async def close(self, *, at_once: bool) -> None:
+        raise NotImplementedError
+
+    async def confirm(self, message: Message) -> None:
+        """Sends the last message of the handshake, which no later request may overtake."""
+        self.send(message, None)
+
+    def hang_up(self, exchange: Exchange) -> bool:
+        """Closes the exchange's own stream. False if it has none."""
+        return False
+
+    def bookmark(self) -> Fields:
+        """What another process would need, to go on with this connection's session."""
+        return {}
+
+    def resume(self, exchange: Exchange, cursor: str) -> None:
+        raise NotImplementedError
+
+    def last_words(self) -> str:
+        """What the server last wrote to stderr, to append to an error."""
+        return ""

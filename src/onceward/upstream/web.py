@@ -1,0 +1,95 @@
+"""What the two HTTP transports share: a client, and what its faults and statuses prove."""
+
+from collections.abc import AsyncIterator, Mapping
+
+import aiohttp
+from yarl import URL
+
+from onceward import system
+from onceward.concurrency import Background
+from onceward.config import ServerSettings
+from onceward.core.hosts import is_loopback
+from onceward.core.text import masked, one_line
+from onceward.protocol.framing import Collector, Event, EventReader, Oversized
+from onceward.upstream.exchange import MaybeSent, NotSent
+from onceward.upstream.transport import Receiver, Transport
+
+FAULTS = (aiohttp.ClientError, TimeoutError, OSError, ValueError)
+REFUSALS = (401, 403, 429)
+# Shorter than servers commonly keep an idle connection. A request written to one that the server
+# is just closing could not be told from a lost answer.
+KEEP_ALIVE = 1.5
+
+_BEFORE_SENDING = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.InvalidURL)
+
+
+class WebTransport(Transport):
+    mark = system.REMOTE
+
+    def __init__(self, settings: ServerSettings, max_message: int) -> None:
+        super().__init__(settings, max_message)
+        self._url = URL(settings.url or "")
+        self._tasks = Background()
+        self._http = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE),
+            timeout=aiohttp.ClientTimeout(sock_connect=min(settings.start_within, 15)),
+            headers=settings.headers,
+            trust_env=not is_loopback(self._url.host or ""),
+        )
+
+    async def open(self, receiver: Receiver) -> None:
+        self._receiver = receiver
+
+    async def close(self, *, at_once: bool) -> None:
+        await self._tasks.cancel()
+        await self._http.close()
+
+    async def _request(
+        self, verb: str, url: URL, headers: Mapping[str, str], body: bytes | None = None
+    ) -> aiohttp.ClientResponse:
+        accept = "text/event-stream" if verb == "GET" else "application/json, text/event-stream"
+        headers = {"Accept": accept, **headers}
+        if body is not None:
+            headers["Content-Type"] = "application/json"
+        # A redirect would send a write a second time.
+        return await self._http.request(
+            verb, url, headers=headers, data=body, allow_redirects=False
+        )
+
+    def _moved_to(self, response: aiohttp.ClientResponse) -> URL | None:
+        """Where a redirect leads, such as from /mcp to /mcp/. Headers never leave the origin."""
+        if response.status not in (307, 308):
+            return None
+        target = self._url.join(URL(response.headers.get("Location", "")))
+        return target if target != self._url and target.origin() == self._url.origin() else None
+
+    async def _events(
+        self, response: aiohttp.ClientResponse, reader: EventReader
+    ) -> AsyncIterator[Event]:
+        async for chunk in response.content.iter_any():
+            for event in reader.feed(chunk):
+                yield event
+
+    async def _body(self, response: aiohttp.ClientResponse) -> bytes | Oversized:
+        body = Collector(self.max_message)
+        async for chunk in response.content.iter_any():
+            body.add(chunk)
+        return body.take()
+
+    def _judge_fault(self, fault: Exception) -> NotSent | MaybeSent:
+        # The text of a response error holds the whole URL.
+        text = fault.message if isinstance(fault, aiohttp.ClientResponseError) else str(fault)
+        cause = one_line(masked(text, self._settings.secrets)) or type(fault).__name__
+        if isinstance(fault, _BEFORE_SENDING):
+            return NotSent(f"no connection could be made: {cause}")
+        return MaybeSent(f"the connection broke: {cause}")
+
+    def _judge_status(self, status: int, *, session_is_dead: bool = False) -> NotSent | MaybeSent:
+        reason = f"it answered HTTP {status}"
+        if self._settings.trust_refusals and (session_is_dead or status in REFUSALS):
+            return NotSent(reason, stale=session_is_dead, status=status)
+        return MaybeSent(reason, status=status)
+
+
+def is_stream(response: aiohttp.ClientResponse) -> bool:
+    return response.status == 200 and response.content_type == "text/event-stream"
