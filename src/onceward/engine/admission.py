@@ -1,0 +1,159 @@
+"""Puts a call into the ledger, and starts its run if it is no repeat."""
+
+import asyncio
+
+from msgspec import structs
+
+from onceward.concurrency import Background
+from onceward.config import Settings
+from onceward.core.bounds import Place
+from onceward.core.operation import Change, Code, Lock, Operation, State, apply
+from onceward.core.repeats import Verdict
+from onceward.core.text import seconds
+from onceward.engine import describe, rules
+from onceward.engine.call import Call, Closing, Outcome, Overdue, Overloaded, Stop
+from onceward.engine.following import GRACE
+from onceward.engine.runs import Runs
+from onceward.engine.stint import Stint
+from onceward.engine.turnstile import Ticket
+from onceward.engine.watch import Watch
+from onceward.ledger import Ledger, LedgerError, admission
+from onceward.ledger.admission import Application
+from onceward.ledger.records import Stored
+from onceward.protocol.rawjson import members, string
+from onceward.upstream.catalog import Tool
+from onceward.upstream.exchange import Origin
+from onceward.upstream.link import Link
+
+
+class Unrecorded(Exception):
+    """The ledger did not take the call, so it was not sent."""
+
+    def __init__(self, operation: Operation, cause: str) -> None:
+        aborted = structs.replace(operation, state=State.ABORTED)
+        self.outcome = Outcome(aborted, code=Code.LEDGER_UNAVAILABLE, detail=cause)
+
+
+def caller_of(origin: Origin) -> str:
+    """Whose share of a server's bounds a call counts against."""
+    return origin.session or f"{origin.principal} {string(members(origin.client.info).get('name'))}"
+
+
+class Admissions:
+    def __init__(self, settings: Settings, ledger: Ledger, runs: Runs, helpers: Background) -> None:
+        self._settings, self._ledger, self._runs, self._helpers = settings, ledger, runs, helpers
+
+    async def admit(
+        self, call: Call, watch: Watch, ticket: Ticket | None, refusal: Stop | None
+    ) -> tuple[Verdict, Stored] | None:
+        """None if the caller left first. A refusal applies only if the call is no repeat."""
+        arguments, redacted = describe.arguments_to_store(call)
+        locks: tuple[Lock, ...] = ()
+        try:
+            locks = describe.locks_of(call, redacted=redacted)
+        except Stop as stop:
+            refusal = refusal or stop
+        while ticket and (ahead := ticket.ahead(call.target.name, takes_locks=bool(locks))):
+            if not await watch.until(ahead):
+                break
+        if watch.has_left:
+            return None
+        connection = call.connection
+        tool = call.listed(connection)
+        operation = describe.describe(
+            call,
+            tool,
+            locks,
+            self._ledger,
+            redacted=redacted,
+            deadline_at=watch.deadline_at,
+            keep_for=self._settings.retention,
+        )
+        place = Place(call.target.gates(call.tool), caller_of(call.origin))
+        joins_queues = not call.after and not rules.needs_approval(call)
+        is_ready = joins_queues and connection.is_ready_for(call.origin.client)
+        link = connection.link if is_ready and not call.policy.require else None
+        first = self._first_step(call, operation, tool, place, link, refusal)
+        application = Application(
+            operation, arguments, self._settings.repeat_window, joins_queues, first
+        )
+        is_casual = not (operation.is_write or call.key or locks or call.after) and joins_queues
+        try:
+            admitted = self._submit(application, is_casual=is_casual)
+            if ticket:
+                ticket.pass_through()
+            verdict, stored = await self._await_ledger(admitted, operation, watch)
+        except Unrecorded:
+            place.leave()
+            raise
+        if verdict is not Verdict.RUN or stored.operation.state is State.ABORTED:
+            place.leave()
+            place.refund_rate(operation.created_at)
+            return verdict, stored
+        if stored.operation.state is not State.RUNNING:
+            link = None
+            if place.is_running:  # A lock is in its way.
+                place.queue()
+        stint = Stint(self._ledger, stored.operation, is_casual=is_casual)
+        self._runs.start(call, stint, place, link, tool).turn.is_in_queues = joins_queues
+        watch.owes = operation.is_write
+        return verdict, stored
+
+    def _first_step(
+        self,
+        call: Call,
+        operation: Operation,
+        tool: Tool | None,
+        place: Place,
+        link: Link | None,
+        refusal: Stop | None,
+    ) -> Change | None:
+        """With nothing in its way, a call is admitted and marked as sent in one commit."""
+        try:
+            if refusal or self._runs.is_draining:
+                raise refusal or Closing()
+            if operation.created_at >= operation.deadline_at:
+                raise Overdue
+            if link or call.connection.current_catalog:  # Until then, its effect is not known.
+                rules.vet(call, tool)
+            if spent := place.take_rate(operation.created_at):
+                reason = f"The rate of {spent[0].name} is spent. Retry after {seconds(spent[1])}"
+                raise Stop(Code.OVERLOADED, reason)
+            if link and place.start_now():
+                return Change(State.RUNNING, "Admitted and sent", process=link.transport.mark)
+            if not place.queue():
+                raise Overloaded(place)
+        except Stop as stop:
+            return Change(State.ABORTED, stop.reason, stop.code)
+        return None
+
+    def _submit(
+        self, application: Application, *, is_casual: bool
+    ) -> asyncio.Future[tuple[Verdict, Stored]]:
+        ledger, operation, first = self._ledger, application.operation, application.first
+        if not is_casual:
+            needs_disk = operation.is_write and not (first and first.state is State.ABORTED)
+            return (ledger.sync if needs_disk else ledger.write)(admission.admit, application)
+        ledger.later(admission.admit, application)
+        expected = apply(operation, first, operation.created_at) if first else operation
+        admitted: asyncio.Future[tuple[Verdict, Stored]] = asyncio.Future()
+        admitted.set_result((Verdict.RUN, Stored(expected)))
+        return admitted
+
+    async def _await_ledger(
+        self, admitted: asyncio.Future[tuple[Verdict, Stored]], operation: Operation, watch: Watch
+    ) -> tuple[Verdict, Stored]:
+        ledger, give_up_at = self._ledger, max(watch.deadline_at, operation.created_at) + GRACE
+        admitted.add_done_callback(watch.wake)
+        while not admitted.done() and ledger.world.now() < give_up_at:
+            await watch.sleep(give_up_at)
+        try:
+            if admitted.cancel():
+                raise LedgerError("The ledger did not answer before the call's deadline")
+            return admitted.result()
+        except LedgerError as fault:
+            # A commit can succeed and still report an error.
+            cause = str(fault)
+            withdraw = admission.withdraw
+            self._helpers.start(ledger.insist(lambda: ledger.write(withdraw, operation, cause)))
+            raise Unrecorded(operation, cause) from None

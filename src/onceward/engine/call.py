@@ -1,0 +1,94 @@
+"""What is asked of the engine, and what comes of it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Raw, Struct
+
+from onceward.core.bounds import Place
+from onceward.core.operation import Code, Operation, Question
+from onceward.core.policy import Policy
+from onceward.engine.target import Target
+from onceward.protocol.jsonrpc import Answer
+from onceward.protocol.rawjson import Fields, plain
+from onceward.upstream.catalog import Tool
+from onceward.upstream.connection import Connection
+from onceward.upstream.exchange import Origin
+
+NO_ARGUMENTS = Raw(b"{}")
+
+
+class Call(Struct, frozen=True):
+    target: Target
+    tool: str  # The server's own name for it.
+    params: Fields  # Of `tools/call`, as they are to go upstream.
+    origin: Origin
+    key: str | None = None
+    deadline: float | None = None  # Shorter than the tool's own.
+    locks: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()
+    headers: Mapping[str, str] | None = None  # `Mcp-Param-*`, from a caller that must send them.
+    as_task: bool = False  # The caller asked for a task, in the manner of 2025-11-25.
+    is_whole: bool = True  # False if it was read back from the ledger without all its arguments.
+
+    @property
+    def arguments(self) -> Any:
+        return self.params.get("arguments", NO_ARGUMENTS)
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        return {"args": plain(self.arguments)}
+
+    @property
+    def policy(self) -> Policy:
+        return self.target.policy(self.tool)
+
+    @property
+    def connection(self) -> Connection:
+        return self.target.server.connection(self.origin)
+
+    def listed(self, connection: Connection) -> Tool | None:
+        """The tool as the server lists it now. A list that is out of date is not believed."""
+        catalog = connection.current_catalog
+        return catalog.tools.get(self.tool) if catalog else None
+
+
+class Outcome(Struct, frozen=True):
+    """Where an operation stands, for one caller.
+
+    It holds the server's answer, a question, or a code for Onceward's own answer. With none of
+    the three, the write is known to have happened, though its answer was lost.
+    """
+
+    operation: Operation
+    answer: Answer | None = None
+    question: Question | None = None
+    code: Code | None = None
+    detail: str = ""
+    replayed: bool = False
+
+
+class Stop(Exception):
+    """Ends a run without an answer. The code applies only if the call had no effect."""
+
+    def __init__(self, code: Code, reason: str) -> None:
+        super().__init__(reason)
+        self.code, self.reason = code, reason
+
+
+class Overdue(Stop):
+    def __init__(self) -> None:
+        super().__init__(Code.DEADLINE_EXCEEDED, "Its deadline passed")
+
+
+class Closing(Stop):
+    def __init__(self) -> None:
+        super().__init__(Code.SERVER_UNAVAILABLE, "The gateway stopped")
+
+
+class Overloaded(Stop):
+    def __init__(self, place: Place) -> None:
+        gate = place.refused_by
+        assert gate is not None
+        reason = f"The queue of {gate.name} is full (max_queued = {gate.limits.max_queued})"
+        super().__init__(Code.OVERLOADED, f"{reason}. Retry after 1 s")

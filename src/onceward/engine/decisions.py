@@ -1,0 +1,65 @@
+"""What a person or a model can decide about an operation, from any node."""
+
+import asyncio
+
+from onceward.concurrency import Bell
+from onceward.core.operation import ACTIVE, Change, Code, Operation, State
+from onceward.core.text import one_line
+from onceward.ledger import Ledger, nodes, records, reports, transitions
+
+
+class Refused(Exception):
+    """The decision does not apply. The text says why."""
+
+
+async def find(ledger: Ledger, part: str, principal: str | None = None) -> Operation:
+    """The operation whose id starts or ends with `part`, after any takeover that is due."""
+    await nodes.reap(ledger)
+    found = await ledger.read(reports.find, part, principal)
+    if not found:
+        raise Refused(f"No operation's id starts or ends with {one_line(part, 60)!r}")
+    if len(found) > 1:
+        ids = ", ".join(operation.id for operation in found)
+        raise Refused(f"Several operations match {part!r}, such as {ids}")
+    return found[0]
+
+
+async def resolve(
+    ledger: Ledger, operation: Operation, done: bool, actor: str, note: str
+) -> Operation:
+    reason = f"Resolved as {'done' if done else 'not done'} by {actor}"
+    reason += f": {one_line(note, 2000)}" if note else ""
+    change = (
+        Change(State.SUCCEEDED, reason)
+        if done
+        else Change(State.ABORTED, reason, Code.CANCELLED, cleared=True)
+    )
+    if settled := await ledger.sync(transitions.settle, operation, change, actor):
+        return settled
+    state = (await ledger.read(records.get, operation.id) or operation).state
+    if state is State.UNKNOWN:
+        raise Refused(f"Operation {operation.id} was tried again just now. Look at it once more")
+    raise Refused(f"Operation {operation.id} is {state}. Only an unknown one can be resolved")
+
+
+async def approve(
+    ledger: Ledger, operation: Operation, yes: bool, actor: str, note: str
+) -> Operation:
+    note = one_line(note, 2000)
+    if decided := await ledger.sync(transitions.decide_approval, operation.id, yes, actor, note):
+        return decided
+    raise Refused(f"Operation {operation.id} is not waiting for approval")
+
+
+async def cancel(ledger: Ledger, operation: Operation, actor: str, within: float = 3) -> Operation:
+    """Gives the operation as it ended, or as it stands if its node did not act in time."""
+    if operation.state not in ACTIVE:
+        raise Refused(f"Operation {operation.id} has already ended: it is {operation.state}")
+    bell, loop = Bell(), asyncio.get_running_loop()
+    give_up_at = loop.time() + within
+    with ledger.signals.awaiting([operation.id], bell.ring):
+        operation = await ledger.sync(transitions.request_stop, operation.id, actor) or operation
+        while operation.state in ACTIVE and loop.time() < give_up_at:
+            await bell.wait(0.1)
+            operation = await ledger.read(records.get, operation.id) or operation
+    return operation

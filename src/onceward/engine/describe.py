@@ -1,0 +1,100 @@
+"""Turns a call into the operation that records it."""
+
+from typing import Any
+
+from onceward.core.expressions import ExpressionError
+from onceward.core.operation import Code, Delivery, Effect, Lock, Operation, State
+from onceward.core.text import MASK, one_line, printable
+from onceward.engine import paths
+from onceward.engine.call import Call, Stop
+from onceward.ledger import Ledger
+from onceward.protocol.rawjson import as_object, canonical, encode, items, members
+from onceward.upstream.catalog import Tool
+
+
+def digests(call: Call) -> tuple[str, str]:
+    """Of the whole call, and of the part that makes two calls the same."""
+    scope = encode([call.origin.principal, call.target.setup, call.tool])
+    whole = call.target.digest(scope + canonical(call.arguments))
+    if (identity := call.policy.identity) is None:
+        return whole, whole
+    part = {name: value for name, value in members(call.arguments).items() if name in identity}
+    return whole, call.target.digest(scope + canonical(part))
+
+
+def describe(
+    call: Call,
+    tool: Tool | None,
+    locks: tuple[Lock, ...],
+    ledger: Ledger,
+    *,
+    redacted: bool,
+    deadline_at: float,
+    keep_for: float,
+) -> Operation:
+    digest, likeness = digests(call)
+    effect = call.target.effect(call.tool, tool)
+    operation_id, now = ledger.world.uuid(), ledger.world.now()
+    return Operation(
+        id=operation_id,
+        principal=call.origin.principal,
+        server=call.target.name,
+        setup=call.target.setup,
+        tool=printable(call.tool),
+        key=call.key,
+        digest=digest,
+        likeness=likeness,
+        redacted=redacted,
+        created_at=now,
+        keep_for=keep_for,
+        effect=effect,
+        definition=tool.definition if tool else None,
+        locks=locks,
+        after=call.after,
+        deadline_at=deadline_at,
+        state=State.QUEUED,
+        updated_at=now,
+        owner=ledger.node,
+        run=operation_id[-12:],
+        delivery=Delivery.DONE if effect is Effect.READ else Delivery.AWAITED,
+        courier=ledger.node,
+    )
+
+
+def arguments_to_store(call: Call) -> tuple[bytes, bool]:
+    """The arguments as the ledger may hold them, and whether any was redacted."""
+    hidden: set[str] = set()
+
+    def redact(value: Any) -> Any:
+        if (fields := as_object(value)) is not None:
+            hidden.update(fields.keys() & call.policy.redact)
+            return {n: MASK if n in call.policy.redact else redact(v) for n, v in fields.items()}
+        return [redact(item) for item in items(value)] or value
+
+    stored = redact(call.arguments) if call.policy.redact else call.arguments
+    return encode(stored if hidden else call.arguments), bool(hidden)
+
+
+def locks_of(call: Call, *, redacted: bool) -> tuple[Lock, ...]:
+    """Raises Stop if a lock cannot be named: running without it would break the order."""
+    policy, locks = call.policy, {}
+
+    def add(name: str, label: str, *, declared: bool) -> None:
+        digest = call.target.digest(encode(name))
+        locks[digest] = Lock(digest, one_line(label, 200), declared)
+
+    for name in call.locks:
+        add(f"lock {name}", name, declared=True)
+    if policy.locks is None:
+        for argument, name, path in paths.inferred(call.target, members(call.arguments)):
+            add(name, MASK if argument in policy.redact else path, declared=False)
+    for template in policy.locks or ():
+        try:
+            rendered = template.render(call.variables)
+        except ExpressionError as fault:
+            reason = f"Its lock {template.source!r} cannot be named: {fault}"
+            raise Stop(Code.INVALID_ARGUMENTS, reason) from None
+        for part in rendered if isinstance(rendered, list) else [rendered]:
+            name = part if isinstance(part, str) else canonical(part).decode()
+            add(f"lock {name}", template.source if redacted else name, declared=True)
+    return tuple(locks.values())

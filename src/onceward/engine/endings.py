@@ -1,0 +1,86 @@
+"""Stores how a run ended, and decides when its callers may hear of it."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from msgspec import Struct, structs
+
+from onceward.concurrency import Background
+from onceward.core.operation import ANSWERED, AttemptResult, Change, Code, Operation, State
+from onceward.engine.stint import Stint
+from onceward.ledger import transitions
+from onceward.ledger.records import Stored
+from onceward.protocol.jsonrpc import Answer
+from onceward.protocol.rawjson import encode, plain
+
+PATIENCE = 0.3  # For the ledger to store an ending that is safe to tell without it.
+
+
+class Ending(Struct, frozen=True):
+    change: Change
+    answer: Answer | None = None
+
+
+def answered(answer: Answer, faults: list[str] | None = None) -> Ending:
+    if is_failure(answer):
+        change = Change(State.FAILED, "The server answered with an error")
+    elif faults:
+        reason = f"Its result is invalid: {'; '.join(faults)}"
+        change = Change(State.SUCCEEDED, reason, Code.INVALID_RESULT)
+    else:
+        return Ending(_SUCCEEDED, answer)
+    return Ending(structs.replace(change, attempt=AttemptResult.ANSWERED), answer)
+
+
+def is_failure(answer: Answer) -> bool:
+    return answer.is_error or plain(answer.body.get("isError")) is True
+
+
+_SUCCEEDED = Change(State.SUCCEEDED, "The server answered", attempt=AttemptResult.ANSWERED)
+
+
+async def record(
+    stint: Stint, ending: Ending, publish: Callable[[Stored], None], tasks: Background
+) -> None:
+    ledger, operation = stint.ledger, stint.operation
+    if stint.is_casual:
+        publish(_expected(operation, ending))
+        return ledger.later(*_change(stint, ending))
+    if operation.is_write and ending.change.state in ANSWERED:
+        stored = await store(stint, ending)  # P2: on disk before anyone hears of it.
+    else:
+        storing = tasks.start(store(stint, ending))
+        is_kept = operation.is_write or operation.key is not None
+        await asyncio.wait([storing], timeout=PATIENCE if is_kept else 0)
+        if not storing.done():
+            publish(_expected(operation, ending))
+        stored = await storing
+    if stored is None:
+        publish(_expected(operation, ending))
+    elif stored.run == stint.run and stored.answered == (ending.answer is not None):
+        publish(Stored(stored, ending.answer))
+    return None  # Otherwise someone else ended it, and its watchers read how.
+
+
+async def store(stint: Stint, ending: Ending) -> Operation | None:
+    """Retries the ledger, never the tool."""
+    ledger = stint.ledger
+    submit = ledger.sync if stint.operation.is_write else ledger.write
+    return await ledger.insist(partial(submit, *_change(stint, ending)))
+
+
+def _change(stint: Stint, ending: Ending) -> tuple[Any, ...]:
+    if (answer := ending.answer) is None:
+        return transitions.advance, stint.id, stint.run, ending.change
+    kind = "error" if answer.is_error else "result"
+    return transitions.record_answer, stint.id, stint.run, ending.change, kind, encode(answer.body)
+
+
+def _expected(operation: Operation, ending: Ending) -> Stored:
+    change = ending.change
+    expected = structs.replace(
+        operation, state=change.state, code=change.code, detail=change.reason
+    )
+    return Stored(expected, ending.answer)

@@ -1,0 +1,224 @@
+"""The one way to a tool."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+
+from msgspec import structs
+
+from onceward.concurrency import Background
+from onceward.config import ServerSettings, Settings
+from onceward.core.operation import Code, Delivery, Operation, State
+from onceward.core.repeats import DELIVERY_PATIENCE, Verdict
+from onceward.engine import rounds
+from onceward.engine.admission import Admissions, Unrecorded
+from onceward.engine.call import Call, Outcome, Stop
+from onceward.engine.following import Following, outcome_of
+from onceward.engine.housekeeping import Housekeeping
+from onceward.engine.recovery import Recovery
+from onceward.engine.runs import Runs
+from onceward.engine.target import Target
+from onceward.engine.turnstile import Ticket
+from onceward.engine.watch import Watch
+from onceward.ledger import Ledger, LedgerError, nodes, transitions
+from onceward.protocol import headers
+from onceward.protocol.rawjson import encode
+from onceward.upstream.exchange import Unavailable
+from onceward.upstream.handshake import Dialer
+from onceward.upstream.server import Server
+
+# An operation that ended like this did so for its first caller's reasons, not a later one's.
+_WORTH_ANOTHER_TRY = (
+    Code.CANCELLED,
+    Code.DEADLINE_EXCEEDED,
+    Code.SERVER_UNAVAILABLE,
+    Code.LEDGER_UNAVAILABLE,
+    Code.OVERLOADED,
+)
+
+
+class Engine:
+    def __init__(
+        self,
+        settings: Settings,
+        ledger: Ledger,
+        role: str,
+        dialer: Callable[[ServerSettings, int], Dialer] = Dialer,
+    ) -> None:
+        self.settings, self.ledger, self._role = settings, ledger, role
+        self._health = {server.name: "not started" for server in settings.servers}
+        self.targets = {
+            server.name: Target(
+                Server(
+                    server, dialer(server, settings.max_message), partial(self._report, server.name)
+                ),
+                ledger.database.secret,
+            )
+            for server in settings.servers
+        }
+        self._helpers, self._chores = Background(), Background()
+        self._runs = Runs(self._helpers)
+        self._admissions = Admissions(settings, ledger, self._runs, self._helpers)
+        self._recovery = Recovery(ledger, self.targets, self._runs, self._helpers)
+        self._housekeeping = Housekeeping(settings, ledger, self.targets, self._recovery)
+        self._watches: dict[Watch, None] = {}
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator["Engine"]:
+        """Joins the ledger as a node, and leaves nothing behind afterwards."""
+        ledger = self.ledger
+        ledger.database.hold(ledger.node)
+        await ledger.signals.start()
+        ledger.enrol(nodes.register, self._role, self._describe_health())
+        self._chores.start(self._housekeeping.watch_nodes())
+        try:
+            yield self
+        finally:
+            await self.drain()
+            await asyncio.gather(*(target.server.close() for target in self.targets.values()))
+            await self._helpers.finish(0.2)  # Late answers.
+            await self._runs.close()
+            await self._helpers.cancel()
+            ledger.later(nodes.take_over, ledger.node, "The gateway stopped")
+
+    def keep_house(self) -> None:
+        """For a node that stays: it also picks up others' work, and keeps the ledger small."""
+        self._chores.start(self._housekeeping.recover())
+        self._chores.start(self._housekeeping.tidy())
+
+    async def drain(self) -> None:
+        """Takes no new work and ends all runs. Every caller still waiting is then answered."""
+        await self._chores.cancel()
+        await self._runs.drain(self.settings.stop_within)
+        for watch in self._watches:
+            watch.hurry()
+
+    def _report(self, server: str, health: str) -> None:
+        self._health[server] = health
+        self.ledger.later(nodes.report, self._describe_health())
+
+    def _describe_health(self) -> str:
+        return encode(self._health).decode()
+
+    async def call(self, call: Call, watch: Watch, ticket: Ticket | None = None) -> Outcome | None:
+        """Runs a tool, or finds the operation that already did. None if the caller left."""
+        deadline = min(call.policy.deadline, call.deadline or call.policy.deadline)
+        watch.deadline_at = watch.arrived_at + deadline
+        self._watches[watch] = None
+        try:
+            refusal = None
+            if not call.connection.is_ready_for(call.origin.client):
+                refusal = await self._prepare(call, watch)
+            if call.headers is not None and (tool := call.listed(call.connection)):
+                headers.check_mirrors(call.headers, call.params, tool.mirrors or {})
+            if rounds.is_further(call.params):
+                link = call.connection.link
+                is_new = link is None or link.is_new
+                if found := await rounds.find(self.ledger, call, server_is_new=is_new):
+                    if ticket:
+                        ticket.pass_through()
+                    return await self._continue(call, watch, found[0].token, found[1])
+                call = call if is_new else rounds.first_round(call)
+            return await self._admit(call, watch, ticket, refusal)
+        except Unrecorded as unrecorded:
+            return unrecorded.outcome
+        finally:
+            del self._watches[watch]
+
+    async def _prepare(self, call: Call, watch: Watch) -> Stop | None:
+        """Waits for the server, whose hints tell a read from a write."""
+
+        async def prepare() -> Stop | None:
+            try:
+                await call.connection.prepare(call.origin.client)
+            except Unavailable as fault:
+                return Stop(Code.SERVER_UNAVAILABLE, str(fault))
+            return None
+
+        if self._runs.is_draining:
+            return None
+        preparing = self._helpers.start(prepare())
+        return preparing.result() if await watch.until(preparing) else None
+
+    async def _admit(
+        self, call: Call, watch: Watch, ticket: Ticket | None, refusal: Stop | None
+    ) -> Outcome | None:
+        while admitted := await self._admissions.admit(call, watch, ticket, refusal):
+            verdict, stored = admitted
+            operation = stored.operation
+            if verdict is Verdict.KEY_REUSED:
+                detail = "That key belongs to a call with another tool or other arguments"
+                return Outcome(operation, code=Code.KEY_REUSED, detail=detail, replayed=True)
+            if verdict is Verdict.REPLAY or operation.state is State.ABORTED:
+                watch.follows(operation.id)
+                watch.owes = operation.delivery is not Delivery.DONE
+                return outcome_of(stored, replayed=verdict is Verdict.REPLAY)
+            if verdict is Verdict.RUN:
+                return await self._follow(operation, watch, call, replayed=False)
+            if verdict is Verdict.AWAIT_DELIVERY:
+                await self._await_delivery(operation, watch)
+                continue
+            outcome = await self._join(operation, watch, call)
+            if (
+                outcome is None
+                or outcome.code not in _WORTH_ANOTHER_TRY
+                or outcome.operation.stopped_by
+            ):
+                return outcome
+        return None
+
+    async def _await_delivery(self, operation: Operation, watch: Watch) -> None:
+        with self.ledger.signals.awaiting([operation.id], watch.wake):
+            with contextlib.suppress(LedgerError):
+                await nodes.reap(self.ledger)
+            await watch.bell.wait(DELIVERY_PATIENCE / 100)
+
+    async def _continue(
+        self, call: Call, watch: Watch, token: str, operation: Operation
+    ) -> Outcome | None:
+        responses, call = rounds.read(call.params)[1], rounds.first_round(call)
+        if (run := self._runs.by_id.get(operation.id)) and operation.state is State.WAITING:
+            # The next round carries this request's `_meta`, but always the first one's arguments.
+            params = {**call.params, "arguments": run.call.arguments}
+            run.call = structs.replace(run.call, params=params, origin=call.origin)
+        await watch.respond(token, responses)
+        return await self._follow(operation, watch, call, replayed=False)
+
+    async def attend(self, operation: Operation, watch: Watch) -> Outcome | None:
+        """Waits for an operation that this caller did not just ask for."""
+        self._watches[watch] = None
+        try:
+            return await self._join(operation, watch, None)
+        finally:
+            del self._watches[watch]
+
+    async def _join(self, operation: Operation, watch: Watch, call: Call | None) -> Outcome | None:
+        outcome = await self._follow(operation, watch, call, replayed=True)
+        if outcome is None or outcome.operation.state is not State.UNKNOWN:
+            return outcome
+        try:
+            reconciling = await self._recovery.pursue(
+                outcome.operation, watch.caller.origin, call, watch.deadline_at
+            )
+        except LedgerError:
+            return outcome
+        if reconciling:
+            await watch.until(reconciling)
+        return await self._follow(outcome.operation, watch, call, replayed=True)
+
+    async def _follow(
+        self, operation: Operation, watch: Watch, call: Call | None, *, replayed: bool
+    ) -> Outcome | None:
+        following = Following(
+            self.ledger, self._runs.by_id, watch, operation, replayed=replayed, may_stop=bool(call)
+        )
+        return await following.outcome(
+            lambda orphan: self._recovery.adopt(orphan, watch.caller.origin, call)
+        )
+
+    async def make_task(self, operation: Operation) -> None:
+        """From now on the operation goes on, whoever leaves. Raises LedgerError."""
+        if run := self._runs.by_id.get(operation.id):
+            run.onlookers.is_task = True
+        await self.ledger.write(transitions.make_task, operation.id)

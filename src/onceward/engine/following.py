@@ -1,0 +1,175 @@
+"""Follows an operation for one watch, on this node or another, until there is something to say."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Mapping
+
+from onceward.core.operation import ACTIVE, ANSWERED, Code, Delivery, Operation, Question, State
+from onceward.engine.call import Outcome, Stop
+from onceward.engine.run import Run
+from onceward.engine.watch import Watch
+from onceward.ledger import Ledger, LedgerError, delivery, nodes, questions, records, transitions
+from onceward.ledger.database import Tx
+from onceward.ledger.records import Stored
+
+GRACE = 0.5  # Past its deadline, for an operation's own run to say how it ended.
+
+
+def outcome_of(stored: Stored, *, replayed: bool) -> Outcome:
+    operation, answer = stored.operation, stored.answer
+    if operation.code is None and operation.answered and answer is None:
+        detail = "Its answer was dropped to keep the ledger small"
+        return Outcome(operation, code=Code.RESULT_EXPIRED, detail=detail, replayed=replayed)
+    answer = None if operation.code else answer
+    return Outcome(
+        operation, answer, code=operation.code, detail=operation.detail, replayed=replayed
+    )
+
+
+def _load(tx: Tx, operation_id: str) -> tuple[Stored | None, Question | None]:
+    stored = records.load(tx, operation_id)
+    is_waiting = stored is not None and stored.operation.state is State.WAITING
+    question = questions.latest(tx, operation_id) if is_waiting else None
+    is_current = (
+        stored and question and question.is_open and question.pause is stored.operation.pause
+    )
+    return stored, question if is_current else None
+
+
+class Following:
+    """`may_stop` is whether this caller's leaving may end the operation. A mere wait may not."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        runs: Mapping[str, Run],
+        watch: Watch,
+        operation: Operation,
+        *,
+        replayed: bool,
+        may_stop: bool,
+    ) -> None:
+        self._ledger, self._runs, self._watch = ledger, runs, watch
+        self._stored, self._replayed, self._may_stop = Stored(operation), replayed, may_stop
+        self._run: Run | None = None
+        self._signals: contextlib.ExitStack | None = None
+
+    async def outcome(self, adopt: Callable[[Operation], Awaitable[None]]) -> Outcome | None:
+        """None if the caller left. `adopt` is offered the operation whenever it has no owner."""
+        watch = self._watch
+        watch.follows(self._stored.operation.id)
+        watch.on_leave = self._caller_left
+        try:
+            self._attach()
+            if watch.has_left:
+                self._caller_left()
+            while not watch.has_left:
+                question = await self._look(adopt)
+                if self._stored.operation.state not in ACTIVE:
+                    return await self._ended()
+                if outcome := self._interim(question):
+                    watch.missed()
+                    return outcome
+                await watch.sleep(self._answer_by())
+            return None
+        finally:
+            watch.on_leave = None
+            watch.relay(None)
+            self._detach()
+            if self._signals:
+                self._signals.close()
+
+    def _attach(self) -> None:
+        if self._run and self._run.is_over and self._run.ending is None:
+            self._detach()
+        if self._run is None and (run := self._runs.get(self._stored.operation.id)):
+            self._run = run
+            run.onlookers.watchers.append(self._watch)
+
+    def _detach(self) -> None:
+        if self._run:
+            self._run.onlookers.watchers.remove(self._watch)
+            self._run = None
+
+    async def _look(self, adopt: Callable[[Operation], Awaitable[None]]) -> Question | None:
+        self._attach()
+        if run := self._run:
+            self._stored = run.ending or Stored(run.stint.operation)
+            return run.waits.question
+        ledger, operation_id = self._ledger, self._stored.operation.id
+        try:
+            if self._signals is None:
+                self._signals = contextlib.ExitStack()
+                self._signals.enter_context(
+                    ledger.signals.awaiting([operation_id], self._watch.wake)
+                )
+                await nodes.reap(ledger)
+            stored, question = await ledger.read(_load, operation_id)
+            self._stored = stored or self._stored
+            if self._stored.operation.owner is None and self._stored.operation.state in ACTIVE:
+                await adopt(self._stored.operation)
+                self._attach()
+        except LedgerError:
+            asyncio.get_running_loop().call_later(0.1, self._watch.wake)
+            return None
+        return question
+
+    def _answer_by(self) -> float:
+        watch, deadline_at = self._watch, self._stored.operation.deadline_at
+        by = watch.answer_by
+        return deadline_at + GRACE if by >= deadline_at else by
+
+    def _interim(self, question: Question | None) -> Outcome | None:
+        """What to answer although the operation goes on, if anything."""
+        watch, run, operation = self._watch, self._run, self._stored.operation
+        question = question if question and watch.can_answer(question) else None
+        if watch.refusal:
+            if run and not operation.is_write:
+                run.interrupt(Stop(Code.CANCELLED, "The client could not give the input asked for"))
+            return Outcome(operation, watch.refusal, replayed=self._replayed)
+        has_task = run is not None and "task" in (run.onlookers.bookmark or ())
+        if question and not watch.can_be_asked and not (has_task and watch.takes_task):
+            return Outcome(operation, question=question, replayed=self._replayed)
+        if watch.can_be_asked:
+            watch.relay(question)
+        now = self._ledger.world.now()
+        if now < self._answer_by() and not (has_task and watch.takes_task):
+            return None
+        if now >= operation.deadline_at and operation.may_have_landed:
+            detail = "Its deadline passed, and no outcome is on record"
+            return Outcome(
+                operation, code=Code.OUTCOME_UNKNOWN, detail=detail, replayed=self._replayed
+            )
+        progress = run.onlookers.progress if run else operation.progress
+        return Outcome(
+            operation, code=Code.STILL_RUNNING, detail=progress or "", replayed=self._replayed
+        )
+
+    async def _ended(self) -> Outcome:
+        watch, operation = self._watch, self._stored.operation
+        if operation.state not in ANSWERED:
+            watch.owes = False
+        elif not watch.owes and operation.delivery is not Delivery.DONE:
+            with contextlib.suppress(LedgerError):
+                await self._ledger.write(delivery.claim, operation.id)
+            watch.owes = True
+        return outcome_of(self._stored, replayed=self._replayed)
+
+    def _caller_left(self) -> None:
+        watch, run, operation = self._watch, self._run, self._stored.operation
+        watch.missed()
+        if not self._may_stop:
+            return
+        if run is None:
+            if not watch.has_timed_out and operation.delivery is Delivery.MISSED:
+                self._ledger.later(transitions.request_stop, operation.id, "its caller")
+            return
+        if run.onlookers.is_task or any(not other.has_left for other in run.onlookers.watchers):
+            return
+        # What a retry could find is left to finish: a write that was sent, or a pending approval.
+        is_parked = run.stint.operation.state is State.WAITING
+        is_worth_finishing = operation.is_write and (run.was_sent or is_parked)
+        if watch.has_timed_out and is_worth_finishing and run.call.policy.on_abandon == "finish":
+            return
+        verb = "stopped waiting" if watch.has_timed_out else "cancelled it"
+        run.interrupt(Stop(Code.CANCELLED, f"Its caller {verb}"))

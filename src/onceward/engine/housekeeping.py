@@ -1,0 +1,104 @@
+"""What a serving node does unasked: takeover, reconciling and retention."""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Awaitable, Callable, Mapping
+
+from onceward.config import Settings
+from onceward.core.operation import State
+from onceward.engine.recovery import Recovery
+from onceward.engine.target import Target
+from onceward.ledger import Ledger, LedgerError, nodes, retention, streams
+from onceward.ledger.database import Tx
+from onceward.upstream.server import HOUSEKEEPER
+
+TICK = 1.0
+WATCHFUL_TICK = 0.05  # While somebody waits, perhaps behind a node that has died.
+MAX_RECONCILE_PAUSE = 600.0
+
+
+class Housekeeping:
+    def __init__(
+        self, settings: Settings, ledger: Ledger, targets: Mapping[str, Target], recovery: Recovery
+    ) -> None:
+        self._settings, self._ledger = settings, ledger
+        self._targets, self._recovery = targets, recovery
+        self._reconcile_at: dict[
+            str, tuple[float, float]
+        ] = {}  # The next try, and the pause after.
+        self._size_when_stuck = 0
+
+    async def watch_nodes(self) -> None:
+        signals = self._ledger.signals
+        while True:
+            await asyncio.sleep(WATCHFUL_TICK if signals.awaited else 4 * WATCHFUL_TICK)
+            with contextlib.suppress(LedgerError):
+                await nodes.reap(self._ledger)
+
+    async def recover(self) -> None:
+        await _every(TICK, self._recover)
+
+    async def tidy(self) -> None:
+        settings = self._settings
+        period = min(60, max(TICK, min(settings.retention, settings.stream_retention) / 4))
+        await asyncio.gather(_every(period, self._expire), _every(TICK, self._shrink))
+
+    async def _recover(self) -> None:
+        ledger, now = self._ledger, self._ledger.world.now()
+        for operation in await ledger.read(nodes.orphans):
+            if operation.deadline_at <= now:
+                await ledger.write(nodes.expire_orphan, operation.id)
+            elif operation.state is not State.WAITING:
+                await self._recovery.adopt(operation)
+        schedule, self._reconcile_at = self._reconcile_at, {}
+        for target in self._targets.values():
+            target.server.drop_idle()
+            for operation in (
+                await ledger.read(nodes.unknown, target.setup) if target.reconciles else ()
+            ):
+                due, pause = schedule.get(operation.id, (-math.inf, TICK))
+                if due <= now:
+                    due, pause = now + pause, min(2 * pause, MAX_RECONCILE_PAUSE)
+                    if call := await self._recovery.recall(operation, HOUSEKEEPER, None):
+                        self._recovery.reconcile(operation, call)
+                self._reconcile_at[operation.id] = due, pause
+
+    async def _expire(self) -> None:
+        settings = self._settings
+        await self._in_steps(retention.forget_old, settings.retention)
+        await self._in_steps(retention.forget_writers, settings.repeat_window)
+        await self._in_steps(streams.expire, settings.stream_retention)
+
+    async def _shrink(self) -> None:
+        limit, size = self._settings.max_ledger_size, self._ledger.database.size
+
+        async def fits() -> bool:
+            return await size() <= 0.9 * limit
+
+        # If only keys are left, looking again is pointless until the ledger has grown.
+        if await size() > max(limit, 1.05 * self._size_when_stuck):
+            for step in (retention.drop_payloads, retention.forget_keyless):
+                await self._in_steps(step, self._settings.repeat_window, fits)
+            self._size_when_stuck = await size()
+
+    async def _in_steps(
+        self,
+        step: Callable[[Tx, float, int], int | None],
+        age: float,
+        is_enough: Callable[[], Awaitable[bool]] | None = None,
+    ) -> None:
+        before, position = self._ledger.world.now() - age, 0
+        while not (is_enough and await is_enough()):
+            if (reached := await self._ledger.write(step, before, position)) is None:
+                return
+            position = reached
+            await asyncio.sleep(0.002)  # Other nodes need the write lock too.
+
+
+async def _every(period: float, chore: Callable[[], Awaitable[None]]) -> None:
+    await asyncio.sleep(TICK)
+    while True:
+        with contextlib.suppress(LedgerError):
+            await chore()
+        await asyncio.sleep(period)

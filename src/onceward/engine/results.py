@@ -1,0 +1,125 @@
+"""Writes an outcome as a tool result. Onceward's own answers are for a model to act on."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from msgspec import Raw
+
+from onceward.core.operation import Code, Operation, Pause, Question, State
+from onceward.engine import schemas
+from onceward.engine.call import Outcome
+from onceward.protocol import mcp
+from onceward.protocol.jsonrpc import Answer
+from onceward.protocol.rawjson import Fields, as_object, items, members
+from onceward.upstream.catalog import Tool
+
+OPERATION = "onceward/operation"
+OPERATION_TOOL = "onceward_operation"
+
+_NEXT: dict[Code | None, str] = {
+    Code.KEY_REUSED: "Nothing was sent. Use a new key for a new call.",
+    Code.RESULT_EXPIRED: "It ran, and was not run again.",
+    Code.INVALID_ARGUMENTS: "Nothing was sent. Correct the arguments and call again.",
+    Code.PRECONDITION_FAILED: "Nothing was sent. Call again only once the condition holds.",
+    Code.PREDECESSOR_FAILED: "Nothing was sent.",
+    Code.DENIED: "Nothing was sent. Do not try to get around this: tell the user.",
+    Code.RESOURCE_IN_DOUBT: "Nothing was sent. Call again once that operation is settled.",
+    Code.CANCELLED: "It had no effect.",
+}
+
+
+def timestamp(time: float) -> str:
+    return (
+        datetime.fromtimestamp(time, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    )
+
+
+class Results:
+    """`has_tool` and `may_resolve` say what the model can be told to do."""
+
+    def __init__(self, *, has_tool: bool, may_resolve: bool) -> None:
+        self._has_tool, self._may_resolve = has_tool, has_tool and may_resolve
+
+    def render(self, outcome: Outcome, tool: Tool | None, *, with_notice: bool = False) -> Answer:
+        operation, answer = outcome.operation, outcome.answer
+        if answer and answer.is_error:
+            return answer
+        schema = tool.fields.get("outputSchema") if tool else None
+        if outcome.question:
+            body = _input_required(outcome.question, as_it_came=not outcome.replayed)
+        elif outcome.code:
+            body = _text(self.explain(outcome), is_error=True)
+        elif answer:
+            body = _with_notice(answer.body, operation, schema) if with_notice else answer.body
+        else:
+            # A client rejects a success without the structured content that the tool promises,
+            # and the model would then try again.
+            text = f"The call succeeded: do not repeat it. {outcome.detail} (operation {operation.id})."
+            body = _text(text, is_error=schema is not None)
+        tag = {"id": operation.id, "state": operation.state, "replayed": outcome.replayed}
+        return Answer(
+            mcp.with_meta(body, {OPERATION: tag | ({"code": outcome.code} if outcome.code else {})})
+        )
+
+    def explain(self, outcome: Outcome) -> str:
+        operation, detail = outcome.operation, outcome.detail.rstrip(".")
+        if outcome.code is Code.STILL_RUNNING:
+            what = f"{operation.tool} has not finished" + (f". Latest: {detail}" if detail else "")
+        elif outcome.code is Code.OUTCOME_UNKNOWN:
+            what = f"{operation.tool} may or may not have happened. {detail}"
+        else:
+            what = detail
+        return f"{outcome.code}: {what}. Operation {operation.id}. {self._advice(outcome)}"
+
+    def _advice(self, outcome: Outcome) -> str:
+        operation, code = outcome.operation, outcome.code
+        if code is Code.STILL_RUNNING:
+            ask = ""
+            if operation.pause is Pause.APPROVAL:
+                ask = f"Ask the user to run `onceward approve {operation.id}` or to deny it. "
+            if not self._has_tool:
+                return (
+                    f"{ask}Make exactly the same call again to wait for it. It will not run twice."
+                )
+            wait = f'{{"action": "wait", "operation": "{operation.id}"}}'
+            return (
+                f"{ask}Do not start it again. To get its result, call {OPERATION_TOOL} with {wait}."
+            )
+        if code is Code.OUTCOME_UNKNOWN:
+            check = "Do not repeat it. First check whether it took effect, with a read or by asking"
+            if not self._may_resolve:
+                return f"{check}. Then ask the user to run `onceward resolve {operation.id}` with --done or --not-done."
+            return (
+                f'{check} the user. Then call {OPERATION_TOOL} with action "resolve", this '
+                'operation, outcome "done" or "not_done", and a note of what you checked.'
+            )
+        if code is Code.INVALID_RESULT and operation.state is State.SUCCEEDED:
+            return "The call itself ran: do not repeat it." if operation.is_write else ""
+        if code is Code.INVALID_RESULT:
+            return "It had no effect. Ask for less."
+        return _NEXT.get(code, "This call had no effect, and may be tried again.")
+
+
+def _text(text: str, *, is_error: bool) -> Fields:
+    return {"content": [mcp.text_block(text.strip())], "isError": is_error}
+
+
+def _input_required(question: Question, *, as_it_came: bool) -> Fields:
+    """A server's own round passes unchanged. Any other question is known by our token."""
+    body = members(Raw(question.body))
+    if as_it_came and question.pause is Pause.ROUND:
+        return body
+    return {**body, "requestState": question.token}
+
+
+def _with_notice(result: Fields, operation: Operation, schema: Any) -> Fields:
+    notice = (
+        f"This is the answer of an identical call that ran at {timestamp(operation.created_at)}. "
+        "It was not run again. Calling again now runs it anew."
+    )
+    result = {**result, "content": [mcp.text_block(notice), *items(result.get("content"))]}
+    if (structured := as_object(result.get("structuredContent"))) is not None:
+        structured.setdefault("onceward_notice", notice)
+        if schema is None or not schemas.faults(schema, structured):
+            result["structuredContent"] = structured
+    return result

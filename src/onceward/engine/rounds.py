@@ -1,0 +1,58 @@
+"""A call that carries `inputResponses` or `requestState` continues an operation. It is no repeat."""
+
+from msgspec import structs
+
+from onceward.core.operation import Operation, Question
+from onceward.engine import describe
+from onceward.engine.call import Call
+from onceward.engine.waits import TOKEN_PREFIX, state_digest
+from onceward.ledger import Ledger, questions, records
+from onceward.protocol.jsonrpc import INVALID_PARAMS, RpcError
+from onceward.protocol.rawjson import Fields, as_object, plain
+
+FIELDS = ("inputResponses", "requestState")
+
+
+def is_further(params: Fields) -> bool:
+    return "inputResponses" in params or "requestState" in params
+
+
+def first_round(call: Call) -> Call:
+    return structs.replace(call, params={n: v for n, v in call.params.items() if n not in FIELDS})
+
+
+def read(params: Fields) -> tuple[str | None, Fields]:
+    """A further round's state and responses."""
+    state, responses = (
+        plain(params.get("requestState")),
+        as_object(params.get("inputResponses", {})),
+    )
+    if responses is None or not isinstance(state, str | None):
+        raise RpcError(
+            INVALID_PARAMS, "inputResponses must be an object, and requestState a string"
+        )
+    return state, responses
+
+
+def forged() -> RpcError:
+    return RpcError(INVALID_PARAMS, "This requestState is not one of this call's, or has expired")
+
+
+async def find(
+    ledger: Ledger, call: Call, *, server_is_new: bool
+) -> tuple[Question, Operation] | None:
+    """The question that `call` responds to. None if only the server can know."""
+    state, _ = read(call.params)
+    likeness = describe.digests(call)[1]
+    question, is_waiting = await ledger.read(
+        questions.by_server_state, likeness, state_digest(call, state)
+    )
+    is_ours = state is not None and state.startswith(TOKEN_PREFIX)
+    if question is None and state is not None and is_ours and state.isascii():
+        question = await ledger.read(questions.by_token, state)
+    operation = await ledger.read(records.get, question.operation) if question else None
+    if question and operation and operation.likeness == likeness:
+        return question, operation
+    if state is not None and (is_ours or is_waiting or not server_is_new):
+        raise forged()
+    return None

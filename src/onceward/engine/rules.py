@@ -1,0 +1,132 @@
+"""The rules that can stop a call before it is sent, and those that read the server to decide."""
+
+import asyncio
+import logging
+
+from onceward import system
+from onceward.core import permission
+from onceward.core.expressions import ExpressionError
+from onceward.core.operation import Change, Code, Effect, Operation, State, judge_reconcile
+from onceward.core.policy import Check
+from onceward.core.text import one_line
+from onceward.engine import endings, schemas
+from onceward.engine.call import Call, Stop
+from onceward.protocol import mcp
+from onceward.protocol.jsonrpc import Answer
+from onceward.protocol.rawjson import plain
+from onceward.upstream.catalog import Tool
+from onceward.upstream.exchange import Unavailable
+from onceward.world import World
+
+log = logging.getLogger(__name__)
+
+READ_WITHIN = 60.0
+TREE_ENDS_WITHIN = 3.0  # A dead gateway's servers get a moment to stop before they are killed.
+
+
+class Undecided(Exception):
+    """A rule's read or its condition failed."""
+
+
+def vet(call: Call, tool: Tool | None) -> None:
+    """Raises Stop unless the call is permitted and well formed."""
+    policy = call.policy
+    if policy.allow or policy.deny:
+        effect = call.target.effect(call.tool, tool)
+        if denial := permission.denial(policy, call.tool, effect, call.variables):
+            raise Stop(Code.DENIED, denial)
+    if policy.validate and tool and (schema := tool.fields.get("inputSchema")):
+        if faults := schemas.faults(schema, call.arguments):
+            raise Stop(Code.INVALID_ARGUMENTS, f"Its arguments are invalid: {'; '.join(faults)}")
+
+
+def result_faults(call: Call, tool: Tool | None, answer: Answer) -> list[str]:
+    schema = tool.fields.get("outputSchema") if tool and call.policy.validate else None
+    if schema is None or endings.is_failure(answer):
+        return []
+    if "structuredContent" not in answer.body:
+        return ["$: there is no structuredContent"]
+    return schemas.faults(schema, answer.body["structuredContent"])
+
+
+def needs_approval(call: Call) -> bool:
+    policy = call.policy
+    return policy.approve is not False and permission.needs_approval(policy, call.variables)
+
+
+def is_safe_to_repeat(call: Call, operation: Operation) -> bool:
+    is_harmless = operation.effect is not Effect.WRITE or call.policy.key_argument is not None
+    return is_harmless and call.is_whole
+
+
+async def require(call: Call, check: Check) -> None:
+    try:
+        if not await _holds(call, check):
+            raise Stop(Code.PRECONDITION_FAILED, f"Its precondition is false: {check.done.source}")
+    except Undecided as fault:
+        reason = f"Its precondition could not be checked: {fault}"
+        raise Stop(Code.PRECONDITION_FAILED, reason) from None
+
+
+async def reconcile(call: Call, lost_at: float, processes: str, world: World) -> Change | None:
+    """Reads until the lost write is seen, or could no longer land. None if it stays unknown."""
+    check = call.policy.reconcile
+    if check is None or not call.is_whole:
+        return None
+    marks = processes.split()
+    patience = check.settle or (0 if system.REMOTE in marks else TREE_ENDS_WITHIN)
+    delay = 0.05
+    while True:
+        # Decided before the read: a write that lands during it may be missed by it.
+        remaining = lost_at + patience - world.now()
+        can_still_land = remaining > 0 if check.settle else not all(map(world.has_ended, marks))
+        try:
+            found = await _holds(call, check)
+        except Undecided as fault:
+            log.warning("Cannot reconcile %s of %s: %s", call.tool, call.target.name, fault)
+            found = None
+        state = judge_reconcile(found, can_still_land=can_still_land)
+        if state is State.SUCCEEDED:
+            return Change(state, f"Its answer was lost, but {check.tool} shows that it happened")
+        if state is State.ABORTED:
+            reason = f"Its answer was lost, and {check.tool} shows that it did not happen"
+            return Change(state, reason, Code.SERVER_UNAVAILABLE, cleared=True)
+        if found is None or remaining <= 0:
+            return None
+        await asyncio.sleep(min(delay, remaining))
+        delay = min(2 * delay, 5)
+
+
+async def _holds(call: Call, check: Check) -> bool:
+    variables = call.variables
+    try:
+        answer = await _read(call, check.tool, check.arguments.render(variables))
+        result = {"isError": False, **plain(answer.body)}
+        # An error's text must not pass for "not found", unless the condition itself looks for one.
+        if answer.is_error or (result["isError"] and "isError" not in check.done.source):
+            raise Undecided(f"{check.tool} answered with an error")
+        return check.done.holds({**variables, "result": result})
+    except ExpressionError as fault:
+        raise Undecided(str(fault)) from None
+
+
+async def _read(call: Call, name: str, arguments: object) -> Answer:
+    """Goes past the locks and the bounds, which the call that it serves already holds."""
+    cause = ""
+    for tries in range(call.policy.retries + 1):
+        await asyncio.sleep(0.1 * (2**tries - 1))
+        try:
+            async with asyncio.timeout(READ_WITHIN):
+                connection = call.connection
+                link = await connection.prepare(call.origin.client)
+                tool = connection.catalog.tools.get(name) if connection.catalog else None
+                mirrors = tool.mirrors if tool else None
+                params = {"name": name, "arguments": arguments}
+                answer = await link.request("tools/call", params, mirrors=mirrors)
+        except (Unavailable, TimeoutError) as fault:
+            cause = one_line(str(fault)) or f"{name} did not answer in time"
+            continue
+        if mcp.result_type(answer) != "complete":
+            raise Undecided(f"{name} gave no complete result")
+        return answer
+    raise Undecided(cause)

@@ -1,0 +1,287 @@
+"""Carries one operation from admission to its end. Requests only watch it.
+
+`_work` is the whole path of a call. Whatever ends it early, a deadline, a cancel or a stop,
+cancels it at the `await` where it stands, and `_give_up` then says truthfully what is known.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from msgspec import Raw, structs
+
+from onceward.concurrency import Background
+from onceward.core.bounds import Place
+from onceward.core.operation import AttemptResult, Change, Code, Pause, State, give_up
+from onceward.core.text import one_line
+from onceward.engine import endings, rules
+from onceward.engine.call import Call, Closing, Overdue, Overloaded, Stop
+from onceward.engine.endings import Ending
+from onceward.engine.follower import Follower
+from onceward.engine.onlookers import Onlookers
+from onceward.engine.stint import Disowned, Stint
+from onceward.engine.turn import Turn
+from onceward.engine.waits import Waits
+from onceward.ledger import records
+from onceward.ledger.records import Stored
+from onceward.protocol import mcp, translate
+from onceward.protocol.jsonrpc import Answer
+from onceward.protocol.rawjson import Fields, members, plain
+from onceward.upstream.attempt import Attempt
+from onceward.upstream.catalog import Tool
+from onceward.upstream.exchange import MaybeSent, NotSent, Outcome, Unavailable
+from onceward.upstream.link import Link
+
+log = logging.getLogger(__name__)
+
+MAX_ROUNDS = 64
+OPERATION_ID = "onceward/operationId"
+
+
+class Run:
+    def __init__(self, call: Call, stint: Stint, place: Place, tasks: Background) -> None:
+        self.call, self.stint = call, stint
+        self.onlookers = Onlookers(stint)
+        self.waits = Waits(stint, self.onlookers)
+        self.turn = Turn(stint, place, self.onlookers, self.waits)
+        self.ending: Stored | None = None  # Set once callers may hear it.
+        self.is_over = False
+        self._tasks, self._world = tasks, stint.ledger.world
+        self._task: asyncio.Task[None] | None = None
+        self._stop: Stop | None = None
+        self._tool: Tool | None = None
+        self._round: Fields | None = None  # What a further round adds to the call's params.
+        self._attempt: Attempt | None = None  # The one in flight.
+        self._last = AttemptResult.NOT_SENT  # How the attempt on record ended.
+        self._in_doubt = stint.operation.lost_at is not None  # About earlier attempts and rounds.
+        self._is_resend = self._in_doubt
+        self._definition = stint.operation.definition
+        self._failures = 0
+        place.on_evicted = lambda: self.interrupt(Overloaded(place))
+
+    @property
+    def was_sent(self) -> bool:
+        return self._in_doubt or self._attempt is not None
+
+    def interrupt(self, stop: Stop) -> None:
+        if self._stop is None:
+            self._stop = stop
+            if self._task:
+                self._task.cancel()
+
+    async def main(self, link: Link | None, tool: Tool | None, on_end: Callable[[], None]) -> None:
+        """`link` is given if admission has already recorded the first attempt on it."""
+        stint, loop = self.stint, asyncio.get_running_loop()
+        signals, topic = stint.ledger.signals, records.run_topic(stint.id)
+        remaining = stint.operation.deadline_at - self._world.now()
+        deadline = loop.call_later(remaining, lambda: self.interrupt(Overdue()))
+        signals.listen(topic, self._signalled)
+        try:
+            ending = await self._until_ended(link, tool)
+            self.turn.place.leave()
+            self.onlookers.forget()
+            if ending:
+                await endings.record(stint, ending, self._publish, self._tasks)
+        finally:
+            deadline.cancel()
+            signals.unlisten(topic, self._signalled)
+            self.is_over = True
+            on_end()
+            self.onlookers.wake()
+
+    def _publish(self, ending: Stored) -> None:
+        self.ending = ending
+        self.onlookers.wake()
+
+    def _signalled(self) -> None:
+        async def look() -> None:
+            try:
+                await self.stint.refresh()
+            except Stop as stop:
+                # An attempt in flight goes on without its operation: its answer still counts.
+                is_moot = isinstance(stop, Disowned) and self._attempt is not None
+                if stop.code is not Code.LEDGER_UNAVAILABLE and not is_moot:
+                    self.interrupt(stop)
+
+        self._tasks.start(look())
+
+    async def _until_ended(self, link: Link | None, tool: Tool | None) -> Ending | None:
+        self._task = task = asyncio.current_task()
+        try:
+            return await self._work(link, tool)
+        except asyncio.CancelledError:
+            if self._stop is None or task is None or task.uncancel():
+                raise
+            return self._give_up(self._stop)
+        except Stop as stop:
+            return self._give_up(stop)
+        except Exception as fault:
+            log.exception("Internal error in operation %s", self.stint.id)
+            return self._give_up(Stop(Code.SERVER_UNAVAILABLE, f"Internal error: {type(fault)}"))
+        finally:
+            self._task = None
+
+    async def _work(self, link: Link | None, tool: Tool | None) -> Ending:
+        outcome = await self._send(link, tool) if link else await self._pick_up()
+        while True:
+            if isinstance(outcome, Answer):
+                if mcp.result_type(outcome) != "input_required":
+                    return self._answered(outcome)
+                await self._ask_for_round(outcome)
+            elif outcome and (settled := await self._recover(outcome)):
+                return Ending(settled)
+            link, tool = await self.turn.take(self.call, is_fresh=self._round is None)
+            self._refuse_if_changed(tool)
+            await self.stint.advance(Change(State.RUNNING, "Sent", process=link.transport.mark))
+            outcome = await self._send(link, tool)
+
+    async def _send(self, link: Link, tool: Tool | None) -> Outcome:
+        """The one place where a call leaves. Its attempt is already on disk."""
+        call = self.call
+        if self._stop:
+            raise self._stop
+        if self._world.now() >= self.stint.operation.deadline_at:
+            raise Overdue
+        self._tool, self._definition = tool, tool.definition if tool else None
+        params = mcp.with_meta(call.params, {OPERATION_ID: self.stint.id})
+        if self._round and link.is_new:
+            params |= self._round
+        if name := call.policy.key_argument:
+            arguments = members(call.arguments)
+            if plain(arguments.get(name)) is None:
+                params["arguments"] = {**arguments, name: self.stint.id}
+        return await self._follow(
+            link, lambda new: new.send(params, tool, call.headers or {}, call.as_task)
+        )
+
+    async def _follow(self, link: Link, start: Callable[[Attempt], Awaitable[Outcome]]) -> Outcome:
+        follower = Follower(self.call, self.stint, self.onlookers, self.waits)
+        self.onlookers.begin_attempt()
+        self._attempt = Attempt(link, follower)
+        try:
+            outcome = await start(self._attempt)
+        finally:
+            follower.finish()
+        self._attempt = None
+        if isinstance(outcome, Answer) and self.call.origin.client.is_new:
+            return translate.url_elicitations_as_input(outcome)
+        return outcome
+
+    def _answered(self, answer: Answer) -> Ending:
+        return endings.answered(answer, rules.result_faults(self.call, self._tool, answer))
+
+    def _refuse_if_changed(self, tool: Tool | None) -> None:
+        has_changed = self._definition != (tool.definition if tool else None)
+        if not self.call.is_whole:
+            raise Stop(Code.SERVER_UNAVAILABLE, "Its arguments are not all in the ledger")
+        if self._is_resend and has_changed and self.stint.operation.is_write:
+            raise Stop(
+                Code.SERVER_UNAVAILABLE, "The tool's definition changed, so it was not resent"
+            )
+
+    async def _pick_up(self) -> Outcome | None:
+        """Goes on from where the record stands, which is usually the start."""
+        operation = self.stint.operation
+        if operation.state is State.RUNNING:
+            self._in_doubt, self._last = True, AttemptResult.MAYBE_SENT
+        elif operation.pause is Pause.ROUND:
+            self._in_doubt = True
+        if self._stop:
+            raise self._stop
+        if operation.state is State.RUNNING:
+            return await self._resume(members(Raw(operation.resume or "{}")))
+        if operation.pause is Pause.ROUND:
+            await self._await_round()
+        return None
+
+    async def _resume(self, bookmark: Fields) -> Outcome:
+        self.onlookers.bookmark = bookmark
+        try:
+            async with self.call.connection.rejoined(bookmark) as link:
+                return await self._follow(link, lambda attempt: attempt.resume(bookmark))
+        except Unavailable as fault:
+            return MaybeSent(str(fault))
+
+    async def _ask_for_round(self, answer: Answer) -> None:
+        self._in_doubt, self._last = True, AttemptResult.ANSWERED
+        self.onlookers.note_bookmark(None)
+        if self.stint.operation.attempts >= MAX_ROUNDS:
+            raise Stop(Code.SERVER_UNAVAILABLE, f"The server asked for input {MAX_ROUNDS} times")
+        await self.waits.ask(self.call, Pause.ROUND, answer.body)
+        self._last = AttemptResult.NOT_SENT
+        await self._await_round()
+
+    async def _await_round(self) -> None:
+        self.turn.stand_aside()
+        question = await self.waits.for_responses()
+        asked, responses = members(Raw(question.body)), members(Raw(question.responses))
+        self._round = {"requestState": asked["requestState"]} if "requestState" in asked else {}
+        if responses or "inputRequests" in asked:
+            self._round["inputResponses"] = responses
+        await self.stint.advance(Change(State.QUEUED, "The caller responded", pause=Pause.ROUND))
+
+    async def _recover(self, failure: NotSent | MaybeSent) -> Change | None:
+        """After an attempt without an answer. Returns None if another attempt is allowed."""
+        call, operation = self.call, self.stint.operation
+        reason = one_line(f"Server {call.target.name} gave no answer: {failure.reason}", 2000)
+        self.onlookers.note_bookmark(None)
+        self._failures += 1
+        may_repeat = (
+            rules.is_safe_to_repeat(call, operation) and self._failures <= call.policy.retries
+        )
+        may_renew = self._failures <= max(call.policy.retries, 1)
+        if failure.stale if isinstance(failure, NotSent) else operation.is_write:
+            call.connection.forget_tools()  # The server may have been replaced.
+        if isinstance(failure, NotSent):
+            self._last = AttemptResult.NOT_SENT
+            if not (may_repeat or (failure.stale and may_renew)):
+                raise Stop(Code.SERVER_UNAVAILABLE, reason)
+            change = Change(State.QUEUED, reason, attempt=self._last)
+        else:
+            self._last, self._in_doubt, self._is_resend = AttemptResult.MAYBE_SENT, True, True
+            change = Change(State.QUEUED, reason, attempt=self._last)
+            if failure.unreadable or not may_repeat:
+                settled = structs.replace(
+                    await self._reconcile(failure, reason), attempt=self._last
+                )
+                is_awaited = self.onlookers.watchers or self.onlookers.is_task
+                if settled.state is State.SUCCEEDED or not (is_awaited and may_renew):
+                    return settled
+                self._in_doubt, self._round = False, None
+                change = structs.replace(settled, state=State.QUEUED, code=None)
+        pause = None if self._round is None else Pause.ROUND
+        await self.stint.advance(structs.replace(change, pause=pause))
+        self._last = AttemptResult.NOT_SENT
+        await asyncio.sleep(self._world.jitter(min(0.05 * 2**self._failures, 10)))
+        return None
+
+    async def _reconcile(self, failure: MaybeSent, reason: str) -> Change:
+        operation, world = self.stint.operation, self._world
+        if operation.is_write and (
+            settled := await rules.reconcile(self.call, world.now(), operation.processes, world)
+        ):
+            return settled
+        raise Stop(Code.INVALID_RESULT if failure.unreadable else Code.SERVER_UNAVAILABLE, reason)
+
+    def _give_up(self, stop: Stop) -> Ending | None:
+        """None leaves the operation as it stands, for another node to pick up."""
+        operation, attempt = self.stint.operation, self._attempt
+        outcome = attempt.outcome if attempt else None
+        if isinstance(outcome, Answer):
+            return self._answered(outcome)
+        is_parked = operation.state is State.WAITING and not operation.is_in_flight
+        if isinstance(stop, Closing) and (is_parked or self.onlookers.bookmark):
+            self.onlookers.save()
+            return None
+        if attempt and not isinstance(outcome, NotSent):
+            self._last, self._in_doubt = AttemptResult.MAYBE_SENT, True
+            attempt.cancel(stop.reason, self._record_late)
+            if isinstance(stop, Overdue) and self.call.policy.on_stuck == "restart":
+                cause = f"it was ended, because operation {operation.id} was stuck in it"
+                self._tasks.start(attempt.link.close(cause, at_once=True))
+        in_doubt = self._in_doubt and operation.is_write
+        return Ending(give_up(in_doubt, stop.code, stop.reason, self._last))
+
+    def _record_late(self, answer: Answer) -> None:
+        if self.stint.operation.is_write:
+            self._tasks.start(endings.store(self.stint, self._answered(answer)))

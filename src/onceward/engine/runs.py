@@ -1,0 +1,52 @@
+"""The runs that this node has under way."""
+
+from collections.abc import Callable
+
+from onceward.concurrency import Background
+from onceward.core.bounds import Place
+from onceward.engine.call import Call, Closing, Overloaded
+from onceward.engine.run import Run
+from onceward.engine.stint import Stint
+from onceward.upstream.catalog import Tool
+from onceward.upstream.link import Link
+
+READS_FINISH_WITHIN = 1.0
+
+
+class Runs:
+    def __init__(self, helpers: Background) -> None:
+        self.by_id: dict[str, Run] = {}
+        self.is_draining = False
+        self._tasks, self._helpers = Background(), helpers
+
+    def start(
+        self, call: Call, stint: Stint, place: Place, link: Link | None, tool: Tool | None
+    ) -> Run:
+        def forget() -> None:
+            if self.by_id.get(stint.id) is run:
+                del self.by_id[stint.id]
+
+        run = self.by_id[stint.id] = Run(call, stint, place, self._helpers)
+        if self.is_draining:
+            run.interrupt(Closing())
+        elif place.refused_by:
+            run.interrupt(Overloaded(place))
+        self._tasks.start(run.main(link, tool, forget))
+        return run
+
+    async def drain(self, within: float) -> None:
+        """Aborts what is queued, and gives what was sent a bounded time to finish."""
+        self.is_draining = True
+        self._interrupt(lambda run: not run.was_sent or run.waits.question is not None)
+        await self._tasks.finish(min(within, READS_FINISH_WITHIN))
+        self._interrupt(lambda run: not run.stint.operation.is_write)
+        await self._tasks.finish(max(within - READS_FINISH_WITHIN, 0))
+        self._interrupt(lambda _: True)
+        await self._tasks.finish(1)
+
+    def _interrupt(self, is_chosen: Callable[[Run], bool]) -> None:
+        for run in filter(is_chosen, list(self.by_id.values())):
+            run.interrupt(Closing())
+
+    async def close(self) -> None:
+        await self._tasks.cancel()

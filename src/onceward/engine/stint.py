@@ -1,0 +1,63 @@
+"""A node's hold on one operation: every write to its record goes through here."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVarTuple
+
+from onceward.core.operation import Change, Code, Operation, State, apply
+from onceward.engine.call import Stop
+from onceward.ledger import Ledger, LedgerError, records, transitions
+from onceward.ledger.database import T, Tx
+
+Args = TypeVarTuple("Args")
+
+
+class Disowned(Stop):
+    """Someone else has ended the operation, or taken it over."""
+
+    def __init__(self) -> None:
+        super().__init__(Code.CANCELLED, "It was ended elsewhere")
+
+
+class Stint:
+    def __init__(self, ledger: Ledger, operation: Operation, *, is_casual: bool) -> None:
+        self.ledger, self.operation = ledger, operation
+        self.id, self.run = operation.id, operation.run or ""
+        # Nothing depends on the record of a read without a key or a lock, so nothing waits for it.
+        self.is_casual = is_casual
+
+    async def advance(self, change: Change) -> None:
+        """Raises Stop if the change is not stored, or the operation is no longer ours."""
+        if self.is_casual:
+            self.ledger.later(transitions.advance, self.id, self.run, change)
+            self.operation = apply(self.operation, change, self.ledger.world.now())
+        elif change.state is State.RUNNING and self.operation.is_write:
+            await self.keep(self.ledger.sync(transitions.advance, self.id, self.run, change))
+        else:
+            await self.keep(self.ledger.write(transitions.advance, self.id, self.run, change))
+
+    async def keep(self, stored: asyncio.Future[Operation | None]) -> None:
+        try:
+            self._accept(await stored)
+        except LedgerError as fault:
+            raise Stop(Code.LEDGER_UNAVAILABLE, str(fault)) from None
+
+    async def read(self, query: Callable[[Tx, *Args], T], *arguments: *Args) -> T:
+        try:
+            return await self.ledger.read(query, *arguments)
+        except LedgerError as fault:
+            raise Stop(Code.LEDGER_UNAVAILABLE, str(fault)) from None
+
+    async def refresh(self) -> None:
+        """Learns what others did to the operation. Raises Stop if they ended or cancelled it."""
+        self._accept(await self.read(records.get, self.id))
+
+    def _accept(self, stored: Operation | None) -> None:
+        if stored is None:
+            raise Stop(Code.LEDGER_UNAVAILABLE, "Its record is missing from the ledger")
+        if not stored.is_owned_by(self.run):
+            raise Disowned
+        if stored.version >= self.operation.version:
+            self.operation = stored
+        if stored.stopped_by:
+            raise Stop(Code.CANCELLED, f"Cancelled by {stored.stopped_by}")

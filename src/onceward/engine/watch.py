@@ -1,0 +1,144 @@
+"""One request's view of an operation: what it hears, how long it waits, and what it is owed."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Raw
+
+from onceward.concurrency import Bell
+from onceward.core.operation import Pause, Question
+from onceward.engine.follower import REFUSAL
+from onceward.ledger import Ledger, delivery, questions
+from onceward.protocol import mcp, translate
+from onceward.protocol.jsonrpc import Answer
+from onceward.protocol.rawjson import Fields, as_object, members
+from onceward.upstream.exchange import Listener
+
+
+class Watch:
+    def __init__(self, ledger: Ledger, caller: Listener, progress_token: Any = None) -> None:
+        self.caller, self.client = caller, caller.origin.client
+        self.arrived_at = ledger.world.now()
+        self.deadline_at = self.receipt_at = math.inf
+        self.takes_task = False
+        self.may_be_asked = not self.client.is_new
+        self.operation_id: str | None = None
+        self.on_operation: Callable[[str], None] | None = None
+        self.on_leave: Callable[[], None] | None = None
+        self.owes = False  # The ledger is waiting to learn whether this caller got the answer.
+        self.has_left = self.has_timed_out = False
+        self.refusal: Answer | None = None  # The client's error, when it was asked for input.
+        self.bell = Bell()
+        self._ledger, self._token = ledger, progress_token
+        self._answered: str | None = None
+        self._asks = 0
+        self._paused_at = 0.0
+        self._relay: tuple[str, asyncio.Task[None]] | None = None
+
+    def wake(self, _cause: object = None) -> None:
+        self.bell.ring()
+
+    def leave(self, *, timed_out: bool) -> None:
+        """The caller wants no answer. One that timed out, unlike one that cancels, may retry."""
+        if not self.has_left:
+            self.has_left, self.has_timed_out = True, timed_out
+            self.missed()
+            self.wake()
+            if self.on_leave:
+                self.on_leave()
+
+    def hurry(self) -> None:
+        """This node is stopping, so the caller is answered now with whatever is known."""
+        self.receipt_at = self.deadline_at = 0
+        self.wake()
+
+    def delivered(self) -> None:
+        if self.owes and self.operation_id:
+            self.owes = False
+            self._ledger.later(delivery.delivered, self.operation_id)
+
+    def missed(self) -> None:
+        if self.owes and self.operation_id:
+            self.owes = False
+            self._ledger.later(delivery.missed, self.operation_id)
+
+    def follows(self, operation_id: str) -> None:
+        if operation_id != self.operation_id:
+            self.operation_id = operation_id
+            if self.on_operation:
+                self.on_operation(operation_id)
+
+    @property
+    def answer_by(self) -> float:
+        """Time spent waiting for the caller's own input does not count towards a receipt."""
+        return self.deadline_at if self._asks else min(self.deadline_at, self.receipt_at)
+
+    async def sleep(self, until: float) -> None:
+        await self.bell.wait(None if until == math.inf else until - self._ledger.world.now())
+
+    async def until(self, future: asyncio.Future[Any]) -> bool:
+        """False if the caller left, or must be answered, before `future` was done."""
+        future.add_done_callback(self.wake)
+        while not (future.done() or self.has_left or self._ledger.world.now() >= self.answer_by):
+            await self.sleep(self.answer_by)
+        future.remove_done_callback(self.wake)
+        return future.done()
+
+    def notify(self, method: str, params: Fields) -> None:
+        if self.has_left:
+            return
+        if method != mcp.PROGRESS:
+            self.caller.notify(method, params)
+        elif self._token is not None:
+            self.caller.notify(method, {**params, "progressToken": self._token})
+
+    @property
+    def can_be_asked(self) -> bool:
+        return self.may_be_asked and not self.has_left
+
+    async def ask(self, method: str, params: Fields) -> Answer:
+        now = self._ledger.world.now
+        self._paused_at = self._paused_at if self._asks else now()
+        self._asks += 1
+        try:
+            return await self.caller.ask(method, params)
+        finally:
+            self._asks -= 1
+            if not self._asks:
+                self.receipt_at += now() - self._paused_at
+                self.wake()
+
+    def can_answer(self, question: Question) -> bool:
+        """Any caller may answer a server's question. Only one with a dialog may approve."""
+        if question.token == self._answered:  # Its run has yet to notice.
+            return False
+        if question.pause is not Pause.APPROVAL:
+            return True
+        modes = as_object(self.client.capabilities.get("elicitation"))
+        has_dialog = modes is not None and ("form" in modes or "url" not in modes)
+        return has_dialog and bool(members(members(Raw(question.body)).get("inputRequests")))
+
+    def relay(self, question: Question | None) -> None:
+        """Puts a question to an old-era client, and takes back one that is no longer open."""
+        if self._relay and (question is None or question.token != self._relay[0]):
+            self._relay[1].cancel()
+            self._relay = None
+        if question and self._relay is None:
+            self._relay = question.token, asyncio.create_task(self._put(question))
+
+    async def _put(self, question: Question) -> None:
+        responses: Fields = {}
+        for key, entry in members(members(Raw(question.body)).get("inputRequests")).items():
+            name = f"{question.operation}-{question.round}-{key}"
+            answer = await self.ask(*translate.server_request(entry, name))
+            if answer.is_error and question.pause is Pause.ROUND:
+                self.refusal = answer  # The new era has no way to pass an error on.
+                return self.wake()
+            responses[key] = {REFUSAL: answer.body} if answer.is_error else answer.body
+        return await self._ledger.insist(lambda: self.respond(question.token, responses))
+
+    def respond(self, token: str, responses: Fields) -> asyncio.Future[None]:
+        self._answered = token
+        return self._ledger.write(questions.respond, token, responses, True)
