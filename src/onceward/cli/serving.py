@@ -1,0 +1,138 @@
+"""`onceward wrap` and `onceward serve`."""
+
+import argparse
+import asyncio
+import contextlib
+import gc
+import os
+import signal
+import socket
+import sys
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any, TypeVar
+
+from onceward import config
+from onceward.cli.logs import log_to_stderr
+from onceward.config import ConfigError, Settings
+from onceward.core.hosts import is_loopback
+from onceward.core.text import printable
+from onceward.engine import Engine
+from onceward.front.gateway import Gateway
+from onceward.ledger import LedgerError, open_ledger
+
+T = TypeVar("T")
+
+SUMMARIES = {
+    "wrap": "Stand in for one server, with its names unchanged.",
+    "serve": "Serve every configured server as one.",
+}
+
+
+class _CannotListen(Exception):
+    pass
+
+
+def main(command: str, arguments: list[str]) -> int:
+    options = _parser(command).parse_args(arguments)
+    log_to_stderr()
+    try:
+        settings = _settings(command, options)
+        listener = _listen(options.http, options.allow_remote) if options.http else None
+        run(_serve(command, settings, config.ledger_location(options.ledger), listener))
+    except (ConfigError, LedgerError, _CannotListen) as fault:
+        print(f"onceward: {printable(str(fault))}", file=sys.stderr)
+        return 2 if isinstance(fault, ConfigError) else 1
+    return 0
+
+
+def run(work: Coroutine[Any, Any, T]) -> T:
+    if sys.platform == "win32":
+        return asyncio.run(work)
+    import uvloop
+
+    return uvloop.run(work)
+
+
+def _parser(command: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        f"onceward {command}", description=SUMMARIES[command], allow_abbrev=False
+    )
+    add = parser.add_argument
+    add("--http", metavar="[HOST:]PORT", help="speak HTTP at /mcp instead of stdio")
+    add(
+        "--allow-remote", action="store_true", help="listen beyond loopback, with no authentication"
+    )
+    add("--config", metavar="FILE", type=Path, help="onceward.toml, or a client's JSON file")
+    add("--ledger", metavar="PATH", help="the ledger, by default in the user's state folder")
+    if command == "wrap":
+        parser.usage = "onceward wrap [OPTIONS] -- COMMAND…\n       onceward wrap [OPTIONS] URL"
+        add("--name", help="the server's name in the ledger; takes the settings of [servers.NAME]")
+        add("--answer-within", metavar="TIME", help='when a slow call gets a receipt, or "off"')
+        add("--deadline", metavar="TIME", help="when a call is given up")
+        add("--header", metavar="'NAME: VALUE'", action="append", default=[], help="send to a URL")
+        add("target", nargs="*", help="the server's command line, or its URL")
+    return parser
+
+
+def _settings(command: str, options: argparse.Namespace) -> Settings:
+    if command == "wrap":
+        return config.load_wrapped(
+            options.config,
+            target=options.target,
+            name=options.name,
+            headers=options.header,
+            answer_within=options.answer_within,
+            deadline=options.deadline,
+        )
+    settings = config.load(options.config)
+    if not settings.servers:
+        raise ConfigError(
+            "No server is configured. Add [servers.NAME] to onceward.toml, or give --config"
+        )
+    return settings
+
+
+def _listen(address: str, allow_remote: bool) -> socket.socket:
+    host, _, port = address.rpartition(":")
+    host = host.strip("[]") or "127.0.0.1"
+    if not (port.isascii() and port.isdigit() and len(port) < 6 and int(port) < 65536):
+        raise ConfigError(
+            f"--http takes a port, or a host and a port such as 127.0.0.1:8000, not {address!r}"
+        )
+    if not (is_loopback(host) or allow_remote):
+        raise ConfigError(
+            f"Anyone who can reach {host} could call your tools. Give --allow-remote if you mean it"
+        )
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, int(port)), family=family, backlog=2048)
+    except OSError as fault:
+        cause = os.strerror(fault.errno) if fault.errno and fault.errno > 0 else fault
+        raise _CannotListen(f"Cannot listen on {host}:{port}: {cause}") from None
+
+
+async def _serve(
+    command: str, settings: Settings, location: str, listener: socket.socket | None
+) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        with contextlib.suppress(NotImplementedError):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    role = f"{command} --http {listener.getsockname()[1]}" if listener else command
+    async with (
+        contextlib.aclosing(await open_ledger(location)) as ledger,
+        Engine(settings, ledger, role).running() as engine,
+    ):
+        engine.keep_house()
+        gateway = Gateway(engine, list(engine.targets.values()), merges=command == "serve")
+        if listener:
+            from onceward.front.http.server import serve_http
+
+            gc.freeze()  # What is loaded by now stays for good, so collections can skip it.
+            await serve_http(gateway, listener, stop)
+        else:
+            from onceward.front.stdio import serve_stdio
+
+            gc.freeze()
+            await serve_stdio(gateway, stop)

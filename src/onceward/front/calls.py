@@ -1,0 +1,141 @@
+"""`tools/call`: from the wire to the engine, and back."""
+
+import asyncio
+import math
+from typing import Any
+
+from onceward.core.operation import Code
+from onceward.engine import Call, Engine, Target, Watch
+from onceward.engine.results import OPERATION_TOOL, Results
+from onceward.engine.turnstile import Turnstile
+from onceward.front.operation_tool import OperationTool
+from onceward.front.router import Router
+from onceward.front.session import Inbound
+from onceward.front.tasks import Tasks
+from onceward.protocol import headers, mcp
+from onceward.protocol.jsonrpc import INVALID_PARAMS, Answer, RpcError
+from onceward.protocol.rawjson import as_object, plain, string
+from onceward.upstream.exchange import Unavailable
+
+MAX_NAMES = 1000  # Locks or predecessors on one call.
+
+
+class Calls:
+    def __init__(self, engine: Engine, router: Router, results: Results, tasks: Tasks) -> None:
+        self._engine, self._router, self._results = engine, router, results
+        self._tasks = tasks
+        self._operation_tool = OperationTool(engine, router, results)
+
+    async def call(self, inbound: Inbound, turnstile: Turnstile | None) -> Answer | None:
+        name, arguments = string(inbound.params.get("name")), inbound.params.get("arguments")
+        if name is None:
+            raise RpcError(INVALID_PARAMS, 'tools/call needs a "name" that is a string')
+        if arguments is not None and as_object(arguments) is None:
+            if plain(arguments) is not None:
+                raise RpcError(INVALID_PARAMS, '"arguments" must be an object')
+            inbound.params = {n: value for n, value in inbound.params.items() if n != "arguments"}
+        settings, watch = self._engine.settings, inbound.watching(self._engine.ledger)
+        if settings.answer_within is not None:
+            watch.receipt_at = watch.arrived_at + settings.answer_within
+        if name == OPERATION_TOOL and settings.operation_tool:
+            return await self._operation_tool.call(inbound, watch)
+        ticket = (
+            turnstile.ticket([t.name for t in self._router.may_have(name)]) if turnstile else None
+        )
+        try:
+            found = self._router.known_tool(name, inbound.origin) or await self._find(
+                name, inbound, watch
+            )
+            call = _read_call(inbound, *found)
+            _set_patience(watch, call)
+            outcome = await self._engine.call(call, watch, ticket)
+        finally:
+            if ticket:
+                ticket.pass_through()
+        if outcome is None:
+            return None
+        if call.as_task or (watch.takes_task and outcome.code is Code.STILL_RUNNING):
+            return await self._tasks.hand_out(inbound, outcome)
+        catalog = call.connection.catalog if outcome.replayed or outcome.answer is None else None
+        tool = catalog.tools.get(call.tool) if catalog else None
+        return self._results.render(
+            outcome, tool, with_notice=outcome.replayed and call.key is None
+        )
+
+    async def _find(self, name: str, inbound: Inbound, watch: Watch) -> tuple[Target, str]:
+        finding = asyncio.ensure_future(self._router.find_tool(name, inbound.origin))
+        if await watch.until(finding):
+            return finding.result()
+        finding.cancel()
+        if len(targets := self._router.may_have(name)) == 1:  # The call can wait in the ledger.
+            return targets[0], name.removeprefix(targets[0].settings.prefix)
+        raise Unavailable(f"No server has listed {name} yet. Nothing was sent")
+
+
+def _set_patience(watch: Watch, call: Call) -> None:
+    watch.takes_task = call.as_task or watch.client.takes_tasks
+    if call.as_task:
+        watch.receipt_at, watch.may_be_asked = watch.arrived_at, False
+    elif call.key is not None and not watch.takes_task:
+        watch.receipt_at = math.inf  # A caller with a key can safely time out and ask again.
+
+
+def _read_call(inbound: Inbound, target: Target, tool: str) -> Call:
+    params, meta = {**inbound.params, "name": tool}, inbound.meta
+    ours = {name: plain(meta.pop(name)) for name in list(meta) if name.startswith("onceward/")}
+    if not meta:
+        params.pop("_meta", None)
+    task = params.pop("task", None)
+    given = inbound.headers or {}
+    mirrors = None
+    if inbound.headers is not None and inbound.origin.client.is_new:
+        mirrors = {name: value for name, value in given.items() if name.startswith(headers.PARAM)}
+    return Call(
+        target,
+        tool,
+        params,
+        inbound.origin,
+        key=_key(ours.get("onceward/key"), given.get("idempotency-key")),
+        deadline=_deadline(ours.get("onceward/deadlineMs")),
+        locks=_names("onceward/locks", ours.get("onceward/locks")),
+        after=_names("onceward/after", ours.get("onceward/after")),
+        headers=mirrors,
+        as_task=as_object(task) is not None and inbound.origin.client.revision == mcp.OLD,
+    )
+
+
+def _is_name(value: Any) -> bool:
+    return (
+        type(value) is str
+        and 0 < len(value) <= 255
+        and value.encode(errors="replace").decode() == value
+        and "\0" not in value
+    )
+
+
+def _key(in_meta: Any, in_header: str | None) -> str | None:
+    if in_header is not None and len(in_header) > 1 and in_header[0] == in_header[-1] == '"':
+        in_header = in_header[1:-1]  # The header's draft standard quotes it.
+    if in_meta is not None and in_header not in (None, in_meta):
+        raise RpcError(INVALID_PARAMS, "onceward/key and the Idempotency-Key header differ")
+    key = in_header if in_meta is None else in_meta
+    if key is not None and not _is_name(key):
+        raise RpcError(INVALID_PARAMS, "onceward/key must be a string of 1 to 255 characters")
+    return key
+
+
+def _deadline(milliseconds: Any) -> float | None:
+    if milliseconds is None:
+        return None
+    if type(milliseconds) not in (int, float) or not milliseconds > 0:
+        raise RpcError(INVALID_PARAMS, "onceward/deadlineMs must be a number above 0")
+    return float(min(milliseconds, 1e15)) / 1000
+
+
+def _names(setting: str, names: Any) -> tuple[str, ...]:
+    if names is None:
+        return ()
+    if type(names) is not list or len(names) > MAX_NAMES or not all(map(_is_name, names)):
+        cause = f"must be a list of at most {MAX_NAMES} strings, each of 1 to 255 characters"
+        raise RpcError(INVALID_PARAMS, f"{setting} {cause}")
+    return tuple(dict.fromkeys(names))

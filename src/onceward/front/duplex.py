@@ -1,0 +1,49 @@
+"""A connection with one stream in each direction: stdio, or HTTP+SSE."""
+
+from onceward.concurrency import Background
+from onceward.engine.turnstile import Turnstile
+from onceward.front.gateway import Gateway
+from onceward.front.intake import Intake
+from onceward.front.outbox import Outbox, letter
+from onceward.front.session import Phase, Session
+from onceward.protocol import jsonrpc
+from onceward.protocol.framing import Oversized
+from onceward.protocol.jsonrpc import Notification, Request
+from onceward.upstream.exchange import LOCAL
+
+
+class Duplex:
+    def __init__(self, gateway: Gateway) -> None:
+        engine = gateway.engine
+        self._gateway, self._max_message = gateway, engine.settings.max_message
+        self.outbox = Outbox(engine.settings.max_stream_size)
+        self.id = engine.ledger.world.token()
+        self.session = Session(self.id, LOCAL, engine.ledger, self)
+        self._turnstile, self._replies = Turnstile(), Background()
+
+    def send(self, message: Notification | Request) -> None:
+        self.outbox.put(letter(message))
+
+    def follows(self, operation_id: str) -> None:
+        """Nothing to note: this stream cannot be resumed."""
+
+    def receive(self, data: bytes | Oversized) -> None:
+        parsed = jsonrpc.read(data, self._max_message)
+        intake = Intake(self._gateway, self.session, self, parsed)
+        if intake.expects_reply:
+            self._replies.start(self._reply(intake))
+
+    async def _reply(self, intake: Intake) -> None:
+        if answer := await intake.reply(self._turnstile):
+            self.outbox.put(answer)
+
+    def begin_closing(self) -> None:
+        if self.session.phase in (Phase.NEW, Phase.READY):
+            self.session.enter(Phase.CLOSING)
+
+    async def close(self, *, within: float) -> None:
+        """Open requests have this long to be answered."""
+        self.begin_closing()
+        await self._replies.finish(within)
+        self._gateway.end(self.session)
+        self.outbox.close()

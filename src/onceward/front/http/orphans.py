@@ -1,0 +1,66 @@
+"""Finishes a stream whose node died before it could send the answer."""
+
+from msgspec import Raw
+
+from onceward.front.gateway import Gateway
+from onceward.front.http.durable import Recorder
+from onceward.front.outbox import Letter, Outbox
+from onceward.front.session import Inbound, Session
+from onceward.ledger import records, streams
+from onceward.ledger.streams import Kind, Stream
+from onceward.protocol import jsonrpc
+from onceward.protocol.jsonrpc import Answer, Request, Response
+from onceward.protocol.rawjson import items, plain
+
+_LOST = jsonrpc.error(
+    jsonrpc.INTERNAL_ERROR,
+    "The gateway restarted before it could answer. Send the request again: "
+    "a write that was already sent is recognised",
+)
+
+
+async def finish(gateway: Gateway, session: Session, stream: Stream) -> None:
+    ledger = gateway.engine.ledger
+    if stream.request is None or not await ledger.write(streams.adopt, stream.id):
+        return
+    recorder = Recorder(gateway, stream.id, Outbox(gateway.engine.settings.max_stream_size))
+    recording = gateway.helpers.start(recorder.record())
+    requests = [
+        Request(
+            plain(request_id),
+            plain(method),
+            {"_meta": {"progressToken": token}} if plain(token) is not None else {},
+        )
+        for request_id, method, token in map(items, items(Raw(stream.request)))
+    ]
+    if len(requests) > 1:
+        lost = b",".join(jsonrpc.serialize(Response(request.id, _LOST)) for request in requests)
+        recorder.pending.put(Letter(Kind.ANSWER, b"[%b]" % lost))
+    elif answer := await _outcome(
+        gateway, inbound := Inbound(requests[0], session, recorder), stream
+    ):
+        if not (inbound.watch and inbound.watch.owes):
+            recorder.follows(None)
+        body = jsonrpc.serialize(Response(inbound.id, answer))
+        recorder.pending.put(Letter(Kind.ANSWER, body, on_written=inbound.written))
+    else:
+        ledger.later(streams.delete, stream.id)
+    recorder.pending.close()
+    await recording
+
+
+async def _outcome(gateway: Gateway, inbound: Inbound, stream: Stream) -> Answer | None:
+    engine = gateway.engine
+    try:
+        operation = await engine.ledger.read(records.get, stream.operation or "")
+        if operation is None or inbound.method not in ("tools/call", "tasks/result"):
+            return _LOST
+        watch = inbound.watching(engine.ledger)
+        if operation.key is None and engine.settings.answer_within is not None:
+            watch.receipt_at = watch.arrived_at + engine.settings.answer_within
+        outcome = await engine.attend(operation, watch)
+    finally:
+        inbound.finish()
+    if outcome is None:
+        return None
+    return gateway.translated(gateway.results.render(outcome, None), inbound.method, inbound.origin)

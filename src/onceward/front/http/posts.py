@@ -1,0 +1,144 @@
+"""Answers one POST: as plain JSON if nothing else happens first, and otherwise as a stream."""
+
+import asyncio
+
+from onceward.front.gateway import Gateway
+from onceward.front.http.durable import Recorder, priming_event
+from onceward.front.http.wire import Wire
+from onceward.front.intake import Intake
+from onceward.front.outbox import Letter, Outbox, letter, report
+from onceward.front.session import Session
+from onceward.ledger import streams
+from onceward.protocol import headers, mcp
+from onceward.protocol.jsonrpc import Incoming, Notification, Request
+from onceward.protocol.rawjson import encode
+
+# When a silent call turns into a stream. In the old era that lets it be resumed. In the new era
+# it only keeps proxies from cutting it, and it costs the error's own HTTP status.
+OLD_ERA_PATIENCE = 0.5
+NEW_ERA_PATIENCE = 10.0
+
+
+class Post:
+    """A request of the new era: its stream is stored nowhere, and closing it gives the call up."""
+
+    patience = NEW_ERA_PATIENCE
+
+    def __init__(self, gateway: Gateway, wire: Wire) -> None:
+        self._gateway, self._wire = gateway, wire
+        self._outbox: Outbox | None = None  # Made when the stream opens.
+        self._streaming: asyncio.Task[None] | None = None
+        self._is_answered = False
+
+    def send(self, message: Notification | Request) -> None:
+        if not self._is_answered and (outbox := self._open()):
+            outbox.put(letter(message))
+
+    def follows(self, operation_id: str) -> None:
+        """Nothing to note: this stream cannot be resumed."""
+
+    async def answer(self, session: Session, parsed: Incoming | list[Incoming]) -> None:
+        wire, loop = self._wire, asyncio.get_running_loop()
+        intake = self._intake = Intake(self._gateway, session, self, parsed, wire.headers)
+        if not intake.expects_reply:
+            return await wire.reply(202)
+        closing = loop.create_task(self._watch_connection())
+        timer = loop.call_later(self.patience, self._open)
+        try:
+            reply = await intake.reply()
+            timer.cancel()
+            if reply is None:
+                self._open()
+            self._is_answered = True
+            await (self._end_stream(reply) if self._streaming else self._reply(reply))
+        finally:
+            closing.cancel()
+
+    def _status(self) -> int:
+        return headers.status_of(self._intake.responses[0].answer)
+
+    async def _reply(self, reply: Letter | None) -> None:
+        if reply is None:
+            return await self._wire.reply(202)
+        await self._wire.reply(self._status(), reply.body)
+        return report([reply], written=not self._wire.is_closed)
+
+    def _open(self) -> Outbox | None:
+        if self._outbox is None and self._wire.takes_stream and not self._wire.is_closed:
+            self._outbox = Outbox(self._gateway.engine.settings.max_stream_size)
+            self._streaming = asyncio.create_task(self._stream(self._outbox))
+        return self._outbox
+
+    async def _stream(self, outbox: Outbox) -> None:
+        await self._wire.open_stream()
+        await self._wire.stream(outbox)
+
+    async def _end_stream(self, reply: Letter | None) -> None:
+        assert self._outbox and self._streaming
+        if reply:
+            self._outbox.put(reply)
+        self._outbox.close()
+        await self._streaming
+
+    async def _watch_connection(self) -> None:
+        await self._wire.until_closed()
+        if not self._is_answered:
+            self._disconnected()
+
+    def _disconnected(self) -> None:
+        for inbound in self._intake.requests:
+            inbound.cancel(timed_out=True)
+
+
+class SessionPost(Post):
+    """A request of the old era: its stream is stored, and the call goes on if that closes."""
+
+    patience = OLD_ERA_PATIENCE
+
+    def __init__(self, gateway: Gateway, wire: Wire, session: Session) -> None:
+        super().__init__(gateway, wire)
+        self._session = session
+        self._operation_id: str | None = None
+        self._recorder: Recorder | None = None
+
+    def send(self, message: Notification | Request) -> None:
+        if not self._is_answered and self._open():
+            super().send(message)
+        elif message.method != mcp.PROGRESS:
+            self._session.channel.send(message)
+
+    def follows(self, operation_id: str) -> None:
+        if not self._intake.is_batch:
+            self._operation_id = operation_id
+            if self._recorder:
+                self._recorder.follows(operation_id)
+
+    def _status(self) -> int:
+        return 200 if self._intake.requests or self._intake.is_batch else 400
+
+    async def _stream(self, outbox: Outbox) -> None:
+        gateway, wire, session = self._gateway, self._wire, self._session
+        reader = Outbox(gateway.engine.settings.max_stream_size)
+        stream_id = gateway.engine.ledger.world.token()
+        recorder = self._recorder = Recorder(gateway, stream_id, outbox, reader)
+        requests = [[r.id, r.method, r.meta.get("progressToken")] for r in self._intake.requests]
+        creating = recorder.create(session.id or "", encode(requests), self._operation_id)
+        is_stored, _ = await asyncio.gather(creating, wire.open_stream())
+        if is_stored and session.origin.client.revision >= mcp.OLD:
+            await wire.write(priming_event(stream_id, 0))
+        await asyncio.gather(recorder.record(), wire.stream(reader))
+
+    async def _end_stream(self, reply: Letter | None) -> None:
+        is_owed = any(inbound.watch and inbound.watch.owes for inbound in self._intake.requests)
+        if self._operation_id and not is_owed:  # A receipt's replay must not count as the answer's.
+            self._operation_id = None
+            if self._recorder:
+                self._recorder.follows(None)
+        await super()._end_stream(reply)
+        if reply is None and self._recorder:
+            self._gateway.engine.ledger.later(streams.delete, self._recorder.id)
+
+    def _disconnected(self) -> None:
+        for inbound in self._intake.requests:
+            if inbound.watch:
+                inbound.watch.missed()

@@ -1,0 +1,63 @@
+"""Runs the application under uvicorn."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import Iterator
+
+import uvicorn
+
+from onceward.core.hosts import is_loopback
+from onceward.front.gateway import Gateway
+from onceward.front.http.app import App
+
+log = logging.getLogger(__name__)
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # The node decides when to stop, since writes must finish first.
+
+
+async def serve_http(gateway: Gateway, listener: socket.socket, stop: asyncio.Event) -> None:
+    engine = gateway.engine
+    gateways = {"": gateway} | {
+        f"/servers/{name}": Gateway(engine, [target], merges=False)
+        for name, target in engine.targets.items()
+    }
+    host, port = listener.getsockname()[:2]
+    app = App(engine.settings, gateways, is_local=is_loopback(host))
+    server = _Server(
+        uvicorn.Config(
+            app,
+            interface="asgi3",
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=75,  # Longer than clients and balancers keep an idle connection.
+            timeout_graceful_shutdown=int(engine.settings.stop_within) + 3,
+        )
+    )
+    serving = asyncio.create_task(server.serve([listener]))
+    for endpoint in app.endpoints.values():
+        endpoint.gateway.helpers.start(endpoint.sessions.expire_for_ever())
+    log.info("Listening on http://%s:%d/mcp", f"[{host}]" if ":" in host else host, port)
+    await stop.wait()
+    server.should_exit = True
+    for each in gateways.values():
+        each.stopping.set()
+    await engine.drain()
+    await asyncio.gather(*(endpoint.close() for endpoint in app.endpoints.values()))
+    await asyncio.wait([serving], timeout=1)
+    for task in list(server.server_state.tasks):  # Requests to servers that will not answer now.
+        task.cancel()
+    server.force_exit = True
+    await serving
+    for each in gateways.values():
+        await each.helpers.cancel()

@@ -1,0 +1,249 @@
+"""Serves several servers as one: prefixes their names, merges their lists and routes to them."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from onceward.concurrency import Background
+from onceward.engine import Target
+from onceward.engine.results import OPERATION_TOOL
+from onceward.front import names
+from onceward.front.router import EVERYTHING, Router, is_shown, tools_of
+from onceward.protocol import jsonrpc, mcp
+from onceward.protocol.jsonrpc import INVALID_PARAMS, Answer, RpcError
+from onceward.protocol.mcp import Greeting
+from onceward.protocol.rawjson import Fields, members, plain, string
+from onceward.upstream.catalog import Catalog, entries, read_pages
+from onceward.upstream.connection import Connection
+from onceward.upstream.exchange import Origin, Unavailable
+from onceward.upstream.handshake import OWN_INFO
+
+T = TypeVar("T")
+Pages = dict[str | None, Fields]
+
+log = logging.getLogger(__name__)
+
+GREET_WITHIN = 2.0  # Some clients give a server three seconds to start.
+LIST_WITHIN = 4.0  # After this, a list goes without the servers that are late.
+
+
+class Merged(Router):
+    def __init__(self, targets: Sequence[Target], tasks: Background) -> None:
+        super().__init__(targets)
+        self._tasks = tasks
+        self._tools: tuple[list[Catalog | None], dict[str, tuple[Target, str]]] = [], {}
+        self._lists: dict[tuple[str, Target], list[Fields]] = {}  # The last known.
+
+    def info(self, origin: Origin) -> Any:
+        return OWN_INFO
+
+    async def greet(self, origin: Origin) -> Greeting:
+        connections = self.connections(origin)
+        if opening := [self._tasks.start(_quietly(c.open())) for c in connections]:
+            await asyncio.wait(opening, timeout=GREET_WITHIN)
+        instructions = "\n\n".join(
+            f"Server {c.settings.name}: {text}" if len(connections) > 1 else text
+            for c in connections
+            if c.link and (text := string(c.link.greeting.rest.get("instructions")))
+        )
+        rest = {"instructions": instructions} if instructions else {}
+        return Greeting(origin.client.revision, EVERYTHING, OWN_INFO, rest)
+
+    def may_have(self, name: str) -> Sequence[Target]:
+        return [t for t in self.targets if name.startswith(_stem(t.settings.prefix))]
+
+    def known_tool(self, name: str, origin: Origin) -> tuple[Target, str] | None:
+        return self._tool_names(origin).get(name)
+
+    def _tool_names(self, origin: Origin) -> dict[str, tuple[Target, str]]:
+        catalogs = [connection.catalog for connection in self.connections(origin)]
+        if catalogs != self._tools[0]:
+            pairs = zip(self.targets, catalogs, strict=True)
+            listed = ((t, name) for t, catalog in pairs if catalog for name in catalog.tools)
+            self._tools = catalogs, _public_names(listed)
+        return self._tools[1]
+
+    async def find_tool(self, name: str, origin: Origin) -> tuple[Target, str]:
+        candidates = self.may_have(name)
+        listings = [target.server.connection(origin).list_tools({}) for target in candidates]
+        pending = set(listings)
+        while pending and not self.known_tool(name, origin):
+            _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+        if found := self.known_tool(name, origin):
+            return found
+        # The tool may be on a server that is down, and the ledger may still hold its answer.
+        for target, listing in zip(candidates, listings, strict=True):
+            if listing.result().fault:
+                return target, name.removeprefix(target.settings.prefix)
+        raise RpcError(INVALID_PARAMS, f"Unknown tool: {name}")
+
+    async def list_tools(self, params: Fields, origin: Origin) -> Answer:
+        async def read(connection: Connection) -> Pages:
+            catalog = await tools_of(connection, params)
+            if catalog.fault and catalog.fault.error_code != jsonrpc.METHOD_NOT_FOUND:
+                raise RpcError.carrying(catalog.fault)
+            return catalog.pages
+
+        pages = await self._gather("tools/list", params, origin, read)
+        tools = []
+        for name, (target, own_name) in self._tool_names(origin).items():
+            connection = target.server.connection(origin)
+            assert connection.catalog is not None
+            if is_shown(target, connection, tool := connection.catalog.tools[own_name]):
+                tools.append({**tool.fields, "name": name})
+        return Answer({"tools": tools, **self._caching(pages, origin)})
+
+    async def list_others(self, method: str, params: Fields, origin: Origin) -> Answer:
+        member, capability = mcp.LISTS[method]
+
+        async def read(connection: Connection) -> Pages:
+            link = await connection.open()
+            try:
+                return (
+                    await read_pages(link, method, params)
+                    if link.greeting.offers(capability)
+                    else {}
+                )
+            except RpcError as fault:
+                if fault.answer.error_code != jsonrpc.METHOD_NOT_FOUND:
+                    raise
+                return {}
+
+        pages = await self._gather(method, params, origin, read)
+        for target, its_pages in pages.items():
+            self._lists[method, target] = [members(entry) for entry in entries(its_pages, method)]
+        merged = [entry for _, entry in self._listed(method)]
+        if method == "prompts/list":
+            by_name = {(t, string(entry.get("name"))): entry for t, entry in self._listed(method)}
+            merged = [
+                {**by_name[owner], "name": name} for name, owner in self._prompt_names().items()
+            ]
+        return Answer({member: merged, **self._caching(pages, origin)})
+
+    async def _gather(
+        self,
+        method: str,
+        params: Fields,
+        origin: Origin,
+        read: Callable[[Connection], Awaitable[Pages]],
+    ) -> dict[Target, Pages]:
+        """Asks every server at once. It fails only if none of them answers."""
+        if plain(params.get("cursor")) is not None:
+            raise RpcError(INVALID_PARAMS, "Unknown cursor: this list has only one page")
+        connections = dict(zip(self.targets, self.connections(origin), strict=True))
+        asked = {t: self._tasks.start(_quietly(read(c))) for t, c in connections.items()}
+        hopeful = [task for target, task in asked.items() if not connections[target].is_missed]
+        if hopeful:
+            await asyncio.wait(hopeful, timeout=LIST_WITHIN)
+        while True:
+            results = {target: task.result() for target, task in asked.items() if task.done()}
+            pages = {t: result for t, result in results.items() if isinstance(result, dict)}
+            if pages or len(results) == len(asked):
+                break
+            late = [task for task in asked.values() if not task.done()]
+            await asyncio.wait(late, return_when=asyncio.FIRST_COMPLETED)
+        faults = [result for result in results.values() if isinstance(result, Exception)]
+        if faults and not pages:
+            raise faults[0] if len(faults) == 1 else Unavailable(". ".join(map(str, faults)))
+        for target in asked.keys() - pages.keys():
+            self._leave_out(method, connections[target], asked[target])
+        return pages
+
+    def _leave_out(self, method: str, connection: Connection, asking: asyncio.Task[Any]) -> None:
+        def announce(_: object) -> None:
+            if not asking.cancelled() and isinstance(asking.result(), dict):
+                connection.audience.notify(f"notifications/{mcp.LISTS[method][1]}/list_changed", {})
+
+        cause = asking.result() if asking.done() else "it has not answered yet"
+        log.warning("%s goes without server %s: %s", method, connection.settings.name, cause)
+        if connection.link is None:
+            connection.is_missed = True
+        elif not asking.done():
+            asking.add_done_callback(announce)
+
+    def _caching(self, pages: dict[Target, Pages], origin: Origin) -> Fields:
+        """A merged list may be kept only as long, and shared only as widely, as every part."""
+        parts = [page for its_pages in pages.values() for page in its_pages.values()]
+        if not origin.client.is_new or not parts or len(pages) < len(self.targets):
+            return {}
+        lives = [plain(page.get("ttlMs")) for page in parts]
+        is_public = all(string(page.get("cacheScope")) == "public" for page in parts)
+        life = min(life if type(life) is int else 0 for life in lives)
+        return {"ttlMs": life, "cacheScope": "public" if is_public else "private"}
+
+    def _listed(self, method: str) -> list[tuple[Target, Fields]]:
+        return [(t, entry) for t in self.targets for entry in self._lists.get((method, t), ())]
+
+    def _prompt_names(self) -> dict[str, tuple[Target, str]]:
+        listed = self._listed("prompts/list")
+        return _public_names(
+            (t, name) for t, entry in listed if (name := string(entry.get("name")))
+        )
+
+    async def route(
+        self, method: str, params: Fields, origin: Origin
+    ) -> list[tuple[Target, Fields]]:
+        reference = members(params.get("ref")) if method == "completion/complete" else None
+        if method == "prompts/get" or (reference and "name" in reference):
+            target, name = await self._find_prompt(
+                string((reference or params).get("name")), origin
+            )
+            change = {"ref": {**reference, "name": name}} if reference else {"name": name}
+            return [(target, params | change)]
+        if len(self.targets) == 1:
+            return [(self.targets[0], params)]
+        if reference is not None or method.startswith("resources/"):
+            uri = string((reference or params).get("uri")) or ""
+            return [(target, params) for target in await self._find_resource(uri, origin)]
+        raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"Method not found: {method}")
+
+    async def _find_prompt(self, name: str | None, origin: Origin) -> tuple[Target, str]:
+        if name not in self._prompt_names():
+            await self.list_others("prompts/list", {}, origin)
+        if (found := self._prompt_names().get(name or "")) is None:
+            raise RpcError(INVALID_PARAMS, f"Unknown prompt: {name}")
+        return found
+
+    async def _find_resource(self, uri: str, origin: Origin) -> list[Target]:
+        """A resource need not be listed, so if no server claims it, all are asked."""
+        if not self._claimants(uri):
+            methods = ("resources/list", "resources/templates/list")
+            await asyncio.gather(*(self.list_others(method, {}, origin) for method in methods))
+        links = zip(self.targets, (c.link for c in self.connections(origin)), strict=True)
+        able = [target for target, link in links if link and link.greeting.offers("resources")]
+        if not (targets := self._claimants(uri) or able):
+            raise RpcError(mcp.RESOURCE_NOT_FOUND, "Resource not found", {"uri": uri})
+        return targets
+
+    def _claimants(self, uri: str) -> list[Target]:
+        exact = [
+            t for t, entry in self._listed("resources/list") if string(entry.get("uri")) == uri
+        ]
+        stems = [
+            (target, (string(entry.get("uriTemplate")) or "").partition("{")[0])
+            for target, entry in self._listed("resources/templates/list")
+        ]
+        stems.sort(key=lambda pair: -len(pair[1]))
+        return list(dict.fromkeys([*exact, *(t for t, stem in stems if uri.startswith(stem))]))
+
+
+def _stem(prefix: str) -> str:
+    return names.tidy(prefix)[: names.STEM]
+
+
+def _public_names(listed: Iterable[tuple[Target, str]]) -> dict[str, tuple[Target, str]]:
+    table: dict[str, tuple[Target, str]] = {}
+    for target, name in listed:
+        if (
+            public := names.public_name(target.name, target.settings.prefix, name, table)
+        ) != OPERATION_TOOL:
+            table[public] = target, name
+    return table
+
+
+async def _quietly(work: Awaitable[T]) -> T | Exception:
+    try:
+        return await work
+    except (Unavailable, RpcError) as fault:
+        return fault

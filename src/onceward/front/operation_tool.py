@@ -1,0 +1,111 @@
+"""`onceward_operation`, the one tool that Onceward adds."""
+
+from onceward.core.operation import Operation
+from onceward.engine import Engine, Watch, decisions, rounds
+from onceward.engine.decisions import Refused
+from onceward.engine.results import OPERATION, OPERATION_TOOL, Results, timestamp
+from onceward.front.router import Router
+from onceward.front.session import Inbound
+from onceward.ledger import nodes, questions, reports
+from onceward.protocol import mcp
+from onceward.protocol.jsonrpc import Answer
+from onceward.protocol.rawjson import Fields, encode, members, plain
+
+LISTED = 20
+ACTOR = "the model"
+
+
+def definition(*, may_resolve: bool) -> Fields:
+    description = (
+        "Follows up tool calls that went through Onceward, which runs each write at most once. "
+        "list: unsettled and recent operations. wait: the result of one that is STILL_RUNNING. "
+        "cancel: stops one."
+    )
+    properties: Fields = {
+        "action": {"type": "string", "enum": ["list", "wait", "cancel"]},
+        "operation": {"type": "string", "description": "The operation's id. Not needed for list."},
+    }
+    if may_resolve:
+        description += " resolve: settles an OUTCOME_UNKNOWN, once you have checked what happened."
+        properties["action"]["enum"].append("resolve")
+        properties["outcome"] = {
+            "type": "string",
+            "enum": ["done", "not_done"],
+            "description": "For resolve: whether the write took effect.",
+        }
+        properties["note"] = {"type": "string", "description": "For resolve: what you checked."}
+    schema = {"type": "object", "properties": properties, "required": ["action"]}
+    return {"name": OPERATION_TOOL, "description": description, "inputSchema": schema}
+
+
+class OperationTool:
+    def __init__(self, engine: Engine, router: Router, results: Results) -> None:
+        self._engine, self._ledger, self._results = engine, engine.ledger, results
+        self._setups = [target.setup for target in router.targets]
+
+    async def call(self, inbound: Inbound, watch: Watch) -> Answer | None:
+        arguments = plain(members(inbound.params.get("arguments")))
+        action, principal = arguments.get("action"), inbound.origin.principal
+        try:
+            if action == "list":
+                return await self._list(principal)
+            if action not in ("wait", "cancel", "resolve"):
+                raise Refused('"action" must be list, wait, cancel or resolve')
+            if not isinstance(part := arguments.get("operation"), str):
+                raise Refused(f'{action} needs the id of an "operation"')
+            operation = await decisions.find(self._ledger, part, principal)
+            if action == "wait":
+                return await self._wait(inbound, watch, operation)
+            if operation.setup not in self._setups:
+                raise Refused(f"Operation {operation.id} is on a server that is not served here")
+            if action == "cancel":
+                return self._report(await decisions.cancel(self._ledger, operation, ACTOR))
+            return self._report(await self._resolve(operation, arguments))
+        except Refused as refusal:
+            return Answer({"content": [mcp.text_block(f"{refusal}.")], "isError": True})
+
+    async def _list(self, principal: str) -> Answer:
+        await nodes.reap(self._ledger)
+        found = await self._ledger.read(reports.for_principal, principal, self._setups, LISTED)
+        lines = [
+            encode(
+                {
+                    "id": o.id,
+                    "state": o.state,
+                    "server": o.server,
+                    "tool": o.tool,
+                    "at": timestamp(o.created_at),
+                }
+            ).decode()
+            for o in found
+        ]
+        return Answer({"content": [mcp.text_block("\n".join(lines) or "There are none.")]})
+
+    async def _wait(self, inbound: Inbound, watch: Watch, operation: Operation) -> Answer | None:
+        if rounds.is_further(inbound.params):
+            token, responses = rounds.read(inbound.params)
+            question = await self._ledger.read(questions.latest, operation.id)
+            if question is None or question.token != token:
+                raise rounds.forged()
+            await watch.respond(question.token, responses)
+        outcome = await self._engine.attend(operation, watch)
+        return self._results.render(outcome, None) if outcome else None
+
+    async def _resolve(self, operation: Operation, arguments: Fields) -> Operation:
+        outcome, note = arguments.get("outcome"), arguments.get("note")
+        if not self._engine.settings.model_may_resolve:
+            raise Refused(
+                f"Only a person may: ask the user to run `onceward resolve {operation.id}`"
+            )
+        if outcome not in ("done", "not_done") or not isinstance(note, str) or not note.strip():
+            raise Refused(
+                'resolve needs an "outcome", done or not_done, and a "note" of what you checked'
+            )
+        return await decisions.resolve(self._ledger, operation, outcome == "done", ACTOR, note)
+
+    def _report(self, operation: Operation) -> Answer:
+        text = f"Operation {operation.id} is now {operation.state}. {operation.detail}."
+        if operation.lost_at is not None:
+            text += " It may have taken effect all the same."
+        tag = {"id": operation.id, "state": operation.state, "replayed": True}
+        return Answer({"content": [mcp.text_block(text)], "_meta": {OPERATION: tag}})

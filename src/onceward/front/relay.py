@@ -1,0 +1,159 @@
+"""Passes on every request that is no tool call, and translates requests for input between eras."""
+
+import asyncio
+from collections import deque
+
+from onceward.concurrency import Bell
+from onceward.engine import Target, rounds
+from onceward.engine.run import MAX_ROUNDS
+from onceward.engine.waits import TOKEN_PREFIX
+from onceward.front.session import Inbound
+from onceward.protocol import jsonrpc, mcp, translate
+from onceward.protocol.jsonrpc import INTERNAL_ERROR, Answer, RpcError
+from onceward.protocol.rawjson import Fields, canonical, members, string
+from onceward.upstream.exchange import Exchange, NotSent, Outcome, Unavailable
+from onceward.upstream.link import Link
+from onceward.world import World
+
+HOLD_FOR = 600.0  # How long a server's request waits for a new-era client to come back.
+_READS = (*mcp.LISTS, "prompts/get", "resources/read", "completion/complete")
+
+
+class _Relayed:
+    """One request to a server. If the server asks a new-era client for input, it is held open."""
+
+    def __init__(self, inbound: Inbound, link: Link, params: Fields) -> None:
+        self.inbound, self.origin, self.link = inbound, inbound.origin, link
+        self.subject = _subject(inbound)
+        self.questions: deque[tuple[Fields, asyncio.Future[Answer]]] = deque()
+        self._bell = Bell()
+        self.exchange: Exchange = link.send(inbound.method, params, self)
+        self.exchange.on_end = self._bell.ring
+
+    def notify(self, method: str, params: Fields) -> None:
+        if method != mcp.PROGRESS:
+            self.inbound.notify(method, params)
+        elif "progressToken" in self.inbound.meta:
+            self.inbound.notify(
+                method, {**params, "progressToken": self.inbound.meta["progressToken"]}
+            )
+
+    async def ask(self, method: str, params: Fields) -> Answer:
+        client = self.origin.client
+        if not client.is_new:
+            return await self.inbound.ask(method, params)
+        may_ask = self.inbound.method in mcp.MAY_ASK_FOR_INPUT
+        if not may_ask or mcp.INPUT_METHODS.get(method) not in client.capabilities:
+            return jsonrpc.error(jsonrpc.METHOD_NOT_FOUND, f"The client cannot be asked {method}")
+        response: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        self.questions.append((translate.input_request(method, params), response))
+        self._bell.ring()
+        return await response
+
+    async def next(self) -> Outcome | None:
+        """None if there is a question for the client first."""
+        try:
+            while self.exchange.outcome is None and not self.questions:
+                await self._bell.wait()
+        except asyncio.CancelledError:
+            self.give_up("The caller cancelled it, or its deadline passed")
+            raise
+        return self.exchange.outcome
+
+    def give_up(self, reason: str) -> None:
+        for _, response in self.questions:
+            response.cancel()
+        self.link.cancel(self.exchange, reason)
+
+
+class Relay:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._held: dict[str, _Relayed] = {}
+
+    async def relay(self, inbound: Inbound, target: Target, params: Fields) -> Answer:
+        try:
+            async with asyncio.timeout(target.settings.defaults.deadline):
+                return await self._rounds(inbound, target, params)
+        except TimeoutError:
+            cause = f"Server {target.name} did not answer {inbound.method} by its deadline"
+            raise RpcError(INTERNAL_ERROR, cause) from None
+
+    async def _rounds(self, inbound: Inbound, target: Target, params: Fields) -> Answer:
+        """An old-era client cannot take an `input_required`, so we go through the rounds for it."""
+        extra: Fields = {}
+        for number in range(MAX_ROUNDS):
+            answer = await self._exchange(inbound, target, params | extra)
+            if inbound.origin.client.is_new or mcp.result_type(answer) != "input_required":
+                return answer
+            extra = {name: answer.body[name] for name in ["requestState"] if name in answer.body}
+            for key, entry in members(answer.body.get("inputRequests")).items():
+                name = f"{self._world.token(6)}-{number}"
+                if (response := await inbound.ask(*translate.server_request(entry, name))).is_error:
+                    return response
+                extra.setdefault("inputResponses", {})[key] = response.body
+        raise RpcError(INTERNAL_ERROR, f"Server {target.name} asked for input {MAX_ROUNDS} times")
+
+    async def _exchange(self, inbound: Inbound, target: Target, params: Fields) -> Answer:
+        client, method = inbound.origin.client, inbound.method
+        reason = ""
+        for _ in range(1 + max(target.settings.defaults.retries, 1)):
+            link = await target.server.connection(inbound.origin).open(client)
+            relayed = self._start(inbound, link, params)
+            outcome = await relayed.next()
+            if outcome is None:
+                return self._hold(relayed)
+            if isinstance(outcome, Answer):
+                if client.is_new and method in mcp.MAY_ASK_FOR_INPUT:
+                    return translate.url_elicitations_as_input(outcome)
+                if link.is_new and not client.is_new and method == "resources/read":
+                    return translate.missing_resource_for_old_client(outcome)
+                return outcome
+            reason = outcome.reason
+            # A method that we do not know may be a write.
+            if not (outcome.stale if isinstance(outcome, NotSent) else method in _READS):
+                break
+        raise Unavailable(f"Server {target.name} gave no answer: {reason}")
+
+    def _start(self, inbound: Inbound, link: Link, params: Fields) -> _Relayed:
+        if (
+            link.is_new
+            or inbound.method not in mcp.MAY_ASK_FOR_INPUT
+            or not rounds.is_further(params)
+        ):
+            return _Relayed(inbound, link, params)
+        state, responses = rounds.read(params)
+        if state is None:
+            return _Relayed(
+                inbound, link, {n: v for n, v in params.items() if n not in rounds.FIELDS}
+            )
+        if state not in self._held or self._held[state].subject != _subject(inbound):
+            raise rounds.forged()
+        relayed = self._held.pop(state)
+        relayed.inbound = inbound
+        if (key := _key(relayed.questions[0][0])) in responses:
+            response = relayed.questions.popleft()[1]
+            if not response.done():
+                response.set_result(Answer(members(responses[key])))
+        return relayed
+
+    def _hold(self, relayed: _Relayed) -> Answer:
+        def expire() -> None:
+            if self._held.pop(state, None):
+                relayed.give_up("The client did not come back")
+
+        state, request = TOKEN_PREFIX + self._world.token(), relayed.questions[0][0]
+        self._held[state] = relayed
+        asyncio.get_running_loop().call_later(HOLD_FOR, expire)
+        body = {"inputRequests": {_key(request): request}, "requestState": state}
+        return Answer({"resultType": "input_required", **body})
+
+
+def _key(request: Fields) -> str:
+    return mcp.INPUT_METHODS[string(request["method"]) or ""]
+
+
+def _subject(inbound: Inbound) -> bytes:
+    """What a held request is about. Only the same request may continue it."""
+    about = [inbound.params.get(name) for name in ("name", "uri", "arguments")]
+    return canonical([inbound.origin.principal, inbound.method, *about])

@@ -1,0 +1,124 @@
+"""Which server a request is for: `wrap` stands in for one, and `serve` merges several."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from onceward.core import permission
+from onceward.engine import Target
+from onceward.protocol import mcp
+from onceward.protocol.jsonrpc import Answer
+from onceward.protocol.mcp import Greeting
+from onceward.protocol.rawjson import Fields, as_object, items, members, string
+from onceward.upstream.catalog import Catalog, Tool
+from onceward.upstream.connection import Connection
+from onceward.upstream.exchange import Origin, Unavailable
+from onceward.upstream.handshake import OWN_INFO
+
+BUSY = 2.0  # A server that takes longer to list its tools is answered for, from its last list.
+
+# What is promised while it is not known what the servers can do.
+EVERYTHING = {
+    "tools": {"listChanged": True},
+    "prompts": {"listChanged": True},
+    "resources": {"listChanged": True, "subscribe": True},
+    "logging": {},
+    "completions": {},
+}
+
+
+class Router:
+    """This base stands in for one server, with its names unchanged."""
+
+    def __init__(self, targets: Sequence[Target]) -> None:
+        self.targets = targets
+
+    def connections(self, origin: Origin) -> list[Connection]:
+        return [target.server.connection(origin) for target in self.targets]
+
+    def info(self, origin: Origin) -> Any:
+        link = self.connections(origin)[0].link
+        return (link and link.greeting.info) or OWN_INFO
+
+    async def greet(self, origin: Origin) -> Greeting:
+        """A dead server does not fail the handshake, as stored answers can still be given."""
+        connection, revision = self.connections(origin)[0], origin.client.revision
+        try:
+            link = await connection.open()
+        except Unavailable:
+            connection.is_missed = True
+            return Greeting(revision, EVERYTHING, OWN_INFO)
+        theirs = link.greeting
+        was_asked_the_same = revision == connection.client.revision and not link.settings.revision
+        if was_asked_the_same and not origin.client.is_new and theirs.revision in mcp.OLD_REVISIONS:
+            revision = theirs.revision
+        return Greeting(revision, theirs.capabilities, theirs.info or OWN_INFO, theirs.rest)
+
+    def may_have(self, name: str) -> Sequence[Target]:
+        return self.targets
+
+    def known_tool(self, name: str, origin: Origin) -> tuple[Target, str] | None:
+        """The server and its own name for a tool, if that can be told without asking."""
+        return self.targets[0], name
+
+    async def find_tool(self, name: str, origin: Origin) -> tuple[Target, str]:
+        return self.targets[0], name
+
+    async def list_tools(self, params: Fields, origin: Origin) -> Answer:
+        target, connection = self.targets[0], self.connections(origin)[0]
+        cursor = string(params.get("cursor"))
+        catalog = connection.catalog if cursor is not None else await tools_of(connection, params)
+        if catalog and catalog.fault and cursor is None:
+            return catalog.fault
+        if catalog and cursor in catalog.pages:
+            page = catalog.pages[cursor]
+        elif (answer := await (await connection.open()).request("tools/list", params)).is_error:
+            return answer
+        else:
+            page = answer.body
+        hidden = (
+            {t.name for t in catalog.tools.values() if not is_shown(target, connection, t)}
+            if catalog
+            else set()
+        )
+        tools = [
+            t for t in items(page.get("tools")) if string(members(t).get("name")) not in hidden
+        ]
+        return Answer({**page, "tools": tools})
+
+    async def list_others(self, method: str, params: Fields, origin: Origin) -> Answer | None:
+        """A list of prompts, resources or templates. None if the request can just be passed on."""
+        return None
+
+    async def route(
+        self, method: str, params: Fields, origin: Origin
+    ) -> list[tuple[Target, Fields]]:
+        """The servers to try in turn, each with the params to send it."""
+        return [(self.targets[0], params)]
+
+
+async def tools_of(connection: Connection, params: Fields) -> Catalog:
+    known, listing = connection.catalog, connection.list_tools(params)
+    await asyncio.wait([listing], timeout=BUSY if known and not known.fault else None)
+    return known if known and not listing.done() else listing.result()
+
+
+def is_shown(target: Target, connection: Connection, tool: Tool) -> bool:
+    link = connection.link
+    if tool.mirrors is None and target.settings.url and link and link.is_new:
+        return False  # It could not be called with the headers that it asks for.
+    effect = target.effect(tool.name, tool)
+    return not permission.is_always_denied(target.policy(tool.name), tool.name, effect)
+
+
+def own_capabilities(capabilities: Fields, revision: str) -> Fields:
+    """Adds what Onceward itself brings: one tool, and tasks in the form of the client's era."""
+    declared = {"tools": {}, **capabilities}
+    theirs = as_object(declared.pop("tasks", None)) or {}
+    extensions = members(declared.pop("extensions", None))
+    extensions.pop(mcp.TASKS, None)
+    if revision >= mcp.NEW:
+        extensions[mcp.TASKS] = {}
+    elif revision == mcp.OLD or theirs:
+        declared["tasks"] = theirs | {"list": {}, "cancel": {}, "requests": {"tools": {"call": {}}}}
+    return declared | ({"extensions": extensions} if extensions else {})

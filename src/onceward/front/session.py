@@ -1,0 +1,192 @@
+"""One client's session: its state, its open requests, and the questions put to it."""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from enum import StrEnum
+
+from onceward.engine import Watch
+from onceward.front.outbox import Channel
+from onceward.ledger import Ledger, delivery
+from onceward.protocol import jsonrpc, mcp
+from onceward.protocol.jsonrpc import Answer, Notification, Request, RequestId, Response, RpcError
+from onceward.protocol.mcp import Client
+from onceward.protocol.rawjson import Fields, members, plain, string
+from onceward.upstream.exchange import Origin
+
+REMEMBERED = 256  # Answered writes whose cancel may still cross them.
+_TIMEOUT = re.compile("timed out|timeout", re.IGNORECASE)
+_STRANGER = Client(mcp.OLD, {})
+
+
+class Phase(StrEnum):
+    NEW = "new"
+    READY = "ready"
+    CLOSING = "closing"  # It takes no requests, but those that are open may still be answered.
+    CLOSED = "closed"
+
+
+_NEXT_PHASES = {
+    Phase.NEW: {Phase.READY, Phase.CLOSING},
+    Phase.READY: {Phase.CLOSING},
+    Phase.CLOSING: {Phase.CLOSED},
+    Phase.CLOSED: set(),
+}
+
+
+class Inbound:
+    """A request that is being answered. To the server's side it is the listener."""
+
+    def __init__(
+        self,
+        request: Request,
+        session: "Session",
+        channel: Channel,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        self.id, self.method = request.id, request.method
+        self.meta = members(request.params.get("_meta"))
+        self.params = {**request.params, "_meta": self.meta} if self.meta else request.params
+        self.session, self.channel, self.headers = session, channel, headers
+        self.origin = session.origin
+        self.watch: Watch | None = None
+        self.task: asyncio.Task[object] | None = None
+        self.is_cancelled = False
+        self.related_task: str | None = None
+        session.requests.setdefault(self.id, []).append(self)
+
+    def watching(self, ledger: Ledger) -> Watch:
+        self.watch = Watch(ledger, self, self.meta.get("progressToken"))
+        self.watch.on_operation = self.channel.follows
+        return self.watch
+
+    def notify(self, method: str, params: Fields) -> None:
+        if not self.is_cancelled and (method != mcp.LOG or self.origin.client.wants_log(params)):
+            self.channel.send(Notification(method, params))
+
+    async def ask(self, method: str, params: Fields) -> Answer:
+        params = mcp.without_meta(params, mcp.RELATED_TASK)
+        if self.related_task:
+            params = mcp.with_meta(params, {mcp.RELATED_TASK: {"taskId": self.related_task}})
+        return await self.session.ask(method, params, self.channel)
+
+    def cancel(self, *, timed_out: bool) -> None:
+        if not self.is_cancelled:
+            self.is_cancelled = True
+            if self.watch:
+                self.watch.leave(timed_out=timed_out)
+            elif self.task:
+                self.task.cancel()
+
+    def finish(self) -> None:
+        self.task = None
+        requests = self.session.requests
+        requests[self.id].remove(self)
+        if not requests[self.id]:
+            del requests[self.id]
+        self.session.remember(self.id, self.watch)
+
+    def written(self, has_arrived: bool) -> None:
+        """Whether the answer was written out."""
+        if self.watch and has_arrived:
+            self.watch.delivered()
+        elif self.watch:
+            self.watch.missed()
+
+
+class Session:
+    """A connection that stays `new` can still carry the requests of the new era."""
+
+    def __init__(
+        self, session_id: str | None, principal: str, ledger: Ledger, channel: Channel
+    ) -> None:
+        self.id, self.channel = session_id, channel
+        self.phase = Phase.NEW
+        self.origin = Origin(principal, _STRANGER, session_id)
+        self.requests: dict[RequestId, list[Inbound]] = {}
+        self.uris: set[str] = set()
+        self.is_greeted = False  # Until then it must hear nothing.
+        self.on_change: Callable[[], Awaitable[None]] | None = None
+        self._ledger = ledger
+        self._answered: dict[RequestId, str] = {}
+        self._questions: dict[RequestId | None, asyncio.Future[Answer]] = {}
+        self._initialized: asyncio.Event | None = None
+
+    def enter(self, phase: Phase) -> None:
+        if phase not in _NEXT_PHASES[self.phase]:
+            raise RpcError(jsonrpc.INVALID_REQUEST, f"The session is already {self.phase}")
+        self.phase = phase
+
+    def begin(self, client: Client) -> None:
+        self.enter(Phase.READY)
+        self._initialized = asyncio.Event()
+        self.describe(client)
+
+    def describe(self, client: Client) -> None:
+        self.origin = Origin(self.origin.principal, client, self.id)
+
+    def initialized(self) -> None:
+        if self._initialized:
+            self._initialized.set()
+
+    async def changed(self) -> None:
+        if self.on_change:
+            await self.on_change()
+
+    def close(self) -> None:
+        """What is queued is aborted, and sent writes finish into the ledger."""
+        if self.phase is not Phase.CLOSING:
+            self.enter(Phase.CLOSING)
+        self.refuse_questions()
+        for inbound in [inbound for same_id in self.requests.values() for inbound in same_id]:
+            inbound.cancel(timed_out=True)
+        self.enter(Phase.CLOSED)
+
+    def refuse_questions(self) -> None:
+        for question in self._questions.values():
+            if not question.done():
+                question.set_result(jsonrpc.error(jsonrpc.INTERNAL_ERROR, "The client has gone"))
+
+    def remember(self, request_id: RequestId, watch: Watch | None) -> None:
+        self._answered.pop(request_id, None)
+        if watch and watch.owes and watch.operation_id:
+            self._answered[request_id] = watch.operation_id
+            if len(self._answered) > REMEMBERED:
+                del self._answered[next(iter(self._answered))]
+
+    def cancel(self, params: Fields) -> None:
+        request_id = plain(params.get("requestId"))
+        if type(request_id) not in (int, str):
+            return
+        timed_out = bool(_TIMEOUT.search(string(params.get("reason")) or ""))
+        open_requests = self.requests.get(request_id, [])
+        if len(open_requests) == 1 and open_requests[0].method != "initialize":
+            open_requests[0].cancel(timed_out=timed_out)
+        elif not open_requests and timed_out and request_id in self._answered:
+            self._ledger.later(delivery.crossed, self._answered.pop(request_id))
+
+    def respond(self, response: Response) -> None:
+        if (question := self._questions.get(response.id)) and not question.done():
+            question.set_result(response.answer)
+
+    def notify(self, method: str, params: Fields) -> None:
+        if self.is_greeted and (method != mcp.LOG or self.origin.client.wants_log(params)):
+            self.channel.send(Notification(method, params))
+
+    async def ask(self, method: str, params: Fields, channel: Channel | None = None) -> Answer:
+        client, needs = self.origin.client, mcp.INPUT_METHODS.get(method)
+        if self.phase is not Phase.READY or (needs and needs not in client.capabilities):
+            return jsonrpc.error(jsonrpc.METHOD_NOT_FOUND, f"The client cannot be asked {method}")
+        if channel is None and self._initialized:
+            await self._initialized.wait()
+        channel = channel or self.channel
+        request_id = f"onceward-{self._ledger.world.token(6)}"  # Unique across restarts too.
+        question = self._questions[request_id] = asyncio.get_running_loop().create_future()
+        channel.send(Request(request_id, method, params))
+        try:
+            return await question
+        except asyncio.CancelledError:
+            channel.send(Notification(mcp.CANCELLED, {"requestId": request_id}))
+            raise
+        finally:
+            del self._questions[request_id]

@@ -1,0 +1,114 @@
+"""MCP over this process's own stdin and stdout.
+
+Both are used from threads. That works for pipes, files and terminals on every system, and leaves
+them in blocking mode for any process that shares them.
+"""
+
+import asyncio
+import contextlib
+import os
+import queue
+import select
+import threading
+from collections.abc import Callable
+
+from onceward.front.duplex import Duplex
+from onceward.front.gateway import Gateway
+from onceward.front.outbox import report
+from onceward.protocol.framing import LineReader, Oversized
+
+
+async def serve_stdio(gateway: Gateway, stop: asyncio.Event) -> None:
+    """Until `stop` is set, or the input ends."""
+    await _Stdio(gateway, stop).serve()
+
+
+class _Stdio:
+    def __init__(self, gateway: Gateway, stop: asyncio.Event) -> None:
+        self._gateway, self._stop = gateway, stop
+        self._duplex = Duplex(gateway)
+        self._loop = asyncio.get_running_loop()
+        self._max_message = gateway.engine.settings.max_message
+        self._may_read = threading.Event()
+        self._output: queue.SimpleQueue[tuple[list[bytes], asyncio.Future[bool]]] = (
+            queue.SimpleQueue()
+        )
+        self._input_has_ended = False
+
+    async def serve(self) -> None:
+        threading.Thread(target=self._read_for_ever, name="stdin", daemon=True).start()
+        threading.Thread(target=self._write_for_ever, name="stdout", daemon=True).start()
+        sending = asyncio.create_task(self._send_all())
+        await self._stop.wait()
+        self._duplex.begin_closing()
+        self._gateway.stopping.set()
+        await self._gateway.engine.drain()
+        await self._duplex.close(within=1)
+        await asyncio.wait([sending], timeout=1)
+        sending.cancel()
+
+    def _receive(self, lines: list[bytes | Oversized]) -> None:
+        for line in lines:
+            if isinstance(line, Oversized) or line.strip():
+                self._duplex.receive(line)
+        # A client that sends without reading is made to wait, rather than fill our memory.
+        if self._duplex.outbox.size <= self._max_message:
+            self._may_read.set()
+
+    def _end_of_input(self) -> None:
+        self._input_has_ended = True
+        self._duplex.session.refuse_questions()
+        self._stop.set()
+
+    async def _send_all(self) -> None:
+        while letters := await self._duplex.outbox.take():
+            self._may_read.set()
+            # A client that has closed our input is shutting down, and may not read on.
+            is_heard = not self._input_has_ended
+            written: asyncio.Future[bool] = self._loop.create_future()
+            self._output.put(([letter.body for letter in letters], written))
+            report(letters, written=await asyncio.shield(written) and is_heard)
+            if not written.result():
+                self._end_of_input()
+
+    def _read_for_ever(self) -> None:
+        reader = LineReader(self._max_message)
+        with contextlib.suppress(OSError):
+            while chunk := _read():
+                if lines := reader.feed(chunk):
+                    self._may_read.clear()
+                    self._on_loop(self._receive, lines)
+                    self._may_read.wait()
+        self._on_loop(self._receive, reader.finish())
+        self._on_loop(self._end_of_input)
+
+    def _write_for_ever(self) -> None:
+        while True:
+            bodies, written = self._output.get()
+            self._on_loop(written.set_result, _write(b"\n".join([*bodies, b""])))
+            del bodies
+
+    def _on_loop(self, callback: Callable[..., None], *arguments: object) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(callback, *arguments)
+
+
+def _read() -> bytes:
+    while True:
+        try:
+            return os.read(0, 1 << 18)
+        except BlockingIOError:
+            select.select([0], [], [])
+
+
+def _write(data: bytes) -> bool:
+    rest = memoryview(data)
+    try:
+        while rest:
+            try:
+                rest = rest[os.write(1, rest) :]
+            except BlockingIOError:  # Our parent left it in non-blocking mode.
+                select.select([], [1], [])
+    except OSError:
+        return False
+    return True
