@@ -1,0 +1,50 @@
+"""The other gateways: their versions, and how each is installed and started."""
+
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+BENCH = Path(__file__).parent
+HOME = BENCH.parent / ".peers" / "bench"
+VERSIONS = {"supergateway": "4.0.0", "mcp-proxy": "0.13.0", "fastmcp": "4.2.10"}
+
+# The SDK does most of a Python peer's work, so it is pinned too.
+SDKS = {"mcp-proxy": "mcp==1.30.0", "fastmcp": "mcp==2.4.1"}
+# Neither asks for these, but both are faster with them, and Onceward has them.
+SPEEDUPS = ["httptools", "uvloop"]
+
+
+def install(name):
+    folder, version = HOME / name, VERSIONS[name]
+    if name == "supergateway":
+        quiet = ["--ignore-scripts", "--no-audit", "--no-fund", "--loglevel=error"]
+        steps = [["npm", "install", "--prefix", folder, *quiet, f"{name}@{version}"]]
+    else:
+        wanted = [f"{name}=={version}", SDKS[name], *SPEEDUPS]
+        pip = [folder / "bin/pip", "install", "--quiet", "--disable-pip-version-check"]
+        steps = [[sys.executable, "-m", "venv", folder], [*pip, *wanted]]
+    stamp = folder / "installed"
+    if not stamp.exists() or stamp.read_text() != repr(steps):
+        print(f"Installing {name} {version} ...", file=sys.stderr)
+        for step in steps:
+            subprocess.run(step, check=True, stdout=sys.stderr)
+        stamp.write_text(repr(steps))
+
+
+def command(name, port, server):
+    """Serves `server` at /mcp, with logging off."""
+    folder = HOME / name
+    return {
+        "supergateway": [
+            folder / "node_modules/.bin/supergateway",
+            *("--stdio", f"exec {shlex.join(server)}"),  # With exec, no shell counts as its memory.
+            *("--outputTransport", "streamableHttp", "--stateful"),
+            *("--port", port, "--logLevel", "none"),
+        ],
+        "mcp-proxy": [
+            folder / "bin/mcp-proxy",
+            *("--port", port, "--log-level", "ERROR", "--", *server),
+        ],
+        "fastmcp": [folder / "bin/python", BENCH / "fastmcp_proxy.py", port, *server],
+    }[name]
