@@ -1,5 +1,6 @@
 """The command line."""
 
+import signal
 import sys
 
 
@@ -9,6 +10,8 @@ def main() -> None:
         from onceward.cli import serving
 
         sys.exit(serving.main(sys.argv[1], sys.argv[2:]))
-    from onceward.cli.commands import app
+    # The ledger is built to survive a crash, and only this ends a write into a full pipe.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    from onceward.cli import running
 
-    app()
+    sys.exit(running.main())

@@ -85,7 +85,11 @@ def _settings(command: str, options: argparse.Namespace) -> Settings:
             answer_within=options.answer_within,
             deadline=options.deadline,
         )
-    settings = config.load(options.config)
+    return load_servers(options.config)
+
+
+def load_servers(file: Path | None) -> Settings:
+    settings = config.load(file)
     if not settings.servers:
         raise ConfigError(
             "No server is configured. Add [servers.NAME] to onceward.toml, or give --config"

@@ -7,8 +7,11 @@ import msgspec
 from msgspec import Raw, Struct
 
 from onceward.core.operation import AttemptResult, Operation, Pause, State
-from onceward.ledger import locks, nodes, records
+from onceward.ledger import locks, records, signals
 from onceward.ledger.database import Tx
+
+PAGE = 200
+PAGE_BYTES = 4 * 2**20
 
 
 class Entry(Struct, frozen=True):
@@ -64,22 +67,53 @@ def report(tx: Tx, operation_id: str) -> Report | None:
     return Report(position, operation, {kind: Raw(body) for kind, body in payloads})
 
 
-def latest(
-    tx: Tx, states: Sequence[State], limit: int, after: int | None = None
-) -> list[tuple[int, str, int]]:
-    """The position, id and version of the last operations, or the first ones after a position."""
-    condition = (
-        f"state IN ({', '.join(repr(State(s).value) for s in states)})" if states else "TRUE"
-    )
-    if states and State.SUCCEEDED not in states:
-        condition += " AND state != 'succeeded'"
-    rows = tx.rows(
-        f"""SELECT position, id, version FROM operations WHERE {condition} AND position > ?1
-            ORDER BY position {"DESC" if after is None else "ASC"} LIMIT ?2""",
-        after or 0,
-        limit,
-    )
-    return sorted((position, operation_id, version) for position, operation_id, version in rows)
+def _in_states(states: Sequence[State]) -> str:
+    if not states:
+        return "TRUE"
+    condition = f"state IN ({', '.join(repr(State(state).value) for state in states)})"
+    # Spelled out, so that the partial index is used.
+    return condition if State.SUCCEEDED in states else f"{condition} AND state != 'succeeded'"
+
+
+def span(tx: Tx, states: Sequence[State], limit: int | None) -> tuple[int, int]:
+    """Two positions: the last `limit` matches come after the first, and up to the second."""
+    end = tx.column("SELECT coalesce(max(position), 0) FROM operations")[0]
+    if limit is None:
+        return 0, end
+    sql = f"""SELECT position FROM operations WHERE {_in_states(states)}
+              ORDER BY position DESC LIMIT 1 OFFSET ?1"""
+    return next(iter(tx.column(sql, limit)), 0), end
+
+
+def page(
+    tx: Tx, states: Sequence[State], after: int, end: int, changed_since: float = 0
+) -> list[Report]:
+    """The next matches after a position. Large payloads make for a short page."""
+    found: list[Report] = []
+    size = 0
+    for operation_id in tx.column(
+        f"""SELECT id FROM operations WHERE {_in_states(states)} AND position > ?1
+            AND position <= ?2 AND updated_at >= ?3 ORDER BY position LIMIT {PAGE}""",
+        *(after, end, changed_since),
+    ):
+        if size < PAGE_BYTES and (one := report(tx, operation_id)):
+            found.append(one)
+            size += sum(map(len, one.payloads.values()))
+    return found
+
+
+def last_signal(tx: Tx) -> int:
+    return int(tx.column("SELECT coalesce(max(position), 0) FROM signals")[0])
+
+
+def touched(tx: Tx, since: int) -> tuple[int, list[str] | None]:
+    """The last signal, and the operations named after `since`. None if some may be forgotten."""
+    last = last_signal(tx)
+    if last - since >= signals.KEPT:
+        return last, None
+    topics = tx.column("SELECT topics FROM signals WHERE position > ?1 ORDER BY position", since)
+    names = dict.fromkeys(" ".join(topics).split())
+    return last, [name for name in names if len(name) == 36]
 
 
 def for_principal(tx: Tx, principal: str, setups: Sequence[str], limit: int) -> list[Operation]:
@@ -125,10 +159,8 @@ def all_nodes(tx: Tx) -> list[Node]:
     ]
 
 
-def active(tx: Tx, limit: int) -> list[tuple[Operation, str | None]]:
-    """What is queued, waiting or running, each with what it waits for."""
-    operations = records.select(tx, f"{nodes.IS_ACTIVE} ORDER BY position LIMIT ?1", limit)
-    return [(operation, waits_for(tx, operation)) for operation in operations]
+def oldest(tx: Tx, state: State, limit: int) -> list[Operation]:
+    return records.select(tx, f"{_in_states([state])} ORDER BY position LIMIT ?1", limit)
 
 
 def counts(tx: Tx) -> dict[State, int]:

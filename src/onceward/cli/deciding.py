@@ -1,0 +1,67 @@
+"""`onceward resolve`, `cancel`, `approve` and `deny`."""
+
+import getpass
+import os
+import sys
+
+from rich.text import Text
+
+from onceward.cli import fields, output, screen, showing, wording
+from onceward.cli.exits import Exit, Failure
+from onceward.cli.opening import ledger_at
+from onceward.core.operation import ACTIVE, ANSWERED, Operation, State
+from onceward.core.text import one_line
+from onceward.engine import decisions
+from onceward.ledger import Ledger
+from onceward.ledger.reports import Report
+
+
+async def resolve(location: str | None, part: str, done: bool, note: str, as_json: bool) -> Exit:
+    async with ledger_at(location) as ledger:
+        operation = await decisions.find(ledger, part)
+        settled = await decisions.resolve(ledger, operation, done, _actor(), note)
+        await _tell(ledger, settled, as_json)
+    return Exit.OK
+
+
+async def approve(location: str | None, part: str, yes: bool, note: str, as_json: bool) -> Exit:
+    async with ledger_at(location) as ledger:
+        operation = await decisions.find(ledger, part)
+        decided = await decisions.approve(ledger, operation, yes, _actor(), note)
+        report = await _tell(ledger, decided, as_json)
+    if yes and not as_json:
+        showing.draw_payload(report, "arguments")
+    return Exit.OK
+
+
+async def cancel(location: str | None, part: str, as_json: bool) -> Exit:
+    async with ledger_at(location) as ledger:
+        ended = await decisions.cancel(ledger, await decisions.find(ledger, part), _actor())
+        await _tell(ledger, ended, as_json)
+    if ended.state in ACTIVE:
+        raise Failure("The cancel is recorded, but the operation's node has not acted on it yet")
+    if ended.state in ANSWERED:
+        raise Failure("The server answered before it could be cancelled")
+    return Exit.NEEDS_DECISION if ended.state is State.UNKNOWN else Exit.OK
+
+
+async def _tell(ledger: Ledger, operation: Operation, as_json: bool) -> Report:
+    """Prints the operation as the decision left it, though its node may have moved on."""
+    stored, _, _ = await showing.story(ledger, operation)
+    report = Report(stored.position, operation, stored.payloads)
+    if as_json:
+        output.write_json(fields.of_report(report))
+        return report
+    name = wording.tool_name(operation)
+    state, detail = screen.state(operation.state), screen.text(operation.detail)
+    screen.draw(Text.assemble(screen.identity(operation), f" {name} is ", state, ". ", detail))
+    if advice := showing.next_step(operation):
+        screen.draw(screen.text(advice, "yellow"))
+    return report
+
+
+def _actor() -> str:
+    try:
+        return one_line(getpass.getuser())
+    except (KeyError, OSError):  # A container may run as a user who has no name.
+        return "the local user" if sys.platform == "win32" else f"uid {os.getuid()}"

@@ -1,0 +1,1 @@
+"""`onceward demo`: one lost answer and one retry, without Onceward and with it."""

@@ -1,0 +1,130 @@
+"""`onceward log`."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+
+from rich.text import Text
+
+from onceward.cli import fields, output, screen, wording
+from onceward.cli.exits import Exit
+from onceward.cli.opening import ledger_at
+from onceward.core.operation import State
+from onceward.ledger import Ledger, LedgerError, nodes, reports
+from onceward.ledger.reports import Report
+
+TABLE_ROWS = 50
+POLL = 0.1
+REMEMBERED = 50_000  # Operations whose last printed version is kept, so that it is not repeated.
+
+
+async def log(
+    location: str | None, states: Sequence[State], limit: int | None, follow: bool, as_json: bool
+) -> Exit:
+    rows = TABLE_ROWS if limit is None and not as_json else limit
+    printer = _Printer(as_json)
+    async with ledger_at(location) as ledger:
+        changes = _Changes(ledger, states, await ledger.read(reports.last_signal))
+        start, end = await ledger.read(reports.span, states, rows)
+        if start and limit is None:
+            output.remark(f"These are the last {rows}. --limit shows more")
+        async for page in _pages(ledger, states, start, end):
+            printer.print(page)
+        if follow:
+            async for page in changes.after(end):
+                printer.print(page)
+    if not (printer.has_printed or as_json or start):
+        output.remark(f"No operation is {' or '.join(states) or 'in the ledger yet'}")
+    return Exit.OK
+
+
+async def _pages(
+    ledger: Ledger, states: Sequence[State], start: int, end: int, changed_since: float = 0
+) -> AsyncIterator[list[Report]]:
+    """Each page is its own short read, since printing it may wait on a full pipe for ever."""
+    while page := await ledger.read(reports.page, states, start, end, changed_since):
+        yield page
+        start = page[-1].position
+
+
+class _Changes:
+    """Operations as they are admitted or changed, by any node."""
+
+    def __init__(self, ledger: Ledger, states: Sequence[State], signal: int) -> None:
+        self._ledger, self._states, self._signal = ledger, states, signal
+        self._began_at = ledger.world.now()
+
+    async def after(self, position: int) -> AsyncIterator[list[Report]]:
+        ledger, looked_at = self._ledger, self._began_at
+        while True:
+            await asyncio.sleep(POLL)
+            output.check_reader()
+            with contextlib.suppress(LedgerError):
+                await nodes.reap(ledger)
+            now = ledger.world.now()
+            self._signal, touched = await ledger.read(reports.touched, self._signal)
+            _, end = await ledger.read(reports.span, (), None)
+            if touched is None:  # We fell far behind. A change is stamped just before it commits.
+                since = max(looked_at - 1, self._began_at)
+                async for page in _pages(ledger, self._states, 0, position, since):
+                    yield page
+            for operation_id in touched or ():
+                report = await ledger.read(reports.report, operation_id)
+                if report and report.position <= position and self._is_news(report):
+                    yield [report]
+            async for page in _pages(ledger, self._states, position, end):
+                yield page
+            position, looked_at = end, now
+
+    def _is_news(self, report: Report) -> bool:
+        operation = report.operation
+        return operation.updated_at >= self._began_at and operation.state in (self._states or State)
+
+
+class _Printer:
+    """Columns have fixed widths, so that rows printed later still line up."""
+
+    def __init__(self, as_json: bool) -> None:
+        self._as_json = as_json
+        self._printed: dict[str, int] = {}
+
+    @property
+    def has_printed(self) -> bool:
+        return bool(self._printed)
+
+    def print(self, page: list[Report]) -> None:
+        is_first = not self.has_printed
+        page = [report for report in page if self._note(report)]
+        if self._as_json:
+            for report in page:
+                output.write_json(fields.of_report(report))
+        elif page:
+            header = [Text(name, "dim") for name in ("ID", "TIME", "STATE", "CALL", "RESULT")]
+            rows = [header] * is_first + [_cells(report) for report in page]
+            screen.draw(*map(_row, rows), wrap=False)
+
+    def _note(self, report: Report) -> bool:
+        """False if the operation was last printed as it stands now."""
+        operation = report.operation
+        before = self._printed.pop(operation.id, None)
+        self._printed[operation.id] = operation.version
+        if len(self._printed) > REMEMBERED:
+            self._printed = dict(list(self._printed.items())[REMEMBERED // 2 :])
+        return before != operation.version
+
+
+def _cells(report: Report) -> list[Text]:
+    operation = report.operation
+    return [
+        screen.identity(operation),
+        Text(wording.clock(operation.created_at)),
+        screen.state(operation.state),
+        screen.call(report),
+        screen.text(wording.outcome(report)),
+    ]
+
+
+def _row(cells: list[Text]) -> Text:
+    rest = max(screen.row_width() - 33, 20)
+    widths = (8, 8, 9, rest * 3 // 5, rest - rest * 3 // 5)
+    return Text("  ").join(map(screen.fit, cells, widths))

@@ -1,0 +1,76 @@
+"""Puts ids, times, calls and answers into plain words."""
+
+import re
+from datetime import date, datetime
+from typing import Any
+
+from onceward.cli.output import json_text
+from onceward.core.operation import Operation
+from onceward.core.text import one_line
+from onceward.ledger.reports import Report
+from onceward.protocol.rawjson import items, members, string
+
+_UUID = re.compile(r"(?<=operation )(?:[0-9a-f]+-){4}[0-9a-f]{12}")
+
+
+def short(operation_id: str) -> str:
+    """The end of an id. Its start is a time, which neighbours share."""
+    return operation_id[-8:]
+
+
+def with_short_ids(reason: str) -> str:
+    return _UUID.sub(lambda found: short(found[0]), reason)
+
+
+def how_to_resolve(operation_id: str) -> str:
+    command = f"onceward resolve {short(operation_id)} --done|--not-done"
+    return f"Check whether it happened, then: {command}"
+
+
+def clock(time: float) -> str:
+    """Eight characters at most, in local time."""
+    moment = datetime.fromtimestamp(time)
+    return moment.strftime("%H:%M:%S" if moment.date() == date.today() else "%b %d")
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{max(seconds, 0) * 1000:.0f} ms"
+
+
+def tool_name(operation: Operation) -> str:
+    return one_line(f"{operation.server}/{operation.tool}")
+
+
+def result_text(result: Any) -> str:
+    """A tool's result as a person would read it. It is not yet safe to print."""
+    body = members(result)
+    if blocks := items(body.get("content")):
+        return "\n".join(map(_block_text, blocks))
+    return json_text(body["structuredContent"]) if "structuredContent" in body else ""
+
+
+def _block_text(block: Any) -> str:
+    block = members(block)
+    inner = members(block.get("resource")) or block
+    if (text := string(inner.get("text"))) is not None:
+        return text
+    about = (block.get("type"), inner.get("mimeType"), inner.get("uri"))
+    return f"[{' '.join(filter(None, map(string, about)))}]"
+
+
+def error_text(error: Any) -> str:
+    body = members(error)
+    return f"Error {json_text(body.get('code'))}: {string(body.get('message')) or ''}"
+
+
+def outcome(report: Report) -> str:
+    """The answer, or why there is none, on one line."""
+    operation, payloads = report.operation, report.payloads
+    if "result" in payloads:
+        return one_line(result_text(payloads["result"]))
+    if "error" in payloads:
+        return one_line(error_text(payloads["error"]))
+    return "(no longer stored)" if operation.answered else one_line(operation.detail)
