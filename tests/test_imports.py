@@ -10,6 +10,7 @@ SOURCE = Path(__file__).parent.parent / "src"
 
 # A package may import from any later row. The bundled servers stand apart.
 LAYERS = [
+    {"event_store"},
     {"__main__"},
     {"cli"},
     {"front", "console", "agent"},
@@ -29,7 +30,7 @@ ALLOWED = {
 ALLOWED["core"].add("protocol")
 ALLOWED["cli"].add("servers")
 ALLOWED["servers"] = {"servers"}
-ALLOWED["__init__"] = set()
+ALLOWED["__init__"] = {"event_store"}
 
 PURE = {"core", "protocol"}
 IMPURE = {"asyncio", "socket", "time", "os", "subprocess"}

@@ -9,7 +9,7 @@ LOST = {"ref": "a", "fault": "die_after"}
 def receipt_for(rig, arguments):
     rig.configure(top='answer_within = "1s"')
     client = rig.stdio()
-    receipt = client.call("pay", arguments)
+    receipt = client.call("pay", arguments, meta={"progressToken": "p"})
     assert code(receipt) == "STILL_RUNNING"
     until(rig.effects)
     return client, operation(receipt)["id"]

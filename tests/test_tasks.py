@@ -40,7 +40,9 @@ def result_of(client, task):
 def test_tasks_are_offered_in_front_of_a_server_that_has_none(rig):
     old, new = taker(rig, OLD), taker(rig, NEW)
     assert old.introduction()["capabilities"]["tasks"]["requests"]["tools"]["call"] == {}
-    assert old.tools()["pay"]["execution"]["taskSupport"] == "optional"
+    assert "execution" not in old.tools()["pay"]
+    declaring = rig.stdio(OLD, capabilities={"tasks": {}})
+    assert declaring.tools()["pay"]["execution"]["taskSupport"] == "optional"
     assert META + "tasks" in new.introduction()["capabilities"]["extensions"]
 
 

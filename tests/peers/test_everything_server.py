@@ -52,10 +52,7 @@ def transcript(rig, command):
     client = Stdio(process, OLD, ASKABLE)
     until(lambda: "get-roots-list" in client.tools())  # It adds tools after the handshake.
     seen = {name: client.greeting[name] for name in ["serverInfo", "instructions"]}
-    for name, tool in client.tools().items():
-        # Onceward offers every tool as a task, so only "required" must survive.
-        as_task = tool.pop("execution", {}).get("taskSupport") == "required"
-        seen[name] = tool, as_task
+    seen |= client.tools()
     for method, params in REQUESTS:
         answer = client.answer(client.send(client.message(method, params)))
         seen[method, json.dumps(params)] = without_our_key(answer)

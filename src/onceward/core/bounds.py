@@ -60,7 +60,7 @@ class _Lines:
         line[place] = None
 
     def discard(self, place: "Place") -> None:
-        if place in (line := self.by_caller.get(place.caller, {})):
+        if (line := self.by_caller.get(place.caller)) and place in line:
             del line[place]
             self.size -= 1
             if not line:

@@ -134,7 +134,7 @@ class Admissions:
         if not is_casual:
             needs_disk = operation.is_write and not (first and first.state is State.ABORTED)
             return (ledger.sync if needs_disk else ledger.write)(admission.admit, application)
-        ledger.later(admission.admit, application)
+        ledger.later(admission.note, application)
         expected = apply(operation, first, operation.created_at) if first else operation
         admitted: asyncio.Future[tuple[Verdict, Stored]] = asyncio.Future()
         admitted.set_result((Verdict.RUN, Stored(expected)))

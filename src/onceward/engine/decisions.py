@@ -58,8 +58,8 @@ async def cancel(ledger: Ledger, operation: Operation, actor: str, within: float
     bell, loop = Bell(), asyncio.get_running_loop()
     give_up_at = loop.time() + within
     with ledger.signals.awaiting([operation.id], bell.ring):
-        operation = await ledger.sync(transitions.request_stop, operation.id, actor) or operation
-        while operation.state in ACTIVE and loop.time() < give_up_at:
+        latest = await ledger.sync(transitions.request_stop, operation.id, actor)
+        while latest and latest.state in ACTIVE and loop.time() < give_up_at:
             await bell.wait(0.1)
-            operation = await ledger.read(records.get, operation.id) or operation
-    return operation
+            latest = await ledger.read(records.get, operation.id)
+    return latest or operation

@@ -68,7 +68,8 @@ async def store(stint: Stint, ending: Ending) -> Operation | None:
     """Retries the ledger, never the tool."""
     ledger = stint.ledger
     submit = ledger.sync if stint.operation.is_write else ledger.write
-    return await ledger.insist(partial(submit, *_change(stint, ending)))
+    stored: Operation | None = await ledger.insist(partial(submit, *_change(stint, ending)))
+    return stored
 
 
 def _change(stint: Stint, ending: Ending) -> tuple[Any, ...]:

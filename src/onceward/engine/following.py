@@ -85,6 +85,7 @@ class Following:
         if self._run is None and (run := self._runs.get(self._stored.operation.id)):
             self._run = run
             run.onlookers.watchers.append(self._watch)
+            self._watch.restart_progress()
 
     def _detach(self) -> None:
         if self._run:

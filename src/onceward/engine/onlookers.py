@@ -10,8 +10,7 @@ from onceward.protocol import mcp
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.rawjson import Fields, encode, plain, string
 
-NUDGE = 1e-6
-CHECKPOINT_AFTER = 0.05
+PROGRESS_SAVED_AFTER = 1.0  # A quick call ends before this, and so never pays for it.
 
 
 class Watcher(Protocol):
@@ -21,6 +20,8 @@ class Watcher(Protocol):
     def can_be_asked(self) -> bool: ...
 
     def wake(self) -> None: ...
+
+    def restart_progress(self) -> None: ...
 
     def notify(self, method: str, params: Fields) -> None: ...
 
@@ -34,9 +35,7 @@ class Onlookers:
         self.bookmark: Fields | None = None
         self.is_task = stint.operation.is_task  # Someone polls it, though nobody watches.
         self._stint = stint
-        self._highest: float | None = None
-        self._floor: float | None = None
-        self._checkpoint: asyncio.TimerHandle | None = None
+        self._saving: asyncio.TimerHandle | None = None
 
     def wake(self) -> None:
         for watcher in self.watchers:
@@ -44,57 +43,49 @@ class Onlookers:
 
     def notify(self, method: str, params: Fields) -> None:
         if method == mcp.PROGRESS:
-            params = self._note_progress(params)
+            self._note_progress(_in_words(params))
         for watcher in self.watchers:
             watcher.notify(method, params)
 
     def say(self, message: str) -> None:
         """Tells what the call waits for, as progress so small that the server's can follow it."""
         if message != self.progress:
-            self.begin_attempt()
-            self.notify(mcp.PROGRESS, {"progress": 0, "message": message})
-            self.progress = message
+            self.restart_progress()
+            self._note_progress(message)
+            for watcher in self.watchers:
+                watcher.notify(mcp.PROGRESS, {"progress": 0, "message": message})
 
-    def begin_attempt(self) -> None:
-        """A new attempt counts from the start again, but progress must keep rising."""
-        self._floor, self.progress = self._highest, None
-
-    def _note_progress(self, params: Fields) -> Fields:
-        value, total = plain(params.get("progress")), plain(params.get("total"))
-        if type(value) not in (int, float):
-            return params
-        count = f"{value} of {total}" if type(total) in (int, float) else str(value)
-        message = string(params.get("message"))
-        self.progress = one_line(f"{count}: {message}" if message else count, 200)
-        self._save_soon(1)
-        if self._floor is not None and value <= self._floor:
-            value = self._floor = self._floor + max(NUDGE, abs(self._floor) * NUDGE**2)
-            params = {**params, "progress": value}
-        self._highest = value
-        return params
+    def restart_progress(self) -> None:
+        self.progress = None
+        for watcher in self.watchers:
+            watcher.restart_progress()
 
     def note_bookmark(self, bookmark: Fields | None) -> None:
         if bookmark != self.bookmark:
             self.bookmark = bookmark
-            self._save_soon(CHECKPOINT_AFTER if bookmark and "cursor" in bookmark else 0)
+            self.save()
             self.wake()
 
-    def _save_soon(self, delay: float) -> None:
-        """A quick call ends before this is due, and so never pays for it."""
-        loop = asyncio.get_running_loop()
-        if not delay:
-            self.save()
-        elif self._checkpoint is None or self._checkpoint.when() > loop.time() + delay:
-            self.forget()
-            self._checkpoint = loop.call_later(delay, self.save)
+    def _note_progress(self, words: str) -> None:
+        self.progress = words
+        if self._saving is None:
+            self._saving = asyncio.get_running_loop().call_later(PROGRESS_SAVED_AFTER, self.save)
 
     def save(self) -> None:
+        """Lets other nodes see the progress, and pick the attempt up."""
         self.forget()
         stint = self._stint
         resume = encode(self.bookmark).decode() if self.bookmark else None
         stint.ledger.later(transitions.checkpoint, stint.id, stint.run, resume, self.progress)
 
     def forget(self) -> None:
-        if self._checkpoint:
-            self._checkpoint.cancel()
-            self._checkpoint = None
+        if self._saving:
+            self._saving.cancel()
+            self._saving = None
+
+
+def _in_words(params: Fields) -> str:
+    value, total = plain(params.get("progress")), plain(params.get("total"))
+    count = str(value) if total is None else f"{value} of {total}"
+    message = string(params.get("message"))
+    return one_line(f"{count}: {message}" if message else count, 200)

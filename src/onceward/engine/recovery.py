@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from functools import partial
 
 from onceward.concurrency import Background
 from onceward.core.bounds import Place
@@ -83,10 +84,10 @@ class Recovery:
         if self._runs.is_draining:
             return
         ledger, run = self._ledger, self._ledger.world.token(6)
-        taking = ledger.insist(lambda: ledger.write(transitions.take, seen, run, deadline_at))
 
         async def take() -> None:
-            if operation := await taking:
+            change = partial(ledger.write, transitions.take, seen, run, deadline_at)
+            if operation := await ledger.insist(change):
                 place = Place(call.target.gates(call.tool), caller_of(call.origin))
                 self._runs.start(call, Stint(ledger, operation, is_casual=False), place, None, None)
 

@@ -54,15 +54,15 @@ class Results:
         else:
             # A client rejects a success without the structured content that the tool promises,
             # and the model would then try again.
-            text = f"The call succeeded: do not repeat it. {outcome.detail} (operation {operation.id})."
+            text = f"It succeeded: do not repeat it. {outcome.detail}. Operation {operation.id}."
             body = _text(text, is_error=schema is not None)
         tag = {"id": operation.id, "state": operation.state, "replayed": outcome.replayed}
-        return Answer(
-            mcp.with_meta(body, {OPERATION: tag | ({"code": outcome.code} if outcome.code else {})})
-        )
+        if outcome.code:
+            tag["code"] = outcome.code
+        return Answer(mcp.with_meta(body, {OPERATION: tag}))
 
     def explain(self, outcome: Outcome) -> str:
-        operation, detail = outcome.operation, outcome.detail.rstrip(".")
+        operation, detail = outcome.operation, outcome.detail.removesuffix(".")
         if outcome.code is Code.STILL_RUNNING:
             what = f"{operation.tool} has not finished" + (f". Latest: {detail}" if detail else "")
         elif outcome.code is Code.OUTCOME_UNKNOWN:
@@ -88,7 +88,8 @@ class Results:
         if code is Code.OUTCOME_UNKNOWN:
             check = "Do not repeat it. First check whether it took effect, with a read or by asking"
             if not self._may_resolve:
-                return f"{check}. Then ask the user to run `onceward resolve {operation.id}` with --done or --not-done."
+                command = f"`onceward resolve {operation.id}` with --done or --not-done"
+                return f"{check} the user. Then ask the user to run {command}."
             return (
                 f'{check} the user. Then call {OPERATION_TOOL} with action "resolve", this '
                 'operation, outcome "done" or "not_done", and a note of what you checked.'

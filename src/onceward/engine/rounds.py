@@ -1,8 +1,8 @@
-"""A call that carries `inputResponses` or `requestState` continues an operation. It is no repeat."""
+"""A call with `inputResponses` or `requestState` continues an operation. It is no repeat."""
 
 from msgspec import structs
 
-from onceward.core.operation import Operation, Question
+from onceward.core.operation import ACTIVE, Operation, Question
 from onceward.engine import describe
 from onceward.engine.call import Call
 from onceward.engine.waits import TOKEN_PREFIX, state_digest
@@ -23,14 +23,12 @@ def first_round(call: Call) -> Call:
 
 def read(params: Fields) -> tuple[str | None, Fields]:
     """A further round's state and responses."""
-    state, responses = (
-        plain(params.get("requestState")),
-        as_object(params.get("inputResponses", {})),
-    )
-    if responses is None or not isinstance(state, str | None):
-        raise RpcError(
-            INVALID_PARAMS, "inputResponses must be an object, and requestState a string"
-        )
+    state = plain(params.get("requestState"))
+    responses = as_object(params.get("inputResponses", {}))
+    if responses is None or any(as_object(response) is None for response in responses.values()):
+        raise RpcError(INVALID_PARAMS, "inputResponses must be an object of objects")
+    if not isinstance(state, str | None):
+        raise RpcError(INVALID_PARAMS, "requestState must be a string")
     return state, responses
 
 
@@ -52,6 +50,8 @@ async def find(
         question = await ledger.read(questions.by_token, state)
     operation = await ledger.read(records.get, question.operation) if question else None
     if question and operation and operation.likeness == likeness:
+        if question.is_open and operation.state not in ACTIVE:
+            raise forged()
         return question, operation
     if state is not None and (is_ours or is_waiting or not server_is_new):
         raise forged()

@@ -35,9 +35,9 @@ def vet(call: Call, tool: Tool | None) -> None:
         effect = call.target.effect(call.tool, tool)
         if denial := permission.denial(policy, call.tool, effect, call.variables):
             raise Stop(Code.DENIED, denial)
-    if policy.validate and tool and (schema := tool.fields.get("inputSchema")):
-        if faults := schemas.faults(schema, call.arguments):
-            raise Stop(Code.INVALID_ARGUMENTS, f"Its arguments are invalid: {'; '.join(faults)}")
+    schema = tool.fields.get("inputSchema") if tool and policy.validate else None
+    if schema is not None and (faults := schemas.faults(schema, call.arguments)):
+        raise Stop(Code.INVALID_ARGUMENTS, f"Its arguments are invalid: {'; '.join(faults)}")
 
 
 def result_faults(call: Call, tool: Tool | None, answer: Answer) -> list[str]:
@@ -116,7 +116,7 @@ async def _read(call: Call, name: str, arguments: object) -> Answer:
     for tries in range(call.policy.retries + 1):
         await asyncio.sleep(0.1 * (2**tries - 1))
         try:
-            async with asyncio.timeout(READ_WITHIN):
+            async with asyncio.timeout(min(READ_WITHIN, call.target.policy(name).deadline)):
                 connection = call.connection
                 link = await connection.prepare(call.origin.client)
                 tool = connection.catalog.tools.get(name) if connection.catalog else None

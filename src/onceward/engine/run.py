@@ -156,7 +156,7 @@ class Run:
 
     async def _follow(self, link: Link, start: Callable[[Attempt], Awaitable[Outcome]]) -> Outcome:
         follower = Follower(self.call, self.stint, self.onlookers, self.waits)
-        self.onlookers.begin_attempt()
+        self.onlookers.restart_progress()
         self._attempt = Attempt(link, follower)
         try:
             outcome = await start(self._attempt)

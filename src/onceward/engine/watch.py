@@ -13,7 +13,7 @@ from onceward.engine.follower import REFUSAL
 from onceward.ledger import Ledger, delivery, questions
 from onceward.protocol import mcp, translate
 from onceward.protocol.jsonrpc import Answer
-from onceward.protocol.rawjson import Fields, as_object, members
+from onceward.protocol.rawjson import Fields, as_object, members, plain
 from onceward.upstream.exchange import Listener
 
 
@@ -33,6 +33,8 @@ class Watch:
         self.bell = Bell()
         self._ledger, self._token = ledger, progress_token
         self._answered: str | None = None
+        self._latest: float | None = None
+        self._floor: float | None = None
         self._asks = 0
         self._paused_at = 0.0
         self._relay: tuple[str, asyncio.Task[None]] | None = None
@@ -92,7 +94,21 @@ class Watch:
         if method != mcp.PROGRESS:
             self.caller.notify(method, params)
         elif self._token is not None:
-            self.caller.notify(method, {**params, "progressToken": self._token})
+            self.caller.notify(method, {**self._rising(params), "progressToken": self._token})
+
+    def restart_progress(self) -> None:
+        """A new attempt counts from the start again, but a request's progress must keep rising."""
+        self._floor = self._latest
+
+    def _rising(self, params: Fields) -> Fields:
+        value = plain(params.get("progress"))
+        if type(value) not in (int, float) or abs(value) > 1e15:
+            return params
+        if self._floor is not None and value <= self._floor:
+            value = self._floor = max(self._floor + 1e-6, math.nextafter(self._floor, math.inf))
+            params = {**params, "progress": value}
+        self._latest = value
+        return params
 
     @property
     def can_be_asked(self) -> bool:

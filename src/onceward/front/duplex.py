@@ -4,7 +4,7 @@ from onceward.concurrency import Background
 from onceward.engine.turnstile import Turnstile
 from onceward.front.gateway import Gateway
 from onceward.front.intake import Intake
-from onceward.front.outbox import Outbox, letter
+from onceward.front.outbox import Channel, Outbox, letter
 from onceward.front.session import Phase, Session
 from onceward.protocol import jsonrpc
 from onceward.protocol.framing import Oversized
@@ -12,7 +12,7 @@ from onceward.protocol.jsonrpc import Notification, Request
 from onceward.upstream.exchange import LOCAL
 
 
-class Duplex:
+class Duplex(Channel):
     def __init__(self, gateway: Gateway) -> None:
         engine = gateway.engine
         self._gateway, self._max_message = gateway, engine.settings.max_message
@@ -23,9 +23,6 @@ class Duplex:
 
     def send(self, message: Notification | Request) -> None:
         self.outbox.put(letter(message))
-
-    def follows(self, operation_id: str) -> None:
-        """Nothing to note: this stream cannot be resumed."""
 
     def receive(self, data: bytes | Oversized) -> None:
         parsed = jsonrpc.read(data, self._max_message)

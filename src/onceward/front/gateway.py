@@ -77,7 +77,8 @@ class Gateway:
         finally:
             inbound.finish()
         if answer is None or inbound.is_cancelled:
-            return inbound.written(False)
+            inbound.written(False)
+            return None
         return self.translated(answer, inbound.method, inbound.origin)
 
     def translated(self, answer: Answer, method: str, origin: Origin) -> Answer:
@@ -103,6 +104,8 @@ class Gateway:
             raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"Method not found: {method}")
 
     async def _dispatch(self, inbound: Inbound, turnstile: Turnstile | None) -> Answer | None:
+        if inbound.method in mcp.LISTS and self.router.answers_in_streams(inbound.origin):
+            inbound.channel.server_streams()
         match inbound.method:
             case "tools/call":
                 return await self._calls.call(inbound, turnstile)

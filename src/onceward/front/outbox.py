@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import Protocol
 
 from msgspec import Struct
 
@@ -13,13 +12,20 @@ from onceward.protocol.jsonrpc import Notification, Request
 from onceward.protocol.rawjson import encode
 
 
-class Channel(Protocol):
-    """Where the messages that go with a request are sent."""
+class Channel:
+    """Where the messages that go with a request are sent. Only a stored stream needs the hints."""
 
-    def send(self, message: Notification | Request) -> None: ...
+    def send(self, message: Notification | Request) -> None:
+        raise NotImplementedError
 
     def follows(self, operation_id: str) -> None:
         """The request turned out to be about this operation."""
+
+    def server_streams(self) -> None:
+        """Without us, the answer would come as a stream."""
+
+    def server_polls(self) -> None:
+        """Without us, the stream would close now, for the client to resume."""
 
 
 class Letter(Struct):

@@ -54,6 +54,10 @@ class Router:
             revision = theirs.revision
         return Greeting(revision, theirs.capabilities, theirs.info or OWN_INFO, theirs.rest)
 
+    def answers_in_streams(self, origin: Origin) -> bool:
+        links = [connection.link for connection in self.connections(origin)]
+        return all(link and link.transport.answers_in_streams for link in links)
+
     def may_have(self, name: str) -> Sequence[Target]:
         return self.targets
 

@@ -12,7 +12,7 @@ from onceward.protocol import jsonrpc, mcp
 from onceward.protocol.jsonrpc import Answer, Notification, Request, RequestId, Response, RpcError
 from onceward.protocol.mcp import Client
 from onceward.protocol.rawjson import Fields, members, plain, string
-from onceward.upstream.exchange import Origin
+from onceward.upstream.exchange import POLLING, Origin
 
 REMEMBERED = 256  # Answered writes whose cancel may still cross them.
 _TIMEOUT = re.compile("timed out|timeout", re.IGNORECASE)
@@ -61,7 +61,9 @@ class Inbound:
         return self.watch
 
     def notify(self, method: str, params: Fields) -> None:
-        if not self.is_cancelled and (method != mcp.LOG or self.origin.client.wants_log(params)):
+        if method == POLLING:
+            self.channel.server_polls()
+        elif not self.is_cancelled and (method != mcp.LOG or self.origin.client.wants_log(params)):
             self.channel.send(Notification(method, params))
 
     async def ask(self, method: str, params: Fields) -> Answer:
@@ -181,7 +183,8 @@ class Session:
             await self._initialized.wait()
         channel = channel or self.channel
         request_id = f"onceward-{self._ledger.world.token(6)}"  # Unique across restarts too.
-        question = self._questions[request_id] = asyncio.get_running_loop().create_future()
+        question: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        self._questions[request_id] = question
         channel.send(Request(request_id, method, params))
         try:
             return await question

@@ -5,9 +5,9 @@ from functools import partial
 from msgspec import Struct, structs
 
 from onceward.core import repeats
-from onceward.core.operation import Change, Code, Operation, State, apply
+from onceward.core.operation import Change, Code, Delivery, Operation, State, apply
 from onceward.core.repeats import Verdict
-from onceward.ledger import delivery, locks, records, transitions
+from onceward.ledger import delivery, locks, nodes, records, transitions
 from onceward.ledger.database import Tx
 from onceward.ledger.records import Stored
 
@@ -32,17 +32,34 @@ def admit(tx: Tx, application: Application) -> tuple[Verdict, Stored]:
     return verdict, Stored(earlier)
 
 
+def note(tx: Tx, application: Application) -> None:
+    """Records a read that did not wait to be admitted."""
+    if not tx.row("SELECT 1 FROM operations WHERE id = ?1", application.operation.id):
+        admit(tx, application)
+
+
 def _judge(tx: Tx, call: Operation, repeat_window: float) -> tuple[Verdict, Operation]:
     if call.key is not None:
         earlier = records.by_key(tx, call.principal, call.key)
         return (repeats.judge_by_key(call, earlier), earlier) if earlier else (Verdict.RUN, call)
-    condition = "likeness = ?1 AND delivery != 'done' ORDER BY position"
-    if call.is_write and (twins := records.select(tx, condition, call.likeness)):
+    if call.is_write and (twins := _twins(tx, call)):
         overtaken = partial(locks.was_overtaken, tx)
         return repeats.judge_without_key(
             call, twins, now=tx.now, repeat_window=repeat_window, overtaken=overtaken
         )
     return Verdict.RUN, call
+
+
+def _twins(tx: Tx, call: Operation) -> list[Operation]:
+    twins = records.select(
+        tx, "likeness = ?1 AND delivery != 'done' ORDER BY position", call.likeness
+    )
+    for twin in twins:
+        node = twin.courier if twin.delivery is Delivery.AWAITED else None
+        if node and node != tx.node and not tx.is_alive(node):  # Its caller only seems present.
+            nodes.take_over(tx, node, nodes.died(node))
+            return _twins(tx, call)
+    return twins
 
 
 def _record(tx: Tx, application: Application, earlier: Operation) -> Operation:

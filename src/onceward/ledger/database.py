@@ -26,10 +26,12 @@ class Connection(Protocol):
 class Tx:
     """One transaction, as a query or a change sees it."""
 
-    def __init__(self, connection: Connection, node: str, now: float) -> None:
+    def __init__(
+        self, connection: Connection, node: str, now: float, is_alive: Callable[[str], bool]
+    ) -> None:
         self.run, self.rows = connection.run, connection.rows
-        self.node, self.now = node, now
-        self.topics: set[str] = set()
+        self.node, self.now, self.is_alive = node, now, is_alive
+        self.topics: dict[str, None] = {}
 
     def row(self, sql: str, *parameters: Any) -> Row | None:
         rows = self.rows(sql, *parameters)
@@ -40,7 +42,7 @@ class Tx:
 
     def signal(self, topic: str) -> None:
         """Once this is committed, wakes whoever listens to `topic`, on any node."""
-        self.topics.add(topic)
+        self.topics[topic] = None
 
 
 class Database(Protocol):

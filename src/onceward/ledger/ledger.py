@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import IntEnum
 from typing import Any, TypeVarTuple
 
@@ -17,6 +17,7 @@ Args = TypeVarTuple("Args")
 log = logging.getLogger(__name__)
 
 PATIENCE = 5.0  # How long a change waits while another process holds the write lock.
+TRIES = 3  # For a change that has nobody to report a failed commit to.
 LINGER = 0.002  # How long a change that nobody waits for looks for a commit to share.
 
 
@@ -32,6 +33,7 @@ class _Item(Struct):
     urgency: Urgency
     give_up_at: float
     done: asyncio.Future[Any] | None
+    failures: int = 0
 
     def fail(self, fault: Exception) -> None:
         if self.done is not None and not self.done.done():
@@ -108,7 +110,7 @@ class Ledger:
         await self.database.close()
 
     def _tx(self, connection: Connection) -> Tx:
-        return Tx(connection, self.node, self.world.now())
+        return Tx(connection, self.node, self.world.now(), self.database.is_alive)
 
     def _submit(
         self, change: Callable[..., T], arguments: tuple[Any, ...], urgency: Urgency
@@ -138,7 +140,7 @@ class Ledger:
             self._committer = None
 
     async def _commit(self, batch: list[_Item]) -> None:
-        def work(connection: Connection) -> tuple[list[Any], set[str]]:
+        def work(connection: Connection) -> tuple[list[Any], Iterable[str]]:
             tx = self._tx(connection)
             if enrolment:
                 enrolment(tx)
@@ -157,6 +159,8 @@ class Ledger:
         except Exception as fault:
             for item in batch:
                 item.fail(fault)
+                item.failures += 1
+            self._queue[:0] = [i for i in batch if i.done is None and i.failures < TRIES]
         else:
             if enrolment is self._enrolment:
                 self._enrolment = None

@@ -31,7 +31,11 @@ async def reap(ledger: Ledger) -> None:
     """Takes over from every node that has died."""
     for node in await ledger.read(everyone):
         if node != ledger.node and not ledger.database.is_alive(node):
-            await ledger.write(take_over, node, f"Its node ({node}) died")
+            await ledger.write(take_over, node, died(node))
+
+
+def died(node: str) -> str:
+    return f"Its node ({node}) died"
 
 
 def take_over(tx: Tx, node: str, reason: str) -> None:

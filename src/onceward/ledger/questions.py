@@ -47,9 +47,9 @@ def by_server_state(tx: Tx, likeness: str, state: str | None) -> tuple[Question 
     """The round that a call continues, and whether such a call waits in any round at all."""
     rows = tx.rows(
         f"""SELECT {_COLUMNS}, server_state FROM questions WHERE likeness = ?1 AND pause = 'round'
-            AND EXISTS (SELECT 1 FROM operations WHERE id = questions.operation AND (
-                delivery != 'done' OR state = 'waiting'
-            )) ORDER BY is_open DESC, operation DESC""",
+            AND EXISTS (SELECT 1 FROM operations WHERE id = questions.operation
+                        AND state IN ('queued', 'waiting', 'running'))
+            ORDER BY is_open DESC, operation DESC""",
         likeness,
     )
     matches = (_question(row[:-1]) for row in rows if row[-1] == state)

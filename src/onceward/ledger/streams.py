@@ -123,7 +123,7 @@ def delete(tx: Tx, stream_id: str) -> None:
 
 
 def expire(tx: Tx, before: float, position: int) -> int | None:
-    """A retention step: forgets streams that ended before `before`, and older events of the rest."""
+    """A retention step: forgets streams that ended before `before`, and others' old events."""
     sql = """SELECT id FROM streams WHERE updated_at < ?1 AND (finished OR owner IS NULL)
              AND NOT EXISTS (
                  SELECT 1 FROM operations WHERE id = streams.operation AND updated_at >= ?1

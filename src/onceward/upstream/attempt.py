@@ -119,9 +119,10 @@ class Attempt:
                 self.link.route_progress(token, self._exchange)
             if isinstance(outcome := await self._exchange.wait(), Answer):
                 return outcome
+            cause = outcome.reason
             if self.link.fault:
                 break
-        return MaybeSent(f"its task could not be followed: {outcome.reason}")
+        return MaybeSent(f"its task could not be followed: {cause}")
 
     async def _await_result(self) -> Outcome:
         outcome = await self._ask_about_task("tasks/result", {})

@@ -18,7 +18,7 @@ class Tool(Struct, frozen=True):
     name: str
     fields: Fields
     hint: Effect
-    definition: str  # A digest of what it takes and does. Its description is no part of that.
+    definition: str  # A digest of all that the list says of it.
     mirrors: headers.Mirrors | None  # None if its x-mcp-header marks break the rules.
     task_support: str | None
 
@@ -31,7 +31,6 @@ def read_tool(entry: Any) -> Tool:
         hint = Effect.READ
     elif plain(hints.get("idempotentHint")) is True:
         hint = Effect.IDEMPOTENT
-    essence = canonical([fields.get("inputSchema"), hint])
     try:
         mirrors = headers.mirrors_of(plain(fields.get("inputSchema")))
     except ValueError:
@@ -40,7 +39,7 @@ def read_tool(entry: Any) -> Tool:
         name=string(fields.get("name")) or "",
         fields=fields,
         hint=hint,
-        definition=hashlib.blake2b(essence, digest_size=8).hexdigest(),
+        definition=hashlib.blake2b(canonical(entry), digest_size=8).hexdigest(),
         mirrors=mirrors,
         task_support=string(members(fields.get("execution")).get("taskSupport")),
     )

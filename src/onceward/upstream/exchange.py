@@ -11,6 +11,9 @@ from onceward.protocol.mcp import Client
 from onceward.protocol.rawjson import Fields
 
 LOCAL = "local"  # The principal of every caller who is not authenticated.
+# Passed to a listener like a notification, but never sent as one: the server has closed the
+# request's stream on purpose, and wants to be polled.
+POLLING = "onceward/polling"
 
 
 class NotSent(Struct, frozen=True):

@@ -65,7 +65,7 @@ class Dialer:
         for way in self._ways(client):
             try:
                 if link is None or link.fault or way == "sse":
-                    link = await connect(self._transport(way))
+                    link = await connect(self.transport(way))
                 await self._greet(link, way, client)
             except _Declined as fault:
                 faults[way] = fault
@@ -88,7 +88,7 @@ class Dialer:
             ways.append("sse")
         return sorted(ways, key=self._declined.__contains__)
 
-    def _transport(self, way: str, bookmark: Fields | None = None) -> Transport:
+    def transport(self, way: str, bookmark: Fields | None = None) -> Transport:
         if not self._settings.url:
             return Stdio(self._settings, self._max_message)
         # aiohttp takes longer to import than all the rest, and most servers are local.
@@ -101,7 +101,7 @@ class Dialer:
 
     async def rejoin(self, bookmark: Fields, client: Client, bystanders: Bystanders) -> Link:
         """A link into an HTTP session that another process began."""
-        link = Link(self._settings, self._transport("old", bookmark), client, bystanders)
+        link = Link(self._settings, self.transport("old", bookmark), client, bystanders)
         link.revision = string(bookmark.get("revision")) or mcp.OLD
         link.ids = itertools.count(time.time_ns() // 1000)  # Ids may not repeat in a session.
         await link.transport.open(link)

@@ -247,13 +247,14 @@ class Link:
             token = plain(params.get("progressToken"))
             parent = self._by_token.get(token) if type(token) is int else None
             if parent is None:
-                return None
+                return
         elif method == mcp.CANCELLED:
-            return self._withdrawn(plain(params.get("requestId")))
+            self._withdrawn(plain(params.get("requestId")))
+            return
         elif (listen := plain(members(params.get("_meta")).get(mcp.SUBSCRIPTION_ID))) is not None:
             parent = self._open.get(listen) if type(listen) is int else None
             if parent is None:
-                return None
+                return
         elif method in mcp.LIST_CHANGES or method == mcp.RESOURCE_UPDATED:
             parent = None  # These concern every client, whichever call caused them.
         elif parent is None:
@@ -286,15 +287,17 @@ class Link:
 
     def _asked(self, request: Request, parent: Exchange | None) -> None:
         if request.method == "ping":
-            return self.transport.send(Response(request.id, Answer({})), None)
+            self.transport.send(Response(request.id, Answer({})), None)
+            return
         parent = parent if parent and parent.listener else self._guess_parent()
         listener = parent.listener if parent and parent.cancelled_at is None else None
         if parent is None and not self._callers():
             listener = self._bystanders.sole_listener()
         if listener is None:
             refusal = jsonrpc.error(jsonrpc.INTERNAL_ERROR, "Cannot tell which client to ask")
-            return self.transport.send(Response(request.id, refusal), None)
-        self._questions[request.id] = self._tasks.start(self._ask(request, listener))
+            self.transport.send(Response(request.id, refusal), None)
+        else:
+            self._questions[request.id] = self._tasks.start(self._ask(request, listener))
 
     async def _ask(self, request: Request, listener: Listener) -> None:
         try:

@@ -10,11 +10,13 @@ from onceward.protocol import jsonrpc, mcp
 from onceward.protocol.framing import EventReader, Oversized
 from onceward.protocol.jsonrpc import Message, Response
 from onceward.protocol.rawjson import Fields, string
-from onceward.upstream.exchange import Exchange, MaybeSent, NotSent
+from onceward.upstream.exchange import POLLING, Exchange, MaybeSent, NotSent
 from onceward.upstream.web import FAULTS, REFUSALS, WebTransport, is_stream
 
 HANDSHAKE = ("initialize", "server/discover")
 RESUME_TRIES = 5  # Failures in a row, before a broken stream is given up.
+
+_CLOSED = MaybeSent("its stream closed without an answer")
 
 
 class _Place:
@@ -101,10 +103,13 @@ class Streamable(WebTransport):
         except FAULTS as fault:
             failure = self._judge_fault(fault)
         if exchange.outcome is not None:
-            return None
+            return
         if place.cursor and self._receiver.revision < mcp.NEW:
+            if failure is _CLOSED and place.retry is not None and exchange.listener:
+                exchange.listener.notify(POLLING, {})
             await asyncio.sleep(place.retry or 0)
-            return await self._resume(exchange, place)
+            await self._resume(exchange, place)
+            return
         if failure.status and failure.status not in REFUSALS and exchange.method != "ping":
             await self._test_session(failure.status)
         self._receiver.end(exchange, failure)
@@ -124,16 +129,17 @@ class Streamable(WebTransport):
             session_is_dead = status == 404 and "Mcp-Session-Id" in headers
             if status in REFUSALS or session_is_dead:
                 return self._judge_status(status, session_is_dead=session_is_dead)
-            if is_stream(response):
+            self.answers_in_streams = is_stream(response)
+            if self.answers_in_streams:
                 await self._read(response, exchange, place)
-                return MaybeSent("its stream closed without an answer")
+                return _CLOSED
             data = await self._body(response)
             if status == 200 or self._is_answer(data, exchange):
                 self._receiver.receive(data, exchange)
             return self._judge_status(status)
 
     def _is_answer(self, data: bytes | Oversized, exchange: Exchange) -> bool:
-        """Whether an error page is the server's own answer, rather than a proxy's or a session's."""
+        """Whether an error page answers the request, rather than speaks of its session."""
         message = jsonrpc.parse(data) if isinstance(data, bytes) else None
         if not isinstance(message, Response):
             return False

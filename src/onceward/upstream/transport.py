@@ -28,6 +28,7 @@ class Receiver(Protocol):
 
 class Transport:
     mark: str  # Names the processes behind it, for `system.has_ended`.
+    answers_in_streams = False  # Its latest answer came as a stream of its own.
 
     def __init__(self, settings: ServerSettings, max_message: int) -> None:
         self._settings, self.max_message = settings, max_message

@@ -12,7 +12,7 @@ import signal
 import sys
 import time
 
-from journal import record, wait_for
+from journal import marked, record, wait_for
 from options import OPTIONS
 
 
@@ -20,7 +20,7 @@ def main():
     record("boot", env={name: value for name, value in os.environ.items() if "WITNESS" in name})
     if OPTIONS.stubborn:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    if OPTIONS.crash is not None:
+    if OPTIONS.crash is not None and not marked("repaired"):
         print(OPTIONS.crash, file=sys.stderr, flush=True)
         os._exit(47)
     wait_for(OPTIONS.start_gate)

@@ -20,7 +20,7 @@ faults = parser.add_argument_group("faults")
 faults.add_argument("--noisy", action="store_true", help="print banners and logs on stdout")
 faults.add_argument("--stubborn", action="store_true", help="outlast SIGTERM and end of input")
 faults.add_argument("--serial", action="store_true", help="read nothing while a call runs")
-faults.add_argument("--crash", metavar="TEXT", help="print this and exit with status 47")
+faults.add_argument("--crash", metavar="TEXT", help="print this and exit with 47, until repaired")
 faults.add_argument("--start-gate", metavar="GATE", help="say nothing until this gate opens")
 faults.add_argument(
     "--on-cancel", choices=["silence", "answer", "error", "exit"], default="silence"

@@ -10,7 +10,7 @@ from msgspec import structs
 from onceward.concurrency import Bell
 from onceward.front.gateway import Gateway
 from onceward.front.http.wire import KEEP_ALIVE, HttpError, Wire
-from onceward.front.outbox import Letter, Outbox, letter, report
+from onceward.front.outbox import Channel, Letter, Outbox, letter, report
 from onceward.ledger import LedgerError, delivery, nodes, streams
 from onceward.ledger.streams import Bounds, Stream
 from onceward.protocol import framing
@@ -26,11 +26,11 @@ def cursor(stream_id: str, number: int) -> str:
 
 
 def priming_event(stream_id: str, number: int) -> bytes:
-    """Gives a client a cursor before there is any message. Clients before 2025-11-25 choke on it."""
+    """A cursor before there is any message. Clients older than 2025-11-25 choke on it."""
     return b"id: %b\nretry: 500\ndata: \n\n" % cursor(stream_id, number).encode()
 
 
-class Recorder:
+class Recorder(Channel):
     """The writing end of a stream. What it has stored, it passes to `reader`, if there is one."""
 
     def __init__(

@@ -6,7 +6,7 @@ from onceward.front.gateway import Gateway
 from onceward.front.http.durable import Recorder, priming_event
 from onceward.front.http.wire import Wire
 from onceward.front.intake import Intake
-from onceward.front.outbox import Letter, Outbox, letter, report
+from onceward.front.outbox import Channel, Letter, Outbox, letter, report
 from onceward.front.session import Session
 from onceward.ledger import streams
 from onceward.protocol import headers, mcp
@@ -19,7 +19,7 @@ OLD_ERA_PATIENCE = 0.5
 NEW_ERA_PATIENCE = 10.0
 
 
-class Post:
+class Post(Channel):
     """A request of the new era: its stream is stored nowhere, and closing it gives the call up."""
 
     patience = NEW_ERA_PATIENCE
@@ -33,9 +33,6 @@ class Post:
     def send(self, message: Notification | Request) -> None:
         if not self._is_answered and (outbox := self._open()):
             outbox.put(letter(message))
-
-    def follows(self, operation_id: str) -> None:
-        """Nothing to note: this stream cannot be resumed."""
 
     async def answer(self, session: Session, parsed: Incoming | list[Incoming]) -> None:
         wire, loop = self._wire, asyncio.get_running_loop()
@@ -100,6 +97,8 @@ class SessionPost(Post):
         self._session = session
         self._operation_id: str | None = None
         self._recorder: Recorder | None = None
+        self._is_primed = self._is_polled = False
+        self._reader = Outbox(gateway.engine.settings.max_stream_size)
 
     def send(self, message: Notification | Request) -> None:
         if not self._is_answered and self._open():
@@ -113,20 +112,33 @@ class SessionPost(Post):
             if self._recorder:
                 self._recorder.follows(operation_id)
 
+    def server_streams(self) -> None:
+        self._open()
+
+    def server_polls(self) -> None:
+        self._is_polled = self._open() is not None
+        self._hand_back()
+
+    def _hand_back(self) -> None:
+        """Only a client that holds a cursor, and knows about polling, will come back."""
+        if self._is_polled and self._is_primed:
+            self._reader.close()
+
     def _status(self) -> int:
         return 200 if self._intake.requests or self._intake.is_batch else 400
 
     async def _stream(self, outbox: Outbox) -> None:
         gateway, wire, session = self._gateway, self._wire, self._session
-        reader = Outbox(gateway.engine.settings.max_stream_size)
         stream_id = gateway.engine.ledger.world.token()
-        recorder = self._recorder = Recorder(gateway, stream_id, outbox, reader)
+        recorder = self._recorder = Recorder(gateway, stream_id, outbox, self._reader)
         requests = [[r.id, r.method, r.meta.get("progressToken")] for r in self._intake.requests]
         creating = recorder.create(session.id or "", encode(requests), self._operation_id)
         is_stored, _ = await asyncio.gather(creating, wire.open_stream())
         if is_stored and session.origin.client.revision >= mcp.OLD:
             await wire.write(priming_event(stream_id, 0))
-        await asyncio.gather(recorder.record(), wire.stream(reader))
+            self._is_primed = True
+            self._hand_back()
+        await asyncio.gather(recorder.record(), wire.stream(self._reader))
 
     async def _end_stream(self, reply: Letter | None) -> None:
         is_owed = any(inbound.watch and inbound.watch.owes for inbound in self._intake.requests)

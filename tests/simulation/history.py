@@ -1,0 +1,176 @@
+"""One history: some callers want some writes done, while things go wrong around them."""
+
+import asyncio
+import contextlib
+import logging
+import random
+
+from onceward.config import ServerSettings, Settings
+from onceward.core.expressions import Condition, Template
+from onceward.core.operation import State
+from onceward.core.policy import Check, Limits, Policy
+from onceward.engine import decisions
+from onceward.ledger import LedgerError, records
+from simulation import checks
+from simulation.disk import Disk
+from simulation.loop import Loop, SimulatedWorld
+from simulation.node import Connection, Node
+from simulation.server import SETTLE, WRITES, Bank
+
+DEADLINE = 0.4
+RECEIPT = Template({"ref": "{{ args.ref }}"})
+FOUND = Condition("result.structuredContent.found")
+
+
+class History:
+    def __init__(self, seed, echo=None):
+        self.dice = dice = random.Random(seed)
+        self.loop, self.trace, self._echo = Loop(), [], echo
+        self.disk = Disk(dice)
+        self.bank = Bank(self.loop, dice, self.disk, self.log, is_remote=dice.random() < 0.5)
+        self.world = SimulatedWorld(self.loop, dice, self.bank.processes)
+        self.settings = self._settings()
+        self.deadline = DEADLINE
+        self.nodes, self.requests, self.intents = [], [], []
+        self.internal_errors = []
+        self.is_stormy = True
+
+    def _settings(self):
+        dice, is_remote = self.dice, self.bank.is_remote
+        rule = Check("receipt", RECEIPT, FOUND, SETTLE if is_remote else None)
+        server = ServerSettings(
+            name="bank",
+            prefix="",
+            **({"url": "http://bank"} if is_remote else {"command": "bank", "cwd": "/"}),
+            revision="2025-11-25",
+            limits=Limits(max_running=dice.choice([1, 64]), max_queued=dice.choice([1, 64, 64])),
+            defaults=Policy(deadline=DEADLINE, on_stuck=dice.choice(["leave", "restart"])),
+            tools=(
+                ("pay_checked", {"reconcile": rule}),
+                ("pay_by_id", {"key_argument": "request_id"}),
+            ),
+        )
+        return Settings(servers=(server,), answer_within=dice.choice([None, 0.1]), stop_within=0.1)
+
+    def log(self, *event):
+        self.trace.append((self.loop.now, *event))
+        if self._echo:
+            self._echo(f"{self.loop.now:8.4f}", *event)
+
+    def play(self):
+        """Raises AssertionError if a promise was broken."""
+        handler = logging.Handler(logging.ERROR)
+        handler.emit = lambda record: self.internal_errors.append(handler.format(record))
+        logger = logging.getLogger("onceward")
+        logger.addHandler(handler)
+        try:
+            self.loop.run(self._main())
+        finally:
+            logger.removeHandler(handler)
+        return self
+
+    async def _main(self):
+        dice = self.dice
+        self.disk.fault_rate = dice.choice([0, 0, 0.05, 0.2])
+        self.bank.fault_rate = dice.choice([0, 0.05, 0.2])
+        self.disk_was_faulty = self.disk.fault_rate > 0
+        self.nodes = [Node(self) for _ in range(dice.randint(1, 3))]
+        for number in range(dice.randint(2, 4)):
+            self.intents.append(self._invent(number))
+        for _ in range(dice.randint(0, 3)):
+            self.loop.after(dice.uniform(0, 0.15), self._disturb)
+        await asyncio.gather(*(self._pursue(intent) for intent in self.intents))
+        self.is_stormy, self.disk.fault_rate, self.bank.fault_rate = False, 0, 0
+        self.log("faults stop")
+        await self._calm_down()
+        checks.promises(self)
+        await self._settle_by_hand()
+        checks.nothing_is_left(self)
+
+    def _invent(self, number):
+        dice, meta = self.dice, {}
+        keys = [key for other in self.intents if (key := other["_meta"].get("onceward/key"))]
+        if dice.random() < 0.6:
+            meta["onceward/key"] = f"key-{number}"
+        if dice.random() < 0.5:
+            meta["onceward/locks"] = dice.sample(["a", "b"], dice.randint(1, 2))
+        if keys and dice.random() < 0.2:
+            meta["onceward/after"] = [dice.choice(keys)]
+        tool = dice.choice([*WRITES, "pay_checked", "peek"])
+        return {"name": tool, "arguments": {"ref": f"ref-{number}"}, "_meta": meta}
+
+    async def _connect(self):
+        while not (serving := [node for node in self.nodes if node.is_serving]):
+            if all(node.is_dead or node.stop.is_set() for node in self.nodes):
+                self.nodes.append(Node(self))
+            await asyncio.sleep(0.01)
+        return Connection(self.dice.choice(serving))
+
+    async def _pursue(self, intent):
+        """Asks again until it has an answer from the server, as a model would."""
+        dice, connection = self.dice, None
+        await asyncio.sleep(dice.uniform(0, 0.05))
+        for _ in range(3):
+            if connection is None or connection.is_closed or "onceward/key" in intent["_meta"]:
+                connection = await self._connect()
+            self.log("call", intent, "on node", self.nodes.index(connection.node))
+            request = connection.call(intent)
+            if dice.random() < 0.15:  # Aims a crash at the steps of this very call.
+                connection.node.steps_to_live = dice.randint(1, 80)
+            patience = dice.uniform(0, 0.06) if dice.random() < 0.3 else 3
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(request.over.wait(), patience)
+            if request.tag.get("state") == "succeeded" and "code" not in request.tag:
+                return
+            if not request.over.is_set() and patience < 3:
+                how = dice.choice(["timed out", "timed out", "the user said stop", "hang up"])
+                self.log(how, intent["arguments"])
+                connection.end_session() if how == "hang up" else connection.cancel(request, how)
+                if how != "timed out" and "onceward/key" not in intent["_meta"]:
+                    return
+            await asyncio.sleep(dice.uniform(0, 0.03))
+
+    def _disturb(self):
+        dice = self.dice
+        living = [node for node in self.nodes if node.gateway and not node.is_dead]
+        if not living or not self.is_stormy:
+            return
+        node = dice.choice(living)
+        fault = dice.choice(["kill", "kill", "freeze", "stop", "power cut", "cancel", "cancel"])
+        self.log(fault, "node", self.nodes.index(node))
+        if fault == "kill":
+            node.kill()
+        elif fault == "freeze":
+            node.frozen_until, node.was_frozen = self.loop.now + dice.uniform(0, 0.3), True
+        elif fault == "stop":
+            node.stop.set()
+        elif fault == "cancel":
+            self.loop.create_task(self._cancel_one(node.ledger), context=node.context.copy())
+        else:
+            for each in self.nodes:
+                each.kill()
+            self.disk.cut_power()
+
+    async def _cancel_one(self, ledger):
+        with contextlib.suppress(LedgerError, decisions.Refused):
+            if active := await ledger.read(records.select, "owner IS NOT NULL ORDER BY position"):
+                await decisions.cancel(ledger, self.dice.choice(active), "a person", within=0)
+
+    async def _calm_down(self):
+        """With no more faults, everything must end, and whatever has a rule must be settled."""
+        for node in self.nodes:
+            node.steps_to_live = None
+        for _ in range(150):
+            if not any(node.is_serving for node in self.nodes):
+                await self._connect()
+            await asyncio.sleep(0.1)
+            if not checks.unfinished(self):
+                return
+        raise AssertionError(f"never settled: {checks.unfinished(self)}")
+
+    async def _settle_by_hand(self):
+        ledger = next(node for node in self.nodes if node.is_serving).ledger
+        for operation in await ledger.read(records.select, "state = ?1", State.UNKNOWN):
+            landed = any(w.landed_at for w in self.bank.writes if w.operation == operation.id)
+            with contextlib.suppress(decisions.Refused):  # A late answer was quicker.
+                await decisions.resolve(ledger, operation, landed, "a person", "")

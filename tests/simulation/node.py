@@ -1,0 +1,129 @@
+"""One gateway process, and a client's connection to it."""
+
+import asyncio
+import contextlib
+import json
+from dataclasses import dataclass, field
+
+from onceward.engine import Engine
+from onceward.front.duplex import Duplex
+from onceward.front.gateway import Gateway
+from onceward.front.outbox import report
+from onceward.ledger import Ledger, LedgerError
+from simulation.disk import Database
+from simulation.loop import Host
+
+HELLO = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "simulated"}}
+
+
+@dataclass
+class Request:
+    id: int
+    params: dict
+    connection: "Connection"
+    sent_at: float
+    answers: list = field(default_factory=list)
+    progress: list = field(default_factory=list)
+    answered_at: float | None = None
+    synced_state: str | None = None  # Of its operation, at the moment of the answer.
+    is_cancelled: bool = False
+    over: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def tag(self):
+        result = self.answers[0].get("result", {}) if self.answers else {}
+        return result.get("_meta", {}).get("onceward/operation", {})
+
+
+class Node(Host):
+    def __init__(self, history):
+        super().__init__()
+        self.history, self.loop = history, history.loop
+        self.on_death = self._died
+        self.connections, self.was_frozen = [], False
+        self.gateway, self.stop = None, asyncio.Event()
+        self.loop.create_task(self._serve(), context=self.context.copy())
+
+    async def _serve(self):
+        history = self.history
+        self.ledger = Ledger(Database(history.disk, self), history.world)
+        engine = Engine(history.settings, self.ledger, "simulated", history.bank.dialer)
+        with contextlib.suppress(LedgerError):
+            async with contextlib.aclosing(self.ledger), engine.running():
+                engine.keep_house()
+                self.gateway = Gateway(engine, list(engine.targets.values()), merges=False)
+                await self.stop.wait()
+                await engine.drain()
+                for connection in self.connections:
+                    await connection.duplex.close(within=1)
+
+    def _died(self):
+        self.history.log("node died")
+        self.history.bank.host_died(self)
+        for connection in self.connections:
+            connection.hang_up()
+
+    @property
+    def is_serving(self):
+        return self.gateway is not None and not self.is_dead and not self.stop.is_set()
+
+
+class Connection:
+    def __init__(self, node):
+        self.node, self.loop = node, node.loop
+        self.is_closed = False
+        self.duplex = Duplex(node.gateway)
+        self._requests = {}
+        self._last_write = 0.0
+        node.connections.append(self)
+        self.loop.create_task(self._read(), context=node.context.copy())
+        self._write({"id": 0, "method": "initialize", "params": HELLO})
+
+    def _on_node(self, callback, *args):
+        """Takes a moment, but keeps the order."""
+        delay = self.node.history.dice.uniform(0, 0.002)
+        self._last_write = max(self._last_write + 1e-6, self.loop.now + delay)
+        self.loop.after(self._last_write - self.loop.now, callback, *args, host=self.node)
+
+    def _write(self, message):
+        self._on_node(self.duplex.receive, json.dumps({"jsonrpc": "2.0", **message}).encode())
+
+    def call(self, params):
+        request = Request(len(self._requests) + 1, params, self, self.loop.now)
+        self._requests[request.id] = request
+        self.node.history.requests.append(request)
+        meta = {**params.get("_meta", {}), "progressToken": request.id}
+        self._write({"id": request.id, "method": "tools/call", "params": {**params, "_meta": meta}})
+        return request
+
+    def cancel(self, request, reason):
+        request.is_cancelled = True
+        params = {"requestId": request.id, "reason": reason}
+        self._write({"method": "notifications/cancelled", "params": params})
+
+    def end_session(self):
+        self._on_node(self.node.gateway.end, self.duplex.session)
+        self.hang_up()
+
+    def hang_up(self):
+        self.is_closed = True
+        for request in self._requests.values():
+            request.over.set()
+
+    async def _read(self):
+        while letters := await self.duplex.outbox.take():
+            for letter in letters if not self.is_closed else ():
+                self._receive(json.loads(letter.body))
+            report(letters, written=not self.is_closed)
+
+    def _receive(self, message):
+        history = self.node.history
+        if "progress" in message.get("params", {}):
+            params = message["params"]
+            self._requests[params["progressToken"]].progress.append(params["progress"])
+        elif request := self._requests.get(message.get("id")):
+            request.answers.append(message)
+            request.answered_at = self.loop.now
+            request.synced_state = history.disk.synced.get(request.tag.get("id"), [None])[0]
+            history.log("answer", request.params["arguments"], request.tag or message)
+            request.over.set()

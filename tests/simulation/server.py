@@ -1,0 +1,197 @@
+"""A bank that keeps its own record of effects, behind a network that loses, delays and repeats."""
+
+import json
+from dataclasses import dataclass, field
+
+from onceward import system
+from onceward.protocol.jsonrpc import serialize
+from onceward.upstream.exchange import MaybeSent, NotSent, Unavailable
+from onceward.upstream.handshake import Dialer
+from onceward.upstream.transport import Transport
+from simulation.loop import HOST
+
+SETTLE = 0.35  # No request takes longer than this to land.
+READS = ("peek", "receipt")
+WRITES = ("pay", "pay_checked", "pay_by_id")
+TOOLS = [
+    {"name": name, "inputSchema": {}, "annotations": {"readOnlyHint": name in READS}}
+    for name in READS + WRITES
+]
+
+
+@dataclass
+class Write:
+    """One write that left a gateway."""
+
+    operation: str
+    arguments: dict
+    sent_at: float
+    landed_at: float | None = None
+    is_pending: bool = True
+
+
+@dataclass
+class Process:
+    has_ended: bool = False
+
+
+@dataclass
+class Job:
+    """A request at the server, and the stream that its answer goes to."""
+
+    request: int
+    transport: "Wire"
+    answer: bytes | None = None
+    is_cancelled: bool = False
+    listeners: list = field(default_factory=list)
+
+
+class Bank:
+    def __init__(self, loop, dice, disk, log, *, is_remote):
+        self.loop, self.dice, self.disk, self.log = loop, dice, disk, log
+        self.is_remote, self.fault_rate = is_remote, 0.0
+        self.writes, self.processes, self.jobs = [], {}, {}
+        self.wires = []
+        self.unsynced_sends = []
+
+    def strikes(self):
+        return self.dice.random() < self.fault_rate
+
+    def effects(self, ref):
+        return [w for w in self.writes if w.landed_at is not None and w.arguments["ref"] == ref]
+
+    def dialer(self, settings, max_message):
+        dialer = Dialer(settings, max_message)
+        dialer.transport = lambda way, bookmark=None: Wire(self, settings, max_message)
+        return dialer
+
+    def host_died(self, host):
+        for wire in self.wires:
+            if wire.host is host and not self.is_remote:  # Its watchdog takes a moment.
+                self.loop.after(self.dice.uniform(0, 0.3), wire.end_process)
+
+    def accept(self, job, params):
+        name, arguments = params["name"], params["arguments"]
+        write = None
+        if name in WRITES:
+            write = Write(params["_meta"]["onceward/operationId"], arguments, self.loop.now)
+            self.writes.append(write)
+            sends = sum(other.operation == write.operation for other in self.writes)
+            if self.disk.synced.get(write.operation, (None, 0))[1] < sends:
+                self.unsynced_sends.append(write)
+        self.log("sent", name, arguments)
+        delay = self.dice.uniform(0, SETTLE - 0.01 if self.strikes() else 0.02)
+        self.loop.after(delay, self._run, job, name, arguments, write, self.strikes())
+
+    def _run(self, job, name, arguments, write, is_lost):
+        if write:
+            write.is_pending = False
+        honours_cancel = job.is_cancelled and self.dice.random() < 0.5
+        if is_lost or honours_cancel or job.transport.process.has_ended:
+            return
+        result = {"content": [{"type": "text", "text": f"done {arguments['ref']}"}]}
+        if name == "receipt":
+            result["structuredContent"] = {"found": bool(self.effects(arguments["ref"]))}
+        elif write and not self._is_repeat(arguments):
+            write.landed_at = self.loop.now
+            self.log("effect", arguments["ref"])
+        body = {"result": result}
+        if job.is_cancelled and self.dice.random() < 0.5:
+            body = {"error": {"code": 0, "message": "Request cancelled"}}
+        job.answer = json.dumps({"jsonrpc": "2.0", "id": job.request, **body}).encode()
+        for listener in job.listeners:
+            listener.deliver(job.answer)
+
+    def _is_repeat(self, arguments):
+        ids = [w.arguments.get("request_id") for w in self.effects(arguments["ref"])]
+        return "request_id" in arguments and arguments["request_id"] in ids
+
+
+class Wire(Transport):
+    """To a child process, or to a remote server that outlives its connections."""
+
+    def __init__(self, bank, settings, max_message):
+        super().__init__(settings, max_message)
+        self.bank, self.host, self.process = bank, HOST.get(), Process()
+        self.mark = system.REMOTE if bank.is_remote else f"process-{len(bank.wires)}"
+        self._jobs = {}
+        bank.wires.append(self)
+        if not bank.is_remote:
+            bank.processes[self.mark] = self.process
+
+    async def open(self, receiver):
+        self._receiver = receiver
+        if self.bank.strikes():
+            raise Unavailable("it would not start")
+
+    async def close(self, *, at_once):
+        self.end_process()
+
+    def end_process(self):
+        self.process.has_ended = not self.bank.is_remote
+
+    def break_down(self):
+        """The process dies, or the session ends."""
+        self.end_process()
+        self._later(0.002, self._receiver.lose, "it died")
+
+    def _later(self, within, callback, *args):
+        self.bank.loop.after(self.bank.dice.uniform(0, within), callback, *args, host=self.host)
+
+    def deliver(self, data):
+        bank = self.bank
+        for _ in range(bank.dice.choice([0, 2]) if bank.strikes() else 1):
+            self._later(1.0 if bank.strikes() else 0.005, self._receiver.receive, data, None)
+
+    def _reply(self, request, **body):
+        data = json.dumps({"jsonrpc": "2.0", "id": request["id"], **body}).encode()
+        self._later(0.002, self._receiver.receive, data, None)
+
+    def send(self, message, exchange):
+        request = json.loads(serialize(message))
+        match request.get("method"):
+            case "initialize":
+                self._reply(request, result={"protocolVersion": "2025-11-25", "capabilities": {}})
+            case "tools/list":
+                self._reply(request, result={"tools": TOOLS})
+            case "tools/call":
+                self._call(request, exchange)
+            case "notifications/cancelled" if job := self._jobs.get(request["params"]["requestId"]):
+                job.is_cancelled = True
+
+    def _call(self, request, exchange):
+        bank, end = self.bank, self._receiver.end
+        if bank.is_remote and bank.strikes():
+            is_stale = bank.dice.random() < 0.5
+            if is_stale:
+                self._receiver.retire("its session has ended")
+            self._later(0.005, end, exchange, NotSent("it refused", stale=is_stale))
+            return
+        job = self._jobs[request["id"]] = Job(request["id"], self, listeners=[self])
+        bank.accept(job, request["params"])
+        if token := request["params"].get("_meta", {}).get("progressToken"):
+            params = {"progressToken": token, "progress": 1}
+            progress = {"jsonrpc": "2.0", "method": "notifications/progress", "params": params}
+            self.deliver(json.dumps(progress).encode())
+        if bank.is_remote:
+            cursor = f"cursor-{len(bank.jobs)}"
+            bank.jobs[cursor] = job
+            self._later(0.002, self._bookmark, exchange, cursor)
+        if bank.strikes() and bank.is_remote:
+            self._later(0.03, end, exchange, MaybeSent("its stream was cut"))
+        elif bank.strikes():
+            bank.loop.after(bank.dice.uniform(0, 0.03), self.break_down)
+
+    def _bookmark(self, exchange, cursor):
+        if exchange.on_bookmark and exchange.outcome is None:
+            exchange.on_bookmark({"session": "s", "request": exchange.id, "cursor": cursor})
+
+    def resume(self, exchange, cursor):
+        job = self.bank.jobs[cursor]
+        self.bank.log("resumed", cursor)
+        if self.bank.dice.random() < 0.3:
+            self._later(0.005, self._receiver.end, exchange, MaybeSent("its cursor has expired"))
+        elif job.answer:
+            self.deliver(job.answer)
+        else:
+            job.listeners.append(self)

@@ -1,0 +1,46 @@
+"""A fixed set of simulated histories keeps P1 to P5, and broken code does not get past them."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from simulation.history import History
+from simulation.mutations import MUTATIONS
+
+import onceward
+
+TESTS = Path(__file__).parent
+
+
+@pytest.mark.parametrize("first", range(0, 1000, 250))
+def test_every_promise_holds(first):
+    for seed in range(first, first + 250):
+        try:
+            History(seed).play()
+        except AssertionError as fault:
+            fault.add_note(f"To replay: PYTHONPATH=tests python -m simulation {seed}")
+            raise
+
+
+def test_a_seed_replays_its_history():
+    traces = [History(seed).play().trace for seed in [*range(20), *range(20)]]
+    assert traces[:20] == traces[20:] and traces[0] != traces[1]
+
+
+@pytest.mark.parametrize("name", MUTATIONS)
+def test_broken_code_is_caught(name, tmp_path):
+    file, right, wrong, promise = MUTATIONS[name]
+    copy = shutil.copytree(Path(onceward.__file__).parent, tmp_path / "onceward")
+    source = (copy / file).read_text()
+    assert source.count(right) == 1
+    (copy / file).write_text(source.replace(right, wrong))
+    hunt = subprocess.run(
+        [sys.executable, "-m", "simulation.hunt", promise],
+        env={**os.environ, "PYTHONPATH": f"{tmp_path}{os.pathsep}{TESTS}"},
+        capture_output=True,
+        text=True,
+    )
+    assert hunt.stdout.startswith("seed"), hunt.stderr[-2000:]
