@@ -27,8 +27,8 @@ MUTATIONS = {
     ),
     "skip the ownership check": (
         "engine/stint.py",
-        "if not stored.is_owned_by(self.run):",
-        "if False:",
+        "raise Disowned",
+        "return",
         "P2",
     ),
     'believe an early "not found"': (
