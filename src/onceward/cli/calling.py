@@ -21,7 +21,7 @@ from onceward.front.session import Inbound
 from onceward.ledger import records
 from onceward.protocol import jsonrpc, rawjson
 from onceward.protocol.jsonrpc import Answer
-from onceward.protocol.rawjson import members, string
+from onceward.protocol.rawjson import members, plain, string
 
 
 async def call(
@@ -126,4 +126,5 @@ def _judge(inbound: Inbound, answer: Answer) -> Exit:
 
 
 def _tag(answer: Answer, name: str) -> str | None:
-    return string(members(members(answer.body.get("_meta")).get(OPERATION)).get(name))
+    tag = plain(members(members(answer.body.get("_meta")).get(OPERATION)))
+    return string(tag.get(name))

@@ -54,7 +54,7 @@ async def _tell(ledger: Ledger, operation: Operation, as_json: bool) -> Report:
         return report
     name = wording.tool_name(operation)
     state, detail = screen.state(operation.state), screen.text(operation.detail)
-    screen.draw(Text.assemble(screen.identity(operation), f" {name} is ", state, ". ", detail))
+    screen.draw(Text.assemble(screen.identity(operation), f" {name}: ", state, ". ", detail))
     if advice := showing.next_step(operation):
         screen.draw(screen.text(advice, "yellow"))
     return report

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from onceward.cli.exits import Failure
 from onceward.core.text import printable
 from onceward.protocol.rawjson import encode
 
@@ -48,6 +49,8 @@ def write(text: str, encoding: str | None = None) -> None:
                 data = data[stdout.write(data) :]
     except BrokenPipeError:
         raise ReaderLeft from None
+    except OSError as fault:
+        raise Failure(f"Cannot write the output: {fault.strerror}") from None
 
 
 def check_reader() -> None:

@@ -34,9 +34,9 @@ def _as_failure(fault: Exception) -> Failure:
     if isinstance(fault, LedgerError | Refused):
         return Failure(str(fault))
     if isinstance(fault, OSError):
-        return Failure(": ".join(filter(None, (fault.filename, fault.strerror))) or repr(fault))
+        return Failure(str(fault) or repr(fault))
     if isinstance(fault, _USAGE_ERROR):
         usage = cast(typer.BadParameter, fault)
         command = usage.ctx.command_path if usage.ctx else "onceward"
-        return Failure(f"{usage.format_message().rstrip('.')}. See {command} --help", Exit.USAGE)
+        return Failure(f"{usage.format_message().rstrip('.')} (see {command} --help)", Exit.USAGE)
     return Failure(f"Internal error: {fault!r}")

@@ -16,7 +16,7 @@ TABLE_ROWS, JSON_ROWS = 20, 1000  # For each state, so that a long queue hides n
 _TITLES = {
     State.RUNNING: "Running",
     State.QUEUED: "Queued",
-    State.WAITING: "Waiting for an answer",
+    State.WAITING: "Waiting for approval or input",
     State.UNKNOWN: "Unknown: these may or may not have happened",
 }
 

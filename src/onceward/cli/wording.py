@@ -5,7 +5,7 @@ from datetime import date, datetime
 from typing import Any
 
 from onceward.cli.output import json_text
-from onceward.core.operation import Operation
+from onceward.core.operation import Operation, State
 from onceward.core.text import one_line
 from onceward.ledger.reports import Report
 from onceward.protocol.rawjson import items, members, string
@@ -73,4 +73,7 @@ def outcome(report: Report) -> str:
         return one_line(result_text(payloads["result"]))
     if "error" in payloads:
         return one_line(error_text(payloads["error"]))
-    return "(no longer stored)" if operation.answered else one_line(operation.detail)
+    if operation.answered:
+        return "(no longer stored)"
+    is_under_way = operation.state in (State.QUEUED, State.RUNNING)
+    return with_short_ids(one_line((is_under_way and operation.progress) or operation.detail))
