@@ -48,10 +48,11 @@ def waiters(options):
     def measure(name):
         count = counts[name]
         with new_rig('answer_within = "off"\n[servers.bench]\nmax_queued = 20000') as rig:
-            client = Stdio(rig.stdio())
+            gateway = rig.stdio()
+            client = Stdio(gateway)
             client.start("hold", 0, LOCKED)
             rig.await_effect(0)
-            began = time.monotonic()
+            cpu_before, began = gateway.cpu_seconds(), time.monotonic()
             for ref in range(1, count + 1):
                 client.start("write", ref, LOCKED)
             client.call("write", -1)  # Calls are admitted in order, so now all the others wait.
@@ -64,6 +65,7 @@ def waiters(options):
             return {
                 "Joining the queue, ms a call": 1000 * (queued - began) / count,
                 "Taking its turn, ms a call": 1000 * (drained - queued) / count,
+                "CPU for both, ms a call": 1000 * (gateway.cpu_seconds() - cpu_before) / count,
             }
 
     compare(list(counts), measure, options.rounds)

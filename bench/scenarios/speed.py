@@ -56,8 +56,9 @@ def reads(options):
 
 
 def new_era(options):
-    """Writes from 2026-07-28 clients, through the gateways that take them."""
-    _over_http(options, options.gateways, "write", NEW)
+    """Writes from 2026-07-28 clients, which mcp-proxy does not take."""
+    if gateways := [name for name in options.gateways if name != "mcp-proxy"]:
+        _over_http(options, gateways, "write", NEW)
 
 
 def replays(options):
