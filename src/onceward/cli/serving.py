@@ -133,10 +133,16 @@ async def _serve(
         if listener:
             from onceward.front.http.server import serve_http
 
-            gc.freeze()  # What is loaded by now stays for good, so collections can skip it.
+            _ease_collector()
             await serve_http(gateway, listener, stop)
         else:
             from onceward.front.stdio import serve_stdio
 
-            gc.freeze()
+            _ease_collector()
             await serve_stdio(gateway, stop)
+
+
+def _ease_collector() -> None:
+    """What is loaded by now stays for good, and a call leaves no cycles, so look for them less."""
+    gc.freeze()
+    gc.set_threshold(20_000)

@@ -83,7 +83,7 @@ class Admissions:
             if ticket:
                 ticket.pass_through()
             verdict, stored = await self._await_ledger(admitted, operation, watch)
-        except Unrecorded:
+        except BaseException:
             place.leave()
             raise
         if verdict is not Verdict.RUN or stored.operation.state is State.ABORTED:

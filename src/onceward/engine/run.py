@@ -79,6 +79,7 @@ class Run:
         try:
             ending = await self._until_ended(link, tool)
             self.turn.place.leave()
+            self.turn.place.on_evicted = None
             self.onlookers.forget()
             if ending:
                 await endings.record(stint, ending, self._publish, self._tasks)

@@ -90,10 +90,11 @@ class Inbound:
 
     def written(self, has_arrived: bool) -> None:
         """Whether the answer was written out."""
-        if self.watch and has_arrived:
-            self.watch.delivered()
-        elif self.watch:
-            self.watch.missed()
+        watch, self.watch = self.watch, None
+        if watch and has_arrived:
+            watch.delivered()
+        elif watch:
+            watch.missed()
 
 
 class Session:

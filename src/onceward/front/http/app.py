@@ -44,6 +44,8 @@ class App:
             await wire.reply(503, HttpError(503, str(fault), jsonrpc.INTERNAL_ERROR).body)
         except Gone:
             pass
+        finally:
+            wire.finish()
 
     def _check(self, headers: Mapping[str, str]) -> None:
         """Keeps web pages out, even one whose name has been pointed at this machine."""

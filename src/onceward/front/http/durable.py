@@ -1,6 +1,5 @@
 """Streams whose events are stored before they are sent, so that any node can resume them."""
 
-import asyncio
 import logging
 import re
 from collections.abc import Callable
@@ -111,15 +110,14 @@ class Reader:
         self._gateway, self._wire = gateway, wire
         self._bell, self._is_stopped = Bell(), False
 
-    def stop(self, _cause: object = None) -> None:
+    def stop(self) -> None:
         self._is_stopped = True
         self._bell.ring()
 
     async def run(self, on_orphan: Callable[[Stream], None], *, is_urgent: bool) -> None:
         """`is_urgent` is for a stream that carries an answer, which may come from another node."""
         ledger, wire = self._gateway.engine.ledger, self._wire
-        closing = asyncio.create_task(wire.until_closed())
-        closing.add_done_callback(self.stop)
+        wire.on_close(self.stop)
         listening = ledger.signals.awaiting if is_urgent else ledger.signals.listening
         try:
             with listening([self.stream_id], self._bell.ring):
@@ -128,8 +126,6 @@ class Reader:
                         await wire.keep_alive()
         except LedgerError as fault:
             log.warning("A stream was closed: %s", fault)
-        finally:
-            closing.cancel()
         await wire.end_stream()
 
     async def _catch_up(self, on_orphan: Callable[[Stream], None]) -> bool:

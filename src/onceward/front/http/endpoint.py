@@ -82,15 +82,13 @@ class Endpoint:
             )
         duplex = Duplex(self.gateway)
         self._duplexes[duplex.id] = duplex
-        closing = asyncio.create_task(wire.until_closed())
-        closing.add_done_callback(lambda _: duplex.outbox.discard())
+        wire.on_close(duplex.outbox.discard)
         try:
             await wire.open_stream()
             address = f"{quote(self._base)}/messages?session={duplex.id}"
             await wire.write(framing.event(address.encode(), name=b"endpoint"))
             await wire.stream(duplex.outbox)
         finally:
-            closing.cancel()
             del self._duplexes[duplex.id]
             await duplex.close(within=0)
 

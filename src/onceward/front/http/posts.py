@@ -7,7 +7,7 @@ from onceward.front.http.durable import Recorder, priming_event
 from onceward.front.http.wire import Wire
 from onceward.front.intake import Intake
 from onceward.front.outbox import Channel, Letter, Outbox, letter, report
-from onceward.front.session import Session
+from onceward.front.session import Inbound, Session
 from onceward.ledger import streams
 from onceward.protocol import headers, mcp
 from onceward.protocol.jsonrpc import Incoming, Notification, Request
@@ -28,37 +28,38 @@ class Post(Channel):
         self._gateway, self._wire = gateway, wire
         self._outbox: Outbox | None = None  # Made when the stream opens.
         self._streaming: asyncio.Task[None] | None = None
-        self._is_answered = False
+        self._requests: list[Inbound] = []
+        self._is_answered = self._is_batch = False
 
     def send(self, message: Notification | Request) -> None:
         if not self._is_answered and (outbox := self._open()):
             outbox.put(letter(message))
 
     async def answer(self, session: Session, parsed: Incoming | list[Incoming]) -> None:
-        wire, loop = self._wire, asyncio.get_running_loop()
-        intake = self._intake = Intake(self._gateway, session, self, parsed, wire.headers)
+        wire = self._wire
+        intake = Intake(self._gateway, session, self, parsed, wire.headers)
         if not intake.expects_reply:
             return await wire.reply(202)
-        closing = loop.create_task(self._watch_connection())
-        timer = loop.call_later(self.patience, self._open)
-        try:
-            reply = await intake.reply()
-            timer.cancel()
-            if reply is None:
-                self._open()
-            self._is_answered = True
-            await (self._end_stream(reply) if self._streaming else self._reply(reply))
-        finally:
-            closing.cancel()
-
-    def _status(self) -> int:
-        return headers.status_of(self._intake.responses[0].answer)
-
-    async def _reply(self, reply: Letter | None) -> None:
+        self._requests, self._is_batch = intake.requests, intake.is_batch
+        wire.on_close(self._disconnected)
+        timer = asyncio.get_running_loop().call_later(self.patience, self._open)
+        reply = await intake.reply()
+        timer.cancel()
         if reply is None:
-            return await self._wire.reply(202)
-        await self._wire.reply(self._status(), reply.body)
-        return report([reply], written=not self._wire.is_closed)
+            self._open()
+        self._is_answered = True
+        if self._streaming:
+            await self._end_stream(reply)
+        elif reply:
+            await wire.reply(self._status(intake), reply.body)
+            report([reply], written=not wire.is_closed)
+        else:
+            await wire.reply(202)
+        self._requests = []  # They refer to us, and a cycle would keep their payloads alive.
+        return None
+
+    def _status(self, intake: Intake) -> int:
+        return headers.status_of(intake.responses[0].answer)
 
     def _open(self) -> Outbox | None:
         if self._outbox is None and self._wire.takes_stream and not self._wire.is_closed:
@@ -77,13 +78,8 @@ class Post(Channel):
         self._outbox.close()
         await self._streaming
 
-    async def _watch_connection(self) -> None:
-        await self._wire.until_closed()
-        if not self._is_answered:
-            self._disconnected()
-
     def _disconnected(self) -> None:
-        for inbound in self._intake.requests:
+        for inbound in () if self._is_answered else self._requests:
             inbound.cancel(timed_out=True)
 
 
@@ -97,8 +93,8 @@ class SessionPost(Post):
         self._session = session
         self._operation_id: str | None = None
         self._recorder: Recorder | None = None
-        self._is_primed = self._is_polled = False
-        self._reader = Outbox(gateway.engine.settings.max_stream_size)
+        self._is_polled = False
+        self._reader: Outbox | None = None  # Set once the client holds a cursor.
 
     def send(self, message: Notification | Request) -> None:
         if not self._is_answered and self._open():
@@ -107,7 +103,7 @@ class SessionPost(Post):
             self._session.channel.send(message)
 
     def follows(self, operation_id: str) -> None:
-        if not self._intake.is_batch:
+        if not self._is_batch:
             self._operation_id = operation_id
             if self._recorder:
                 self._recorder.follows(operation_id)
@@ -121,27 +117,29 @@ class SessionPost(Post):
 
     def _hand_back(self) -> None:
         """Only a client that holds a cursor, and knows about polling, will come back."""
-        if self._is_polled and self._is_primed:
+        if self._is_polled and self._reader:
             self._reader.close()
+            self._disconnected()
 
-    def _status(self) -> int:
-        return 200 if self._intake.requests or self._intake.is_batch else 400
+    def _status(self, intake: Intake) -> int:
+        return 200 if intake.requests or intake.is_batch else 400
 
     async def _stream(self, outbox: Outbox) -> None:
         gateway, wire, session = self._gateway, self._wire, self._session
+        reader = Outbox(gateway.engine.settings.max_stream_size)
         stream_id = gateway.engine.ledger.world.token()
-        recorder = self._recorder = Recorder(gateway, stream_id, outbox, self._reader)
-        requests = [[r.id, r.method, r.meta.get("progressToken")] for r in self._intake.requests]
+        recorder = self._recorder = Recorder(gateway, stream_id, outbox, reader)
+        requests = [[r.id, r.method, r.meta.get("progressToken")] for r in self._requests]
         creating = recorder.create(session.id or "", encode(requests), self._operation_id)
         is_stored, _ = await asyncio.gather(creating, wire.open_stream())
         if is_stored and session.origin.client.revision >= mcp.OLD:
             await wire.write(priming_event(stream_id, 0))
-            self._is_primed = True
+            self._reader = reader
             self._hand_back()
-        await asyncio.gather(recorder.record(), wire.stream(self._reader))
+        await asyncio.gather(recorder.record(), wire.stream(reader))
 
     async def _end_stream(self, reply: Letter | None) -> None:
-        is_owed = any(inbound.watch and inbound.watch.owes for inbound in self._intake.requests)
+        is_owed = any(inbound.watch and inbound.watch.owes for inbound in self._requests)
         if self._operation_id and not is_owed:  # A receipt's replay must not count as the answer's.
             self._operation_id = None
             if self._recorder:
@@ -151,6 +149,6 @@ class SessionPost(Post):
             self._gateway.engine.ledger.later(streams.delete, self._recorder.id)
 
     def _disconnected(self) -> None:
-        for inbound in self._intake.requests:
+        for inbound in self._requests:
             if inbound.watch:
                 inbound.watch.missed()

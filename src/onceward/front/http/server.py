@@ -11,6 +11,7 @@ import uvicorn
 from onceward.core.hosts import is_loopback
 from onceward.front.gateway import Gateway
 from onceward.front.http.app import App
+from onceward.front.http.sockets import Protocol
 
 log = logging.getLogger(__name__)
 
@@ -33,13 +34,14 @@ async def serve_http(gateway: Gateway, listener: socket.socket, stop: asyncio.Ev
         uvicorn.Config(
             app,
             interface="asgi3",
-            http="httptools",
+            http=Protocol,
             ws="none",
             lifespan="off",
             log_config=None,
             access_log=False,
             proxy_headers=False,
             server_header=False,
+            date_header=False,
             timeout_keep_alive=75,  # Longer than clients and balancers keep an idle connection.
             timeout_graceful_shutdown=int(engine.settings.stop_within) + 3,
         )

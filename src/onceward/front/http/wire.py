@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping, MutableMapping
 from typing import Any
 
+from onceward.front.http.sockets import Socket
 from onceward.front.outbox import Outbox, report
 from onceward.protocol import framing, jsonrpc
 from onceward.protocol.framing import Collector, Oversized
@@ -50,7 +51,8 @@ class Wire:
             for name, value in scope["headers"]
         }
         self.response_headers: list[tuple[bytes, bytes]] = []
-        self.is_closed = False
+        self._socket: Socket = scope["state"]["socket"]
+        self._on_close: Callable[[], None] | None = None
         self._receive, self._send = receive, send
 
     @property
@@ -63,25 +65,42 @@ class Wire:
             raise HttpError(415, "The Content-Type must be application/json")
         body = Collector(limit)
         while (event := await self._receive())["type"] == "http.request":
-            body.add(event["body"])
+            piece: bytes = event["body"]
+            if not (body or event["more_body"]) and len(piece) <= limit:
+                return piece
+            body.add(piece)
             if not event["more_body"] or body.overflowed:
                 return body.take()
         raise Gone
 
-    async def until_closed(self) -> None:
-        """Returns when the client has gone, or the response is complete."""
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
-        self.is_closed = True
+    @property
+    def is_closed(self) -> bool:
+        return self._socket.is_closed
+
+    def on_close(self, callback: Callable[[], None]) -> None:
+        """Until `finish`, calls back if the client goes."""
+        self._on_close = callback
+        self._socket.on_close.append(callback)
+        if self.is_closed:
+            callback()
+
+    def finish(self) -> None:
+        if self._on_close:
+            self._socket.on_close.remove(self._on_close)
+            self._on_close = None
 
     async def reply(self, status: int, body: bytes = b"") -> None:
         headers = [(b"content-length", b"%d" % len(body)), *self.response_headers]
         headers += [_JSON] if body else []
-        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        start = {"type": "http.response.start", "status": status, "headers": headers}
         if len(body) > CHUNK:
+            await self._send(start)
             await self.write(body)
-            body = b""
+            return await self.end_stream()
+        self._socket.hold()
+        await self._send(start)
         await self._send({"type": "http.response.body", "body": body})
+        return self._socket.release()
 
     async def open_stream(self) -> None:
         headers = _STREAM + self.response_headers
