@@ -39,9 +39,9 @@ async def call(
             answer = await client.gateway.answer(inbound)
         progress.clear()
         if answer is None:
-            raise await _after_cancel(client, inbound)
+            raise await _after_cancel(client)
         _deliver(inbound, answer, as_json)
-        return _judge(inbound, answer)
+        return _judge(answer, was_admitted=client.operation_id is not None)
 
 
 def _read_arguments(given: str) -> Raw:
@@ -75,12 +75,12 @@ def _cancelled_by_signals(inbound: Inbound) -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
-async def _after_cancel(client: Client, inbound: Inbound) -> Failure:
+async def _after_cancel(client: Client) -> Failure:
     engine, operation = client.gateway.engine, None
     await engine.drain()
-    if inbound.watch and inbound.watch.operation_id:
+    if client.operation_id:
         # As a change, it queues behind the cancel itself.
-        operation = await engine.ledger.write(records.get, inbound.watch.operation_id)
+        operation = await engine.ledger.write(records.get, client.operation_id)
     if operation is None or operation.state is State.ABORTED:
         return Failure("Cancelled. It had no effect")
     short = wording.short(operation.id)
@@ -108,9 +108,8 @@ def _deliver(inbound: Inbound, answer: Answer, as_json: bool) -> None:
         inbound.written(is_printed)
 
 
-def _judge(inbound: Inbound, answer: Answer) -> Exit:
+def _judge(answer: Answer, *, was_admitted: bool) -> Exit:
     if answer.is_error:
-        was_admitted = inbound.watch is not None and inbound.watch.operation_id is not None
         if answer.error_code == jsonrpc.INVALID_PARAMS and not was_admitted:
             raise Failure(one_line(answer.error_message), Exit.USAGE)
         raise Failure(one_line(wording.error_text(answer.body), 2000))

@@ -27,6 +27,7 @@ class Client(Channel):
         ledger = gateway.engine.ledger
         self.gateway = gateway
         self.on_progress: Callable[[Fields], None] | None = None
+        self.operation_id: str | None = None  # Of the latest call that was admitted.
         self.session = Session(ledger.world.token(), LOCAL, ledger, self)
         # No handshake, which would start every server for a call that needs one.
         self.session.begin(mcp.Client(mcp.OLD, {}, {"name": "onceward", "version": __version__}))
@@ -35,6 +36,9 @@ class Client(Channel):
 
     def request(self, method: str, params: Fields) -> Inbound:
         return Inbound(Request(next(self._ids), method, params), self.session, self)
+
+    def follows(self, operation_id: str) -> None:
+        self.operation_id = operation_id
 
     def send(self, message: Notification | Request) -> None:
         if isinstance(message, Request):
