@@ -11,6 +11,8 @@ from onceward.ledger.database import Row, Tx
 from onceward.protocol import rawjson
 from onceward.protocol.jsonrpc import Answer
 
+PART = 1 << 20  # A database copies a value twice as it stores it, so large ones go in parts.
+
 _FIELDS = Operation.__struct_fields__
 _LISTS = _FIELDS.index("locks"), _FIELDS.index("after")
 _FIRST_CHANGING = _FIELDS.index("effect")  # The fields before it never change.
@@ -99,13 +101,22 @@ def add_history(
 
 
 def add_payload(tx: Tx, operation_id: str, kind: str, body: bytes) -> None:
-    sql = "INSERT INTO payloads (operation, kind, body) VALUES (?1, ?2, ?3) ON CONFLICT DO NOTHING"
-    tx.run(sql, operation_id, kind, body)
+    """The first payload of a kind stays."""
+    exists = "SELECT 1 FROM payloads WHERE operation = ?1 AND kind = ?2"
+    if len(body) > PART and tx.row(exists, operation_id, kind):
+        return
+    for part, start in enumerate(range(0, len(body), PART)):
+        tx.run(
+            """INSERT INTO payloads (operation, kind, part, body) VALUES (?1, ?2, ?3, ?4)
+               ON CONFLICT DO NOTHING""",
+            *(operation_id, kind, part, body[start : start + PART]),
+        )
 
 
 def payload(tx: Tx, operation_id: str, kind: str) -> Raw | None:
-    row = tx.row("SELECT body FROM payloads WHERE operation = ?1 AND kind = ?2", operation_id, kind)
-    return Raw(row[0]) if row else None
+    sql = "SELECT body FROM payloads WHERE operation = ?1 AND kind = ?2 ORDER BY part"
+    parts = tx.column(sql, operation_id, kind)
+    return Raw(b"".join(parts)) if parts else None
 
 
 def with_answer(tx: Tx, operation: Operation) -> Stored:

@@ -63,8 +63,9 @@ def report(tx: Tx, operation_id: str) -> Report | None:
     if operation is None:
         return None
     position = tx.column("SELECT position FROM operations WHERE id = ?1", operation_id)[0]
-    payloads = tx.rows("SELECT kind, body FROM payloads WHERE operation = ?1", operation_id)
-    return Report(position, operation, {kind: Raw(body) for kind, body in payloads})
+    kinds = tx.column("SELECT kind FROM payloads WHERE operation = ?1 AND part = 0", operation_id)
+    payloads = {kind: body for kind in kinds if (body := records.payload(tx, operation_id, kind))}
+    return Report(position, operation, payloads)
 
 
 def _in_states(states: Sequence[State]) -> str:

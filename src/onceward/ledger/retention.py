@@ -25,21 +25,21 @@ def forget_old(tx: Tx, before: float, position: int) -> int | None:
 
 
 def drop_payloads(tx: Tx, before: float, position: int) -> int | None:
-    """Drops the oldest payloads that nobody is owed, and about a mebibyte at most."""
+    """Drops the oldest payloads that nobody is owed, until about a mebibyte is free."""
     rows = tx.rows(
-        f"""SELECT payloads.position, length(body), {_NOT_OWED}
+        f"""SELECT payloads.position, operation, kind, length(body), {_NOT_OWED}
             FROM payloads JOIN operations ON id = operation
             WHERE payloads.position > ?1 ORDER BY payloads.position LIMIT {STEP}""",
         position,
         before,
     )
     freed = 0
-    for position, size, can_go in rows:
+    for reached, operation_id, kind, size, can_go in rows:
         if can_go:
-            tx.run("DELETE FROM payloads WHERE position = ?1", position)
-            if (freed := freed + size) > 2**20:
-                break
-    return position if rows else None
+            tx.run("DELETE FROM payloads WHERE operation = ?1 AND kind = ?2", operation_id, kind)
+            if (freed := freed + size) >= 2**20:
+                return int(reached)
+    return rows[-1][0] if rows else None
 
 
 def forget_keyless(tx: Tx, before: float, position: int) -> int | None:

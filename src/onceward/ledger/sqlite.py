@@ -76,7 +76,11 @@ class Sqlite:
             if not self.path.exists():
                 self.path.touch(mode=0o600)  # SQLite gives its side files the same mode.
             self._writer = _Connection(self.path)
-            self.secret = _patiently(self._prepare)
+            try:
+                self.secret = _patiently(self._prepare)
+            except BaseException:
+                self._writer.db.close()
+                raise
             self._reader = _Connection(self.path)
         except (OSError, apsw.Error) as fault:
             raise _explain(self.path, fault) from None

@@ -82,8 +82,9 @@ CREATE TABLE payloads (
     position  INTEGER PRIMARY KEY,
     operation TEXT NOT NULL,
     kind      TEXT NOT NULL,  -- arguments, result, error, late result or late error
+    part      INTEGER NOT NULL,
     body      BLOB NOT NULL,
-    UNIQUE (operation, kind)
+    UNIQUE (operation, kind, part)
 );
 
 CREATE TABLE questions (

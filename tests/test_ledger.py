@@ -1,0 +1,124 @@
+"""The ledger's own machinery, on a real SQLite file: grouped commits, migrations and payloads."""
+
+import asyncio
+import contextlib
+import shutil
+import stat
+
+import apsw
+import pytest
+
+from onceward.ledger import LedgerError, open_ledger, records, sqlite
+from onceward.protocol.rawjson import encode
+
+
+def with_ledger(path, use):
+    async def main():
+        async with contextlib.aclosing(await open_ledger(str(path))) as ledger:
+            return await use(ledger)
+
+    return asyncio.run(main())
+
+
+def add(tx, name):
+    tx.run("INSERT INTO secrets VALUES (?1, '')", name)
+    return tx
+
+
+def names(tx):
+    return tx.column("SELECT name FROM secrets WHERE name != 'digest' ORDER BY name")
+
+
+def test_changes_that_arrive_together_share_one_transaction(tmp_path):
+    async def use(ledger):
+        return await asyncio.gather(*(ledger.sync(add, str(n)) for n in range(50)))
+
+    assert len(set(with_ledger(tmp_path / "ledger.db", use))) == 1
+
+
+def test_one_bad_change_does_not_fail_its_batch(tmp_path):
+    def half_done(tx):
+        add(tx, "x")
+        add(tx, "a")
+
+    async def use(ledger):
+        batch = [ledger.sync(add, "a"), ledger.sync(half_done), ledger.sync(add, "b")]
+        results = await asyncio.gather(*batch, return_exceptions=True)
+        return [isinstance(result, Exception) for result in results], await ledger.read(names)
+
+    assert with_ledger(tmp_path / "ledger.db", use) == ([False, True, False], ["a", "b"])
+
+
+def test_a_change_that_nobody_awaits_is_stored_before_the_ledger_closes(tmp_path):
+    async def use(ledger):
+        ledger.later(add, "a")
+
+    with_ledger(tmp_path / "ledger.db", use)
+    assert with_ledger(tmp_path / "ledger.db", lambda ledger: ledger.read(names)) == ["a"]
+
+
+@pytest.fixture
+def next_release(tmp_path, monkeypatch):
+    """Adds a migration, as a later release would."""
+
+    def migrate_with(sql):
+        folder = shutil.copytree(sqlite.MIGRATIONS, tmp_path / "migrations")
+        (folder / "999.sql").write_text(sql)
+        monkeypatch.setattr(sqlite, "MIGRATIONS", folder)
+
+    return migrate_with
+
+
+def test_an_older_ledger_is_migrated_and_keeps_its_secret(tmp_path, next_release, monkeypatch):
+    async def use(ledger):
+        return ledger.database.secret, await ledger.read(names)
+
+    path = tmp_path / "ledger.db"
+    secret, _ = with_ledger(path, use)
+    next_release("INSERT INTO secrets VALUES ('migrated', '');")
+    assert with_ledger(path, use) == with_ledger(path, use) == (secret, ["migrated"])
+    monkeypatch.undo()
+    with pytest.raises(LedgerError, match="newer"):
+        with_ledger(path, use)
+
+
+def test_a_migration_that_fails_leaves_the_ledger_as_it_was(tmp_path, next_release, monkeypatch):
+    path = tmp_path / "ledger.db"
+    with_ledger(path, lambda ledger: ledger.sync(add, "a"))
+    next_release("DELETE FROM secrets WHERE name = 'a'; SELECT no_such_column;")
+    with pytest.raises(LedgerError, match="no_such_column"):
+        with_ledger(path, None)
+    monkeypatch.undo()
+    assert with_ledger(path, lambda ledger: ledger.read(names)) == ["a"]
+
+
+def test_another_programs_database_is_refused_untouched(tmp_path):
+    path = tmp_path / "theirs.db"
+    with contextlib.closing(apsw.Connection(str(path))) as theirs:
+        theirs.execute("CREATE TABLE photos (name)")
+    before = path.read_bytes()
+    with pytest.raises(LedgerError, match="other program"):
+        with_ledger(path, None)
+    assert path.read_bytes() == before
+
+
+def test_every_file_is_for_its_owner_alone(tmp_path):
+    async def use(ledger):
+        ledger.database.hold(ledger.node)
+        await ledger.sync(add, "a")
+        return [stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*")]
+
+    modes = with_ledger(tmp_path / "state" / "ledger.db", use)
+    assert len(modes) == 6 and not any(mode & 0o077 for mode in modes)
+
+
+@pytest.mark.parametrize("size", [1, records.PART - 2, records.PART - 1, 3 * records.PART])
+def test_a_payload_comes_back_whole_and_is_never_mixed_with_a_later_one(tmp_path, size):
+    first = encode("é" * (size // 2) + "x" * (size % 2))
+
+    async def use(ledger):
+        for body in (first, encode("y" * 4 * records.PART)):
+            await ledger.write(records.add_payload, "id", "result", body)
+        return bytes(await ledger.read(records.payload, "id", "result"))
+
+    assert with_ledger(tmp_path / "ledger.db", use) == first
