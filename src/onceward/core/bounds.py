@@ -1,5 +1,6 @@
 """Bounds on how many calls run, wait and arrive, shared fairly between callers."""
 
+import math
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 
@@ -118,7 +119,8 @@ class Place:
         """The gate whose rate is spent, with the time to wait, or None."""
         for gate in self.gates:
             if gate.rate and (wait := gate.rate.wait_for(self.caller, now)):
-                return gate, wait
+                # Rounded up to what a message shows, or a punctual caller is refused again.
+                return gate, math.ceil(wait) if wait > 10 else math.ceil(10 * wait) / 10
         for gate in self.gates:
             if gate.rate:
                 gate.rate.take(self.caller, now)

@@ -29,7 +29,9 @@ def inferred(target: Target, arguments: Fields) -> Iterator[tuple[str, str, str]
             continue
         path = os.path.expanduser(path)  # noqa: PTH111 (pathlib raises for an unknown user)
         for folder in [target.folder] if path.startswith("/") else _folders(target):
-            yield from ((argument, name, shown) for name, shown in _names(folder / path))
+            # After a link, `..` leads elsewhere for a server that tidies a path before it looks.
+            for reading in dict.fromkeys([folder / path, Path(os.path.normpath(folder / path))]):
+                yield from ((argument, name, shown) for name, shown in _names(reading))
 
 
 def _folders(target: Target) -> list[Path]:

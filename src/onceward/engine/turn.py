@@ -32,6 +32,8 @@ class Turn:
         await self._for_slot(call)
         link, tool = await self._connect(call)
         rules.vet(call, tool)
+        if not operation.is_write and call.target.effect(call.tool, tool) is not Effect.READ:
+            raise Stop(Code.SERVER_UNAVAILABLE, "The server no longer lists the tool as a read")
         if is_fresh and call.policy.require:
             await rules.require(call, call.policy.require)
         return link, tool
@@ -55,8 +57,4 @@ class Turn:
             link = await connection.prepare(call.origin.client)
         except Unavailable as fault:
             raise Stop(Code.SERVER_UNAVAILABLE, str(fault)) from None
-        tool = call.listed(connection)
-        was_a_read = not self._stint.operation.is_write
-        if was_a_read and call.target.effect(call.tool, tool) is not Effect.READ:
-            raise Stop(Code.SERVER_UNAVAILABLE, "The server no longer lists the tool as a read")
-        return link, tool
+        return link, call.listed(connection)
