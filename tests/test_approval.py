@@ -251,3 +251,30 @@ def test_after_a_restart_a_redacted_call_waits_for_its_caller_to_bring_the_argum
     assert rig.calls() == []
     assert words(client.call("pay", arguments, "k")) == "paid rent"
     assert [sent["args"] for sent in rig.calls()] == [arguments]
+
+
+def test_a_node_without_the_rule_does_not_run_a_call_that_waits_for_approval(rig):
+    rig.configure("[servers.bank.tools.pay]\napprove = true")
+    first = rig.stdio()
+    start_waiting(first, "pay", {"ref": "a"})
+    first.kill()
+    rig.configure(top='answer_within = "1s"')
+    waiting = rig.reaches("waiting")["id"]
+    assert code(rig.stdio().manage("wait", waiting)) == "STILL_RUNNING"
+    assert rig.effects() == []
+
+
+def test_an_approved_call_survives_the_first_client_of_the_node_that_picked_it_up(rig):
+    rig.configure("[servers.bank.tools.pay]\napprove = true", flags=["--start-gate", "up"])
+    rig.mark("up")
+    first = rig.stdio()
+    start_waiting(first, "pay", {"ref": "a"})
+    first.kill()
+    until(lambda: not rig.servers_alive())
+    (rig.home / "up.mark").unlink()
+    rig.cli("approve", rig.reaches("waiting")["id"])
+    client = rig.http(NEW)
+    until(rig.servers_alive)
+    client.introduction()
+    rig.mark("up")
+    assert rig.reaches("succeeded") and rig.effects() == ["a"]

@@ -92,3 +92,15 @@ def test_progress_keeps_rising_across_attempts(rig):
     client.call("peek", {"ref": "a", "fault": "cut_midway"}, meta={"progressToken": "p"})
     assert len(rig.calls("peek")) == 2
     assert len(client.steps()) >= 4 and client.steps() == sorted(set(client.steps()))
+
+
+@pytest.mark.parametrize(
+    ("tool", "setting"), [("pay", 'key_argument = "request_id"'), ("put", 'effect = "write"')]
+)
+def test_a_write_is_resent_only_if_it_was_safe_to_repeat_and_still_is(rig, tool, setting):
+    rig.configure("retries = 0")
+    lost = {"ref": "a", "fault": "die_after"}
+    assert code(rig.stdio().call(tool, lost, key="k")) == "OUTCOME_UNKNOWN"
+    rig.configure(f"[servers.bank.tools.{tool}]\n{setting}")
+    assert code(rig.stdio().call(tool, lost, key="k")) == "OUTCOME_UNKNOWN"
+    assert rig.effects() == ["a"]

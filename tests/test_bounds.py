@@ -194,3 +194,24 @@ def test_by_default_a_stuck_call_leaves_the_others_alone(rig):
     assert code(client.call("stuck", meta={"onceward/deadlineMs": 500})) == "OUTCOME_UNKNOWN"
     rig.mark("go")
     assert words(client.finish(other)) == "paid a" and len(rig.events("boot")) == 1
+
+
+def test_a_replay_takes_nobodys_place_in_a_full_queue(rig):
+    rig.configure("max_running = 1\nmax_queued = 2")
+    busy = rig.http(OLD)
+    other = busy.another()
+    other.call("pay", {"ref": "k"}, key="k")
+    calls = [start_running(rig, busy, "pay", {"ref": "a", "gate": "go"})]
+    calls += [start_waiting(busy, "pay", {"ref": ref}) for ref in "bc"]
+    assert operation(other.call("pay", {"ref": "k"}, key="k"))["replayed"]
+    rig.mark("go")
+    assert [code(busy.finish(call)) for call in calls] == [None] * 3
+
+
+def test_a_stuck_read_does_not_end_the_server(rig):
+    rig.configure('on_stuck = "restart"')
+    client = rig.stdio()
+    write = start_running(rig, client, "pay", {"ref": "a", "gate": "go"})
+    read = client.call("peek", {"ref": "b", "gate": "never"}, meta={"onceward/deadlineMs": 200})
+    rig.mark("go")
+    assert code(read) == "DEADLINE_EXCEEDED" and words(client.finish(write)) == "paid a"

@@ -150,3 +150,9 @@ def test_a_call_with_a_key_waits_past_answer_within(rig):
     assert operation(receipt)["id"] in words(receipt)
     rig.mark("go")
     assert words(client.finish(keyed)) == "paid a"
+
+
+def test_a_deadline_holds_while_the_server_has_listed_nothing(rig):
+    rig.configure(flags=["--start-gate", "never"])
+    result = rig.stdio().call("pay", {"ref": "a"}, meta={"onceward/deadlineMs": 300})
+    assert code(result) == "DEADLINE_EXCEEDED"

@@ -3,8 +3,9 @@
 import json
 
 import pytest
-from clients import ASKABLE, REPLIES
+from clients import ASKABLE, REPLIES, TIMED_OUT
 from rig import NEW, OLD, code, operation, until, words
+from turns import start_waiting
 from waiting import let_pass
 
 ASK = {"name": "ask", "arguments": {"ref": "a"}}
@@ -171,3 +172,47 @@ def test_an_expired_request_state_is_refused(rig):
     rig.reaches("unknown", "ask")
     assert failed(client.answer(client.send(client.message("tools/call", {**ASK, **reply}))))
     assert rig.effects() == [] and len(rig.calls("ask")) == 1
+
+
+def test_a_further_round_continues_the_call_with_its_own_key(rig):
+    rig.configure(revision=NEW)
+    client = rig.stdio(NEW, capabilities=ASKABLE)
+    first, _ = (client.call("ask", {"ref": "a"}, key=key) for key in ["k1", "k2"])
+    further = {"name": "ask", "arguments": {"ref": "a"}, "_meta": {"onceward/key": "k1"}}
+    for _ in range(2):
+        result = client.request("tools/call", {**further, **client.next_round(first)})
+        assert operation(result)["id"] == operation(first)["id"]
+    assert rig.effects() == ["a"]
+
+
+def test_a_call_keeps_its_locks_between_rounds(rig):
+    rig.configure('locks = ["x"]', revision=NEW)
+    client = rig.stdio(NEW, capabilities=ASKABLE)
+    question = client.request("tools/call", ASK)
+    later = start_waiting(client, "pay", {"ref": "later"})
+    client.request("tools/call", {**ASK, **client.next_round(question)})
+    client.finish(later)
+    assert rig.effects() == [ASK["arguments"]["ref"], "later"]
+
+
+def test_a_question_goes_to_the_caller_and_not_to_another_client_that_waits(rig):
+    caller = rig.http(OLD, capabilities=ASKABLE)
+    other = caller.another(capabilities=ASKABLE)
+    call = caller.watch(caller.start("ask", {"ref": "a", "before_gate": "go"}))
+    wait = {"action": "wait", "operation": rig.reaches("running", "ask")["id"]}
+    waiting = other.start("onceward_operation", wait)
+    waiting.response()
+    rig.mark("go")
+    assert words(caller.finish(call)) == words(other.finish(waiting))
+    assert [len(client.heard("elicitation/create")) for client in [caller, other]] == [1, 0]
+
+
+def test_a_retry_is_asked_the_question_that_its_first_try_left_open(rig):
+    client = rig.stdio(capabilities=ASKABLE)
+    client.replies = {}
+    first = client.start("ask", {"ref": "a"})
+    until(lambda: client.heard("elicitation/create"))
+    client.cancel(first, TIMED_OUT)
+    client.replies = REPLIES
+    assert "Ada" in words(client.call("ask", {"ref": "a"}))
+    assert len(rig.calls("ask")) == 1

@@ -203,6 +203,7 @@ def describe(call, its_locks):
         created_at=0,
         keep_for=1,
         effect=Effect.WRITE if call.writes else Effect.READ,
+        key_argument=None,
         definition=None,
         locks=tuple(its_locks),
         after=(),

@@ -250,3 +250,13 @@ def test_a_late_answer_lifts_the_fence(rig):
     rig.mark("go")
     until(lambda: code(client.call("pay", {"ref": "next"})) is None)
     assert timeline(rig) == one_by_one("late", "next")
+
+
+def test_a_call_that_is_due_a_receipt_does_not_pass_an_earlier_one(rig):
+    rig.configure('locks = ["x"]', top='answer_within = "1s"', flags=["--start-gate", "up"])
+    client = rig.stdio()
+    first = client.start("pay", {"ref": "first"}, key="k")
+    assert code(client.call("pay", {"ref": "second"})) == "STILL_RUNNING"
+    rig.mark("up")
+    client.finish(first)
+    assert until(lambda: rig.effects("second")) and rig.effects() == ["first", "second"]

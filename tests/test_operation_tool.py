@@ -94,3 +94,27 @@ def test_bad_arguments_are_errors_that_the_model_can_read(rig):
     ]:
         result = client.call("onceward_operation", arguments)
         assert result["isError"] and words(result), arguments
+
+
+def test_wait_does_not_revive_a_write_that_its_caller_cancelled(rig):
+    client = rig.stdio()
+    call = client.start("put", {"ref": "a", "gate": "never"})
+    until(rig.effects)
+    client.cancel(call)
+    cancelled = rig.reaches("unknown", "put")["id"]
+    assert code(client.manage("wait", cancelled)) == "OUTCOME_UNKNOWN"
+    assert rig.effects() == ["a"]
+
+
+@pytest.mark.parametrize(("later", "effects"), [([], ["a", "a"]), (["b"], ["a", "b"])])
+def test_wait_repeats_a_dead_nodes_idempotent_write_unless_another_followed(rig, later, effects):
+    first = rig.stdio()
+    first.start("put", {"ref": "a", "path": "/notes", "gate": "go"})
+    until(rig.effects)
+    first.kill()
+    lost, client = rig.reaches("unknown", "put")["id"], rig.stdio()
+    rig.mark("go")
+    for ref in later:
+        client.call("put", {"ref": ref, "path": "/notes"})
+    assert code(client.manage("wait", lost)) == ("OUTCOME_UNKNOWN" if later else None)
+    assert rig.effects() == effects

@@ -210,3 +210,15 @@ def test_overlapping_posts_with_one_id_each_get_their_own_answer(rig, era):
     rig.mark("go")
     assert [words(client.finish(call)) for call in calls] == ["paid a", "paid b"]
     assert not rig.events("cancel")
+
+
+def test_a_caller_that_left_before_its_server_started_is_no_parallel_batch(rig):
+    rig.configure(flags=["--start-gate", "up"])
+    client, payment = rig.http(OLD), {"ref": "a", "hold": 0.5}
+    first = client.start("pay", payment)
+    first.response()  # Its stream has opened, so the gateway has the call.
+    first.drop()
+    retry = client.start("pay", payment)
+    retry.response()
+    rig.mark("up")
+    assert "paid a" in words(client.finish(retry)) and rig.effects() == ["a"]

@@ -90,3 +90,11 @@ def test_ledger_files_are_for_their_owner_only(rig):
     modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in rig.ledger_files()}
     assert "ledger.db" in modes
     assert {name: oct(mode) for name, mode in modes.items() if mode & 0o077} == {}
+
+
+def test_a_secret_in_a_servers_error_is_masked_in_the_log(rig):
+    leaky = rig.table("leaky", "--first-list", "fail") + f'env = {{ TOKEN = "{SECRET}" }}'
+    rig.configure(leaky)
+    assert "pay" in rig.stdio().tools()
+    until(lambda: "bad token" in rig.stderr())
+    assert SECRET not in rig.stderr()

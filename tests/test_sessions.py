@@ -1,6 +1,7 @@
 """A session is new, ready, closing or closed, and each state answers in its own way."""
 
-from rig import OLD, alive, until, words
+from clients import ASKABLE, REPLIES
+from rig import OLD, RECONCILE, alive, until, words
 from waiting import let_pass
 
 
@@ -85,3 +86,44 @@ def test_an_isolated_server_has_one_process_for_each_session(rig):
     one.end_session()
     until(lambda: not alive(first))
     assert alive(second)
+
+
+def test_a_cancel_that_reaches_another_node_still_stops_the_call(rig):
+    client = rig.http(OLD)
+    call = client.watch(client.start("pay", {"ref": "a", "gate": "never"}))
+    until(rig.effects)
+    rig.http(OLD, client.session).cancel(call)
+    assert until(lambda: rig.events("cancel"))
+
+
+def test_a_response_that_reaches_another_node_still_answers_the_server(rig):
+    client = rig.http(OLD, capabilities=ASKABLE)
+    client.replies = {}
+    call = client.watch(client.start("ask", {"ref": "a"}))
+    (question,) = until(lambda: [m for m in client.received if "method" in m and "id" in m])
+    rig.http(OLD, client.session).reply(question, result=REPLIES["elicitation/create"])
+    assert "Ada" in words(client.finish(call))
+
+
+def test_a_log_message_that_may_be_of_one_clients_call_reaches_no_other(rig):
+    client = rig.http(OLD)
+    other = client.another()
+    other.open_general_stream()
+    call = other.watch(other.start("pay", {"ref": "b", "gate": "go"}))
+    until(rig.effects)
+    client.call("chatter")
+    rig.mark("go")
+    other.finish(call)
+    client.call("announce")
+    until(lambda: other.heard("notifications/tools/list_changed"))
+    assert other.heard("notifications/message") == []
+
+
+def test_a_session_of_its_own_keeps_its_server_until_its_last_write_ends(rig):
+    rig.configure('isolate = "session"' + RECONCILE)
+    client = rig.http(OLD)
+    client.watch(client.start("pay", {"ref": "a", "before_gate": "go", "fault": "die_after"}))
+    until(rig.calls)
+    client.end_session()
+    rig.mark("go")
+    assert rig.reaches("succeeded") and until(lambda: not rig.servers_alive())

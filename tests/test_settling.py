@@ -105,3 +105,16 @@ def test_only_an_unknown_can_be_resolved(rig, state):
     target = rig.reaches(state)["id"]
     assert rig.cli("resolve", target, "--not-done").returncode != 0
     assert rig.show(target)["state"] == state
+
+
+def test_the_next_gateway_does_not_resend_to_a_changed_tool_either(rig):
+    rig.configure(RECONCILE)
+    client, payment = rig.stdio(), {"ref": "a", "before_gate": "go"}
+    client.start("pay", payment, key="k")
+    until(rig.calls)
+    client.kill()
+    until(lambda: not rig.servers_alive())
+    rig.mark("revised")
+    rig.mark("go")
+    assert operation(rig.stdio().call("pay", payment, key="k"))["state"] == "aborted"
+    assert len(rig.calls()) == 1

@@ -52,3 +52,15 @@ def test_a_server_that_pages_for_ever_is_cut_off(rig):
             break
         params = {"cursor": answer["result"]["nextCursor"]}
     assert "page" in answer["error"]["message"].lower()
+
+
+def test_a_list_that_is_never_answered_ends_and_holds_up_no_later_one(rig):
+    rig.configure('deadline = "1s"', flags=["--first-list", "hang"])
+    client = rig.stdio()
+    assert "took too long" in client.error("tools/list")["message"]
+    assert "pay" in client.tools()
+
+
+def test_a_list_that_changes_while_it_is_read_is_read_again(rig):
+    client = rig.stdio(args=rig.wrap("--first-list", "change"))
+    assert words(client.call("flaky_read")) == "read"  # A write would not have been retried.

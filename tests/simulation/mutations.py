@@ -20,9 +20,9 @@ MUTATIONS = {
         "P1",
     ),
     "resend after a lost answer": (
-        "engine/run.py",
-        "if failure.unreadable or not may_repeat:",
-        "if failure.unreadable:",
+        "core/recovery.py",
+        " and is_safe_to_repeat",
+        "",
         "P1",
     ),
     "skip the ownership check": (
@@ -32,7 +32,7 @@ MUTATIONS = {
         "P2",
     ),
     'believe an early "not found"': (
-        "core/operation.py",
+        "core/recovery.py",
         "(can_still_land and not found)",
         "False",
         "P1",

@@ -43,7 +43,7 @@ class Client(Channel):
     def send(self, message: Notification | Request) -> None:
         if isinstance(message, Request):
             refusal = jsonrpc.error(jsonrpc.METHOD_NOT_FOUND, "A command line cannot be asked")
-            self.session.respond(Response(message.id, refusal))
+            self.session.take(Response(message.id, refusal))
         elif message.method == mcp.PROGRESS and self.on_progress:
             self.on_progress(message.params)
 

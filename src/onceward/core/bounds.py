@@ -90,15 +90,15 @@ class Gate:
     def has_slot(self) -> bool:
         return self.limits.max_running is None or self.running < self.limits.max_running
 
-    def make_room(self, caller: str) -> bool:
+    @property
+    def is_full(self) -> bool:
+        return self.limits.max_queued is not None and self.queued.size >= self.limits.max_queued
+
+    def one_to_evict(self, caller: str) -> "Place | None":
         """In a full queue, a caller with fewer places takes the newest of the one with most."""
-        if self.limits.max_queued is None or self.queued.size < self.limits.max_queued:
-            return True
         longest = max(self.queued.by_caller.values(), key=len, default=OrderedDict())
-        if len(longest) <= len(self.queued.by_caller.get(caller, ())) + 1:
-            return False
-        next(reversed(longest)).evict(self)
-        return True
+        is_fair = len(longest) > len(self.queued.by_caller.get(caller, ())) + 1
+        return next(reversed(longest)) if is_fair else None
 
 
 class Place:
@@ -138,13 +138,22 @@ class Place:
             self._slots = len(self.gates)
         return self.is_running
 
+    def reserve(self) -> bool:
+        """Like `queue`, but evicts nobody: the call may yet turn out to be a repeat."""
+        full = [gate for gate in self.gates if gate.is_full]
+        self.refused_by = next((gate for gate in full if not gate.one_to_evict(self.caller)), None)
+        return self.refused_by is None and (bool(full) or self.queue())
+
     def queue(self) -> bool:
         """Waits without a slot. False, with `refused_by` set, if a queue is full."""
+        if self.refused_by or self in self.gates[0].queued.by_caller.get(self.caller, ()):
+            return self.refused_by is None
         self.leave()
-        for gate in self.gates:
-            if not gate.make_room(self.caller):
+        for gate in (gate for gate in self.gates if gate.is_full):
+            if (other := gate.one_to_evict(self.caller)) is None:
                 self.refused_by = gate
                 return False
+            other.evict(gate)
         for gate in self.gates:
             gate.queued.add(self)
         return True

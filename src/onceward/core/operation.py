@@ -92,6 +92,7 @@ class Operation(Struct, frozen=True):
     keep_for: float  # Its own node's `retention`, which no other node may cut short.
 
     effect: Effect
+    key_argument: str | None
     definition: str | None  # A digest of the tool as the server listed it.
     locks: tuple[Lock, ...]
     after: tuple[str, ...]
@@ -100,7 +101,7 @@ class Operation(Struct, frozen=True):
     state: State
     updated_at: float
     owner: str | None = None  # The node at work on it.
-    run: str | None = None  # Names the owner's latest stint, as one node may have several.
+    run: str | None = None  # Names its latest stint with an owner, unless that was taken over.
     version: int = 0  # The number of its latest history entry.
     attempts: int = 0
     code: Code | None = None
@@ -175,6 +176,8 @@ def apply(operation: Operation, change: Change, now: float) -> Operation:
     """The operation after a change. Raises if the change would break a promise."""
     if change.state not in NEXT_STATES[operation.state]:
         raise IllegalChange(f"An operation cannot go from {operation.state} to {change.state}")
+    if change.state is State.RUNNING and operation.pause is Pause.APPROVAL:
+        raise IllegalChange("An operation cannot run before it is approved")
     lost_at = _doubt_after(operation, change, now)
     if change.state is State.ABORTED and lost_at is not None:
         raise IllegalChange("A write that is in doubt cannot be called aborted")
@@ -220,10 +223,3 @@ def give_up(in_doubt: bool, code: Code, reason: str, attempt: AttemptResult | No
     if in_doubt:
         return Change(State.UNKNOWN, reason, Code.OUTCOME_UNKNOWN, attempt)
     return Change(State.ABORTED, reason, code, attempt, cleared=True)
-
-
-def judge_reconcile(found: bool | None, *, can_still_land: bool) -> State:
-    """What a reconcile read proves about a lost write. `found` is None if the read failed."""
-    if found is None or (can_still_land and not found):  # A write may land after the read.
-        return State.UNKNOWN
-    return State.SUCCEEDED if found else State.ABORTED

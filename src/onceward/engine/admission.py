@@ -7,7 +7,7 @@ from msgspec import structs
 from onceward.concurrency import Background
 from onceward.config import Settings
 from onceward.core.bounds import Place
-from onceward.core.operation import Change, Code, Lock, Operation, State, apply
+from onceward.core.operation import Change, Code, Delivery, Lock, Operation, State, apply
 from onceward.core.repeats import Verdict
 from onceward.core.text import seconds
 from onceward.engine import describe, rules
@@ -69,6 +69,8 @@ class Admissions:
             deadline_at=watch.deadline_at,
             keep_for=self._settings.retention,
         )
+        if watch.is_away and operation.is_write:
+            operation = structs.replace(operation, delivery=Delivery.MISSED)
         place = Place(call.target.gates(call.tool), caller_of(call.origin))
         joins_queues = not call.after and not rules.needs_approval(call)
         is_ready = joins_queues and connection.is_ready_for(call.origin.client)
@@ -92,11 +94,12 @@ class Admissions:
             return verdict, stored
         if stored.operation.state is not State.RUNNING:
             link = None
-            if place.is_running:  # A lock is in its way.
-                place.queue()
+            place.queue()
         stint = Stint(self._ledger, stored.operation, is_casual=is_casual)
         self._runs.start(call, stint, place, link, tool).turn.is_in_queues = joins_queues
-        watch.owes = operation.is_write
+        watch.follows(stored.operation.id)
+        if operation.is_write:
+            watch.owe()
         return verdict, stored
 
     def _first_step(
@@ -121,7 +124,7 @@ class Admissions:
                 raise Stop(Code.OVERLOADED, reason)
             if link and place.start_now():
                 return Change(State.RUNNING, "Admitted and sent", process=link.transport.mark)
-            if not place.queue():
+            if not place.reserve():
                 raise Overloaded(place)
         except Stop as stop:
             return Change(State.ABORTED, stop.reason, stop.code)

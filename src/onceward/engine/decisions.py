@@ -1,11 +1,12 @@
 """What a person or a model can decide about an operation, from any node."""
 
 import asyncio
+import contextlib
 
 from onceward.concurrency import Bell
 from onceward.core.operation import ACTIVE, Change, Code, Operation, State
 from onceward.core.text import one_line
-from onceward.ledger import Ledger, nodes, records, reports, transitions
+from onceward.ledger import Ledger, LedgerError, nodes, records, reports, transitions
 
 
 class Refused(Exception):
@@ -14,7 +15,8 @@ class Refused(Exception):
 
 async def find(ledger: Ledger, part: str, principal: str | None = None) -> Operation:
     """The operation whose id starts or ends with `part`, after any takeover that is due."""
-    await nodes.reap(ledger)
+    with contextlib.suppress(LedgerError):  # A ledger that takes no writes can still be read.
+        await nodes.reap(ledger)
     found = await ledger.read(reports.find, part, principal)
     if not found:
         raise Refused(f"No operation's id starts or ends with {one_line(part, 60)!r}")

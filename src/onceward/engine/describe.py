@@ -48,6 +48,7 @@ def describe(
         created_at=now,
         keep_for=keep_for,
         effect=effect,
+        key_argument=call.policy.key_argument,
         definition=tool.definition if tool else None,
         locks=locks,
         after=call.after,

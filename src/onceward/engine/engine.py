@@ -139,7 +139,7 @@ class Engine:
         if self._runs.is_draining:
             return None
         preparing = self._helpers.start(prepare())
-        return preparing.result() if await watch.until(preparing) else None
+        return preparing.result() if await watch.until(preparing, watch.admit_by) else None
 
     async def _admit(
         self, call: Call, watch: Watch, ticket: Ticket | None, refusal: Stop | None
@@ -152,7 +152,8 @@ class Engine:
                 return Outcome(operation, code=Code.KEY_REUSED, detail=detail, replayed=True)
             if verdict is Verdict.REPLAY or operation.state is State.ABORTED:
                 watch.follows(operation.id)
-                watch.owes = operation.delivery is not Delivery.DONE
+                if operation.delivery is not Delivery.DONE:
+                    watch.owe()
                 return outcome_of(stored, replayed=verdict is Verdict.REPLAY)
             if verdict is Verdict.RUN:
                 return await self._follow(operation, watch, call, replayed=False)
@@ -160,11 +161,7 @@ class Engine:
                 await self._await_delivery(operation, watch)
                 continue
             outcome = await self._join(operation, watch, call)
-            if (
-                outcome is None
-                or outcome.code not in _WORTH_ANOTHER_TRY
-                or outcome.operation.stopped_by
-            ):
+            if outcome is None or not _is_worth_another_try(outcome, call):
                 return outcome
         return None
 
@@ -204,7 +201,7 @@ class Engine:
         except LedgerError:
             return outcome
         if reconciling:
-            await watch.until(reconciling)
+            await watch.until(reconciling, watch.answer_by)
         return await self._follow(outcome.operation, watch, call, replayed=True)
 
     async def _follow(
@@ -222,3 +219,9 @@ class Engine:
         if run := self._runs.by_id.get(operation.id):
             run.onlookers.is_task = True
         await self.ledger.write(transitions.make_task, operation.id)
+
+
+def _is_worth_another_try(joined: Outcome, call: Call) -> bool:
+    operation, tool = joined.operation, call.listed(call.connection)
+    has_changed = operation.attempts and tool and tool.definition != operation.definition
+    return joined.code in _WORTH_ANOTHER_TRY and not (operation.stopped_by or has_changed)

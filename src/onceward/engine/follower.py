@@ -43,9 +43,10 @@ class Follower:
             self._asking.remove(task)
 
     async def _ask(self, method: str, params: Fields) -> Answer:
-        for watcher in reversed(self._onlookers.watchers):
-            if watcher.can_be_asked:
-                return await watcher.ask(method, params)
+        for watcher in list(self._onlookers.watchers):
+            is_the_caller = watcher.can_be_asked and watcher.session == self.origin.session
+            if is_the_caller and (answer := await watcher.ask(method, params)):
+                return answer
         if mcp.INPUT_METHODS.get(method) not in self.origin.client.capabilities:
             return jsonrpc.error(jsonrpc.METHOD_NOT_FOUND, f"The client cannot be asked {method}")
         key = mcp.INPUT_METHODS[method]

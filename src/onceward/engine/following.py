@@ -11,6 +11,7 @@ from onceward.engine.watch import Watch
 from onceward.ledger import Ledger, LedgerError, delivery, nodes, questions, records, transitions
 from onceward.ledger.database import Tx
 from onceward.ledger.records import Stored
+from onceward.protocol import mcp
 
 GRACE = 0.5  # Past its deadline, for an operation's own run to say how it ended.
 
@@ -86,6 +87,8 @@ class Following:
             self._run = run
             run.onlookers.watchers.append(self._watch)
             self._watch.restart_progress()
+            if run.onlookers.progress and not run.was_sent:  # What it waits for.
+                self._watch.notify(mcp.PROGRESS, {"progress": 0, "message": run.onlookers.progress})
 
     def _detach(self) -> None:
         if self._run:
@@ -129,12 +132,13 @@ class Following:
                 run.interrupt(Stop(Code.CANCELLED, "The client could not give the input asked for"))
             return Outcome(operation, watch.refusal, replayed=self._replayed)
         has_task = run is not None and "task" in (run.onlookers.bookmark or ())
-        if question and not watch.can_be_asked and not (has_task and watch.takes_task):
+        gets_task = watch.wants_task or (has_task and watch.takes_task)
+        if question and not watch.can_be_asked and not gets_task:
             return Outcome(operation, question=question, replayed=self._replayed)
         if watch.can_be_asked:
             watch.relay(question)
         now = self._ledger.world.now()
-        if now < self._answer_by() and not (has_task and watch.takes_task):
+        if now < self._answer_by() and not gets_task:
             return None
         if now >= operation.deadline_at and operation.may_have_landed:
             detail = "Its deadline passed, and no outcome is on record"
@@ -153,7 +157,7 @@ class Following:
         elif not watch.owes and operation.delivery is not Delivery.DONE:
             with contextlib.suppress(LedgerError):
                 await self._ledger.write(delivery.claim, operation.id)
-            watch.owes = True
+            watch.owe()
         return outcome_of(self._stored, replayed=self._replayed)
 
     def _caller_left(self) -> None:

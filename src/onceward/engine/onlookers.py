@@ -1,9 +1,10 @@
 """Those who watch one run on this node, and what they hear while it lasts."""
 
 import asyncio
+from collections.abc import Sequence
 from typing import Protocol
 
-from onceward.core.text import one_line
+from onceward.core.text import masked, one_line
 from onceward.engine.stint import Stint
 from onceward.ledger import transitions
 from onceward.protocol import mcp
@@ -17,6 +18,9 @@ class Watcher(Protocol):
     has_left: bool
 
     @property
+    def session(self) -> str | None: ...
+
+    @property
     def can_be_asked(self) -> bool: ...
 
     def wake(self) -> None: ...
@@ -25,16 +29,16 @@ class Watcher(Protocol):
 
     def notify(self, method: str, params: Fields) -> None: ...
 
-    async def ask(self, method: str, params: Fields) -> Answer: ...
+    async def ask(self, method: str, params: Fields) -> Answer | None: ...
 
 
 class Onlookers:
-    def __init__(self, stint: Stint) -> None:
+    def __init__(self, stint: Stint, secrets: Sequence[str]) -> None:
         self.watchers: list[Watcher] = []
         self.progress: str | None = None  # The latest, in words.
         self.bookmark: Fields | None = None
         self.is_task = stint.operation.is_task  # Someone polls it, though nobody watches.
-        self._stint = stint
+        self._stint, self._secrets = stint, secrets
         self._saving: asyncio.TimerHandle | None = None
 
     def wake(self) -> None:
@@ -43,7 +47,7 @@ class Onlookers:
 
     def notify(self, method: str, params: Fields) -> None:
         if method == mcp.PROGRESS:
-            self._note_progress(_in_words(params))
+            self._note_progress(one_line(masked(_in_words(params), self._secrets), 200))
         for watcher in self.watchers:
             watcher.notify(method, params)
 
@@ -88,4 +92,4 @@ def _in_words(params: Fields) -> str:
     value, total = plain(params.get("progress")), plain(params.get("total"))
     count = str(value) if total is None else f"{value} of {total}"
     message = string(params.get("message"))
-    return one_line(f"{count}: {message}" if message else count, 200)
+    return f"{count}: {message}" if message else count

@@ -13,7 +13,7 @@ from onceward.engine.call import NO_ARGUMENTS, Call
 from onceward.engine.runs import Runs
 from onceward.engine.stint import Stint
 from onceward.engine.target import Target
-from onceward.ledger import Ledger, LedgerError, records, transitions
+from onceward.ledger import Ledger, LedgerError, locks, records, transitions
 from onceward.upstream.exchange import Origin
 from onceward.upstream.server import HOUSEKEEPER
 
@@ -55,9 +55,13 @@ class Recovery:
         call = await self.recall(operation, origin, again)
         if call is None:
             return None
-        if call is not again:  # Merely asking after it must not revive what was given up.
-            is_spent = operation.stopped_by or operation.attempts > call.policy.retries
-            deadline_at = 0 if is_spent else operation.deadline_at
+        if call is not again:
+            # Merely asking after a write revives only what a node's death cut short.
+            is_spent = (
+                operation.run or operation.stopped_by or operation.attempts > call.policy.retries
+            )
+            is_stale = await self._ledger.read(locks.was_overtaken, operation)
+            deadline_at = 0 if is_spent or is_stale else operation.deadline_at
         if rules.is_safe_to_repeat(call, operation) and deadline_at > self._ledger.world.now():
             await self._take(operation, call, deadline_at)
             return None

@@ -43,13 +43,18 @@ async def find(
     state, _ = read(call.params)
     likeness = describe.digests(call)[1]
     question, is_waiting = await ledger.read(
-        questions.by_server_state, likeness, state_digest(call, state)
+        questions.by_server_state, likeness, call.key, state_digest(call, state)
     )
     is_ours = state is not None and state.startswith(TOKEN_PREFIX)
     if question is None and state is not None and is_ours and state.isascii():
         question = await ledger.read(questions.by_token, state)
     operation = await ledger.read(records.get, question.operation) if question else None
-    if question and operation and operation.likeness == likeness:
+    if (
+        question
+        and operation
+        and operation.likeness == likeness
+        and call.key in (None, operation.key)
+    ):
         if question.is_open and operation.state not in ACTIVE:
             raise forged()
         return question, operation

@@ -6,8 +6,9 @@ import logging
 from onceward import system
 from onceward.core import permission
 from onceward.core.expressions import ExpressionError
-from onceward.core.operation import Change, Code, Effect, Operation, State, judge_reconcile
+from onceward.core.operation import Change, Code, Effect, Operation, State
 from onceward.core.policy import Check
+from onceward.core.recovery import judge_reconcile
 from onceward.core.text import one_line
 from onceward.engine import endings, schemas
 from onceward.engine.call import Call, Stop
@@ -55,8 +56,12 @@ def needs_approval(call: Call) -> bool:
 
 
 def is_safe_to_repeat(call: Call, operation: Operation) -> bool:
-    is_harmless = operation.effect is not Effect.WRITE or call.policy.key_argument is not None
-    return is_harmless and call.is_whole
+    """It must have been so when it was sent, and today's settings must still agree."""
+    policy = call.policy
+    hinted = operation.effect if call.target.settings.trust_hints else Effect.WRITE
+    is_harmless = Effect.WRITE not in (operation.effect, policy.effect or hinted)
+    is_deduplicated = policy.key_argument and policy.key_argument == operation.key_argument
+    return call.is_whole and bool(is_harmless or is_deduplicated)
 
 
 async def require(call: Call, check: Check) -> None:

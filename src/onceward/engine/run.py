@@ -11,9 +11,11 @@ from collections.abc import Awaitable, Callable
 from msgspec import Raw, structs
 
 from onceward.concurrency import Background
+from onceward.core import recovery
 from onceward.core.bounds import Place
 from onceward.core.operation import AttemptResult, Change, Code, Pause, State, give_up
-from onceward.core.text import one_line
+from onceward.core.recovery import Failure
+from onceward.core.text import masked, one_line
 from onceward.engine import endings, rules
 from onceward.engine.call import Call, Closing, Overdue, Overloaded, Stop
 from onceward.engine.endings import Ending
@@ -41,7 +43,7 @@ OPERATION_ID = "onceward/operationId"
 class Run:
     def __init__(self, call: Call, stint: Stint, place: Place, tasks: Background) -> None:
         self.call, self.stint = call, stint
-        self.onlookers = Onlookers(stint)
+        self.onlookers = Onlookers(stint, call.target.settings.secrets)
         self.waits = Waits(stint, self.onlookers)
         self.turn = Turn(stint, place, self.onlookers, self.waits)
         self.ending: Stored | None = None  # Set once callers may hear it.
@@ -147,7 +149,7 @@ class Run:
         params = mcp.with_meta(call.params, {OPERATION_ID: self.stint.id})
         if self._round and link.is_new:
             params |= self._round
-        if name := call.policy.key_argument:
+        if name := self.stint.operation.key_argument:
             arguments = members(call.arguments)
             if plain(arguments.get(name)) is None:
                 params["arguments"] = {**arguments, name: self.stint.id}
@@ -213,7 +215,7 @@ class Run:
         await self._await_round()
 
     async def _await_round(self) -> None:
-        self.turn.stand_aside()
+        self.turn.place.leave()  # It keeps its locks, but a slot is for work at the server.
         question = await self.waits.for_responses()
         asked, responses = members(Raw(question.body)), members(Raw(question.responses))
         self._round = {"requestState": asked["requestState"]} if "requestState" in asked else {}
@@ -224,45 +226,39 @@ class Run:
     async def _recover(self, failure: NotSent | MaybeSent) -> Change | None:
         """After an attempt without an answer. Returns None if another attempt is allowed."""
         call, operation = self.call, self.stint.operation
-        reason = one_line(f"Server {call.target.name} gave no answer: {failure.reason}", 2000)
+        reason = f"Server {call.target.name} gave no answer: {failure.reason}"
+        reason = one_line(masked(reason, call.target.settings.secrets), 2000)
         self.onlookers.note_bookmark(None)
         self._failures += 1
-        may_repeat = (
-            rules.is_safe_to_repeat(call, operation) and self._failures <= call.policy.retries
-        )
-        may_renew = self._failures <= max(call.policy.retries, 1)
-        if failure.stale if isinstance(failure, NotSent) else operation.is_write:
-            call.connection.forget_tools()  # The server may have been replaced.
-        if isinstance(failure, NotSent):
-            self._last = AttemptResult.NOT_SENT
-            if not (may_repeat or (failure.stale and may_renew)):
-                raise Stop(Code.SERVER_UNAVAILABLE, reason)
-            change = Change(State.QUEUED, reason, attempt=self._last)
-        else:
+        if isinstance(failure, MaybeSent):
             self._last, self._in_doubt, self._is_resend = AttemptResult.MAYBE_SENT, True, True
-            change = Change(State.QUEUED, reason, attempt=self._last)
-            if failure.unreadable or not may_repeat:
-                settled = structs.replace(
-                    await self._reconcile(failure, reason), attempt=self._last
-                )
-                is_awaited = self.onlookers.watchers or self.onlookers.is_task
-                if settled.state is State.SUCCEEDED or not (is_awaited and may_renew):
-                    return settled
-                self._in_doubt, self._round = False, None
-                change = structs.replace(settled, state=State.QUEUED, code=None)
+        if failure.kind is Failure.STALE or (self._is_resend and operation.is_write):
+            call.connection.forget_tools()  # The server may have been replaced.
+        is_safe = rules.is_safe_to_repeat(call, operation)
+        change = Change(State.QUEUED, reason, attempt=self._last)
+        if not recovery.may_resend(failure.kind, self._failures, call.policy.retries, is_safe):
+            settled = structs.replace(await self._reconcile(failure, reason), attempt=self._last)
+            is_awaited = self.onlookers.watchers or self.onlookers.is_task
+            may_renew = is_awaited and recovery.may_renew(self._failures, call.policy.retries)
+            if settled.state is State.SUCCEEDED or not may_renew:
+                return settled
+            self._in_doubt, self._round = False, None
+            change = structs.replace(settled, state=State.QUEUED, code=None)
         pause = None if self._round is None else Pause.ROUND
         await self.stint.advance(structs.replace(change, pause=pause))
         self._last = AttemptResult.NOT_SENT
-        await asyncio.sleep(self._world.jitter(min(0.05 * 2**self._failures, 10)))
+        await asyncio.sleep(self._world.jitter(recovery.backoff(self._failures)))
         return None
 
-    async def _reconcile(self, failure: MaybeSent, reason: str) -> Change:
+    async def _reconcile(self, failure: NotSent | MaybeSent, reason: str) -> Change:
+        """Raises Stop unless the server's own state shows what became of a lost write."""
         operation, world = self.stint.operation, self._world
-        if operation.is_write and (
-            settled := await rules.reconcile(self.call, world.now(), operation.processes, world)
-        ):
-            return settled
-        raise Stop(Code.INVALID_RESULT if failure.unreadable else Code.SERVER_UNAVAILABLE, reason)
+        if operation.is_write and isinstance(failure, MaybeSent):
+            settled = await rules.reconcile(self.call, world.now(), operation.processes, world)
+            if settled:
+                return settled
+        is_unreadable = failure.kind is Failure.UNREADABLE
+        raise Stop(Code.INVALID_RESULT if is_unreadable else Code.SERVER_UNAVAILABLE, reason)
 
     def _give_up(self, stop: Stop) -> Ending | None:
         """None leaves the operation as it stands, for another node to pick up."""
@@ -277,7 +273,8 @@ class Run:
         if attempt and not isinstance(outcome, NotSent):
             self._last, self._in_doubt = AttemptResult.MAYBE_SENT, True
             attempt.cancel(stop.reason, self._record_late)
-            if isinstance(stop, Overdue) and self.call.policy.on_stuck == "restart":
+            is_stuck = isinstance(stop, Overdue) and operation.is_write
+            if is_stuck and self.call.policy.on_stuck == "restart":
                 cause = f"it was ended, because operation {operation.id} was stuck in it"
                 self._tasks.start(attempt.link.close(cause, at_once=True))
         in_doubt = self._in_doubt and operation.is_write

@@ -22,7 +22,11 @@ class Runs:
     def start(
         self, call: Call, stint: Stint, place: Place, link: Link | None, tool: Tool | None
     ) -> Run:
+        connection = call.connection
+        connection.runs += 1
+
         def forget() -> None:
+            connection.runs -= 1
             if self.by_id.get(stint.id) is run:
                 del self.by_id[stint.id]
 

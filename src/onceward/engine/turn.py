@@ -2,7 +2,7 @@
 
 from onceward.concurrency import Bell
 from onceward.core.bounds import Place
-from onceward.core.operation import Code, Effect
+from onceward.core.operation import Code, Effect, Pause
 from onceward.engine import rules
 from onceward.engine.call import Call, Stop
 from onceward.engine.onlookers import Onlookers
@@ -22,13 +22,14 @@ class Turn:
     async def take(self, call: Call, *, is_fresh: bool) -> tuple[Link, Tool | None]:
         """`is_fresh` is false for a further round, which goes on with what was already allowed."""
         operation, waits = self._stint.operation, self._waits
-        if not operation.approved and rules.needs_approval(call):
+        is_pending = operation.pause is Pause.APPROVAL  # Perhaps by another node's rule.
+        if is_pending or (not operation.approved and rules.needs_approval(call)):
             await waits.for_approval(call)
         if operation.after and not self.is_in_queues:
             await waits.for_predecessors()
         if operation.locks:
             await waits.for_locks(has_joined=self.is_in_queues)
-        self.is_in_queues = True
+        is_fresh, self.is_in_queues = is_fresh or not self.is_in_queues, True
         await self._for_slot(call)
         link, tool = await self._connect(call)
         rules.vet(call, tool)
@@ -37,11 +38,6 @@ class Turn:
         if is_fresh and call.policy.require:
             await rules.require(call, call.policy.require)
         return link, tool
-
-    def stand_aside(self) -> None:
-        """While it waits for its caller, a call holds neither a slot nor a lock."""
-        self.place.leave()
-        self.is_in_queues = False
 
     async def _for_slot(self, call: Call) -> None:
         place, bell = self.place, Bell()

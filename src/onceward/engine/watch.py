@@ -22,20 +22,21 @@ class Watch:
         self.caller, self.client = caller, caller.origin.client
         self.arrived_at = ledger.world.now()
         self.deadline_at = self.receipt_at = math.inf
-        self.takes_task = False
+        self.admit_by = math.inf  # After this it stops waiting for its server's hints.
+        self.takes_task = self.wants_task = False
         self.may_be_asked = not self.client.is_new
         self.operation_id: str | None = None
         self.on_operation: Callable[[str], None] | None = None
         self.on_leave: Callable[[], None] | None = None
         self.owes = False  # The ledger is waiting to learn whether this caller got the answer.
-        self.has_left = self.has_timed_out = False
+        self.has_left = self.has_timed_out = self.is_away = False
         self.refusal: Answer | None = None  # The client's error, when it was asked for input.
         self.bell = Bell()
         self._ledger, self._token = ledger, progress_token
         self._answered: str | None = None
         self._latest: float | None = None
         self._floor: float | None = None
-        self._asks = 0
+        self._asks: list[asyncio.Task[Answer]] = []
         self._paused_at = 0.0
         self._relay: tuple[str, asyncio.Task[None]] | None = None
 
@@ -46,10 +47,27 @@ class Watch:
         """The caller wants no answer. One that timed out, unlike one that cancels, may retry."""
         if not self.has_left:
             self.has_left, self.has_timed_out = True, timed_out
-            self.missed()
+            self.go_away()
             self.wake()
+            for asking in self._asks:
+                asking.cancel()
             if self.on_leave:
                 self.on_leave()
+
+    def go_away(self) -> None:
+        """The caller's connection is gone, though it may come back for the answer."""
+        self.is_away = True
+        self.missed()
+
+    def owe(self) -> None:
+        """The ledger now waits to learn whether this caller gets the answer."""
+        self.owes = True
+        if self.is_away:
+            self.missed()
+
+    def answer_within(self, patience: float | None) -> None:
+        if patience is not None:
+            self.admit_by = self.receipt_at = self.arrived_at + patience
 
     def hurry(self) -> None:
         """This node is stopping, so the caller is answered now with whatever is known."""
@@ -80,11 +98,13 @@ class Watch:
     async def sleep(self, until: float) -> None:
         await self.bell.wait(None if until == math.inf else until - self._ledger.world.now())
 
-    async def until(self, future: asyncio.Future[Any]) -> bool:
-        """False if the caller left, or must be answered, before `future` was done."""
+    async def until(self, future: asyncio.Future[Any], by: float = math.inf) -> bool:
+        """False if the caller left, or `by` or its deadline passed, before `future` was done."""
         future.add_done_callback(self.wake)
-        while not (future.done() or self.has_left or self._ledger.world.now() >= self.answer_by):
-            await self.sleep(self.answer_by)
+        while not (future.done() or self.has_left):
+            if self._ledger.world.now() >= (limit := min(by, self.deadline_at)):
+                break
+            await self.sleep(limit)
         future.remove_done_callback(self.wake)
         return future.done()
 
@@ -111,17 +131,24 @@ class Watch:
         return params
 
     @property
+    def session(self) -> str | None:
+        return self.caller.origin.session
+
+    @property
     def can_be_asked(self) -> bool:
         return self.may_be_asked and not self.has_left
 
-    async def ask(self, method: str, params: Fields) -> Answer:
+    async def ask(self, method: str, params: Fields) -> Answer | None:
+        """None if the caller leaves without answering."""
         now = self._ledger.world.now
         self._paused_at = self._paused_at if self._asks else now()
-        self._asks += 1
+        self._asks.append(asking := asyncio.create_task(self.caller.ask(method, params)))
         try:
-            return await self.caller.ask(method, params)
+            await asyncio.wait([asking])
+            return None if asking.cancelled() else asking.result()
         finally:
-            self._asks -= 1
+            asking.cancel()
+            self._asks.remove(asking)
             if not self._asks:
                 self.receipt_at += now() - self._paused_at
                 self.wake()
@@ -149,6 +176,8 @@ class Watch:
         for key, entry in members(members(Raw(question.body)).get("inputRequests")).items():
             name = f"{question.operation}-{question.round}-{key}"
             answer = await self.ask(*translate.server_request(entry, name))
+            if answer is None:
+                return None
             if answer.is_error and question.pause is Pause.ROUND:
                 self.refusal = answer  # The new era has no way to pass an error on.
                 return self.wake()

@@ -35,8 +35,7 @@ class Calls:
                 raise RpcError(INVALID_PARAMS, '"arguments" must be an object')
             inbound.params = {n: value for n, value in inbound.params.items() if n != "arguments"}
         settings, watch = self._engine.settings, inbound.watching(self._engine.ledger)
-        if settings.answer_within is not None:
-            watch.receipt_at = watch.arrived_at + settings.answer_within
+        watch.answer_within(settings.answer_within)
         if name == OPERATION_TOOL and settings.operation_tool:
             return await self._operation_tool.call(inbound, watch)
         ticket = (
@@ -63,19 +62,25 @@ class Calls:
         )
 
     async def _find(self, name: str, inbound: Inbound, watch: Watch) -> tuple[Target, str]:
+        targets = self._router.may_have(name)
+        guesses = [(target, name.removeprefix(target.settings.prefix)) for target in targets]
+        deadline = min(
+            _deadline(plain(inbound.meta.get("onceward/deadlineMs"))) or math.inf,
+            max((target.policy(tool).deadline for target, tool in guesses), default=math.inf),
+        )
         finding = asyncio.ensure_future(self._router.find_tool(name, inbound.origin))
-        if await watch.until(finding):
+        if await watch.until(finding, min(watch.admit_by, watch.arrived_at + deadline)):
             return finding.result()
         finding.cancel()
-        if len(targets := self._router.may_have(name)) == 1:  # The call can wait in the ledger.
-            return targets[0], name.removeprefix(targets[0].settings.prefix)
+        if len(guesses) == 1:  # The call can wait in the ledger.
+            return guesses[0]
         raise Unavailable(f"No server has listed {name} yet. Nothing was sent")
 
 
 def _set_patience(watch: Watch, call: Call) -> None:
     watch.takes_task = call.as_task or watch.client.takes_tasks
     if call.as_task:
-        watch.receipt_at, watch.may_be_asked = watch.arrived_at, False
+        watch.wants_task, watch.may_be_asked = True, False
     elif call.key is not None and not watch.takes_task:
         watch.receipt_at = math.inf  # A caller with a key can safely time out and ask again.
 

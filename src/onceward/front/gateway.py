@@ -213,7 +213,7 @@ class Gateway:
 
     def notified(self, session: Session, notification: Notification) -> None:
         if notification.method == mcp.CANCELLED:
-            session.cancel(notification.params)
+            session.take(notification)
         elif notification.method == "notifications/initialized":
             session.initialized()
         elif session.phase is Phase.READY:

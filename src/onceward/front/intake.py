@@ -36,11 +36,11 @@ class Intake:
             elif isinstance(message, Notification):
                 gateway.notified(session, message)
             elif isinstance(message, Response):
-                session.respond(message)
+                session.take(message)
             else:
                 self.responses.append(message.refusal())
                 if message.is_response:  # Or the server that asked would wait for ever.
-                    session.respond(Response(message.id, message.refusal().answer))
+                    session.take(Response(message.id, message.refusal().answer))
 
     @property
     def expects_reply(self) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from onceward.concurrency import Background
+from onceward.core.text import masked, one_line
 from onceward.engine import Target
 from onceward.engine.results import OPERATION_TOOL
 from onceward.front import names
@@ -156,7 +157,8 @@ class Merged(Router):
                 connection.audience.notify(f"notifications/{mcp.LISTS[method][1]}/list_changed", {})
 
         cause = asking.result() if asking.done() else "it has not answered yet"
-        log.warning("%s goes without server %s: %s", method, connection.settings.name, cause)
+        said = one_line(masked(str(cause), connection.settings.secrets))
+        log.warning("%s goes without server %s: %s", method, connection.settings.name, said)
         if connection.link is None:
             connection.is_missed = True
         elif not asking.done():

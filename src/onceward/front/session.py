@@ -110,6 +110,7 @@ class Session:
         self.uris: set[str] = set()
         self.is_greeted = False  # Until then it must hear nothing.
         self.on_change: Callable[[], Awaitable[None]] | None = None
+        self.on_stray: Callable[[Notification | Response], None] | None = None
         self._ledger = ledger
         self._answered: dict[RequestId, str] = {}
         self._questions: dict[RequestId | None, asyncio.Future[Answer]] = {}
@@ -157,20 +158,30 @@ class Session:
             if len(self._answered) > REMEMBERED:
                 del self._answered[next(iter(self._answered))]
 
-    def cancel(self, params: Fields) -> None:
+    def take(self, message: Notification | Response) -> None:
+        """A cancel or a response. One that means nothing here may mean something elsewhere."""
+        if not self.apply(message) and self.on_stray:
+            self.on_stray(message)
+
+    def apply(self, message: Notification | Response) -> bool:
+        if isinstance(message, Notification):
+            return self._cancel(message.params)
+        if (question := self._questions.get(message.id)) and not question.done():
+            question.set_result(message.answer)
+        return question is not None
+
+    def _cancel(self, params: Fields) -> bool:
         request_id = plain(params.get("requestId"))
         if type(request_id) not in (int, str):
-            return
+            return True
         timed_out = bool(_TIMEOUT.search(string(params.get("reason")) or ""))
         open_requests = self.requests.get(request_id, [])
+        is_known = bool(open_requests) or request_id in self._answered
         if len(open_requests) == 1 and open_requests[0].method != "initialize":
             open_requests[0].cancel(timed_out=timed_out)
-        elif not open_requests and timed_out and request_id in self._answered:
+        elif not open_requests and timed_out and is_known:
             self._ledger.later(delivery.crossed, self._answered.pop(request_id))
-
-    def respond(self, response: Response) -> None:
-        if (question := self._questions.get(response.id)) and not question.done():
-            question.set_result(response.answer)
+        return is_known
 
     def notify(self, method: str, params: Fields) -> None:
         if self.is_greeted and (method != mcp.LOG or self.origin.client.wants_log(params)):

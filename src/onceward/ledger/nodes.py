@@ -42,6 +42,7 @@ def take_over(tx: Tx, node: str, reason: str) -> None:
     """Nothing is resent here: what was running becomes "maybe sent", and what was queued ends."""
     for operation in records.select(tx, f"{IS_ACTIVE} AND owner = ?1 ORDER BY position DESC", node):
         tx.signal(records.run_topic(operation.id))
+        operation = structs.replace(operation, run=None)
         if not _can_be_picked_up(operation):
             transitions.abandon(tx, operation, Code.SERVER_UNAVAILABLE, reason, None)
         elif operation.pause is Pause.INPUT:

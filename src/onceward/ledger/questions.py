@@ -43,14 +43,17 @@ def by_token(tx: Tx, token: str) -> Question | None:
     return _question(row) if row else None
 
 
-def by_server_state(tx: Tx, likeness: str, state: str | None) -> tuple[Question | None, bool]:
+def by_server_state(
+    tx: Tx, likeness: str, key: str | None, state: str | None
+) -> tuple[Question | None, bool]:
     """The round that a call continues, and whether such a call waits in any round at all."""
     rows = tx.rows(
         f"""SELECT {_COLUMNS}, server_state FROM questions WHERE likeness = ?1 AND pause = 'round'
             AND EXISTS (SELECT 1 FROM operations WHERE id = questions.operation
-                        AND state IN ('queued', 'waiting', 'running'))
+                        AND state IN ('queued', 'waiting', 'running') AND (key = ?2 OR ?2 IS NULL))
             ORDER BY is_open DESC, operation DESC""",
         likeness,
+        key,
     )
     matches = (_question(row[:-1]) for row in rows if row[-1] == state)
     return next(matches, None), any(row[-2] for row in rows)

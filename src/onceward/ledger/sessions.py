@@ -1,7 +1,11 @@
 """HTTP sessions, so that one outlives the node that began it."""
 
+from collections.abc import Sequence
+
 from onceward.ledger import streams
-from onceward.ledger.database import Tx
+from onceward.ledger.database import Row, Tx
+
+MAIL_KEPT = 60.0
 
 
 def save(tx: Tx, session_id: str, principal: str, endpoint: str, profile: bytes) -> None:
@@ -25,8 +29,21 @@ def load(tx: Tx, session_id: str, principal: str, endpoint: str, since: float) -
     return next(iter(tx.column(sql, session_id, principal, endpoint, since)), None)
 
 
+def post(tx: Tx, session_id: str, body: bytes) -> None:
+    tx.run("DELETE FROM mail WHERE session = ?1 AND at < ?2", session_id, tx.now - MAIL_KEPT)
+    tx.run("INSERT INTO mail VALUES (?1, ?2, ?3, ?4)", session_id, tx.node, tx.now, body)
+    tx.signal(session_id)
+
+
+def mail(tx: Tx, session_id: str, since: float) -> Sequence[Row]:
+    """The time and the body of what other nodes have posted."""
+    sql = "SELECT at, body FROM mail WHERE session = ?1 AND at > ?2 AND node != ?3 ORDER BY at"
+    return tx.rows(sql, session_id, since, tx.node)
+
+
 def delete(tx: Tx, session_id: str) -> None:
     tx.run("DELETE FROM sessions WHERE id = ?1", session_id)
+    tx.run("DELETE FROM mail WHERE session = ?1", session_id)
     for stream in tx.column("SELECT id FROM streams WHERE session = ?1", session_id):
         streams.delete(tx, stream)
     tx.signal(session_id)

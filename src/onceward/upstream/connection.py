@@ -43,6 +43,7 @@ class Connection:
         self.catalog: Catalog | None = None  # The last known, which may be out of date.
         self.is_missed = False  # A client was given a list without this server.
         self.used_at = self._loop.time()
+        self.runs = 0  # Operations that count on it, even between their requests.
         self._catalog_until = 0.0
         self._changes = 0
         self._starting: asyncio.Task[Link | None] | None = None
@@ -57,6 +58,10 @@ class Connection:
     def current_catalog(self) -> Catalog | None:
         return self.catalog if self._loop.time() < self._catalog_until else None
 
+    @property
+    def is_busy(self) -> bool:
+        return self.runs > 0 or (self.link is not None and not self.link.is_idle)
+
     def is_ready_for(self, client: Client) -> bool:
         """Whether `prepare` would have nothing to wait for."""
         self.used_at = self._loop.time()
@@ -67,9 +72,11 @@ class Connection:
     async def prepare(self, client: Client) -> Link:
         """Everything that a tool call needs first. Raises Unavailable."""
         link = await self.open(client)
-        if self.current_catalog is None:
-            await asyncio.wait([self.list_tools({})], timeout=HINTS_PATIENCE)
-        return link
+        give_up_at = self._loop.time() + HINTS_PATIENCE
+        for _ in range(3):  # The list may change while it is being read.
+            if self.current_catalog is None and link.fault is None:
+                await asyncio.wait([self.list_tools({})], timeout=give_up_at - self._loop.time())
+        return self.link or link
 
     async def open(self, client: Client | None = None) -> Link:
         """Raises Unavailable."""

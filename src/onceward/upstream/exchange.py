@@ -6,6 +6,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from onceward.concurrency import Bell
+from onceward.core.recovery import Failure
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.mcp import Client
 from onceward.protocol.rawjson import Fields
@@ -23,11 +24,19 @@ class NotSent(Struct, frozen=True):
     stale: bool = False  # Only our connection was at fault, so a new one may well work.
     status: int | None = None
 
+    @property
+    def kind(self) -> Failure:
+        return Failure.STALE if self.stale else Failure.REFUSED
+
 
 class MaybeSent(Struct, frozen=True):
     reason: str
     unreadable: bool = False  # An answer came, and asking again would bring the same one.
     status: int | None = None
+
+    @property
+    def kind(self) -> Failure:
+        return Failure.UNREADABLE if self.unreadable else Failure.LOST
 
 
 Outcome = Answer | NotSent | MaybeSent

@@ -19,6 +19,7 @@ from onceward.upstream.transport import Transport
 
 log = logging.getLogger(__name__)
 
+REQUEST_PATIENCE = 60.0  # For what we ask on our own account, such as a list.
 MAX_CANCELLED = 1000  # Cancelled requests that are kept for a late answer.
 STILL_ACTIVE = 10.0  # How long a cancelled request may still be the source of a server's question.
 
@@ -117,7 +118,10 @@ class Link:
         """For requests that change nothing. Raises Unavailable if no answer comes."""
         exchange = self.send(method, params, listener, mirrors=mirrors)
         try:
-            outcome = await exchange.wait()
+            async with asyncio.timeout(min(self.settings.defaults.deadline, REQUEST_PATIENCE)):
+                outcome = await exchange.wait()
+        except TimeoutError:
+            outcome = MaybeSent(f"{method} took too long")
         finally:
             self.cancel(exchange, "No longer needed")
         if isinstance(outcome, Answer):
@@ -259,6 +263,8 @@ class Link:
             parent = None  # These concern every client, whichever call caused them.
         elif parent is None:
             parent = self._guess_parent()
+            if parent is None and method == mcp.LOG and self._callers():
+                return  # It may be about one client's call, and must not reach another.
         if parent is None or parent.listener is None:
             self._bystanders.notify(method, params)
         elif parent.cancelled_at is None:

@@ -25,21 +25,21 @@ class Server:
         self._report = report
         self._connections: dict[Hashable, Connection] = {}
         self._closing = Background()
-        self._is_closed = False
 
     def connection(self, origin: Origin) -> Connection:
         if origin is HOUSEKEEPER and self._connections and self.settings.isolate == "none":
             return next(iter(self._connections.values()))
         key = self._key(origin)
         connection = self._connections.get(key)
-        if connection and origin is not HOUSEKEEPER and _is_spare(connection):
-            self._drop(key)  # The first real caller decides the era and the capabilities.
-            connection = None
+        if connection and connection.client is HOUSEKEEPER.client and origin is not HOUSEKEEPER:
+            # The first real caller decides the era and the capabilities, if nothing is lost by it.
+            connection.client = origin.client
+            if not connection.is_busy:
+                self._drop(key)
+                connection = None
         if connection is None:
             connection = Connection(self.settings, self.dialer, origin.client, self._report)
             self._connections[key] = connection
-        elif connection.client is HOUSEKEEPER.client:
-            connection.client = origin.client
         return connection
 
     def _key(self, origin: Origin) -> Hashable:
@@ -53,18 +53,19 @@ class Server:
         for connection in self._connections.values():
             connection.audience.remove(session)
         if (key := session.origin.session) is not None and key in self._connections:
-            self._closing.start(self._close_when_idle(self._connections.pop(key)))
+            self._closing.start(self._drop_when_idle(key))
 
-    async def _close_when_idle(self, connection: Connection) -> None:
+    async def _drop_when_idle(self, key: str) -> None:
         """Writes that were sent are left to finish."""
-        while connection.link and not connection.link.is_idle and not self._is_closed:
+        while key in self._connections and self._connections[key].is_busy:
             await asyncio.sleep(0.1)
-        await connection.close()
+        if key in self._connections:
+            await self._connections.pop(key).close()
 
     def drop_idle(self) -> None:
         long_ago = asyncio.get_running_loop().time() - IDLE
         for key, connection in list(self._connections.items()):
-            is_unused = not connection.audience and (not connection.link or connection.link.is_idle)
+            is_unused = not connection.audience and not connection.is_busy
             if isinstance(key, tuple) and is_unused and connection.used_at < long_ago:
                 self._drop(key)
 
@@ -72,12 +73,6 @@ class Server:
         self._closing.start(self._connections.pop(key).close())
 
     async def close(self) -> None:
-        self._is_closed = True
         for key in list(self._connections):
             self._drop(key)
         await self._closing.finish(None)
-
-
-def _is_spare(connection: Connection) -> bool:
-    is_ours = connection.client is HOUSEKEEPER.client
-    return is_ours and (connection.link is None or connection.link.is_idle)

@@ -10,7 +10,7 @@ import jobs
 import tasks
 import tools
 from calls import META, Call, Interim, Refusal, encode
-from journal import record
+from journal import mark, record
 from options import NEW, OLD_REVISIONS, OPTIONS
 
 INFO = {"name": "witness", "version": "1"}
@@ -61,6 +61,12 @@ def offered():
 
 
 def list_tools(call):
+    if OPTIONS.first_list == "fail":
+        raise Refusal(-32603, f"bad token {os.environ['TOKEN']}")
+    if OPTIONS.first_list == "hang" and mark("listed"):
+        call.cancelled.wait()
+    if OPTIONS.first_list == "change" and mark("listed"):
+        changes.list_changed("tools")
     definitions = [definition for definition, _ in offered().values()]
     if call.revision == "2024-11-05":
         kept = ["name", "description", "inputSchema"]
@@ -182,6 +188,7 @@ def start(call, headers):
         record(call.method, params=call.params, **seen)
     call.session.calls[call.id] = call
     may_block = call.method in ["tools/call", "prompts/get", "subscriptions/listen", "tasks/result"]
+    may_block |= call.method == "tools/list" and OPTIONS.first_list == "hang"
     if may_block and not OPTIONS.serial:
         threading.Thread(target=run, args=(call,), daemon=True).start()
     else:

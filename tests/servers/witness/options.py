@@ -25,6 +25,7 @@ faults.add_argument("--start-gate", metavar="GATE", help="say nothing until this
 faults.add_argument(
     "--on-cancel", choices=["silence", "answer", "error", "exit"], default="silence"
 )
+faults.add_argument("--first-list", choices=["hang", "change", "fail"], help="of its tools")
 faults.add_argument("--endless", action="store_true", help="never reach the last page")
 faults.add_argument("--overlap", action="store_true", help="repeat an event when resuming")
 faults.add_argument("--forgotten", type=int, default=404, help="the status for a dead session")

@@ -56,8 +56,7 @@ async def _outcome(gateway: Gateway, inbound: Inbound, stream: Stream) -> Answer
         if operation is None or inbound.method not in ("tools/call", "tasks/result"):
             return _LOST
         watch = inbound.watching(engine.ledger)
-        if operation.key is None and engine.settings.answer_within is not None:
-            watch.receipt_at = watch.arrived_at + engine.settings.answer_within
+        watch.answer_within(engine.settings.answer_within if operation.key is None else None)
         outcome = await engine.attend(operation, watch)
     finally:
         inbound.finish()

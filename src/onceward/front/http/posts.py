@@ -151,4 +151,4 @@ class SessionPost(Post):
     def _disconnected(self) -> None:
         for inbound in self._requests:
             if inbound.watch:
-                inbound.watch.missed()
+                inbound.watch.go_away()

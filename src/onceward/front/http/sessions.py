@@ -15,7 +15,8 @@ from onceward.front.outbox import Outbox
 from onceward.front.session import Session
 from onceward.ledger import LedgerError, sessions, streams
 from onceward.ledger.streams import Stream
-from onceward.protocol import mcp
+from onceward.protocol import jsonrpc, mcp
+from onceward.protocol.jsonrpc import Notification, Response
 from onceward.protocol.mcp import Client
 from onceward.protocol.rawjson import encode, members, plain
 
@@ -31,7 +32,7 @@ class Seat:
         stream_id = hashlib.sha256(session_id.encode()).hexdigest()[:32]
         self._recorder = Recorder(gateway, stream_id, Outbox(BACKLOG))
         self.session = Session(session_id, principal, self._ledger, self._recorder)
-        self.seen_at = self.stored_at = self._ledger.world.now()
+        self.seen_at = self.stored_at = self.mail_read_at = self._ledger.world.now()
         self.users = 0
         self._readers: dict[str, Reader] = {}
         self._sent: int | None = None  # How much of the unprompted stream has gone out.
@@ -154,7 +155,10 @@ class Sessions:
         def changed_elsewhere() -> None:
             self._gateway.helpers.start(self._reload(seat))
 
-        seat.session.on_change = save
+        def forward(message: Notification | Response) -> None:
+            self._ledger.later(sessions.post, seat.id, jsonrpc.serialize(message))
+
+        seat.session.on_change, seat.session.on_stray = save, forward
         cleanup = contextlib.ExitStack()
         cleanup.callback(seat.vacate)
         cleanup.enter_context(self._ledger.signals.listening([seat.id], changed_elsewhere))
@@ -170,6 +174,10 @@ class Sessions:
             profile = await self._ledger.read(sessions.load, seat.id, principal, self._endpoint, 0)
             if profile is None:
                 return self._unseat(seat)
+            for at, body in await self._ledger.read(sessions.mail, seat.id, seat.mail_read_at):
+                seat.mail_read_at = at
+                if isinstance(message := jsonrpc.parse(body), Notification | Response):
+                    seat.session.apply(message)
             seat.session.describe(seat.read_profile(profile))
             if seat.session.uris != uris:
                 await self._gateway.resubscribe(seat.session)

@@ -28,6 +28,7 @@ CREATE TABLE operations (
     created_at  REAL NOT NULL,
     keep_for    REAL NOT NULL,
     effect      TEXT NOT NULL,
+    key_argument TEXT,
     definition  TEXT,
     locks       TEXT NOT NULL,
     after       TEXT NOT NULL,
@@ -144,6 +145,15 @@ CREATE TABLE sessions (
     profile   BLOB NOT NULL,  -- What the client declared and asked for.
     seen_at   REAL NOT NULL
 );
+
+-- Cancels and responses that reached a node other than the one that awaits them.
+CREATE TABLE mail (
+    session TEXT NOT NULL,
+    node    TEXT NOT NULL,
+    at      REAL NOT NULL,
+    body    BLOB NOT NULL
+);
+CREATE INDEX mail_by_session ON mail (session, at);
 
 CREATE TABLE streams (
     id         TEXT PRIMARY KEY,
