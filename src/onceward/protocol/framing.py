@@ -1,5 +1,7 @@
 """Cuts byte streams into messages: lines for stdio, events for SSE. Memory stays bounded."""
 
+from codecs import BOM_UTF8
+
 from msgspec import Struct
 
 EDGE = 4096  # How much of each end of an unreadable message is kept, to search for its id.
@@ -79,7 +81,7 @@ class EventReader:
         self._lines = LineReader(limit + len(b"data: "))
         self._data = Collector(limit)
         self._fields: dict[bytes, str] = {}
-        self._after_return = False
+        self._after_return = self._has_begun = self._has_data_line = False
 
     def feed(self, data: bytes) -> list[Event]:
         # CR, LF and CRLF all end a line, and a CRLF may straddle two chunks.
@@ -89,9 +91,13 @@ class EventReader:
         data = data[straddles:].replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         events = []
         for line in self._lines.feed(data):
+            if not self._has_begun:
+                self._has_begun, line = True, _without_bom(line)
             if line:
                 self._read_field(line)
-            elif self._data or self._fields:
+                continue
+            self._has_data_line = False
+            if self._data or self._fields:
                 name = self._fields.get(b"event") or "message"
                 events.append(Event(self._data.take(), name, self._fields.get(b"id")))
                 self._fields = {}
@@ -99,15 +105,25 @@ class EventReader:
 
     def _read_field(self, line: bytes | Oversized) -> None:
         name, _, value = (line.head if isinstance(line, Oversized) else line).partition(b":")
-        name, value = name.removeprefix(b"\xef\xbb\xbf"), value.removeprefix(b" ")
+        value = value.removeprefix(b" ")
         if name == b"data":
-            if self._data:
+            if self._has_data_line:
                 self._data.add(b"\n")
-            self._data.add(Oversized(value, line.tail) if isinstance(line, Oversized) else value)
+            self._has_data_line = True
+            if isinstance(line, Oversized):  # Its tail may reach back into the field's name.
+                self._data.add(Oversized(value, line.tail[-len(value) :]))
+            else:
+                self._data.add(value)
         elif name in (b"event", b"id") and b"\0" not in value:
             self._fields[name] = value.decode(errors="replace")
         elif name == b"retry" and value.isdigit() and len(value) < 10:
             self.retry = int(value) / 1000
+
+
+def _without_bom(line: bytes | Oversized) -> bytes | Oversized:
+    if isinstance(line, Oversized):
+        return Oversized(line.head.removeprefix(BOM_UTF8), line.tail)
+    return line.removeprefix(BOM_UTF8)
 
 
 def event(data: bytes, event_id: str | None = None, name: bytes = b"message") -> bytes:

@@ -17,6 +17,7 @@ Mirrors = Mapping[str, tuple[str, ...]]
 _NAMED_BY = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
 _NAMED_BY |= dict.fromkeys(("tasks/get", "tasks/update", "tasks/cancel"), "taskId")
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _WRAPPED = re.compile(r"=\?base64\?(.*)\?=", re.DOTALL)
 _STATUS = {
     jsonrpc.METHOD_NOT_FOUND: 404,
@@ -75,7 +76,7 @@ def check(headers: Mapping[str, str], method: str, params: Fields, revision: str
     """Raises -32020 unless the routing headers equal the body."""
     if revision is not None and headers.get("mcp-protocol-version") != revision:
         raise _mismatch("mcp-protocol-version")
-    if headers.get("mcp-method") != method:
+    if headers.get("mcp-method") != _wrap(method):
         raise _mismatch("mcp-method")
     name = _name_in(method, params)
     if name is not None and _unwrap(headers.get("mcp-name")) != name:
@@ -112,11 +113,13 @@ def _mirrored(params: Fields, mirrors: Mirrors) -> Iterator[tuple[str, Any]]:
 def _spell(value: Any) -> str:
     if isinstance(value, bool):
         return str(value).lower()
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    if isinstance(value, float) and value.is_integer():
+        return str(int(Decimal(str(value))))  # As it was written: int(1e23) is not 10**23.
+    return str(value)
 
 
 def _same(given: str, value: Any) -> bool:
-    if type(value) not in (int, float):
+    if type(value) not in (int, float) or not _NUMBER.fullmatch(given):
         return given == _spell(value)
     try:
         return Decimal(given) == Decimal(str(value))

@@ -145,7 +145,8 @@ def _object_or_null(value: Raw | None) -> Fields | None:
 
 _SCALAR = rb'(?:"(?:[^"\\]|\\.)*+"|[\w.+-]++)'
 _MEMBER = re.compile(rb'"(\w+)"\s*:\s*(' + _SCALAR + rb")?")
-_PAIR = rb'\s*"\w+"\s*:\s*' + _SCALAR + rb"\s*"
+# A number that ends with the bytes at hand may be the start of a longer one.
+_PAIR = rb'\s*"\w+"\s*:\s*' + _SCALAR + rb'(?:(?<=")|(?=[\s,}]))\s*'
 _OPENING_MEMBERS = re.compile(rb"\s*\{(?:" + _PAIR + rb",)*(?:" + _PAIR + rb'|\s*"\w+"\s*:)?')
 _CLOSING_MEMBERS = re.compile(rb"(?:," + _PAIR + rb")+\}\s*\Z")
 

@@ -59,7 +59,7 @@ def split(data: bytes | Raw) -> Fields | list[Any] | None:
     try:
         return _ARRAY.decode(data)
     except msgspec.DecodeError:
-        return _split_laxly(bytes(data).decode().strip())
+        return _split_laxly(bytes(data).decode().strip(" \t\r\n"))
 
 
 def _split_laxly(source: str) -> Fields | list[Any] | None:
@@ -122,7 +122,10 @@ def _encode_laxly(value: Any, *, sort: bool = False) -> bytes:
         return b"{" + b",".join(pairs) + b"}"
     if isinstance(value, list | tuple):
         return b"[" + b",".join(_encode_laxly(item, sort=sort) for item in value) + b"]"
-    return json.dumps(value).encode() if isinstance(value, str) else _ENCODER.encode(value)
+    try:
+        return _ENCODER.encode(value)
+    except UnicodeEncodeError:
+        return json.dumps(value).encode()
 
 
 def canonical(value: Any) -> bytes:
