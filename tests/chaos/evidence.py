@@ -1,0 +1,90 @@
+"""What a run leaves to be judged: the server's record, the ledger, and what callers were told."""
+
+import contextlib
+import dataclasses
+import json
+from typing import NamedTuple
+
+import apsw
+
+
+class Effect(NamedTuple):
+    ref: str
+    operation: str
+    at: float
+    state: str  # What the server then answered, or meant to.
+    serial: str
+
+
+class Told(NamedTuple):
+    ref: str
+    operation: str
+    asked_at: float
+    state: str
+    code: str | None
+    serial: str | None  # Only in the server's own answer.
+
+
+class Entry(NamedTuple):
+    """An operation in the ledger."""
+
+    operation: str
+    tool: str
+    state: str
+    serial: str | None
+    # When its first attempt began, not counting those that the ledger has since called aborted.
+    sent_at: float | None
+
+
+@dataclasses.dataclass
+class Evidence:
+    effects: list[Effect]
+    told: list[Told]
+    entries: dict[str, Entry]  # By key, which is also the write's ref.
+    leftovers: list[str]
+    log: list[str]
+    unended: list[str]
+    crashes: list[str]
+
+
+OPEN = "SELECT id, state FROM operations WHERE state IN ('queued', 'waiting', 'running')"
+UNRECONCILED = "SELECT id FROM operations WHERE state = 'unknown' AND tool = 'pay'"
+QUEUED = "SELECT name, operation FROM locks"
+LEFTOVERS = {
+    "an open operation": OPEN,
+    "a queue entry": QUEUED,
+    "a lock that no unknown write holds": """SELECT name, operation FROM fences
+        WHERE operation NOT IN (SELECT id FROM operations WHERE state = 'unknown')""",
+    "a node": "SELECT id, pid FROM nodes",
+    "damage": "SELECT * FROM pragma_integrity_check WHERE integrity_check != 'ok'",
+}
+ENTRIES = """
+    SELECT key, id, tool, state,
+        (SELECT body FROM payloads WHERE operation = id AND kind = 'result'),
+        (SELECT min(at) FROM history WHERE operation = id AND state = 'running' AND version > (
+            SELECT coalesce(max(version), 0) FROM history WHERE operation = id AND state = 'aborted'
+        ))
+    FROM operations WHERE key IS NOT NULL"""
+
+
+def rows(ledger, sql):
+    with contextlib.closing(apsw.Connection(str(ledger), apsw.SQLITE_OPEN_READWRITE)) as database:
+        database.set_busy_timeout(10_000)
+        return database.execute(sql).fetchall()
+
+
+def read_effects(record):
+    """A line that a kill cut short is no effect, here or for the server's `receipt`."""
+    lines = (line.split() for line in record.read_text().split("\n") if line.endswith(" ."))
+    return [Effect(ref, op, float(at), state, serial) for ref, op, at, state, serial, _ in lines]
+
+
+def read_entries(ledger):
+    return {
+        key: Entry(operation, tool, state, body and json.loads(body)["content"][0]["text"], sent_at)
+        for key, operation, tool, state, body, sent_at in rows(ledger, ENTRIES)
+    }
+
+
+def read_leftovers(ledger):
+    return [f"{what}: {row}" for what, sql in LEFTOVERS.items() for row in rows(ledger, sql)]

@@ -1,0 +1,94 @@
+"""One run: writes and faults in step, then calm, then the evidence."""
+
+import asyncio
+import collections
+import os
+import random
+import time
+
+from chaos import evidence, processes
+from chaos.callers import GIVE_UP_AFTER, Callers
+from chaos.faults import Faults
+from chaos.fleet import TRANSPORTS, Fleet
+
+QUORUM = 3  # Faults wait for this many nodes, so that they strike a system at work.
+
+
+async def within(seconds, condition, pause=0.01):
+    """Whether the condition came true in time."""
+    end = time.monotonic() + seconds
+    while not (is_true := condition()) and time.monotonic() < end:
+        await asyncio.sleep(pause)
+    return is_true
+
+
+async def run(home, disk, kills, writes, seed):
+    """Gives the evidence, and the figures to report."""
+    fleet, chance = Fleet(home), random.Random(seed)
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            fleet.start(tasks)
+            callers = Callers(fleet, tasks, seed)
+            faults = Faults(fleet, callers, disk, tasks, chance)
+            plan = faults.plan(kills)
+            for number, fault in enumerate(plan, 1):
+                await _nodes_up(fleet, QUORUM)
+                await callers.begin_up_to(writes * number // len(plan))
+                await asyncio.sleep(chance.uniform(0, 0.01))
+                await fault()
+            await within(2 * GIVE_UP_AFTER, lambda: not (callers.unfinished or faults.lasting))
+            leftovers = await _settle(fleet)
+    finally:
+        (home / "gateways.log").write_text("\n".join(fleet.log))
+    found = evidence.Evidence(
+        effects=evidence.read_effects(fleet.record),
+        told=callers.told,
+        entries=evidence.read_entries(fleet.ledger),
+        leftovers=leftovers + evidence.read_leftovers(fleet.ledger),
+        log=[*fleet.log, *callers.errors],
+        unended=callers.unended,
+        crashes=fleet.crashes,
+    )
+    return found, _figures(found, callers, faults)
+
+
+async def _nodes_up(fleet, count):
+    is_up = await within(60, lambda: len(fleet.up()) >= count)
+    assert is_up, f"fewer than {count} gateways came up: {fleet.log[-5:]}"
+
+
+async def _settle(fleet):
+    """Lets the nodes finish and stops them. Gives what they should not have left."""
+
+    def unsettled(*queries):
+        return [row for sql in queries for row in evidence.rows(fleet.ledger, sql)]
+
+    await _nodes_up(fleet, len(TRANSPORTS))
+    await within(30, lambda: not unsettled(evidence.OPEN, evidence.UNRECONCILED), pause=0.25)
+    # Stopping would tidy these away, so they are looked for first.
+    left = [f"before the stop: {row}" for row in unsettled(evidence.OPEN, evidence.QUEUED)]
+    for node in fleet.up():
+        if len(children := processes.children(node.pid)) > 2:
+            left.append(f"more than one server and its watchdog: {children}")
+    await fleet.stop()
+    await within(5, lambda: not processes.children(os.getpid()), pause=0.1)
+    return left + [f"a process: {process}" for process in processes.children(os.getpid())]
+
+
+def _figures(found, callers, faults):
+    entries = found.entries.values()
+    unknown = collections.Counter(entry.tool for entry in entries if entry.state == "unknown")
+    return {
+        "writes": callers.begun,
+        "effects": len(found.effects),
+        **dict(sorted(faults.counts.items())),
+        "unknown with a reconcile rule": unknown["pay"],
+        "unknown without": unknown["send"],
+        "final states": _spell(collections.Counter(entry.state for entry in entries)),
+        "callers heard": _spell(callers.heard),
+        "answers by way": _spell(callers.ways),
+    }
+
+
+def _spell(counts):
+    return ", ".join(f"{count} {name}" for name, count in counts.most_common())
