@@ -122,3 +122,11 @@ def test_a_payload_comes_back_whole_and_is_never_mixed_with_a_later_one(tmp_path
         return bytes(await ledger.read(records.payload, "id", "result"))
 
     assert with_ledger(tmp_path / "ledger.db", use) == first
+
+
+def test_closing_waits_for_a_change_that_came_during_a_commit(tmp_path):
+    async def use(ledger):
+        ledger.sync(lambda _: ledger.later(add, "a"))
+
+    with_ledger(tmp_path / "ledger.db", use)
+    assert with_ledger(tmp_path / "ledger.db", lambda ledger: ledger.read(names)) == ["a"]

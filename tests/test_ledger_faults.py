@@ -113,3 +113,12 @@ def test_a_follower_on_a_full_pipe_does_not_pin_the_write_ahead_log(rig):
     with contextlib.closing(apsw.Connection(rig.ledger)) as database:
         database.set_busy_timeout(1000)
         assert until(lambda: database.execute("PRAGMA wal_checkpoint(TRUNCATE)").get == (0, 0, 0))
+
+
+def test_a_retry_on_a_full_disk_still_hears_that_its_write_happened(rig):
+    client = rig.stdio()
+    first = client.call("pay", {"ref": "a"}, key="k")
+    with full_disk(client.process):
+        client.start("pay", {"ref": "new"})  # Its failure takes the retry's commit with it.
+        retry = client.call("pay", {"ref": "a"}, key="k")
+    assert retry["content"] == first["content"] and rig.effects() == ["a"]

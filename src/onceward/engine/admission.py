@@ -1,6 +1,8 @@
 """Puts a call into the ledger, and starts its run if it is no repeat."""
 
 import asyncio
+import contextlib
+from functools import partial
 
 from msgspec import structs
 
@@ -84,7 +86,7 @@ class Admissions:
             admitted = self._submit(application, is_casual=is_casual)
             if ticket:
                 ticket.pass_through()
-            verdict, stored = await self._await_ledger(admitted, operation, watch)
+            verdict, stored = await self._await_verdict(admitted, operation, watch)
         except BaseException:
             place.leave()
             raise
@@ -143,20 +145,29 @@ class Admissions:
         admitted.set_result((Verdict.RUN, Stored(expected)))
         return admitted
 
-    async def _await_ledger(
+    async def _await_verdict(
         self, admitted: asyncio.Future[tuple[Verdict, Stored]], operation: Operation, watch: Watch
     ) -> tuple[Verdict, Stored]:
-        ledger, give_up_at = self._ledger, max(watch.deadline_at, operation.created_at) + GRACE
-        admitted.add_done_callback(watch.wake)
-        while not admitted.done() and ledger.world.now() < give_up_at:
-            await watch.sleep(give_up_at)
+        ledger, patience = self._ledger, max(watch.deadline_at - operation.created_at, 0) + GRACE
+        timer = admitted.get_loop().call_later(patience, _give_up, admitted)
         try:
-            if admitted.cancel():
-                raise LedgerError("The ledger did not answer before the call's deadline")
-            return admitted.result()
+            return await admitted
         except LedgerError as fault:
-            # A commit can succeed and still report an error.
             cause = str(fault)
-            withdraw = admission.withdraw
-            self._helpers.start(ledger.insist(lambda: ledger.write(withdraw, operation, cause)))
-            raise Unrecorded(operation, cause) from None
+        finally:
+            timer.cancel()
+        # A commit can succeed and still report an error.
+        withdraw = partial(ledger.write, admission.withdraw, operation, cause)
+        self._helpers.start(ledger.insist(withdraw))
+        # A retry must not hear "no effect" of a write that happened, and reading may still work.
+        with contextlib.suppress(LedgerError):
+            if repeat := await ledger.read(
+                admission.as_repeat, operation, self._settings.repeat_window
+            ):
+                return repeat
+        raise Unrecorded(operation, cause)
+
+
+def _give_up(admitted: asyncio.Future[tuple[Verdict, Stored]]) -> None:
+    if not admitted.done():
+        admitted.set_exception(LedgerError("The ledger did not answer before the call's deadline"))

@@ -10,7 +10,7 @@ from msgspec import structs
 from onceward.concurrency import Background
 from onceward.config import ServerSettings, Settings
 from onceward.core.operation import Code, Delivery, Operation, State
-from onceward.core.repeats import DELIVERY_PATIENCE, Verdict
+from onceward.core.repeats import Verdict
 from onceward.engine import rounds
 from onceward.engine.admission import Admissions, Unrecorded
 from onceward.engine.call import Call, Outcome, Stop
@@ -22,6 +22,7 @@ from onceward.engine.target import Target
 from onceward.engine.turnstile import Ticket
 from onceward.engine.watch import Watch
 from onceward.ledger import Ledger, LedgerError, nodes, transitions
+from onceward.ledger.ledger import LINGER
 from onceward.protocol import headers
 from onceward.protocol.rawjson import encode
 from onceward.upstream.exchange import Unavailable
@@ -158,18 +159,12 @@ class Engine:
             if verdict is Verdict.RUN:
                 return await self._follow(operation, watch, call, replayed=False)
             if verdict is Verdict.AWAIT_DELIVERY:
-                await self._await_delivery(operation, watch)
+                await asyncio.sleep(2 * LINGER)  # Which it was is about to be committed.
                 continue
             outcome = await self._join(operation, watch, call)
             if outcome is None or not _is_worth_another_try(outcome, call):
                 return outcome
         return None
-
-    async def _await_delivery(self, operation: Operation, watch: Watch) -> None:
-        with self.ledger.signals.awaiting([operation.id], watch.wake):
-            with contextlib.suppress(LedgerError):
-                await nodes.reap(self.ledger)
-            await watch.bell.wait(DELIVERY_PATIENCE / 100)
 
     async def _continue(
         self, call: Call, watch: Watch, token: str, operation: Operation

@@ -24,6 +24,7 @@ _NEXT: dict[Code | None, str] = {
     Code.PREDECESSOR_FAILED: "Nothing was sent.",
     Code.DENIED: "Nothing was sent. Do not try to get around this: tell the user.",
     Code.RESOURCE_IN_DOUBT: "Nothing was sent. Call again once that operation is settled.",
+    Code.LEDGER_UNAVAILABLE: "This request was not sent, and may be made again.",
     Code.CANCELLED: "It had no effect.",
 }
 

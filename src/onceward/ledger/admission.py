@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 from onceward.core import repeats
 from onceward.core.operation import Change, Code, Delivery, Operation, State, apply
 from onceward.core.repeats import Verdict
-from onceward.ledger import delivery, locks, nodes, records, transitions
+from onceward.ledger import delivery, locks, records, transitions
 from onceward.ledger.database import Tx
 from onceward.ledger.records import Stored
 
@@ -38,6 +38,15 @@ def note(tx: Tx, application: Application) -> None:
         admit(tx, application)
 
 
+def as_repeat(tx: Tx, call: Operation, repeat_window: float) -> tuple[Verdict, Stored] | None:
+    """Judges a call that could not be admitted, by reading alone. None unless it is a repeat."""
+    verdict, earlier = _judge(tx, call, repeat_window)
+    is_its_own = earlier.run == call.run  # Stored after all, and about to be withdrawn.
+    if verdict in (Verdict.RUN, Verdict.AWAIT_DELIVERY) or is_its_own:
+        return None
+    return verdict, records.with_answer(tx, earlier)
+
+
 def _judge(tx: Tx, call: Operation, repeat_window: float) -> tuple[Verdict, Operation]:
     if call.key is not None:
         earlier = records.by_key(tx, call.principal, call.key)
@@ -51,15 +60,16 @@ def _judge(tx: Tx, call: Operation, repeat_window: float) -> tuple[Verdict, Oper
 
 
 def _twins(tx: Tx, call: Operation) -> list[Operation]:
-    twins = records.select(
-        tx, "likeness = ?1 AND delivery != 'done' ORDER BY position", call.likeness
-    )
-    for twin in twins:
-        node = twin.courier if twin.delivery is Delivery.AWAITED else None
-        if node and node != tx.node and not tx.is_alive(node):  # Its caller only seems present.
-            nodes.take_over(tx, node, nodes.died(node))
-            return _twins(tx, call)
-    return twins
+    condition = "likeness = ?1 AND delivery != 'done' ORDER BY position"
+    return [_as_it_is(tx, twin) for twin in records.select(tx, condition, call.likeness)]
+
+
+def _as_it_is(tx: Tx, twin: Operation) -> Operation:
+    """Until a dead node is taken over, its callers still seem to be there."""
+    node = twin.courier if twin.delivery is Delivery.AWAITED else None
+    if node and node != tx.node and not tx.is_alive(node):
+        return structs.replace(twin, delivery=Delivery.MISSED)
+    return twin
 
 
 def _record(tx: Tx, application: Application, earlier: Operation) -> Operation:

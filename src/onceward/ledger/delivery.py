@@ -7,7 +7,7 @@ def claim(tx: Tx, operation_id: str) -> None:
     """A caller has come for an answer that an earlier one missed."""
     tx.run(
         """UPDATE operations SET delivery = 'awaited', courier = ?2, claimed_at = ?3
-           WHERE id = ?1 AND delivery = 'missed' AND state != 'unknown'""",
+           WHERE id = ?1 AND delivery != 'done' AND state != 'unknown'""",
         operation_id,
         tx.node,
         tx.now,
@@ -17,22 +17,18 @@ def claim(tx: Tx, operation_id: str) -> None:
 def delivered(tx: Tx, operation_id: str) -> None:
     sql = "UPDATE operations SET delivery = 'done' WHERE id = ?1 AND delivery = 'awaited'"
     tx.run(sql, operation_id)
-    tx.signal(operation_id)
 
 
 def replayed(tx: Tx, operation_id: str) -> None:
     """The caller resumed its stream, and read the answer there."""
     tx.run("UPDATE operations SET delivery = 'done' WHERE id = ?1", operation_id)
-    tx.signal(operation_id)
 
 
 def missed(tx: Tx, operation_id: str) -> None:
     sql = "UPDATE operations SET delivery = 'missed' WHERE id = ?1 AND delivery = 'awaited'"
     tx.run(sql, operation_id)
-    tx.signal(operation_id)
 
 
 def crossed(tx: Tx, operation_id: str) -> None:
     """The answer was written out, but its caller had already timed out."""
     tx.run("UPDATE operations SET delivery = 'missed' WHERE id = ?1", operation_id)
-    tx.signal(operation_id)

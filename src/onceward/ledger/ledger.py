@@ -102,11 +102,13 @@ class Ledger:
 
     async def aclose(self) -> None:
         await self.signals.close()
-        for item in self._queue:
-            item.give_up_at = min(item.give_up_at, self._loop.time() + 1)
+        give_up_at = self._loop.time() + 1
         self._start()
-        if self._committer:
+        while self._committer:  # It may stop short of changes that linger.
+            for item in self._queue:
+                item.give_up_at = min(item.give_up_at, give_up_at)
             await self._committer
+            self._start()
         await self.database.close()
 
     def _tx(self, connection: Connection) -> Tx:

@@ -31,11 +31,7 @@ async def reap(ledger: Ledger) -> None:
     """Takes over from every node that has died."""
     for node in await ledger.read(everyone):
         if node != ledger.node and not ledger.database.is_alive(node):
-            await ledger.write(take_over, node, died(node))
-
-
-def died(node: str) -> str:
-    return f"Its node ({node}) died"
+            await ledger.write(take_over, node, f"Its node ({node}) died")
 
 
 def take_over(tx: Tx, node: str, reason: str) -> None:
@@ -52,12 +48,11 @@ def take_over(tx: Tx, node: str, reason: str) -> None:
             records.update(tx, structs.replace(operation, owner=None))
             if operation.state is not State.RUNNING:
                 locks.release(tx, operation)
-    for operation_id in tx.column(
+    tx.run(
         """UPDATE operations SET delivery = 'missed'
-           WHERE delivery != 'done' AND delivery = 'awaited' AND courier = ?1 RETURNING id""",
+           WHERE delivery != 'done' AND delivery = 'awaited' AND courier = ?1""",
         node,
-    ):
-        tx.signal(operation_id)
+    )
     sql = "UPDATE streams SET owner = NULL WHERE owner = ?1 AND NOT finished RETURNING id"
     for stream in tx.column(sql, node):
         tx.signal(stream)

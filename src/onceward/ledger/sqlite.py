@@ -95,7 +95,10 @@ class Sqlite:
         writer.roll_back()
         scripts = sorted(MIGRATIONS.glob("*.sql"))
         version = self._version(len(scripts))  # Before anything changes a file that is not ours.
+        # A commit writes a page of each table and index that it touches, and most rows are small.
+        writer.run("PRAGMA page_size = 2048")
         writer.rows("PRAGMA journal_mode = WAL")
+        writer.rows("PRAGMA wal_autocheckpoint = 4000")
         writer.rows("PRAGMA journal_size_limit = 16777216")
         writer.run("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
         if version < len(scripts):

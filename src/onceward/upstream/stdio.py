@@ -45,6 +45,7 @@ class Stdio(Transport):
         self._stderr_tail: collections.deque[str] = collections.deque(maxlen=5)
         self._loop = asyncio.get_running_loop()
         self._exited: asyncio.Future[None] = self._loop.create_future()
+        self._unwritten: list[bytes] = []
         self._pipes: list[asyncio.BaseTransport] = []
         self._supervisor: asyncio.Task[None] | None = None
 
@@ -82,16 +83,25 @@ class Stdio(Transport):
 
     def send(self, message: jsonrpc.Message, exchange: Exchange | None) -> None:
         if not self._stdin.is_closing() and self._tree.process.returncode is None:
-            self._stdin.write(jsonrpc.serialize(message) + b"\n")
+            if not self._unwritten:
+                self._loop.call_soon(self._write)
+            self._unwritten += jsonrpc.serialize(message), b"\n"
         elif exchange and exchange.method == "tools/call":
             self._receiver.retire("it no longer reads its input")
             self._receiver.end(exchange, NotSent("it no longer reads its input", stale=True))
         # Any other request waits for the exit, whose status and stderr explain more.
 
+    def _write(self) -> None:
+        """The calls that one commit releases share one write."""
+        lines, self._unwritten = self._unwritten, []
+        if lines and not self._stdin.is_closing():
+            self._stdin.write(b"".join(lines))
+
     async def close(self, *, at_once: bool) -> None:
         if self._supervisor is None:
             return
         if not at_once and self._pipes:
+            self._write()
             self._stdin.close()
             await asyncio.wait([self._exited], timeout=GRACE)
             self._tree.terminate()
