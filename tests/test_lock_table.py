@@ -158,7 +158,7 @@ class Trial:
     async def kill(self):
         dead = self.nodes.pop(self.dice.randrange(len(self.nodes)))
         self.nodes.append(f"{dead}+")
-        await self.commit(self.nodes[0], nodes.take_over, dead, nodes.died(dead))
+        await self.commit(self.nodes[0], nodes.take_over, dead, "Its node died")
         self.outside = [call for call in self.outside if call.node != dead]
         for call in [call for call in self.model.line if call.node == dead]:
             self.model.lose(call)

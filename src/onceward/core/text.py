@@ -17,6 +17,8 @@ def printable(text: str) -> str:
 
 
 def one_line(text: str, limit: int = 500) -> str:
+    if len(text) <= limit and text.isprintable() and " " not in text:
+        return text
     text = printable(" ".join(text[: 4 * limit].split()))
     return text if len(text) <= limit else text[: limit - 1] + "…"
 

@@ -1,14 +1,18 @@
-"""Infers locks from path arguments, so that every spelling of one file is one lock."""
+"""Infers locks from path arguments, so that every spelling of one file is one lock.
+
+Paths stay strings here: `pathlib` would cost more than all the rest of taking a lock.
+"""
 
 import contextlib
 import os
 import posixpath
+import stat
 import sys
 import unicodedata
 from collections.abc import Iterator
-from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from onceward import system
 from onceward.engine.target import Target
 from onceward.protocol.rawjson import Fields, string
 
@@ -27,28 +31,29 @@ def inferred(target: Target, arguments: Fields) -> Iterator[tuple[str, str, str]
             tidy = posixpath.normpath("/" + path.lstrip("/") if path.startswith("/") else path)
             yield argument, f"remote {target.setup} {tidy}", tidy
             continue
-        path = os.path.expanduser(path)  # noqa: PTH111 (pathlib raises for an unknown user)
-        for folder in [target.folder] if path.startswith("/") else _folders(target):
-            # After a link, `..` leads elsewhere for a server that tidies a path before it looks.
-            for reading in dict.fromkeys([folder / path, Path(os.path.normpath(folder / path))]):
-                yield from ((argument, name, shown) for name, shown in _names(reading))
+        for reading in _readings(target, path):
+            real, status = system.resolve(reading)
+            name = unicodedata.normalize("NFC", real)
+            yield argument, f"path {name if sys.platform == 'linux' else name.casefold()}", real
+            if status and status.st_nlink > 1 and not stat.S_ISDIR(status.st_mode):
+                yield argument, f"inode {status.st_dev} {status.st_ino}", real
 
 
-def _folders(target: Target) -> list[Path]:
-    """A server may read a relative path against its own folder, or one on its command line."""
-    assert target.folder is not None
-    given = (target.folder / os.path.expanduser(arg) for arg in target.settings.args)  # noqa: PTH111
-    return [target.folder, *(folder for folder in given if os.path.isdir(folder))]  # noqa: PTH112
+def _readings(target: Target, path: str) -> list[str]:
+    """Each absolute path that a server could take `path` for."""
+    readings = [path]
+    if not path.startswith("/"):
+        # A relative path may be read against its working folder, or one on its command line.
+        folder, path = str(target.folder), _expand_home(path)
+        given = (os.path.join(folder, _expand_home(arg)) for arg in target.settings.args)
+        readings = [os.path.join(base, path) for base in (folder, *filter(os.path.isdir, given))]
+    if ".." in path:  # After a link, it leads elsewhere for a server that tidies a path first.
+        readings += [os.path.normpath(reading) for reading in readings]
+    return readings
 
 
-def _names(path: Path) -> Iterator[tuple[str, str]]:
+def _expand_home(path: str) -> str:
     try:
-        real = os.path.realpath(path)
-    except ValueError:  # No file can have this name.
-        real = str(path)
-    name = unicodedata.normalize("NFC", real)
-    yield f"path {name if sys.platform == 'linux' else name.casefold()}", real
-    with contextlib.suppress(OSError, ValueError):
-        status = os.stat(real)  # noqa: PTH116
-        if status.st_nlink > 1 and not Path(real).is_dir():
-            yield f"inode {status.st_dev} {status.st_ino}", real
+        return os.path.expanduser(path)
+    except ValueError:  # No user can have this name.
+        return path

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from enum import IntEnum
 from typing import Any, TypeVarTuple
 
@@ -142,18 +142,21 @@ class Ledger:
             self._committer = None
 
     async def _commit(self, batch: list[_Item]) -> None:
-        def work(connection: Connection) -> tuple[list[Any], Iterable[str]]:
+        topics: dict[str, None] = {}
+
+        def work(connection: Connection) -> list[Any]:
             tx = self._tx(connection)
+            tx.topics = topics
             if enrolment:
                 enrolment(tx)
             results = [_run(item, tx, batch) for item in batch]
             signals.publish(tx)
-            return results, tx.topics
+            return results
 
         enrolment = self._enrolment
         sync = any(item.urgency is Urgency.SYNC for item in batch)
         try:
-            results, topics = await self.database.write(work, sync=sync)
+            results = await self.database.write(work, sync=sync)
         except _BadItem:
             self._queue[:0] = batch
         except Busy as fault:
@@ -169,7 +172,7 @@ class Ledger:
             for item, result in zip(batch, results, strict=True):
                 if item.done is not None and not item.done.done():
                     item.done.set_result(result)
-            self.signals.ring(topics)
+        self.signals.ring(topics)  # Even a commit that reports an error may have been stored.
 
     async def _wait_for_lock(self, batch: list[_Item], fault: Busy) -> None:
         now = self._loop.time()

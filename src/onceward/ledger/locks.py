@@ -70,8 +70,13 @@ def was_overtaken(tx: Tx, operation: Operation) -> bool:
 
 def release(tx: Tx, operation: Operation) -> None:
     """Leaves its queues, and wakes only those whose turn may have come."""
-    sql = "DELETE FROM locks WHERE operation = ?1 RETURNING name, position, exclusive"
-    for name, position, exclusive in tx.rows(sql, operation.id):
+    contended = tx.rows(
+        """SELECT name, position, exclusive FROM locks AS mine WHERE operation = ?1
+           AND EXISTS (SELECT 1 FROM locks WHERE name = mine.name AND position > mine.position)""",
+        operation.id,
+    )
+    tx.run("DELETE FROM locks WHERE operation = ?1", operation.id)
+    for name, position, exclusive in contended:
         for successor in _successors(tx, name, position, exclusive):
             tx.signal(records.run_topic(successor))
 
