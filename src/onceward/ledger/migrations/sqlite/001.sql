@@ -168,3 +168,44 @@ CREATE TABLE events (
     body   BLOB NOT NULL,
     PRIMARY KEY (stream, number)
 );
+
+-- core/agent_run.py describes the columns of the next three.
+CREATE TABLE agent_runs (
+    id         TEXT PRIMARY KEY,
+    principal  TEXT NOT NULL,
+    key        TEXT,
+    goal       TEXT NOT NULL,
+    created_at REAL NOT NULL,
+    keep_for   REAL NOT NULL,
+    state      TEXT NOT NULL,
+    updated_at REAL NOT NULL,
+    detail     TEXT NOT NULL,
+    owner      TEXT,
+    seconds    REAL NOT NULL,
+    options    TEXT,
+    CONSTRAINT one_agent_run_per_key UNIQUE (principal, key)
+);
+CREATE INDEX finished_agent_runs ON agent_runs (updated_at + keep_for) WHERE state = 'finished';
+
+CREATE TABLE agent_turns (
+    run    TEXT NOT NULL,
+    turn   INTEGER NOT NULL,
+    at     REAL NOT NULL,
+    text   TEXT NOT NULL,
+    tokens INTEGER NOT NULL,
+    memo   TEXT NOT NULL,
+    PRIMARY KEY (run, turn)
+);
+
+CREATE TABLE agent_calls (
+    run       TEXT NOT NULL,
+    turn      INTEGER NOT NULL,
+    number    INTEGER NOT NULL,
+    id        TEXT NOT NULL,
+    tool      TEXT NOT NULL,
+    arguments TEXT NOT NULL,
+    redacted  INTEGER NOT NULL,
+    result    TEXT,  -- Null while the call is due.
+    is_error  INTEGER NOT NULL,
+    PRIMARY KEY (run, turn, number)
+);
