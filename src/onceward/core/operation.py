@@ -118,6 +118,7 @@ class Operation(Struct, frozen=True):
     resume: str | None = None  # How any node can pick the attempt up.
     progress: str | None = None
     is_task: bool = False
+    parent: str | None = None  # The run of a plan that it is a step of.
 
     @property
     def is_write(self) -> bool:

@@ -52,6 +52,7 @@ CREATE TABLE operations (
     resume      TEXT,
     progress    TEXT,
     is_task     INTEGER NOT NULL,
+    parent      TEXT,
     CONSTRAINT doubt_is_never_aborted CHECK (state != 'aborted' OR lost_at IS NULL),
     CONSTRAINT only_open_work_is_owned CHECK (
         owner IS NULL OR state = 'running' OR state = 'queued' OR state = 'waiting'
@@ -209,3 +210,44 @@ CREATE TABLE agent_calls (
     is_error  INTEGER NOT NULL,
     PRIMARY KEY (run, turn, number)
 );
+
+-- ledger/plan_runs.py describes the columns. What each step did is in its operations.
+CREATE TABLE plan_runs (
+    position     INTEGER PRIMARY KEY,
+    id           TEXT NOT NULL UNIQUE,
+    principal    TEXT NOT NULL,
+    key          TEXT,
+    name         TEXT NOT NULL,
+    digest       TEXT NOT NULL,
+    is_whole     INTEGER NOT NULL,
+    is_amendable INTEGER NOT NULL,
+    created_at   REAL NOT NULL,
+    updated_at   REAL NOT NULL,
+    keep_for     REAL NOT NULL,
+    state        TEXT NOT NULL,
+    revision     INTEGER NOT NULL,
+    owner        TEXT,
+    has_locks    INTEGER NOT NULL,
+    cause        TEXT,
+    culprit      TEXT,
+    is_cancelled INTEGER NOT NULL,
+    pause        TEXT NOT NULL,
+    blocker      TEXT,
+    stuck        TEXT,
+    locks        TEXT NOT NULL,
+    tools        TEXT NOT NULL,
+    inputs       TEXT NOT NULL,
+    plan         TEXT NOT NULL,
+    summary      TEXT,
+    UNIQUE (principal, key)
+);
+CREATE INDEX open_plan_runs ON plan_runs (owner) WHERE state IN ('running', 'undoing', 'paused');
+
+-- What no operation shows: that a step is about to start, or what a person said of its undo.
+CREATE TABLE plan_steps (
+    run          TEXT NOT NULL,
+    step         TEXT NOT NULL,
+    undo_retries INTEGER NOT NULL DEFAULT 0,
+    undo_skipped INTEGER NOT NULL DEFAULT 0,
+    PRIMARY KEY (run, step)
+) WITHOUT ROWID;
