@@ -18,6 +18,14 @@ from onceward.upstream.exchange import Origin
 NO_ARGUMENTS = Raw(b"{}")
 
 
+class Parent(Struct, frozen=True):
+    """The run of a plan that a call is a step of."""
+
+    id: str
+    locks: frozenset[str]  # Those that it holds, by their names in the ledger.
+    wants_approval: bool = False  # For this step, whatever the tool's own rule says.
+
+
 class Call(Struct, frozen=True):
     target: Target
     tool: str  # The server's own name for it.
@@ -30,6 +38,7 @@ class Call(Struct, frozen=True):
     headers: Mapping[str, str] | None = None  # `Mcp-Param-*`, from a caller that must send them.
     as_task: bool = False  # The caller asked for a task, in the manner of 2025-11-25.
     is_whole: bool = True  # False if it was read back from the ledger without all its arguments.
+    parent: Parent | None = None
 
     @property
     def arguments(self) -> Any:

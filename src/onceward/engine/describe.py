@@ -58,6 +58,7 @@ def describe(
         run=operation_id[-12:],
         delivery=Delivery.DONE if effect is Effect.READ else Delivery.AWAITED,
         courier=ledger.node,
+        parent=call.parent.id if call.parent else None,
     )
 
 
@@ -81,6 +82,8 @@ def locks_of(call: Call, *, redacted: bool) -> tuple[Lock, ...]:
 
     def add(name: str, label: str, *, declared: bool) -> None:
         digest = call.target.digest(encode(name))
+        if call.parent and digest in call.parent.locks:
+            digest += f"/{call.parent.id}"  # Its run holds the lock, so its steps queue apart.
         locks[digest] = Lock(digest, one_line(label, 200), declared)
 
     for name in call.locks:

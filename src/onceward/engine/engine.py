@@ -82,6 +82,10 @@ class Engine:
             await self._helpers.cancel()
             ledger.later(nodes.take_over, ledger.node, "The gateway stopped")
 
+    @property
+    def is_draining(self) -> bool:
+        return self._runs.is_draining
+
     def keep_house(self) -> None:
         """For a node that stays: it also picks up others' work, and keeps the ledger small."""
         self._chores.start(self._housekeeping.recover())

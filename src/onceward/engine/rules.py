@@ -51,6 +51,8 @@ def result_faults(call: Call, tool: Tool | None, answer: Answer) -> list[str]:
 
 def needs_approval(call: Call) -> bool:
     policy = call.policy
+    if call.parent and call.parent.wants_approval:
+        return True
     return policy.approve is not False and permission.needs_approval(policy, call.variables)
 
 

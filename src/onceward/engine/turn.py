@@ -2,7 +2,7 @@
 
 from onceward.concurrency import Bell
 from onceward.core.bounds import Place
-from onceward.core.operation import Code, Effect
+from onceward.core.operation import Code, Effect, Pause
 from onceward.engine import rules
 from onceward.engine.call import Call, Stop
 from onceward.engine.onlookers import Onlookers
@@ -22,7 +22,8 @@ class Turn:
     async def take(self, call: Call, *, is_fresh: bool) -> tuple[Link, Tool | None]:
         """`is_fresh` is false for a further round, which goes on with what was already allowed."""
         operation, waits = self._stint.operation, self._waits
-        if not operation.approved and rules.needs_approval(call):
+        is_pending = operation.pause is Pause.APPROVAL  # Perhaps by another node's rule.
+        if is_pending or (not operation.approved and rules.needs_approval(call)):
             await waits.for_approval(call)
         if operation.after and not self.is_in_queues:
             await waits.for_predecessors()

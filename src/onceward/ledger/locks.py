@@ -1,8 +1,10 @@
 """Lock queues, fences and predecessors: everything that decides whose turn it is."""
 
+from typing import Protocol
+
 from msgspec import Struct
 
-from onceward.core.operation import Code, Operation, State
+from onceward.core.operation import Code, Lock, Operation, State
 from onceward.ledger import records
 from onceward.ledger.database import Tx
 
@@ -16,7 +18,20 @@ class Obstacle(Struct, frozen=True):
     code: Code | None = None
 
 
-def join(tx: Tx, operation: Operation) -> None:
+class Holder(Protocol):
+    """Whatever stands in a lock's queue: an operation, or the run of a plan."""
+
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def locks(self) -> tuple[Lock, ...]: ...
+
+    @property
+    def is_write(self) -> bool: ...
+
+
+def join(tx: Tx, operation: Holder) -> None:
     """Joins all its queues in one step, so that any two calls stand in one order everywhere."""
     for lock in operation.locks:
         tx.run(
@@ -28,7 +43,7 @@ def join(tx: Tx, operation: Operation) -> None:
         )
 
 
-def obstacle(tx: Tx, operation: Operation) -> Obstacle | None:
+def obstacle(tx: Tx, operation: Holder) -> Obstacle | None:
     """None if the operation, which has joined its queues, now holds all its locks."""
     for lock in operation.locks:
         sql = "SELECT operation FROM fences WHERE name = ?1 AND operation != ?2"
@@ -48,11 +63,13 @@ def obstacle(tx: Tx, operation: Operation) -> Obstacle | None:
             operation.id,
         )
         if first:
-            return Obstacle(f"Waiting for {lock.label}, behind operation {first[0]}")
+            is_run = tx.row("SELECT 1 FROM plan_runs WHERE id = ?1", first[0])
+            holder = f"{'plan run' if is_run else 'operation'} {first[0]}"
+            return Obstacle(f"Waiting for {lock.label}, behind {holder}")
     return None
 
 
-def note_writer(tx: Tx, operation: Operation) -> None:
+def note_writer(tx: Tx, operation: Holder) -> None:
     for lock in operation.locks if operation.is_write else ():
         tx.run(
             """INSERT INTO last_writers VALUES (?1, ?2, ?3)
@@ -69,9 +86,13 @@ def was_overtaken(tx: Tx, operation: Operation) -> bool:
 
 
 def release(tx: Tx, operation: Operation) -> None:
+    leave(tx, operation.id)
+
+
+def leave(tx: Tx, holder_id: str) -> None:
     """Leaves its queues, and wakes only those whose turn may have come."""
     sql = "DELETE FROM locks WHERE operation = ?1 RETURNING name, position, exclusive"
-    for name, position, exclusive in tx.rows(sql, operation.id):
+    for name, position, exclusive in tx.rows(sql, holder_id):
         for successor in _successors(tx, name, position, exclusive):
             tx.signal(records.run_topic(successor))
 

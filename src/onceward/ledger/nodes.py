@@ -10,6 +10,7 @@ from onceward.ledger.database import Tx
 from onceward.ledger.ledger import Ledger
 
 IS_ACTIVE = "state != 'succeeded' AND state IN ('queued', 'waiting', 'running')"
+IS_OPEN_RUN = "state IN ('running', 'undoing', 'paused')"
 
 
 def register(tx: Tx, role: str, servers: str) -> None:
@@ -60,6 +61,11 @@ def take_over(tx: Tx, node: str, reason: str) -> None:
     sql = "UPDATE streams SET owner = NULL WHERE owner = ?1 AND NOT finished RETURNING id"
     for stream in tx.column(sql, node):
         tx.signal(stream)
+    sql = f"UPDATE plan_runs SET owner = NULL WHERE {IS_OPEN_RUN} AND owner = ?1"
+    for run_id, has_locks in tx.rows(f"{sql} RETURNING id, has_locks", node):
+        tx.signal(records.run_topic(run_id))
+        if not has_locks:  # What a run holds, it keeps. A place in a queue it does not.
+            locks.leave(tx, run_id)
     tx.run("DELETE FROM nodes WHERE id = ?1", node)
 
 
@@ -73,6 +79,14 @@ def _can_be_picked_up(operation: Operation) -> bool:
 
 def orphans(tx: Tx) -> list[Operation]:
     return records.select(tx, f"{IS_ACTIVE} AND owner IS NULL ORDER BY position")
+
+
+def orphaned_runs(tx: Tx) -> list[str]:
+    """The runs of plans that could go on, and that no node is at work on."""
+    return tx.column(
+        f"""SELECT id FROM plan_runs WHERE {IS_OPEN_RUN} AND owner IS NULL AND (state != 'paused'
+            OR (SELECT state FROM operations WHERE id = blocker) != 'unknown')"""
+    )
 
 
 def expire_orphan(tx: Tx, operation_id: str) -> None:

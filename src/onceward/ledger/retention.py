@@ -6,7 +6,9 @@ Each step takes a time and a position, and gives the position to go on from, or 
 from onceward.ledger.database import Tx
 
 STEP = 100  # Rows to a change.
-_SETTLED = "state IN ('succeeded', 'failed', 'aborted')"
+# A plan's run goes on from its steps' operations and answers, so they stay while it is open.
+_SETTLED = """state IN ('succeeded', 'failed', 'aborted') AND (parent IS NULL OR parent NOT IN (
+    SELECT id FROM plan_runs WHERE state IN ('running', 'undoing', 'paused')))"""
 _NOT_OWED = f"{_SETTLED} AND (delivery = 'done' OR updated_at < ?2)"
 
 
@@ -64,6 +66,23 @@ def forget_writers(tx: Tx, before: float, position: int) -> int | None:
         before,
     )
     return position if rows else None
+
+
+def forget_plan_runs(tx: Tx, before: float, position: int) -> int | None:
+    """A served plan's key is the id of its call, which may be sent again until it is settled."""
+    rows = tx.rows(
+        f"""SELECT position, id, created_at,
+                   state NOT IN ('running', 'undoing', 'paused') AND updated_at + keep_for < ?1
+                   AND NOT EXISTS (SELECT 1 FROM operations WHERE id = plan_runs.key)
+            FROM plan_runs WHERE position > ?2 ORDER BY position LIMIT {STEP}""",
+        tx.now,
+        position,
+    )
+    for _, run_id, _, is_old in rows:
+        if is_old:
+            tx.run("DELETE FROM plan_steps WHERE run = ?1", run_id)
+            tx.run("DELETE FROM plan_runs WHERE id = ?1", run_id)
+    return rows[-1][0] if len(rows) == STEP and rows[-1][2] < before else None
 
 
 def _delete(tx: Tx, operation_id: str) -> None:

@@ -1,0 +1,270 @@
+"""The runs of plans: what each was asked to do, and what its operations cannot show."""
+
+from enum import StrEnum
+from typing import Any
+
+import msgspec
+from msgspec import Struct, structs
+
+from onceward.core.operation import ACTIVE, Lock, Operation
+from onceward.ledger import locks, records, transitions
+from onceward.ledger.database import Tx
+from onceward.ledger.records import Stored
+from onceward.protocol.rawjson import encode
+
+
+class RunState(StrEnum):
+    STORED = "stored"  # Not started, and no node will start it unasked.
+    RUNNING = "running"
+    UNDOING = "undoing"
+    PAUSED = "paused"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+ENDED = frozenset({RunState.SUCCEEDED, RunState.FAILED, RunState.CANCELLED})
+
+
+class Binding(Struct, frozen=True, array_like=True):
+    """What a tool's name meant when the plan was checked."""
+
+    server: str
+    setup: str
+    tool: str
+
+
+class PlanRun(Struct, frozen=True, kw_only=True):
+    id: str
+    principal: str
+    key: str | None
+    name: str
+    digest: str  # Of the plan and the inputs that it was first given.
+    is_whole: bool  # False if it has secret inputs, which are not stored.
+    is_amendable: bool
+    created_at: float
+    updated_at: float
+    keep_for: float
+    state: RunState = RunState.STORED
+    revision: int = 1
+    owner: str | None = None  # The node at work on it.
+    has_locks: bool = False  # It has had its turn, and keeps its locks until it ends.
+    cause: str | None = None  # Why it stopped going forward.
+    culprit: str | None = None  # The step that failed.
+    is_cancelled: bool = False
+    pause: str = ""  # What a paused run needs.
+    blocker: str | None = None  # The unknown operation that it waits to see settled.
+    stuck: str | None = None  # The step whose undo failed.
+    locks: tuple[Lock, ...]
+    tools: dict[str, Binding]
+    inputs: str  # JSON, as are the next two.
+    plan: str
+    summary: str | None = None  # How each step ended. It outlives their operations.
+
+    @property
+    def is_write(self) -> bool:
+        return True
+
+    @property
+    def topic(self) -> str:
+        return records.run_topic(self.id)
+
+
+class Trace(Struct):
+    """What is on record of one step."""
+
+    call: Stored | None = None  # Its latest, if it polls.
+    polls: int = 0
+    began_at: float = 0.0
+    undo: Stored | None = None  # Of the present try.
+    undo_retries: int = 0
+    undo_skipped: bool = False
+
+
+_FIELDS = PlanRun.__struct_fields__
+_NESTED = ("locks", "tools")
+
+
+def step_key(run_id: str, step: str, polls: int = 0) -> str:
+    return f"plan/{run_id}/{step}" + (f"/poll/{polls}" if polls else "")
+
+
+def undo_key(run_id: str, step: str, retries: int) -> str:
+    return f"plan/{run_id}/{step}/undo/{retries}"
+
+
+def select(tx: Tx, condition: str, *parameters: Any) -> list[PlanRun]:
+    found = []
+    sql = f"SELECT {', '.join(_FIELDS)} FROM plan_runs WHERE {condition}"
+    for row in tx.rows(sql, *parameters):
+        fields = dict(zip(_FIELDS, row, strict=True))
+        fields |= {name: msgspec.json.decode(fields[name]) for name in _NESTED}
+        found.append(msgspec.convert(fields, PlanRun, strict=False))
+    return found
+
+
+def get(tx: Tx, run_id: str) -> PlanRun | None:
+    return next(iter(select(tx, "id = ?1", run_id)), None)
+
+
+def by_key(tx: Tx, principal: str, key: str | None) -> PlanRun | None:
+    return next(iter(select(tx, "principal = ?1 AND key = ?2", principal, key)), None)
+
+
+def find(tx: Tx, name: str, principal: str | None) -> list[PlanRun]:
+    """The runs with this key or id, or else those whose id starts or ends with it."""
+    mine = "coalesce(principal = ?2, TRUE)"
+    return select(tx, f"(key = ?1 OR id = ?1) AND {mine} LIMIT 5", name, principal) or select(
+        tx,
+        f"?1 != '' AND ?1 IN (substr(id, 1, length(?1)), substr(id, -length(?1))) AND {mine} "
+        "LIMIT 5",
+        name,
+        principal,
+    )
+
+
+def latest(tx: Tx, principal: str | None, limit: int) -> list[PlanRun]:
+    """Oldest first. An open run is never left out."""
+    mine = "coalesce(principal = ?1, TRUE)"
+    recent = f"SELECT position FROM plan_runs WHERE {mine} ORDER BY position DESC LIMIT ?2"
+    is_shown = f"state IN ('running', 'undoing', 'paused') OR position IN ({recent})"
+    return select(tx, f"{mine} AND ({is_shown}) ORDER BY position", principal, limit)
+
+
+def _operations(tx: Tx, run: PlanRun) -> list[Operation]:
+    return records.select(
+        tx,
+        "principal = ?1 AND key > ?2 AND key < ?3 AND parent = ?4 ORDER BY position",
+        *(run.principal, f"plan/{run.id}/", f"plan/{run.id}0", run.id),  # "0" follows "/".
+    )
+
+
+def traces(tx: Tx, run: PlanRun) -> dict[str, Trace]:
+    """By step, in the order that they were admitted."""
+    sql = "SELECT step, undo_retries, undo_skipped FROM plan_steps WHERE run = ?1"
+    noted = {
+        step: Trace(undo_retries=retries, undo_skipped=bool(skipped))
+        for step, retries, skipped in tx.rows(sql, run.id)
+    }
+    found: dict[str, Trace] = {}
+    for operation in _operations(tx, run):
+        _, _, step, *rest = (operation.key or "").split("/")
+        trace = found.setdefault(step, noted.pop(step, None) or Trace())
+        if rest[:1] != ["undo"]:
+            trace.call, trace.polls = Stored(operation), int(rest[1]) if rest else 0
+            trace.began_at = trace.began_at or operation.created_at
+        elif int(rest[1]) == trace.undo_retries:
+            trace.undo = records.with_answer(tx, operation)
+    for trace in found.values():
+        trace.call = trace.call and records.with_answer(tx, trace.call.operation)
+    return found | noted
+
+
+def load(tx: Tx, run_id: str) -> tuple[PlanRun, dict[str, Trace]] | None:
+    run = get(tx, run_id)
+    return (run, traces(tx, run)) if run else None
+
+
+def _column(name: str, value: Any) -> Any:
+    return encode(value).decode() if name in _NESTED else value
+
+
+def create(tx: Tx, run: PlanRun) -> PlanRun:
+    """Gives the run that already has its key, if there is one."""
+    if earlier := by_key(tx, run.principal, run.key) or get(tx, run.id):
+        return earlier
+    marks = ", ".join(f"?{number}" for number, _ in enumerate(_FIELDS, 1))
+    row = [_column(name, getattr(run, name)) for name in _FIELDS]
+    tx.run(f"INSERT INTO plan_runs ({', '.join(_FIELDS)}) VALUES ({marks})", *row)
+    return run
+
+
+def change(tx: Tx, run: PlanRun, **changes: Any) -> PlanRun:
+    changes["updated_at"] = tx.now
+    columns = ", ".join(f"{name} = ?{number}" for number, name in enumerate(changes, 2))
+    row = [_column(name, value) for name, value in changes.items()]
+    tx.run(f"UPDATE plan_runs SET {columns} WHERE id = ?1", run.id, *row)
+    tx.signal(run.topic)
+    return structs.replace(run, **changes)
+
+
+def _going(tx: Tx, run: PlanRun, **changes: Any) -> PlanRun:
+    state = RunState.UNDOING if changes.get("cause", run.cause) else RunState.RUNNING
+    return change(tx, run, state=state, pause="", blocker=None, stuck=None, **changes)
+
+
+def take(tx: Tx, run_id: str) -> bool:
+    """Makes this node the owner, unless the run has ended or has another."""
+    run = get(tx, run_id)
+    if run is None or run.state in ENDED or run.owner not in (None, tx.node):
+        return False
+    _going(tx, run, owner=tx.node)
+    return True
+
+
+def note_start(tx: Tx, seen: PlanRun, step: str) -> bool:
+    """From now on the step cannot be amended. False if the plan was amended first."""
+    if not tx.row(
+        "SELECT 1 FROM plan_runs WHERE id = ?1 AND revision = ?2", seen.id, seen.revision
+    ):
+        return False
+    tx.run(
+        "INSERT INTO plan_steps (run, step) VALUES (?1, ?2) ON CONFLICT DO NOTHING", seen.id, step
+    )
+    return True
+
+
+def stop(tx: Tx, run_id: str, cause: str, culprit: str | None, is_cancel: bool) -> None:
+    """Turns a run to undoing. The first cause stands."""
+    run = get(tx, run_id)
+    if run and run.state not in ENDED and run.cause is None:
+        _going(tx, run, cause=cause, culprit=culprit, is_cancelled=is_cancel)
+        withdraw_steps(tx, run)
+
+
+def withdraw_steps(tx: Tx, run: PlanRun) -> None:
+    for operation in _operations(tx, run):
+        if operation.state in ACTIVE and "/undo/" not in (operation.key or "").split("/", 2)[2]:
+            withdraw(tx, operation.id)
+
+
+def withdraw(tx: Tx, operation_id: str) -> None:
+    """A write that was sent is left to finish: to cancel it would leave its outcome unknown."""
+    operation = records.get(tx, operation_id)
+    if operation and not operation.may_have_landed:
+        transitions.request_stop(tx, operation_id, "its plan's run")
+
+
+def _unchanged(tx: Tx, seen: PlanRun) -> PlanRun | None:
+    """The run, if it is still this node's and was neither stopped nor amended since."""
+    run = get(tx, seen.id)
+    is_same = run and (run.owner, run.cause, run.revision) == (tx.node, seen.cause, seen.revision)
+    return run if is_same else None
+
+
+def pause(tx: Tx, seen: PlanRun, reason: str, blocker: str | None, stuck: str | None) -> None:
+    if run := _unchanged(tx, seen):
+        paused = RunState.PAUSED
+        change(tx, run, state=paused, owner=None, pause=reason, blocker=blocker, stuck=stuck)
+        if not run.has_locks:
+            locks.leave(tx, run.id)
+
+
+def finish(tx: Tx, seen: PlanRun, state: RunState, summary: str) -> None:
+    if run := _unchanged(tx, seen):
+        change(tx, run, state=state, owner=None, summary=summary)
+        locks.leave(tx, run.id)
+
+
+def decide_undo(tx: Tx, run_id: str, skip: bool) -> bool:
+    """Tries a failed undo again under a new key, or passes over it. False if none has failed."""
+    run = get(tx, run_id)
+    if run is None or run.stuck is None:
+        return False
+    tx.run(
+        """INSERT INTO plan_steps VALUES (?1, ?2, ?3, ?4) ON CONFLICT (run, step)
+           DO UPDATE SET undo_retries = undo_retries + ?3, undo_skipped = ?4""",
+        *(run.id, run.stuck, int(not skip), skip),
+    )
+    _going(tx, run)
+    return True
