@@ -21,6 +21,8 @@ _BACKSLASH_HINT = "; write each backslash of a Windows path twice, or use /"
 class Document:
     """With no path, it is empty."""
 
+    EXPECTED = "a JSON object with an `mcpServers` table"
+
     def __init__(self, path: Path | None) -> None:
         self.path = path
         self.is_json = False
@@ -31,11 +33,8 @@ class Document:
         self._text = self._read(path)
         if self._text.startswith("```"):
             raise self.error("remove the ``` lines that were copied with the text", 1)
-        self.is_json = path.suffix.lower() in (".json", ".jsonc") or bool(
-            re.match(r"\s*(\{|//|/\*)", self._text)
-        )
         try:
-            self.data = self._parse_json() if self.is_json else self._parse_toml()
+            self.data = self._parse(path.suffix.lower())
         except RecursionError:
             raise self.error("it is nested too deeply") from None
         except ValueError:
@@ -46,12 +45,20 @@ class Document:
         return ConfigError("".join(c if c.isprintable() else ascii(c)[1:-1] for c in message))
 
     def explain(self, fault: Invalid) -> ConfigError:
-        places = _json_places(self._text) if self.is_json else _toml_places(self._text)
         depth, line = 0, None
-        for place, start in places:
+        for place, start in self.places():
             if len(place) > depth and fault.place[: len(place)] == place:
                 depth, line = len(place), start
         return self.error(f"{dotted(fault.place)}: {fault.cause}", line)
+
+    def places(self) -> Iterator[tuple[Place, int]]:
+        return _json_places(self._text) if self.is_json else _toml_places(self._text)
+
+    def _parse(self, suffix: str) -> dict[str, Any]:
+        self.is_json = suffix in (".json", ".jsonc") or bool(
+            re.match(r"\s*(\{|//|/\*)", self._text)
+        )
+        return self._parse_json() if self.is_json else self._parse_toml()
 
     def _read(self, path: Path) -> str:
         try:
@@ -94,7 +101,7 @@ class Document:
         for extra in (rf"{_JSON_COMMENT}|\u00a0", r",(?=\s*[\]}])"):
             self._text = re.sub(f"({_JSON_STRING})|{extra}", blank, self._text)
         if not self._text.strip():
-            raise self.error("it is empty; expected a JSON object with an `mcpServers` table")
+            raise self.error(f"it is empty; expected {self.EXPECTED}")
         try:
             data = json.loads(self._text, object_pairs_hook=self._json_object)
         except json.JSONDecodeError as error:
@@ -102,7 +109,7 @@ class Document:
             cause = f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}{hint}"
             raise self.error(cause, error.lineno) from None
         if not isinstance(data, dict):
-            raise self.error("expected a JSON object with an `mcpServers` table", 1)
+            raise self.error(f"expected {self.EXPECTED}", 1)
         return data
 
     def _json_object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ _STRING = (
 _TOKEN = rf"(?s){_STRING}|//[^\n]*|\w+|\S"
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _STEP = rf"""\.({_NAME})|\[(0|[1-9][0-9]{{0,8}})\]|\[(?:'([\w ./-]+)'|"([\w ./-]+)")\]"""
-_PATH = rf"(args|result)((?:{_STEP})*)"
+_PATH = rf"(args|result|inputs|steps)((?:{_STEP})*)"
 _KEYWORDS = {"true", "false", "null", "in"}
 
 _WRONG_TYPE = "a value has the wrong type"
@@ -41,6 +41,7 @@ class Condition:
         self.source = source
         self._expression = _Expression(source)
         self.names = self._expression.names  # The variables that it reads.
+        self.expressions = [source]
 
     def holds(self, variables: Variables) -> bool:
         """Raises ExpressionError if it cannot be evaluated, or gives anything but a boolean."""
@@ -59,6 +60,7 @@ class Template:
     def __init__(self, source: Any) -> None:
         self.source = source
         self.names: frozenset[str] = frozenset()  # The variables that it reads.
+        self.expressions: list[str] = []
         try:
             self._render = self._compile(source)
         except RecursionError:
@@ -80,13 +82,14 @@ class Template:
             return lambda variables: [item(variables) for item in items]
         if isinstance(source, str) and "{{" in source:
             return self._compile_text(source)
-        if not _is_json(source):
+        if not is_json(source):
             raise ExpressionError("a template can hold only JSON values")
         return lambda variables: source
 
     def _compile_text(self, source: str) -> Callable[[Variables], Any]:
         parts = [part for part in _split(source) if part]
         self.names = self.names.union(*(p.names for p in parts if isinstance(p, _Expression)))
+        self.expressions += [part.source for part in parts if isinstance(part, _Expression)]
         if len(parts) == 1 and isinstance(parts[0], _Expression):
             return parts[0].evaluate
         return lambda variables: "".join(
@@ -94,10 +97,24 @@ class Template:
         )
 
 
+def fields_read(expression: str, variable: str) -> Iterator[str | None]:
+    """The field that each use of a variable names, or None for a use that names none."""
+    tokens = ["", *(t for t in re.findall(_TOKEN, expression) if not t.startswith("//"))]
+    for index, token in enumerate(tokens):
+        if token == variable and tokens[index - 1] != ".":
+            match tokens[index + 1 : index + 4]:
+                case [".", name, *rest] if rest != ["("]:
+                    yield name
+                case ["[", quoted, "]"] if quoted[0] in "'\"":
+                    yield quoted[1:-1]
+                case _:
+                    yield None
+
+
 class _Expression:
     def __init__(self, source: str) -> None:
-        self._source = source.strip()
-        self._steps = _plain_path(self._source)
+        self.source = source.strip()
+        self._steps = _plain_path(self.source)
         self.names: frozenset[str]
         if self._steps:
             self.names = frozenset([str(self._steps[0])])
@@ -120,7 +137,7 @@ class _Expression:
             if self._steps:
                 return _follow(self._steps, variables)
             value = self._program.run(variables)
-            if _is_json(value):
+            if is_json(value):
                 return value
         except BaseException as error:
             _reraise_interrupt(error)
@@ -140,22 +157,22 @@ class _Expression:
             raise self.error("the value is too large to write as text") from None
 
     def error(self, cause: str) -> ExpressionError:
-        shown = " ".join(self._source[:200].split()).encode(errors="replace").decode()
+        shown = " ".join(self.source[:200].split()).encode(errors="replace").decode()
         return ExpressionError(f"`{shown}`: {cause}")
 
     def _prepare(self) -> str:
-        if not self._source:
+        if not self.source:
             raise ExpressionError("the expression is empty")
-        if len(self._source) > MAX_LENGTH:
+        if len(self.source) > MAX_LENGTH:
             raise self.error(f"it is longer than {MAX_LENGTH} characters")
-        tokens = re.findall(_TOKEN, self._source)
+        tokens = re.findall(_TOKEN, self.source)
         if sum(token in "+-*/%.[({?!<>=" or token == "in" for token in tokens) > MAX_OPERATORS:
             raise self.error(f"it has more than {MAX_OPERATORS} operators")
         # CEL's `size` counts a string's characters, but the library's counts its bytes.
         return re.sub(
             rf"(?s)({_STRING}|//[^\n]*)|\bsize(?=\s*\()",
             lambda match: match[1] or "length",
-            self._source,
+            self.source,
         )
 
     def _cause(self, error: BaseException, variables: Variables) -> str:
@@ -165,7 +182,7 @@ class _Expression:
         if isinstance(error, KeyError):
             key = str(error.args[0])
             # A computed key is a value. One that is written in the expression gives nothing away.
-            written = re.findall(r"[\w-]+", self._source)
+            written = re.findall(r"[\w-]+", self.source)
             return f"there is no field `{key}`" if key in written else "a field is missing"
         if isinstance(error, IndexError):
             return _NO_ITEM
@@ -227,11 +244,11 @@ def _follow(steps: tuple[str | int, ...], value: Any) -> Any:
     return value
 
 
-def _is_json(value: Any) -> bool:
+def is_json(value: Any) -> bool:
     if isinstance(value, dict):
-        return all(isinstance(key, str) for key in value) and all(map(_is_json, value.values()))
+        return all(isinstance(key, str) for key in value) and all(map(is_json, value.values()))
     if isinstance(value, list):
-        return all(map(_is_json, value))
+        return all(map(is_json, value))
     if isinstance(value, float):
         return math.isfinite(value)
     return value is None or isinstance(value, str | int)

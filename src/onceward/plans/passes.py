@@ -1,0 +1,242 @@
+"""One pass of a run: from what the ledger shows, forwards or backwards, as far as it can go.
+
+A pass ends by recording an end or a pause, or because the run was stopped or amended. Nothing
+is carried from one pass to the next, so resuming after a crash is no special case.
+"""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import Callable, Coroutine, Mapping
+from functools import partial
+from typing import Any, TypeVar, TypeVarTuple
+
+from onceward.concurrency import Background, Bell
+from onceward.core.expressions import ExpressionError
+from onceward.core.operation import ACTIVE, State
+from onceward.core.text import one_line, seconds
+from onceward.engine import Engine
+from onceward.ledger import LedgerError, locks, plan_locks, plan_runs
+from onceward.ledger.database import Tx
+from onceward.ledger.plan_runs import PlanRun, RunState, Trace
+from onceward.ledger.records import Stored
+from onceward.plans import survey
+from onceward.plans.calls import Calls
+from onceward.plans.model import Plan, Step
+from onceward.plans.reports import StepReport, StepState
+from onceward.plans.schedule import Action, Fail, Pause, Schedule, Skip, Start, doubt, explain
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+TICK = 0.2  # How often a run that waits looks for a deadlock, or for its node's stop.
+SIDE_BY_SIDE = 256
+
+
+class Pass:
+    def __init__(
+        self,
+        engine: Engine,
+        run: PlanRun,
+        plan: Plan,
+        inputs: Mapping[str, Any],
+        traces: dict[str, Trace],
+        tell: Callable[[StepReport], None],
+    ) -> None:
+        self._engine, self._ledger, self._run, self._plan = engine, engine.ledger, run, plan
+        self._traces, self._tell = traces, tell
+        self._schedule = Schedule(plan, inputs, traces)
+        self._calls = Calls(engine, run)
+        self._bell = Bell()
+        self._began_at = {step: trace.began_at for step, trace in traces.items() if trace.call}
+
+    async def make(self) -> None:
+        actions = self._schedule.begin()
+        tasks = Background()
+        tasks.start(self._look_out())
+        try:
+            await (self._backwards() if self._run.cause else self._forwards(actions, tasks))
+        finally:
+            await tasks.cancel()
+
+    async def _look_out(self) -> None:
+        """Halts the pass if the run or the node changes under it, and breaks deadlocks."""
+        ledger, run, signalled = self._ledger, self._run, Bell()
+        with ledger.signals.listening([run.topic], signalled.ring):
+            is_stale = True
+            while True:
+                with contextlib.suppress(LedgerError):
+                    if is_stale and (latest := await ledger.read(plan_runs.get, run.id)):
+                        if latest.cause != run.cause or latest.revision != run.revision:
+                            self._halt(is_stopping=latest.cause is not None)
+                        self._bell.ring()
+                    is_stale = False
+                    cycle = await ledger.read(plan_locks.cycle_through, run.id) if run.locks else []
+                    if cycle:
+                        await ledger.write(plan_locks.break_cycle, run.id)
+                is_stale |= await signalled.wait(TICK)
+                if self._engine.is_draining:
+                    self._halt(is_stopping=False)
+
+    def _halt(self, *, is_stopping: bool) -> None:
+        self._calls.halted.set()
+        self._calls.is_stopping |= is_stopping
+        self._bell.ring()
+
+    @property
+    def _is_halted(self) -> bool:
+        return self._calls.halted.is_set() or self._engine.is_draining
+
+    async def _forwards(self, first: list[Action], tasks: Background) -> None:
+        for report in self._schedule.reports.values():
+            self._tell(report)
+        if self._run.locks and not self._run.has_locks and not await self._take_locks():
+            return
+        actions, starts = deque(first), deque[Start]()
+        ended: deque[asyncio.Task[list[Action]]] = deque()
+        under_way, pause = 0, None
+        while True:
+            while ended or actions:
+                if ended:
+                    under_way -= 1
+                    actions += ended.popleft().result()
+                elif isinstance(action := actions.popleft(), Start):
+                    starts.append(action)
+                else:
+                    pause = pause or (action if isinstance(action, Pause) else None)
+                    await self._heed(action)
+            while starts and under_way < SIDE_BY_SIDE and not self._is_halted:
+                under_way += 1
+                task = tasks.start(self._perform(starts.popleft()))
+                task.add_done_callback(ended.append)
+                task.add_done_callback(self._bell.ring)
+            if not under_way:
+                break
+            await self._bell.wait()
+        if pause and not self._engine.is_draining:
+            await self._pause(pause)
+        elif not self._is_halted:
+            await self._finish(RunState.SUCCEEDED)
+
+    async def _heed(self, action: Skip | Fail | Pause) -> None:
+        if isinstance(action, Skip):
+            return self._tell(self._schedule.reports[action.step.id])
+        self._halt(is_stopping=isinstance(action, Fail))
+        if isinstance(action, Fail):
+            self._tell(self._schedule.reports[action.step.id])
+            await self._write(plan_runs.stop, self._run.id, action.cause, action.step.id, False)
+        return None
+
+    async def _take_locks(self) -> bool:
+        run, first = self._run, self._plan.steps[0]
+        with self._ledger.signals.awaiting([run.topic], self._bell.ring):
+            while not self._is_halted:
+                obstacle: locks.Obstacle | None = await self._write(plan_locks.acquire, run)
+                if obstacle is None:
+                    return True
+                if obstacle.code:
+                    await self._pause(Pause(obstacle.reason, fenced=run.locks))
+                    break
+                self._say(first, StepState.PENDING, obstacle.reason)
+                await self._bell.wait()
+        return False
+
+    async def _perform(self, start: Start) -> list[Action]:
+        step, run, now = start.step, self._run, self._ledger.world.now
+        key = plan_runs.step_key(run.id, step.id, start.polls)
+        call = self._calls.prepare(
+            step.tool, start.arguments, key, wants_approval=start.wants_approval
+        )
+        assert call is not None  # Only a node that has its servers takes a run forwards.
+        if run.is_amendable and not await self._write(plan_runs.note_start, run, step.id):
+            self._halt(is_stopping=False)
+            return []
+        began_at = self._began_at.setdefault(step.id, now())
+        limit = step.deadline or call.policy.deadline
+        if start.polls:
+            if not await self._calls.rest(min(step.every, max(began_at + limit - now(), 0))):
+                return []
+        else:
+            self._say(step, StepState.RUNNING, "")
+        stored = await self._calls.make(call, limit, partial(self._say, step, StepState.RUNNING))
+        if stored is None or self._engine.is_draining:  # A stopping node fails no step.
+            return []
+        actions = self._schedule.after(start, stored)
+        is_polling = any(isinstance(one, Start) and one.step is step for one in actions)
+        if is_polling and now() >= began_at + limit:
+            cause = f"{self._schedule.reports[step.id].detail} after {seconds(limit)}"
+            self._schedule.note(step, StepState.FAILED, cause)
+            return [Fail(step, f"Step {step.id} failed: {cause}")]
+        self._tell(self._schedule.reports[step.id])
+        return actions
+
+    async def _backwards(self) -> None:
+        run, schedule = self._run, self._schedule
+        if unsettled := [
+            (step, trace.call.operation)
+            for step in self._plan.steps
+            if (trace := self._traces.get(step.id)) and trace.call
+            if trace.call.operation.state in (*ACTIVE, State.UNKNOWN)
+        ]:
+            await self._write(plan_runs.withdraw_steps, run)
+            for step, operation in unsettled:
+                say = partial(self._say, step, StepState.RUNNING)
+                stored = await self._calls.attend(operation, say)
+                if stored.operation.state in (*ACTIVE, State.UNKNOWN):
+                    return await self._pause_unless_draining(doubt(f"Step {step.id}", stored))
+            return None  # The next pass starts from how they ended.
+        survey.note_stop(schedule, run, self._traces)
+        left = deque(schedule.to_undo())
+        while left:
+            if pause := await self._undo(left[0]):
+                names = one_line(", ".join(step.id for step in left))
+                reason = f"{pause.reason.removesuffix('.')}. Left to undo: {names}"
+                return await self._pause_unless_draining(
+                    Pause(reason, pause.blocker, pause.fenced, pause.stuck)
+                )
+            left.popleft()
+        return await self._finish(RunState.CANCELLED if run.is_cancelled else RunState.FAILED)
+
+    async def _undo(self, step: Step) -> Pause | None:
+        assert step.undo is not None
+        subject, trace = f"The undo of step {step.id}", self._traces[step.id]
+        try:
+            arguments = self._schedule.undo_arguments(step)
+        except ExpressionError as fault:
+            return Pause(f"{subject} failed: {fault}", stuck=step.id)
+        key = plan_runs.undo_key(self._run.id, step.id, trace.undo_retries)
+        say = partial(self._say, step, StepState.UNDOING)
+        stored: Stored | None = trace.undo
+        if call := self._calls.prepare(step.undo.tool, arguments, key):
+            say("")
+            stored = await self._calls.make(call, None, say)
+        if stored is None:
+            return Pause(f"{subject} needs a server that is not configured here", stuck=step.id)
+        self._tell(self._schedule.note_undo(step, stored))
+        if stored.operation.state is State.SUCCEEDED:
+            return None
+        failure = Pause(f"{subject} failed: {explain(stored)}", stuck=step.id)
+        return doubt(subject, stored) or failure
+
+    def _say(self, step: Step, state: StepState, words: str) -> None:
+        self._tell(self._schedule.note(step, state, one_line(words)))
+
+    async def _pause_unless_draining(self, pause: Pause | None) -> None:
+        if pause and not self._engine.is_draining:
+            await self._pause(pause)
+
+    async def _pause(self, pause: Pause) -> None:
+        def record(tx: Tx) -> None:
+            blocker = pause.blocker or plan_locks.fenced_by(tx, pause.fenced)
+            if blocker or pause.stuck:  # Otherwise it was settled just now.
+                plan_runs.pause(tx, self._run, pause.reason, blocker, pause.stuck)
+
+        await self._write(record)
+
+    async def _finish(self, state: RunState) -> None:
+        ledger, summary = self._ledger, survey.summary(self._schedule.reports.values())
+        await ledger.insist(lambda: ledger.sync(plan_runs.finish, self._run, state, summary))
+
+    def _write(self, change: Callable[[Tx, *Args], T], *arguments: *Args) -> Coroutine[Any, Any, T]:
+        """With no sync of its own: that of the next write to be sent covers it."""
+        return self._ledger.insist(lambda: self._ledger.write(change, *arguments))

@@ -1,0 +1,302 @@
+"""Starts, resumes, amends and cancels runs, on one node."""
+
+import asyncio
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from msgspec import Raw
+
+from onceward.concurrency import Background, Bell
+from onceward.core.operation import Lock
+from onceward.core.text import one_line
+from onceward.engine import Engine
+from onceward.engine.decisions import Refused
+from onceward.ledger import LedgerError, nodes, plan_runs
+from onceward.ledger.database import Tx
+from onceward.ledger.plan_runs import ENDED, Binding, PlanRun, RunState
+from onceward.plans import checker, survey, tools
+from onceward.plans import inputs as input_rules
+from onceward.plans.calls import CLIENT, target_of
+from onceward.plans.files import PlanError, PlanFile
+from onceward.plans.model import Plan
+from onceward.plans.passes import Pass
+from onceward.plans.reports import RunReport, StepReport
+from onceward.protocol.rawjson import canonical, encode, plain
+from onceward.upstream.exchange import LOCAL, Origin
+
+Observer = Callable[[StepReport], None]
+
+GLANCE = 0.5  # How often a run on another node is looked at.
+
+
+class Plans:
+    """A run belongs to the node, and callers only watch it: cancelling a wait stops nothing.
+
+    A run is named by its key, its id, or a unique start or end of its id. `on_step` hears of
+    each change of a step. Any method may raise LedgerError.
+    """
+
+    def __init__(self, engine: Engine, router: tools.Router) -> None:
+        self._engine, self._ledger, self._router = engine, engine.ledger, router
+        self._tasks = Background()
+        self._driving: dict[str, asyncio.Task[None]] = {}
+        self._observers: dict[str, list[Observer]] = {}
+
+    async def aclose(self) -> None:
+        """For when the node stops: if a run is under way, this drains the engine."""
+        if self._tasks:
+            await self._engine.drain()
+            await self._tasks.finish(1)
+            await self._tasks.cancel()
+
+    async def check(
+        self, file: PlanFile, inputs: Mapping[str, Any] | None = None, *, principal: str = LOCAL
+    ) -> Plan:
+        """Raises PlanError with every fault. Without `inputs`, none is taken to be missing."""
+        return (await self._check(file, inputs, principal))[0]
+
+    async def run(
+        self,
+        file: PlanFile,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        key: str | None = None,
+        principal: str = LOCAL,
+        on_step: Observer | None = None,
+    ) -> RunReport:
+        """Starts a run, or resumes the one with this key, and waits until it ends or pauses."""
+        run = await self.store(file, inputs, key=key, principal=principal)
+        return await self.attend(run, inputs, on_step)
+
+    async def resume(
+        self,
+        name: str,
+        secrets: Mapping[str, Any] | None = None,
+        *,
+        principal: str | None = None,
+        on_step: Observer | None = None,
+    ) -> RunReport:
+        """`secrets` are the run's secret inputs, which are not stored."""
+        run = await survey.find(self._ledger, name, principal)
+        return await self.attend(run, secrets, on_step)
+
+    async def cancel(
+        self,
+        name: str,
+        actor: str = "its caller",
+        secrets: Mapping[str, Any] | None = None,
+        *,
+        principal: str | None = None,
+        on_step: Observer | None = None,
+    ) -> RunReport:
+        """Stops a run, whichever node has it, and waits until its steps are undone."""
+        run = await survey.find(self._ledger, name, principal)
+        if run.state in ENDED:
+            raise Refused(f"Plan run {run.id} has already ended: it is {run.state}")
+        await self.stop(run.id, f"Cancelled by {actor}")
+        return await self.resume(run.id, secrets, on_step=on_step)
+
+    async def show(self, name: str, *, principal: str | None = None) -> RunReport:
+        run = await survey.find(self._ledger, name, principal)
+        return await survey.report(self._ledger, run.id)
+
+    async def stop(self, run_id: str, cause: str) -> None:
+        """Cancels a run, and does not wait for it."""
+        await self._ledger.sync(plan_runs.stop, run_id, cause, None, True)
+
+    async def decide_undo(self, name: str, *, skip: bool, principal: str | None = None) -> None:
+        """On resuming, the undo that failed is then passed over, or else sent anew."""
+        run = await survey.find(self._ledger, name, principal)
+        if not await self._ledger.sync(plan_runs.decide_undo, run.id, skip):
+            raise Refused(f"Plan run {run.id} is not paused on an undo that failed")
+
+    async def store(
+        self,
+        file: PlanFile,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        key: str | None = None,
+        principal: str = LOCAL,
+        is_amendable: bool = False,
+    ) -> PlanRun:
+        """Checks and records a run without starting it, or gives the one that has this key."""
+        if key is not None and not (0 < len(key) <= 255 and key.isprintable()):
+            raise PlanError(["A key must be 1 to 255 printable characters"])
+        given = inputs or {}
+        if run := await self._ledger.read(plan_runs.by_key, principal, key):
+            plan, faults = checker.compile_plan(file.data)
+            values, more = input_rules.bind(plan, given)
+            if faults or more:
+                raise file.refusal([*faults, *more])
+        else:
+            plan, values, bindings = await self._check(file, given, principal)
+            now = self._ledger.world.now()
+            names, _ = input_rules.lock_names(plan, values)
+            new = PlanRun(
+                id=self._ledger.world.uuid(),
+                principal=principal,
+                key=key,
+                name=plan.name,
+                digest=self._digest(canonical([file.data, values])),
+                is_whole=not any(declared.secret for declared in plan.inputs.values()),
+                is_amendable=is_amendable,
+                created_at=now,
+                updated_at=now,
+                keep_for=self._engine.settings.retention,
+                locks=tuple(
+                    Lock(self._digest(encode(f"lock {name}")), one_line(name, 200), True)
+                    for name in names
+                ),
+                tools=bindings,
+                inputs=encode(input_rules.masked(plan, values)).decode(),
+                plan=encode(file.data).decode(),
+            )
+            run = await self._ledger.write(plan_runs.create, new)
+        if run.digest != self._digest(canonical([file.data, values])):
+            cause = f"belongs to plan run {run.id}, which has another plan or other inputs"
+            raise PlanError([f"KEY_REUSED: the key {key!r} {cause}. Use a new key for a new run"])
+        return run
+
+    async def amend(self, run: PlanRun, revision: int, steps: Any) -> PlanRun:
+        """Replaces the list of steps. Those that have started must be in it, unchanged."""
+        file = PlanFile({**plain(Raw(run.plan)), "steps": steps})
+        plan, _, bindings = await self._check(file, survey.inputs_of(run), run.principal)
+        text = encode(file.data).decode()
+
+        def replace(tx: Tx) -> PlanRun:
+            latest, traces = plan_runs.load(tx, run.id) or (run, {})
+            if latest.revision == revision + 1 and latest.plan == text:
+                return latest  # A repeat of this very amendment.
+            if latest.revision != revision:
+                cause = f"it is now at revision {latest.revision}. Read it again"
+                raise Refused(f"Revision {revision} of this plan is outdated: {cause}")
+            if not latest.is_amendable:
+                raise Refused("This run came from a plan file, so it cannot be amended")
+            if latest.cause or latest.state in ENDED:
+                raise Refused("This run has stopped, so it cannot be amended. Store a new plan")
+            if faults := list(checker.amendment_faults(survey.plan_of(latest), plan, traces)):
+                raise file.refusal(faults)
+            all_tools = bindings | latest.tools
+            return plan_runs.change(tx, latest, plan=text, tools=all_tools, revision=revision + 1)
+
+        return await self._ledger.sync(replace)
+
+    async def attend(
+        self, run: PlanRun, secrets: Mapping[str, Any] | None, on_step: Observer | None
+    ) -> RunReport:
+        """Works on a run, or follows the node that does, until it ends or pauses."""
+        ledger, bell = self._ledger, Bell()
+        is_first_look = True
+        with ledger.signals.listening([run.topic], bell.ring), self._observing(run.id, on_step):
+            while run.state not in ENDED and not self._engine.is_draining:
+                if run.id in self._driving:
+                    await asyncio.shield(self._driving[run.id])
+                elif run.state is RunState.PAUSED and not is_first_look:
+                    break
+                elif run.owner in (None, ledger.node):
+                    await asyncio.shield(self._drive(run, self._values(run, secrets or {})))
+                else:
+                    await self._glance(run, on_step, bell)
+                latest = await ledger.read(plan_runs.get, run.id)
+                run, is_first_look = latest or run, False
+        return await survey.report(ledger, run.id)
+
+    def pick_up(self, run: PlanRun) -> bool:
+        """Takes on a run that no node has, if this one has all that it takes."""
+        if run.id in self._driving or not run.is_whole or self._missing_server(run):
+            return False
+        self._drive(run, survey.inputs_of(run))
+        return True
+
+    async def _check(
+        self, file: PlanFile, inputs: Mapping[str, Any] | None, principal: str
+    ) -> tuple[Plan, dict[str, Any], dict[str, Binding]]:
+        plan, faults = checker.compile_plan(file.data)
+        values: dict[str, Any] = {}
+        if inputs is not None:
+            values, more = input_rules.bind(plan, inputs)
+            faults += more or ([] if faults else input_rules.lock_names(plan, values)[1])
+        bindings, more, refusal = await tools.bind(plan, self._router, Origin(principal, CLIENT))
+        if faults or more:
+            raise file.refusal([*faults, *more])
+        if refusal:
+            raise refusal
+        return plan, values, bindings
+
+    def _digest(self, data: bytes) -> str:
+        """As `Target.digest` makes them, so that a run's locks are those of the tools."""
+        return hashlib.blake2b(data, key=self._ledger.database.secret, digest_size=16).hexdigest()
+
+    def _missing_server(self, run: PlanRun) -> str | None:
+        missing = (name for name in run.tools if target_of(self._engine, run, name) is None)
+        return next((run.tools[name].server for name in missing), None)
+
+    def _values(self, run: PlanRun, secrets: Mapping[str, Any]) -> dict[str, Any]:
+        """The run's inputs. Raises Refused if this node cannot take it on."""
+        if run.cause is None and (server := self._missing_server(run)):
+            raise Refused(
+                f"Plan run {run.id} needs the server {server}, with the command, URL and folder "
+                "that it began with. Resume it with that configuration, or cancel it"
+            )
+        values = survey.inputs_of(run)
+        if not run.is_whole:
+            names = [name for name, one in survey.plan_of(run).inputs.items() if one.secret]
+            values |= {name: secrets.get(name) for name in names}
+            if self._digest(canonical([Raw(run.plan), values])) != run.digest:
+                raise Refused(
+                    f"Plan run {run.id} needs its secret inputs again, unchanged, since they are "
+                    f"not stored: {', '.join(names)}"
+                )
+        return values
+
+    def _drive(self, run: PlanRun, values: dict[str, Any]) -> asyncio.Task[None]:
+        task = self._driving[run.id] = self._tasks.start(self._make_passes(run.id, values))
+        return task
+
+    async def _make_passes(self, run_id: str, values: dict[str, Any]) -> None:
+        engine, ledger = self._engine, self._ledger
+
+        def tell(step: StepReport) -> None:
+            for observer in self._observers.get(run_id, ()):
+                observer(step)
+
+        def still_ours(tx: Tx) -> tuple[PlanRun, dict[str, plan_runs.Trace]] | None:
+            run = plan_runs.get(tx, run_id)
+            return (run, plan_runs.traces(tx, run)) if run and run.owner == tx.node else None
+
+        try:
+            await ledger.insist(lambda: ledger.write(plan_runs.take, run_id))
+            # Read as a change, so that it queues behind whatever the last pass has yet to store.
+            while not engine.is_draining and (
+                loaded := await ledger.insist(lambda: ledger.write(still_ours))
+            ):
+                run, traces = loaded
+                if run.cause is None and (server := self._missing_server(run)):
+                    reason = f"It was amended to use the server {server}: resume it where that is"
+                    await ledger.write(plan_runs.pause, run, reason, None, None)
+                else:
+                    await Pass(engine, run, survey.plan_of(run), values, traces, tell).make()
+        finally:
+            del self._driving[run_id]
+
+    async def _glance(self, run: PlanRun, on_step: Observer | None, bell: Bell) -> None:
+        with contextlib.suppress(LedgerError):
+            await nodes.reap(self._ledger)
+            if on_step:
+                for step in (await survey.report(self._ledger, run.id)).steps:
+                    on_step(step)
+        await bell.wait(GLANCE)
+
+    @contextlib.contextmanager
+    def _observing(self, run_id: str, observer: Observer | None) -> Iterator[None]:
+        if observer:
+            self._observers.setdefault(run_id, []).append(observer)
+        try:
+            yield
+        finally:
+            if observer:
+                self._observers[run_id].remove(observer)
+                if not self._observers[run_id]:
+                    del self._observers[run_id]

@@ -1,0 +1,228 @@
+"""What a run does next, decided from what its steps did. No I/O and no clock.
+
+Each decision touches only a step and those that need it, so its cost is the same in any plan.
+"""
+
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct, structs
+
+from onceward.core.expressions import Condition, ExpressionError, Template
+from onceward.core.operation import ACTIVE, Code, Lock, State
+from onceward.core.text import one_line
+from onceward.ledger.plan_runs import Trace
+from onceward.ledger.records import Stored
+from onceward.plans.model import Expression, Plan, Step, fields
+from onceward.plans.reports import StepReport, StepState
+from onceward.protocol.rawjson import items, members, plain, string
+
+
+class Start(Struct, frozen=True):
+    """Call a tool, or join the call that is on record."""
+
+    step: Step
+    arguments: dict[str, Any]
+    wants_approval: bool = False
+    polls: int = 0  # How many came before this call.
+
+
+class Skip(Struct, frozen=True):
+    step: Step
+
+
+class Fail(Struct, frozen=True):
+    step: Step
+    cause: str
+
+
+class Pause(Struct, frozen=True):
+    reason: str
+    blocker: str | None = None  # An unknown operation.
+    fenced: tuple[Lock, ...] = ()  # Or locks, one of which such an operation keeps.
+    stuck: str | None = None  # Or a step whose undo failed.
+
+
+Action = Start | Skip | Fail | Pause
+
+
+class Schedule:
+    def __init__(self, plan: Plan, inputs: Mapping[str, Any], traces: Mapping[str, Trace]) -> None:
+        self._plan, self._inputs, self._traces = plan, inputs, traces
+        self.reports = {step.id: StepReport(step.id, step.tool, step.needs) for step in plan.steps}
+        self._unmet = {step.id: len(step.needs) for step in plan.steps}
+        self._followers: dict[str, list[Step]] = {step.id: [] for step in plan.steps}
+        for step in plan.steps:
+            for need in step.needs:
+                self._followers[need].append(step)
+
+    def begin(self) -> list[Action]:
+        """The first actions, past all that the record shows to be finished."""
+        return self._enter(deque(step for step in self._plan.steps if not step.needs))
+
+    def after(self, start: Start, stored: Stored) -> list[Action]:
+        """The next actions, once a call has come out like this."""
+        ready: deque[Step] = deque()
+        if action := self._judge(start.step, stored, start.polls, ready):
+            return [action]
+        return self._enter(ready)
+
+    def _enter(self, ready: deque[Step]) -> list[Action]:
+        actions = []
+        while ready:
+            step = ready.popleft()
+            trace = self._traces.get(step.id) or Trace()
+            if trace.call and _is_final(trace.call):
+                action = self._judge(step, trace.call, trace.polls, ready)
+            else:
+                action = self._start(step, trace, ready)
+            actions += [action] if action else []
+        return actions
+
+    def _start(self, step: Step, trace: Trace, ready: deque[Step]) -> Action:
+        try:
+            if trace.call:
+                self._note_call(step, trace.call)
+            elif step.when and not self._holds(step.when):
+                self.note(step, StepState.SKIPPED, f"`{step.when.source}` is false")
+                self._release(step, ready)
+                return Skip(step)
+            approve = step.approve if isinstance(step.approve, bool) else self._holds(step.approve)
+            arguments = self._arguments(step.arguments)
+            return Start(step, arguments, approve and not trace.polls, trace.polls)
+        except ExpressionError as fault:
+            return self._fail(step, str(fault))
+
+    def _judge(self, step: Step, stored: Stored, polls: int, ready: deque[Step]) -> Action | None:
+        report, operation = self._note_call(step, stored), stored.operation
+        if pause := doubt(f"Step {step.id}", stored):
+            return pause
+        if report.state is not StepState.SUCCEEDED or operation.code:
+            return self._fail(step, report.detail)
+        try:
+            if step.until and not self._holds(step.until, step):
+                self.note(step, StepState.RUNNING, f"`{step.until.source}` is still false")
+                return Start(step, self._arguments(step.arguments), polls=polls + 1)
+            if step.expect and not self._holds(step.expect, step):
+                return self._fail(step, f"`{step.expect.source}` is false")
+        except ExpressionError as fault:
+            lost = "" if stored.answer else "it happened, but its answer was lost. "
+            return self._fail(step, f"{lost}{fault}")
+        self._release(step, ready)
+        return None
+
+    def _release(self, step: Step, ready: deque[Step]) -> None:
+        for follower in self._followers[step.id]:
+            self._unmet[follower.id] -= 1
+            if not self._unmet[follower.id]:
+                ready.append(follower)
+
+    def _fail(self, step: Step, cause: str) -> Fail:
+        self.note(step, StepState.FAILED, cause)
+        return Fail(step, f"Step {step.id} failed: {cause}")
+
+    def note(self, step: Step, state: StepState, detail: str = "", **more: Any) -> StepReport:
+        report = structs.replace(self.reports[step.id], state=state, detail=detail, **more)
+        self.reports[step.id] = report
+        return report
+
+    def _note_call(self, step: Step, stored: Stored) -> StepReport:
+        operation = stored.operation
+        state = StepState.RUNNING if operation.state in ACTIVE else StepState(operation.state)
+        return self.note(
+            step, state, explain(stored), operation=operation.id, result=result_of(stored)
+        )
+
+    def _variables(self, expression: Expression, own: Step | None) -> dict[str, Any]:
+        """Only the steps that it names, since CEL copies all that it is given."""
+        reports = (self.reports[name] for name in fields(expression, "steps") if name)
+        steps = {
+            report.id: {"result": report.result, "skipped": report.state is StepState.SKIPPED}
+            for report in reports
+        }
+        result = self.reports[own.id].result if own else None
+        return {"inputs": self._inputs, "steps": steps, "result": result}
+
+    def _holds(self, condition: Condition, own: Step | None = None) -> bool:
+        return condition.holds(self._variables(condition, own))
+
+    def _arguments(self, template: Template, own: Step | None = None) -> dict[str, Any]:
+        arguments = template.render(self._variables(template, own))
+        if not isinstance(arguments, dict):
+            raise ExpressionError("its arguments must come out as a mapping")
+        return arguments
+
+    def to_undo(self) -> list[Step]:
+        """After `begin`: the steps whose effect still stands and has an undo, the latest first."""
+        steps, left = {step.id: step for step in self._plan.steps}, []
+        for step_id, trace in reversed(list(self._traces.items())):
+            step = steps[step_id]
+            if not (step.undo and trace.call and trace.call.operation.state is State.SUCCEEDED):
+                continue
+            if trace.undo_skipped:
+                self.note(step, StepState.NOT_UNDONE, "Its undo was skipped")
+                continue
+            if trace.undo:
+                self.note_undo(step, trace.undo)
+            if self.reports[step.id].state is not StepState.UNDONE and self._needs_undo(step):
+                left.append(step)
+        return left
+
+    def _needs_undo(self, step: Step) -> bool:
+        try:
+            return not (step.undo and step.undo.when) or self._holds(step.undo.when, step)
+        except ExpressionError:
+            return True  # `undo_arguments` then says why a person is needed.
+
+    def undo_arguments(self, step: Step) -> dict[str, Any]:
+        """Raises ExpressionError."""
+        assert step.undo is not None
+        if step.undo.when:
+            self._holds(step.undo.when, step)
+        return self._arguments(step.undo.arguments, step)
+
+    def note_undo(self, step: Step, stored: Stored) -> StepReport:
+        state = stored.operation.state
+        if state is State.SUCCEEDED:
+            return self.note(step, StepState.UNDONE)
+        shown = StepState.UNDOING if state in ACTIVE else StepState.NOT_UNDONE
+        return self.note(step, shown, f"Its undo is {state}: {explain(stored)}")
+
+
+def _is_final(stored: Stored) -> bool:
+    """A call that had no effect is made again on resuming, unless a person stopped it."""
+    operation = stored.operation
+    if operation.state is State.ABORTED:
+        return operation.code is Code.DENIED or operation.stopped_by is not None
+    return operation.state in (State.SUCCEEDED, State.FAILED)
+
+
+def doubt(subject: str, stored: Stored) -> Pause | None:
+    """The pause that a call needs, if it cannot be known or must wait for one that cannot."""
+    operation = stored.operation
+    if operation.state is State.UNKNOWN or (operation.state in ACTIVE and operation.is_write):
+        reason = f"{subject} may or may not have happened: operation {operation.id} must be settled"
+        return Pause(reason, operation.id)
+    if operation.code is Code.RESOURCE_IN_DOUBT:
+        return Pause(f"{subject} was not sent. {operation.detail}", fenced=operation.locks)
+    return None
+
+
+def result_of(stored: Stored) -> Any:
+    answer = stored.answer
+    return {"isError": False, **plain(answer.body)} if answer and not answer.is_error else None
+
+
+def explain(stored: Stored) -> str:
+    operation, answer = stored.operation, stored.answer
+    if operation.code:
+        return f"{operation.code}: {operation.detail}"
+    if answer is None:
+        return operation.detail
+    if answer.is_error:
+        return one_line(answer.error_message)
+    if operation.state is not State.FAILED:
+        return ""
+    texts = (string(members(block).get("text")) for block in items(answer.body.get("content")))
+    return one_line(" ".join(filter(None, texts))) or operation.detail

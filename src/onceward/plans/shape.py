@@ -1,0 +1,177 @@
+"""What a plan file may hold, as data: read with every fault noted, or told as a JSON Schema."""
+
+import re
+from typing import Any
+
+from onceward.config import values
+from onceward.config.errors import Invalid, Place, nearest
+from onceward.config.kinds import Either, Kind, ListOf, MapOf, Setting, Table, Value, parse
+from onceward.core.expressions import Condition, Template, is_json
+from onceward.plans.model import Input, Step, Undo
+
+TYPES = ("string", "integer", "number", "boolean", "array", "object")
+_ID = "[A-Za-z0-9_-]{1,64}"
+
+
+def _id(value: Any) -> str:
+    if type(value) not in (str, int) or not re.fullmatch(_ID, str(value)):
+        raise ValueError
+    return str(value)
+
+
+def _condition(value: Any) -> Condition:
+    source = values.WORD.parse(value).strip()
+    braced = re.fullmatch(r"(?s)\{\{(.*)\}\}", source)  # As other workflow files have it.
+    return Condition(braced[1] if braced else source)
+
+
+def _arguments(value: Any) -> Template:
+    if not isinstance(value, dict) and not (isinstance(value, str) and value.startswith("{{")):
+        raise ValueError
+    return Template(value)
+
+
+def _json(value: Any) -> Any:
+    if not is_json(value):
+        raise ValueError
+    return value
+
+
+ID = Value(
+    'up to 64 letters, digits, "_" and "-"',
+    {"type": ["string", "integer"], "pattern": f"^{_ID}$"},
+    _id,
+)
+TEXT = Value("text", {"type": "string"}, values.WORD.parse)
+ANY = Value("a JSON value", {}, _json)
+CONDITION = Value("a CEL condition", {"type": ["string", "boolean"]}, _condition)
+ARGUMENTS = Value("a mapping of arguments", {"type": ["object", "string"]}, _arguments)
+LOCK = Value("a lock's name", {"type": "string"}, lambda v: Template(values.PATH.parse(v)))
+
+
+def _approval(value: Any) -> Condition | bool:
+    if isinstance(value, str) and value.lower() in ("yes", "no", "on", "off"):
+        raise ValueError
+    return value if isinstance(value, bool) else _condition(value)
+
+
+INPUT = Table(
+    {
+        "type": Setting(values.choice(*TYPES), "Its JSON type."),
+        "description": Setting(TEXT, "What it is for."),
+        "default": Setting(ANY, "Makes it optional."),
+        "enum": Setting(ListOf(ANY), "The values that it may have."),
+        "secret": Setting(values.BOOLEAN, "Keeps it out of the ledger."),
+    },
+    Input,
+)
+UNDO = Table(
+    {
+        "tool": Setting(values.NAME, "The tool that takes the step back.", required=True),
+        "arguments": Setting(ARGUMENTS, "Its arguments, which may read the step's `result`."),
+        "when": Setting(CONDITION, "False means that there is nothing to undo."),
+    },
+    Undo,
+)
+STEP = Table(
+    {
+        "id": Setting(ID, "Its name in this plan.", required=True),
+        "tool": Setting(values.NAME, "A name from `onceward tools`.", required=True),
+        "description": Setting(TEXT, "What it is for."),
+        "arguments": Setting(ARGUMENTS, "The tool's arguments, which may hold `{{ … }}`."),
+        "needs": Setting(ListOf(ID, or_one=True), "Steps to follow. By default the one before."),
+        "when": Setting(CONDITION, "False skips the step."),
+        "expect": Setting(CONDITION, "A condition on its `result`. False fails the step."),
+        "undo": Setting(UNDO, "Takes the step back if the run fails."),
+        "deadline": Setting(values.TIME_LIMIT, "How long the step may take."),
+        "approve": Setting(
+            Value("true, false or a CEL condition", CONDITION.json_schema, _approval),
+            "Makes the step wait for a person.",
+        ),
+        "until": Setting(CONDITION, "Calls a read tool again until this holds of its `result`."),
+        "every": Setting(values.TIME_LIMIT, "The pause between those calls."),
+    },
+    Step,
+)
+PLAN = Table(
+    {
+        "$schema": Setting(TEXT, "For editors."),
+        "name": Setting(values.NAME, "The plan's name.", required=True),
+        "description": Setting(TEXT, "What it does."),
+        "inputs": Setting(MapOf(ID, INPUT), "What a run is given, by name."),
+        "locks": Setting(ListOf(LOCK, or_one=True), "Held for the whole run."),
+        "steps": Setting(ListOf(STEP), "The steps.", required=True),
+    }
+)
+
+
+def read(kind: Kind, value: Any, place: Place, faults: list[Invalid]) -> Any:
+    """Goes on past a fault, and gives None for the part that has it."""
+    try:
+        match kind:
+            case Value():
+                return parse(kind, value, place)
+            case ListOf() if isinstance(value, list | tuple):
+                return tuple(read(kind.item, v, (*place, i), faults) for i, v in enumerate(value))
+            case ListOf(or_one=True):
+                return (read(kind.item, value, place, faults),)
+            case MapOf() if isinstance(value, dict):
+                return {
+                    parse(kind.key, key, (*place, key)): read(
+                        kind.value, {} if item is None else item, (*place, key), faults
+                    )
+                    for key, item in value.items()
+                }
+            case Table() if isinstance(value, dict):
+                return _read_table(kind, value, place, faults)
+        raise Invalid(place, f"expected a {'list' if isinstance(kind, ListOf) else 'mapping'}")
+    except Invalid as fault:
+        faults.append(fault)
+        return None
+
+
+def _read_table(kind: Table, given: dict[Any, Any], place: Place, faults: list[Invalid]) -> Any:
+    fields = {}
+    for name, value in given.items():
+        if name not in kind.settings:
+            hint = f"the nearest valid name here is `{nearest(str(name), kind.settings)}`"
+            faults.append(Invalid((*place, str(name)), f"unknown field; {hint}"))
+        elif value is not None:
+            fields[name] = read(kind.settings[name].kind, value, (*place, name), faults)
+        elif name == "default":
+            fields[name] = None
+        elif name in ("when", "approve", "expect", "until", "needs"):  # Too risky to guess at.
+            faults.append(Invalid((*place, name), "it is empty: give it a value, or remove it"))
+    for name, setting in kind.settings.items():
+        if setting.required and name not in fields:
+            faults.append(Invalid(place, f"`{name}` is missing"))
+    return kind.build(**{n: v for n, v in fields.items() if v is not None or n == "default"})
+
+
+def json_schema() -> dict[str, Any]:
+    dialect = "https://json-schema.org/draft/2020-12/schema"
+    return {"$schema": dialect, "title": "Onceward plan", **schema_of(PLAN)}
+
+
+def schema_of(kind: Kind) -> dict[str, Any]:
+    match kind:
+        case Value():
+            return dict(kind.json_schema)
+        case Either():
+            return {"anyOf": [schema_of(kind.plain), schema_of(kind.nested)]}
+        case ListOf():
+            many = {"type": "array", "items": schema_of(kind.item)}
+            return {"anyOf": [many, schema_of(kind.item)]} if kind.or_one else many
+        case MapOf():
+            item = {"anyOf": [schema_of(kind.value), {"type": "null"}]}
+            return {"type": "object", "additionalProperties": item}
+        case Table():
+            return {
+                "type": "object",
+                "properties": {
+                    name: {"description": setting.about, **schema_of(setting.kind)}
+                    for name, setting in kind.settings.items()
+                },
+                "required": [name for name, setting in kind.settings.items() if setting.required],
+                "additionalProperties": False,
+            }

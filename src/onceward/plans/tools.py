@@ -1,0 +1,106 @@
+"""Finds the tools that a plan names, and checks its steps against their rules."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+from onceward.config.errors import Invalid, Place
+from onceward.core import permission
+from onceward.core.expressions import Template
+from onceward.core.operation import Effect
+from onceward.engine import Target
+from onceward.engine.decisions import Refused
+from onceward.ledger.plan_runs import Binding
+from onceward.plans.checker import suggestion
+from onceward.plans.model import Plan, Step, Undo, fields
+from onceward.protocol.jsonrpc import RpcError
+from onceward.upstream.exchange import Origin
+
+
+class Router(Protocol):
+    """Knows the names under which tools are offered."""
+
+    @property
+    def targets(self) -> Sequence[Target]: ...
+
+    async def find_tool(self, name: str, origin: Origin) -> tuple[Target, str]: ...
+
+
+async def bind(
+    plan: Plan, router: Router, origin: Origin
+) -> tuple[dict[str, Binding], list[Invalid], Refused | None]:
+    """The last is set if a server is down, since that is no fault of the plan's."""
+    uses: list[tuple[Place, Step | Undo]] = [
+        (("steps", index, *part), use)
+        for index, step in enumerate(plan.steps)
+        for part, use in (((), step), (("undo",), step.undo))
+        if use and use.tool
+    ]
+    names = list(dict.fromkeys(use.tool for _, use in uses))
+    found = await asyncio.gather(
+        *(_find(name, router, origin) for name in names), return_exceptions=True
+    )
+    tools = dict(zip(names, found, strict=True))
+    faults: list[Invalid] = []
+    bindings, refusal = {}, None
+    for place, use in uses:
+        match tools[use.tool]:
+            case (target, tool, effect):
+                bindings[use.tool] = Binding(target.name, target.setup, tool)
+                faults += _rule_faults(plan, use, place, target, tool, effect)
+            case None:
+                hint = suggestion(use.tool, _offered(router, origin))
+                faults.append(Invalid((*place, "tool"), f"there is no tool `{use.tool}`{hint}"))
+            case Refused() as down:
+                refusal = down
+            case BaseException() as fault:
+                raise fault
+    return bindings, faults, refusal
+
+
+async def _find(name: str, router: Router, origin: Origin) -> tuple[Target, str, Effect] | None:
+    try:
+        target, tool = await router.find_tool(name, origin)
+    except RpcError:
+        return None
+    connection = target.server.connection(origin)
+    catalog = connection.current_catalog or await asyncio.shield(connection.list_tools({}))
+    if catalog.fault:
+        raise Refused(f"Cannot look up the tool {name}: {catalog.fault.error_message}")
+    listed = catalog.tools.get(tool)
+    return (target, tool, target.effect(tool, listed)) if listed else None
+
+
+def _offered(router: Router, origin: Origin) -> list[str]:
+    catalogs = ((target, target.server.connection(origin).catalog) for target in router.targets)
+    return [
+        t.settings.prefix + name for t, catalog in catalogs if catalog for name in catalog.tools
+    ]
+
+
+def _rule_faults(
+    plan: Plan, use: Step | Undo, place: Place, target: Target, tool: str, effect: Effect
+) -> Iterator[Invalid]:
+    policy = target.policy(tool)
+    if permission.is_always_denied(policy, tool, effect):
+        yield Invalid((*place, "tool"), f"the configuration does not allow `{use.tool}`")
+    if isinstance(use, Step) and use.until and effect is not Effect.READ:
+        yield Invalid((*place, "until"), f"only a read can be polled, and `{use.tool}` is not one")
+    for name in _exposed(plan, use.arguments.source, policy.redact) if policy.redact else ():
+        cause = f"`{name}` is redacted, but a plan is stored; take it from a `secret` input"
+        yield Invalid((*place, "arguments"), cause)
+
+
+def _exposed(plan: Plan, source: Any, redact: Sequence[str]) -> Iterator[str]:
+    """The redacted arguments whose values the stored plan or its stored inputs would show."""
+    if isinstance(source, list | tuple):
+        for item in source:
+            yield from _exposed(plan, item, redact)
+    for name, value in source.items() if isinstance(source, dict) else ():
+        if name not in redact:
+            yield from _exposed(plan, value, redact)
+            continue
+        template = Template(value)
+        read = [plan.inputs.get(each or "") for each in fields(template, "inputs")]
+        if not (template.names and all(declared and declared.secret for declared in read)):
+            yield name
