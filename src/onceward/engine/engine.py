@@ -47,22 +47,21 @@ class Engine:
         dialer: Callable[[ServerSettings, int], Dialer] = Dialer,
     ) -> None:
         self.settings, self.ledger, self._role = settings, ledger, role
-        self._health = {server.name: "not started" for server in settings.servers}
-        self.targets = {
-            server.name: Target(
-                Server(
-                    server, dialer(server, settings.max_message), partial(self._report, server.name)
-                ),
-                ledger.database.secret,
-            )
-            for server in settings.servers
-        }
+        self._health: dict[str, str] = {}
+        self.targets: dict[str, Target] = {}
+        for server in settings.servers:
+            self.add_server(server, dialer(server, settings.max_message))
         self._helpers, self._chores = Background(), Background()
         self._runs = Runs(self._helpers)
         self._admissions = Admissions(settings, ledger, self._runs, self._helpers)
         self._recovery = Recovery(ledger, self.targets, self._runs, self._helpers)
         self._housekeeping = Housekeeping(settings, ledger, self.targets, self._recovery)
         self._watches: dict[Watch, None] = {}
+
+    def add_server(self, settings: ServerSettings, dialer: Dialer) -> None:
+        server = Server(settings, dialer, partial(self._report, settings.name))
+        self._health[settings.name] = "not started"
+        self.targets[settings.name] = Target(server, self.ledger.database.secret)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator["Engine"]:

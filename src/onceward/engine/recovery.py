@@ -23,14 +23,15 @@ class Recovery:
         self, ledger: Ledger, targets: Mapping[str, Target], runs: Runs, helpers: Background
     ) -> None:
         self._ledger, self._runs, self._helpers = ledger, runs, helpers
-        self._targets = {target.setup: target for target in targets.values()}
+        self._targets = targets
         self._reconciling: dict[str, asyncio.Task[None]] = {}
 
     async def recall(self, operation: Operation, origin: Origin, again: Call | None) -> Call | None:
         """The call behind an operation: as a caller has just repeated it, or else as stored."""
         if again and describe.digests(again)[0] == operation.digest:
             return again
-        if (target := self._targets.get(operation.setup)) is None:
+        target = self._targets.get(operation.server)
+        if target is None or target.setup != operation.setup:
             return None
         arguments = await self._ledger.read(records.payload, operation.id, "arguments")
         params = {"name": operation.tool, "arguments": arguments or NO_ARGUMENTS}
