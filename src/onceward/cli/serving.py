@@ -19,6 +19,7 @@ from onceward.core.hosts import is_loopback
 from onceward.core.text import printable
 from onceward.engine import Engine
 from onceward.front.gateway import Gateway
+from onceward.front.planning import planning
 from onceward.ledger import LedgerError, open_ledger
 
 T = TypeVar("T")
@@ -127,6 +128,8 @@ async def _serve(
     async with (
         contextlib.aclosing(await open_ledger(location)) as ledger,
         Engine(settings, ledger, role).running() as engine,
+        # `wrap` may lack the rules that a run's steps are under, so it takes on no run.
+        planning(engine) if command == "serve" else contextlib.nullcontext(),
     ):
         engine.keep_house()
         gateway = Gateway(engine, list(engine.targets.values()), merges=command == "serve")

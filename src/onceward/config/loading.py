@@ -12,10 +12,12 @@ from onceward.config.commands import derive_name, is_url, own_command
 from onceward.config.document import Document
 from onceward.config.errors import ConfigError, Invalid, nearest
 from onceward.config.kinds import Reader, Value, parse, table
-from onceward.config.locations import find_config
+from onceward.config.locations import expand_home, find_config
 from onceward.config.secrets import find_secrets
 from onceward.config.servers import HTTP_ONLY, STDIO_ONLY, build_server, check_transport, pick
-from onceward.config.settings import ServerSettings, Settings
+from onceward.config.settings import ServedPlans, ServerSettings, Settings
+
+PLAN_SERVER = "onceward-plans"
 
 
 def load(path: Path | None, *, search_cwd: bool = True) -> Settings:
@@ -32,7 +34,8 @@ def load(path: Path | None, *, search_cwd: bool = True) -> Settings:
                 cause = "`onceward serve` would read this file and start itself without end"
                 raise Invalid((file.servers_key, name), cause)
             servers.append(server)
-    return Settings(servers=tuple(servers), **pick(file.top, schema.GATEWAY))
+        plans = file.plans()
+    return Settings(servers=tuple(servers), plans=plans, **pick(file.top, schema.GATEWAY))
 
 
 def load_wrapped(
@@ -78,6 +81,7 @@ class _File:
 
     def __init__(self, path: Path | None) -> None:
         self._document = Document(path)
+        self._folder = path.parent if path else Path()
         self._reader = Reader()
         data = dict(self._document.data)
         client_key = clients.servers_key(data) if self._document.is_json else None
@@ -106,10 +110,21 @@ class _File:
         headers = {k: v for k, v in fields.get("headers", {}).items() if k.lower() not in given}
         fields = {**fields, **flags, "headers": {**headers, **flags.get("headers", {})}}
         check_transport(fields, place)
-        folder = self._document.path.parent if self._document.path else Path()
         return build_server(
-            name, fields, top=self.top, folder=folder, substituted=self._reader.substituted
+            name, fields, top=self.top, folder=self._folder, substituted=self._reader.substituted
         )
+
+    def plans(self) -> ServedPlans | None:
+        tables = self.top.get("plans", {})
+        if not (tables or self.top.get("plan_tool")):
+            return None
+        if PLAN_SERVER in self.entries:
+            raise Invalid((self.servers_key, PLAN_SERVER), "Onceward needs this name for plans")
+        fields = {"prefix": "", "tools": tables}
+        server = build_server(PLAN_SERVER, fields, top=self.top, folder=Path(), substituted=())
+        folder = self._folder.absolute()
+        files = {name: str(folder / expand_home(plan["file"])) for name, plan in tables.items()}
+        return ServedPlans(files, server)
 
     def no_such_server(self, name: str) -> ConfigError:
         if self._document.path is None:

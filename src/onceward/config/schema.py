@@ -115,6 +115,7 @@ GATEWAY = {
     "stop_within": Setting(values.DURATION, "How long running writes get at a stop."),
     "model_may_resolve": Setting(values.BOOLEAN, "Lets the model settle an unknown outcome."),
     "operation_tool": Setting(values.BOOLEAN, "Offers the `onceward_operation` tool."),
+    "plan_tool": Setting(values.BOOLEAN, "Offers the `onceward_plan` tool."),
     "session_idle": Setting(values.TIME_LIMIT, "When an idle HTTP session ends."),
     "stream_retention": Setting(values.TIME_LIMIT, "How long a stream can be resumed."),
     "max_stream_events": Setting(values.count(1), "The most events kept of one stream."),
@@ -122,10 +123,17 @@ GATEWAY = {
     "allowed_origins": Setting(ListOf(values.ORIGIN, or_one=True), "Origins beside loopback."),
     "allowed_hosts": Setting(ListOf(values.HOST, or_one=True), "Host names beside loopback."),
 }
+PLAN = Table(
+    {
+        "file": Setting(values.PATH, "The plan, relative to this file.", required=True),
+        **{name: TOOL.settings[name] for name in ("deadline", "approve", "allow", "deny", *LIMITS)},
+    }
+)
 FILE = Table(
     {
         **GATEWAY,
         **PERMISSION,
         "servers": Setting(MapOf(values.NAME, SERVER), "The servers, by name."),
+        "plans": Setting(MapOf(values.TOOL_NAME, PLAN), "Plans to serve as tools, by name."),
     }
 )

@@ -54,6 +54,13 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
         return policy
 
 
+class ServedPlans(Struct, frozen=True):
+    """Plans are served as the tools of a server of our own, so every rule applies to them."""
+
+    files: Mapping[str, str]  # By the tool's name.
+    server: ServerSettings
+
+
 class Settings(Struct, frozen=True, kw_only=True):
     servers: tuple[ServerSettings, ...] = ()
     answer_within: float | None = 50.0  # None is "off".
@@ -65,6 +72,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     stop_within: float = 10.0
     model_may_resolve: bool = True
     operation_tool: bool = True
+    plan_tool: bool = False
+    plans: ServedPlans | None = None  # None unless there is a plan to serve, or `plan_tool`.
     session_idle: float = DAY
     stream_retention: float = 3600.0
     max_stream_events: int = 1000

@@ -164,6 +164,10 @@ def one_rule(*, glob: bool) -> Value:
 NAME = _matching("a name, in quotes", r"[^\x00-\x1f\x7f-\x9f]+")
 PATH = _matching("a path, in quotes", r".+", str.strip)
 PREFIX = _matching('letters, digits, "_", "-" and "."', r"[A-Za-z0-9_.-]*")
+TOOL_NAME = _matching(
+    'up to 60 letters, digits, "_" and "-", not beginning with "onceward_"',
+    r"(?!onceward_)[A-Za-z0-9_-]{1,60}",
+)
 VARIABLE_NAME = _matching('a variable\'s name, with no "="', r"[^=]+")
 HEADER_NAME = _matching("a header's name", r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 HOST = _matching('a host, such as "mcp.example.com"', r"[^\s/]+", lambda text: text.strip().lower())

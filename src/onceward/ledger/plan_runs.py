@@ -131,6 +131,13 @@ def latest(tx: Tx, principal: str | None, limit: int) -> list[PlanRun]:
     return select(tx, f"{mine} AND ({is_shown}) ORDER BY position", principal, limit)
 
 
+def is_held_up(tx: Tx, run_id: str) -> bool:
+    """Whether it is paused, and what it needs has yet to happen."""
+    sql = """SELECT 1 FROM plan_runs WHERE id = ?1 AND state = 'paused' AND NOT EXISTS (
+                 SELECT 1 FROM operations WHERE id = blocker AND state != 'unknown')"""
+    return tx.row(sql, run_id) is not None
+
+
 def _operations(tx: Tx, run: PlanRun) -> list[Operation]:
     return records.select(
         tx,

@@ -9,16 +9,16 @@ from typing import Any
 from msgspec import Raw
 
 from onceward.concurrency import Background, Bell
-from onceward.core.operation import Lock
+from onceward.core.operation import Lock, State
 from onceward.core.text import one_line
-from onceward.engine import Engine
+from onceward.engine import Engine, Watch
 from onceward.engine.decisions import Refused
-from onceward.ledger import LedgerError, nodes, plan_runs
+from onceward.ledger import LedgerError, nodes, plan_runs, records
 from onceward.ledger.database import Tx
 from onceward.ledger.plan_runs import ENDED, Binding, PlanRun, RunState
 from onceward.plans import checker, survey, tools
 from onceward.plans import inputs as input_rules
-from onceward.plans.calls import CLIENT, target_of
+from onceward.plans.calls import CLIENT, Listener, target_of
 from onceward.plans.files import PlanError, PlanFile
 from onceward.plans.model import Plan
 from onceward.plans.passes import Pass
@@ -203,12 +203,44 @@ class Plans:
                 run, is_first_look = latest or run, False
         return await survey.report(ledger, run.id)
 
-    def pick_up(self, run: PlanRun) -> bool:
+    async def outlast(
+        self,
+        run: PlanRun,
+        secrets: Mapping[str, Any],
+        on_step: Observer,
+        on_pause: Callable[[RunReport], None],
+    ) -> RunReport:
+        """Like `attend`, but it waits out every pause, and so until the run ends."""
+        ledger, bell = self._ledger, Bell()
+        while True:
+            report = await self.attend(run, secrets, on_step)
+            if report.state in ENDED or self._engine.is_draining:
+                return report
+            on_pause(report)
+            with ledger.signals.listening([run.topic, report.blocker or run.topic], bell.ring):
+                while not self._engine.is_draining and await ledger.read(
+                    plan_runs.is_held_up, run.id
+                ):
+                    await bell.wait(GLANCE)
+            run = await survey.find(ledger, run.id)
+
+    async def pick_up(self, run_id: str) -> None:
         """Takes on a run that no node has, if this one has all that it takes."""
-        if run.id in self._driving or not run.is_whole or self._missing_server(run):
-            return False
-        self._drive(run, survey.inputs_of(run))
-        return True
+        engine, ledger = self._engine, self._ledger
+        run = await ledger.read(plan_runs.get, run_id)
+        if run is None or not run.is_whole or self._missing_server(run):
+            return
+        call = await ledger.read(records.get, run.key or "")  # If it is a served plan's.
+        if call and call.deadline_at <= ledger.world.now():
+            await self.stop(run.id, "Cancelled: its call's deadline passed")
+        if run.id not in self._driving:
+            self._drive(run, survey.inputs_of(run))
+        if call and call.state is State.UNKNOWN:
+            # Asking after the call sends it again, so that it ends with the run's report.
+            watch = Watch(ledger, Listener(run.principal))
+            watch.receipt_at = watch.arrived_at
+            await engine.attend(call, watch)
+            watch.missed()
 
     async def _check(
         self, file: PlanFile, inputs: Mapping[str, Any] | None, principal: str

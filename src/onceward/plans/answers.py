@@ -1,0 +1,74 @@
+"""Tells a model how a run goes, and how it went."""
+
+import contextlib
+from collections.abc import Iterator
+
+from onceward.concurrency import Background
+from onceward.engine import Engine
+from onceward.engine.results import OPERATION_TOOL
+from onceward.ledger import plan_runs
+from onceward.ledger.plan_runs import RunState
+from onceward.plans.inner_server import Invocation
+from onceward.plans.reports import RunReport, StepReport, StepState
+from onceward.plans.runner import Observer
+from onceward.protocol import mcp
+from onceward.protocol.jsonrpc import Answer
+from onceward.protocol.rawjson import Fields, encode
+from onceward.upstream.exchange import MaybeSent
+
+MAX_RESULT = 16_000  # Bytes of one step's result. A model can ask for a longer one.
+
+# The call stays unknown and is not tried again here. Whoever asks next joins the run.
+INTERRUPTED = MaybeSent("the gateway stopped, and the run goes on at its next start", True)
+
+
+def refusal(text: str) -> Answer:
+    return Answer({"content": [mcp.text_block(text)], "isError": True})
+
+
+def structured(body: Fields, *, is_error: bool = False) -> Answer:
+    text = mcp.text_block(encode(body).decode())
+    return Answer({"content": [text], "structuredContent": body, "isError": is_error})
+
+
+def of_run(report: RunReport) -> Fields:
+    body = {"run": report.id, "name": report.name, "state": report.state}
+    body |= {"detail": report.detail} if report.detail else {}
+    return {**body, "revision": report.revision, "steps": list(map(_of_step, report.steps))}
+
+
+def _of_step(step: StepReport) -> Fields:
+    result = step.result
+    if len(encode(result)) > MAX_RESULT:
+        result = f"Too long to show here: ask {OPERATION_TOOL} to wait for this operation"
+    given = {"detail": step.detail, "operation": step.operation, "result": result}
+    return {"id": step.id, "tool": step.tool, "state": step.state} | {
+        name: value for name, value in given.items() if value
+    }
+
+
+def ending(report: RunReport, **more: str) -> Answer:
+    return structured(of_run(report) | more, is_error=report.state is not RunState.SUCCEEDED)
+
+
+@contextlib.contextmanager
+def following(engine: Engine, call: Invocation, run_id: str) -> Iterator[Observer]:
+    """Passes the steps on as progress, and cancels the run if its call is cancelled."""
+    ledger, tasks = engine.ledger, Background()
+
+    def cancel(_: object) -> None:
+        if not engine.is_draining:
+            cause = f"Cancelled: {call.cancelled.result()}"
+            tasks.start(
+                ledger.insist(lambda: ledger.sync(plan_runs.stop, run_id, cause, None, True))
+            )
+
+    def on_step(step: StepReport) -> None:
+        if step.detail or step.state is not StepState.PENDING:
+            call.say(f"Step {step.id} is {step.state}" + (step.detail and f". {step.detail}"))
+
+    call.cancelled.add_done_callback(cancel)
+    try:
+        yield on_step
+    finally:
+        call.cancelled.remove_done_callback(cancel)

@@ -1,0 +1,86 @@
+"""Serves each configured plan as one tool.
+
+A call's run has the call's operation id for its key. So the engine may send the call again after
+any crash, and whatever it takes for a retry, with a key or without, joins the same run.
+"""
+
+from functools import partial
+
+from msgspec import structs
+
+from onceward.config.settings import ServedPlans
+from onceward.core.operation import Effect
+from onceward.engine import Engine
+from onceward.engine.decisions import Refused
+from onceward.ledger import plan_runs
+from onceward.ledger.plan_runs import ENDED, RunState
+from onceward.plans import answers, inputs, plan_tool
+from onceward.plans.checker import compile_plan
+from onceward.plans.files import PlanError, PlanFile
+from onceward.plans.inner_server import InnerDialer, InnerTool, Invocation
+from onceward.plans.reports import RunReport
+from onceward.plans.runner import Plans
+from onceward.protocol import mcp
+from onceward.upstream.exchange import MaybeSent, Outcome
+
+RESENDS = 10  # Each crash in mid-run costs the call one attempt.
+
+
+def add_to(engine: Engine, plans: Plans, settings: ServedPlans) -> None:
+    """Raises PlanError. Tools are looked up only when a plan is called, to start no server."""
+    server, tools, redactions = settings.server, {}, []
+    for name, path in settings.files.items():
+        file = PlanFile(path)
+        plan, faults = compile_plan(file.data)
+        if faults:
+            raise file.refusal(faults)
+        about = plan.description or f"Runs the plan {plan.name}."
+        definition = {"name": name, "description": about, "inputSchema": inputs.json_schema(plan)}
+        tools[name] = InnerTool(definition, partial(_call, engine, plans, file))
+        secrets = tuple(name for name, declared in plan.inputs.items() if declared.secret)
+        redactions.append((name, {"redact": secrets}))
+    if engine.settings.plan_tool:
+        tools[plan_tool.NAME] = plan_tool.PlanTool(engine, plans).tool()
+        redactions.append((plan_tool.NAME, {"redact": _redacted_anywhere(engine)}))
+    server = structs.replace(
+        server,
+        args=tuple(sorted(target.setup for target in engine.targets.values())),
+        cwd="/",  # With `args`, this makes it the same server wherever its steps' servers are.
+        revision=mcp.OLD,
+        defaults=structs.replace(
+            server.defaults, effect=Effect.IDEMPOTENT, retries=RESENDS, locks=()
+        ),
+        tools=(*server.tools, *redactions),
+    )
+    engine.add_server(server, InnerDialer(server, tools))
+
+
+def _redacted_anywhere(engine: Engine) -> tuple[str, ...]:
+    names: list[str] = []
+    for server in engine.settings.servers:
+        names += server.defaults.redact
+        names += [name for _, changes in server.tools for name in changes.get("redact", ())]
+    return tuple(names)
+
+
+async def _call(engine: Engine, plans: Plans, file: PlanFile, call: Invocation) -> Outcome:
+    def on_pause(report: RunReport) -> None:
+        call.say(f"Paused. {report.detail if report.stuck else _needs_settling(report)}")
+
+    run = await engine.ledger.read(plan_runs.by_key, call.principal, call.operation)
+    try:
+        run = run or await plans.store(
+            file, call.arguments, key=call.operation, principal=call.principal
+        )
+        # The call stays open through a pause. An answer would let its repeat start a second run.
+        with answers.following(engine, call, run.id) as on_step:
+            report = await plans.outlast(run, call.arguments, on_step, on_pause)
+    except (PlanError, Refused) as fault:
+        if run and run.state is not RunState.STORED:
+            return MaybeSent(str(fault), unreadable=True)
+        return answers.refusal(f"Nothing was run. {fault}")
+    return answers.ending(report) if report.state in ENDED else answers.INTERRUPTED
+
+
+def _needs_settling(report: RunReport) -> str:
+    return f"Check whether operation {report.blocker} took effect, and resolve it. Then it goes on"
