@@ -19,7 +19,7 @@ from onceward.ledger.reports import Report
 async def resolve(location: str | None, part: str, done: bool, note: str, as_json: bool) -> Exit:
     async with ledger_at(location) as ledger:
         operation = await decisions.find(ledger, part)
-        settled = await decisions.resolve(ledger, operation, done, _actor(), note)
+        settled = await decisions.resolve(ledger, operation, done, actor(), note)
         await _tell(ledger, settled, as_json)
     return Exit.OK
 
@@ -27,7 +27,7 @@ async def resolve(location: str | None, part: str, done: bool, note: str, as_jso
 async def approve(location: str | None, part: str, yes: bool, note: str, as_json: bool) -> Exit:
     async with ledger_at(location) as ledger:
         operation = await decisions.find(ledger, part)
-        decided = await decisions.approve(ledger, operation, yes, _actor(), note)
+        decided = await decisions.approve(ledger, operation, yes, actor(), note)
         report = await _tell(ledger, decided, as_json)
     if yes and not as_json:
         showing.draw_payload(report, "arguments")
@@ -36,7 +36,7 @@ async def approve(location: str | None, part: str, yes: bool, note: str, as_json
 
 async def cancel(location: str | None, part: str, as_json: bool) -> Exit:
     async with ledger_at(location) as ledger:
-        ended = await decisions.cancel(ledger, await decisions.find(ledger, part), _actor())
+        ended = await decisions.cancel(ledger, await decisions.find(ledger, part), actor())
         await _tell(ledger, ended, as_json)
     if ended.state in ACTIVE:
         raise Failure("The cancel is recorded, but the operation's node has not acted on it yet")
@@ -60,7 +60,7 @@ async def _tell(ledger: Ledger, operation: Operation, as_json: bool) -> Report:
     return report
 
 
-def _actor() -> str:
+def actor() -> str:
     try:
         return one_line(getpass.getuser())
     except (KeyError, OSError):  # A container may run as a user who has no name.
