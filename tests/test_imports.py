@@ -13,7 +13,9 @@ LAYERS = [
     {"event_store"},
     {"__main__"},
     {"cli"},
-    {"front", "console", "agent"},
+    {"agent"},
+    {"library"},
+    {"front", "console"},
     {"plans"},
     {"engine"},
     {"ledger", "upstream"},
@@ -30,7 +32,7 @@ ALLOWED = {
 ALLOWED["core"].add("protocol")
 ALLOWED["cli"].add("servers")
 ALLOWED["servers"] = {"servers"}
-ALLOWED["__init__"] = {"event_store"}
+ALLOWED["__init__"] = {"event_store", "library"}
 
 PURE = {"core", "protocol"}
 IMPURE = {"asyncio", "socket", "time", "os", "subprocess"}

@@ -8,54 +8,52 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from msgspec import Raw
-
 from onceward.cli import output, wording
-from onceward.cli.client import Client, connected
+from onceward.cli.client import as_failure, connected
 from onceward.cli.exits import Exit, Failure
 from onceward.cli.progress import Progress
-from onceward.core.operation import ACTIVE, ANSWERED, Code, State
+from onceward.core.operation import ACTIVE, ANSWERED, State
 from onceward.core.text import one_line, printable
-from onceward.engine.results import OPERATION
+from onceward.engine import Engine
 from onceward.front.session import Inbound
 from onceward.ledger import records
-from onceward.protocol import jsonrpc, rawjson
+from onceward.library import answers, arguments
+from onceward.library.errors import OncewardError, ToolError
+from onceward.library.node import Line
 from onceward.protocol.jsonrpc import Answer
-from onceward.protocol.rawjson import members, string
 
 
 async def call(
     file: Path | None, location: str | None, tool: str, given: str, key: str | None, as_json: bool
 ) -> Exit:
+    try:
+        await _call(file, location, tool, given, key, as_json)
+    except ToolError as fault:
+        if fault.result:  # It has been printed.
+            return Exit.FAILURE
+        raise Failure(one_line(str(fault), 2000)) from None
+    except OncewardError as fault:
+        raise as_failure(fault) from None
+    return Exit.OK
+
+
+async def _call(
+    file: Path | None, location: str | None, tool: str, given: str, key: str | None, as_json: bool
+) -> None:
+    """`Node.call` in steps: a person may cancel, and an answer arrives only once it is printed."""
+    data = sys.stdin.buffer.read() if given == "-" and sys.stdin else os.fsencode(given)
+    checked, progress = arguments.from_json(data), Progress()
     meta = {"progressToken": "call"} | ({} if key is None else {"onceward/key": key})
-    params = {"name": tool, "arguments": _read_arguments(given), "_meta": meta}
-    async with connected(file, location, "call") as client:
-        limit = client.gateway.engine.settings.max_message
-        if len(rawjson.encode(params)) > limit:
-            raise Failure(f"The call is larger than {limit} bytes (max_message)", Exit.USAGE)
-        inbound, progress = client.request("tools/call", params), Progress()
-        client.on_progress = progress.show
+    async with connected(file, location, "call") as node:
+        line = Line(node, progress.show)
+        inbound = node.request(tool, checked, meta, line)
         with _cancelled_by_signals(inbound):
-            answer = await client.gateway.answer(inbound)
+            answer = await node.front.answer(inbound)
         progress.clear()
         if answer is None:
-            raise await _after_cancel(client, inbound)
+            raise await _after_cancel(node.engine, line.operation_id)
         _deliver(inbound, answer, as_json)
-        return _judge(inbound, answer)
-
-
-def _read_arguments(given: str) -> Raw:
-    data = sys.stdin.buffer.read() if given == "-" and sys.stdin else os.fsencode(given)
-    if rawjson.nests_deeper_than(data, jsonrpc.MAX_DEPTH - 2):  # The request adds two levels.
-        raise Failure(f"The call is nested deeper than {jsonrpc.MAX_DEPTH} levels", Exit.USAGE)
-    try:
-        data = data.decode("utf-8-sig").strip().encode()
-        is_object = isinstance(rawjson.split(data), dict)
-    except ValueError as fault:
-        raise Failure(f"The arguments are not JSON: {fault}", Exit.USAGE) from None
-    if not is_object:
-        raise Failure("""The arguments must be a JSON object, such as '{"a": 1}'""", Exit.USAGE)
-    return Raw(data)
+    answers.result_of(answer, line.operation_id)
 
 
 @contextlib.contextmanager
@@ -75,12 +73,12 @@ def _cancelled_by_signals(inbound: Inbound) -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
-async def _after_cancel(client: Client, inbound: Inbound) -> Failure:
-    engine, operation = client.gateway.engine, None
+async def _after_cancel(engine: Engine, operation_id: str | None) -> Failure:
+    operation = None
     await engine.drain()
-    if inbound.watch and inbound.watch.operation_id:
+    if operation_id:
         # As a change, it queues behind the cancel itself.
-        operation = await engine.ledger.write(records.get, inbound.watch.operation_id)
+        operation = await engine.ledger.write(records.get, operation_id)
     if operation is None or operation.state is State.ABORTED:
         return Failure("Cancelled. It had no effect")
     short = wording.short(operation.id)
@@ -98,7 +96,7 @@ def _deliver(inbound: Inbound, answer: Answer, as_json: bool) -> None:
     try:
         if as_json:
             output.write_json({"error": answer.body} if answer.is_error else answer.body)
-        elif not (answer.is_error or _tag(answer, "code")):
+        elif not (answer.is_error or "code" in answers.tag_of(answer)):
             text = printable(wording.result_text(answer.body).replace("\r\n", "\n"))
             output.write(text if text.endswith("\n") or not text else f"{text}\n")
         is_printed = True
@@ -106,24 +104,3 @@ def _deliver(inbound: Inbound, answer: Answer, as_json: bool) -> None:
         raise Failure("The answer could not be printed: the output is closed") from None
     finally:
         inbound.written(is_printed)
-
-
-def _judge(inbound: Inbound, answer: Answer) -> Exit:
-    if answer.is_error:
-        was_admitted = inbound.watch is not None and inbound.watch.operation_id is not None
-        if answer.error_code == jsonrpc.INVALID_PARAMS and not was_admitted:
-            raise Failure(one_line(answer.error_message), Exit.USAGE)
-        raise Failure(one_line(wording.error_text(answer.body), 2000))
-    code, said = _tag(answer, "code"), wording.result_text(answer.body)
-    if code is None:
-        return Exit.OK if _tag(answer, "state") == State.SUCCEEDED else Exit.FAILURE
-    if code == Code.OUTCOME_UNKNOWN and (operation_id := _tag(answer, "id")):
-        what = said.partition(f" Operation {operation_id}.")[0]  # The rest is advice for a model.
-        raise Failure(f"{what} {wording.how_to_resolve(operation_id)}", Exit.NEEDS_DECISION)
-    if code == Code.RESOURCE_IN_DOUBT:
-        raise Failure(said, Exit.NEEDS_DECISION)
-    raise Failure(said, Exit.USAGE if code == Code.INVALID_ARGUMENTS else Exit.FAILURE)
-
-
-def _tag(answer: Answer, name: str) -> str | None:
-    return string(members(members(answer.body.get("_meta")).get(OPERATION)).get(name))

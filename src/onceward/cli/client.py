@@ -1,61 +1,33 @@
-"""A client in this process, which reaches the configured servers as any other client does."""
+"""Starts the library's node for a command."""
 
-import contextlib
-import itertools
 import logging
-from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
-from msgspec import structs
-
-from onceward import __version__, config
+from onceward import config
+from onceward.cli import wording
+from onceward.cli.exits import Exit, Failure
 from onceward.cli.logs import log_to_stderr
 from onceward.cli.serving import load_servers
-from onceward.engine import Engine
-from onceward.front.gateway import Gateway
-from onceward.front.outbox import Channel
-from onceward.front.session import Inbound, Session
-from onceward.ledger import open_ledger
-from onceward.protocol import jsonrpc, mcp
-from onceward.protocol.jsonrpc import Notification, Request, Response
-from onceward.protocol.rawjson import Fields
-from onceward.upstream.exchange import LOCAL
+from onceward.core.operation import Code
+from onceward.library.errors import OncewardError, UsageError
+from onceward.library.node import Node, open_node
 
 
-class Client(Channel):
-    def __init__(self, gateway: Gateway) -> None:
-        ledger = gateway.engine.ledger
-        self.gateway = gateway
-        self.on_progress: Callable[[Fields], None] | None = None
-        self.session = Session(ledger.world.token(), LOCAL, ledger, self)
-        # No handshake, which would start every server for a call that needs one.
-        self.session.begin(mcp.Client(mcp.OLD, {}, {"name": "onceward", "version": __version__}))
-        self.session.initialized()
-        self._ids = itertools.count(1)
-
-    def request(self, method: str, params: Fields) -> Inbound:
-        return Inbound(Request(next(self._ids), method, params), self.session, self)
-
-    def send(self, message: Notification | Request) -> None:
-        if isinstance(message, Request):
-            refusal = jsonrpc.error(jsonrpc.METHOD_NOT_FOUND, "A command line cannot be asked")
-            self.session.respond(Response(message.id, refusal))
-        elif message.method == mcp.PROGRESS and self.on_progress:
-            self.on_progress(message.params)
-
-
-@contextlib.asynccontextmanager
-async def connected(file: Path | None, location: str | None, role: str) -> AsyncIterator[Client]:
-    # A shell does not time out, so it needs no receipts, nor the tool that goes with them.
-    settings = structs.replace(load_servers(file), answer_within=None, operation_tool=False)
+def connected(
+    file: Path | None, location: str | None, role: str
+) -> AbstractAsyncContextManager[Node]:
+    settings = load_servers(file)
     log_to_stderr(logging.WARNING)
-    async with (
-        contextlib.aclosing(await open_ledger(config.ledger_location(location))) as ledger,
-        Engine(settings, ledger, role).running() as engine,
-    ):
-        client = Client(Gateway(engine, list(engine.targets.values()), merges=True))
-        try:
-            yield client
-        finally:
-            await engine.drain()
-            client.gateway.end(client.session)
+    return open_node(settings, config.ledger_location(location), role)
+
+
+def as_failure(fault: OncewardError) -> Failure:
+    said = str(fault)
+    if fault.code == Code.OUTCOME_UNKNOWN and fault.operation:
+        what = said.removesuffix(f" Operation {fault.operation}.")
+        return Failure(f"{what} {wording.how_to_resolve(fault.operation)}", Exit.NEEDS_DECISION)
+    if fault.code == Code.RESOURCE_IN_DOUBT:
+        return Failure(said, Exit.NEEDS_DECISION)
+    is_usage = isinstance(fault, UsageError) and fault.code != Code.KEY_REUSED
+    return Failure(said, Exit.USAGE if is_usage else Exit.FAILURE)

@@ -8,6 +8,7 @@ from onceward.cli.output import json_text
 from onceward.core.operation import Operation
 from onceward.core.text import one_line
 from onceward.ledger.reports import Report
+from onceward.library.results import block_text
 from onceward.protocol.rawjson import items, members, string
 
 _UUID = re.compile(r"(?<=operation )(?:[0-9a-f]+-){4}[0-9a-f]{12}")
@@ -48,17 +49,8 @@ def result_text(result: Any) -> str:
     """A tool's result as a person would read it. It is not yet safe to print."""
     body = members(result)
     if blocks := items(body.get("content")):
-        return "\n".join(map(_block_text, blocks))
+        return "\n".join(map(block_text, blocks))
     return json_text(body["structuredContent"]) if "structuredContent" in body else ""
-
-
-def _block_text(block: Any) -> str:
-    block = members(block)
-    inner = members(block.get("resource")) or block
-    if (text := string(inner.get("text"))) is not None:
-        return text
-    about = (block.get("type"), inner.get("mimeType"), inner.get("uri"))
-    return f"[{' '.join(filter(None, map(string, about)))}]"
 
 
 def error_text(error: Any) -> str:

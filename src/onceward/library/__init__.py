@@ -1,0 +1,1 @@
+"""The gateway in a program's own process. Only the names that `onceward` exports are public."""

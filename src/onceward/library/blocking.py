@@ -1,0 +1,135 @@
+"""The library for code without an event loop. The gateway runs in a thread of its own."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, Self, TypeVar
+
+from onceward.core.agent_run import Turn
+from onceward.library.context import Context
+from onceward.library.errors import UsageError
+from onceward.library.gateway import Gateway, Place
+from onceward.library.plan_runs import PlanResult, Source
+from onceward.library.prompt import BUDGET, Prompt
+from onceward.library.results import Result, Tool
+
+T = TypeVar("T")
+
+
+class _LoopThread:
+    """The loop keeps running between calls, since a write outlives a caller who was interrupted."""
+
+    def __init__(self) -> None:
+        started: Future[asyncio.AbstractEventLoop] = Future()
+        self._stop = asyncio.Event()
+
+        async def serve() -> None:
+            started.set_result(asyncio.get_running_loop())
+            await self._stop.wait()
+
+        self._thread = threading.Thread(
+            target=lambda: asyncio.run(serve()), name="onceward", daemon=True
+        )
+        self._thread.start()
+        self._loop = started.result()
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        if self._loop.is_closed():
+            work.close()
+            raise UsageError("The gateway is closed")
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # After Ctrl-C. Otherwise it is done already.
+
+    @contextlib.contextmanager
+    def entered(self, manager: contextlib.AbstractAsyncContextManager[T]) -> Iterator[T]:
+        stack = contextlib.AsyncExitStack()
+        try:
+            yield self.run(stack.enter_async_context(manager))
+        finally:
+            self.run(stack.aclose())
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._stop.set)
+        self._thread.join()
+
+
+class BlockingContext:
+    """`Context`, with methods that block."""
+
+    def __init__(self, context: Context, thread: _LoopThread) -> None:
+        self.id = context.id
+        self._context, self._thread = context, thread
+
+    def turns(self) -> list[Turn]:
+        return self._thread.run(self._context.turns())
+
+    def prompt(self) -> Prompt | None:
+        return self._thread.run(self._context.prompt())
+
+    def record(self, turn: Turn) -> None:
+        self._thread.run(self._context.record(turn))
+
+
+class BlockingGateway:
+    """`Gateway`, with methods that block. Use it with `with`. Threads may share it."""
+
+    def __init__(self, config: Place | None = None, *, ledger: Place | None = None) -> None:
+        self._gateway = Gateway(config, ledger=ledger)
+        self._closing = contextlib.ExitStack()
+        self._open: _LoopThread | None = None
+
+    def __enter__(self) -> Self:
+        if self._open:
+            raise UsageError("The gateway is already open")
+        with contextlib.ExitStack() as stack:
+            thread = stack.enter_context(contextlib.closing(_LoopThread()))
+            stack.enter_context(thread.entered(self._gateway))
+            self._open, self._closing = thread, stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._open = None
+        self._closing.close()
+
+    @property
+    def _thread(self) -> _LoopThread:
+        if self._open is None:
+            raise UsageError("The gateway is not open: use it in a `with` block")
+        return self._open
+
+    def tools(self) -> list[Tool]:
+        return self._thread.run(self._gateway.tools())
+
+    def call(
+        self,
+        tool: str,
+        arguments: Mapping[str, Any] | None = None,
+        *,
+        key: str | None = None,
+        deadline: float | None = None,
+        locks: Sequence[str] = (),
+        after: Sequence[str] = (),
+    ) -> Result:
+        return self._thread.run(
+            self._gateway.call(
+                tool, arguments, key=key, deadline=deadline, locks=locks, after=after
+            )
+        )
+
+    def run_plan(
+        self, plan: Source, inputs: Mapping[str, Any] | None = None, *, key: str | None = None
+    ) -> PlanResult:
+        return self._thread.run(self._gateway.run_plan(plan, inputs, key=key))
+
+    @contextlib.contextmanager
+    def context(
+        self, goal: str, *, key: str | None = None, budget: int = BUDGET
+    ) -> Iterator[BlockingContext]:
+        thread = self._thread
+        with thread.entered(self._gateway.context(goal, key=key, budget=budget)) as context:
+            yield BlockingContext(context, thread)

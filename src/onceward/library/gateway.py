@@ -1,0 +1,111 @@
+"""`onceward.Gateway`."""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from onceward import config as configuration
+from onceward.library import context, plan_runs
+from onceward.library.arguments import from_python
+from onceward.library.context import Context, as_own_errors
+from onceward.library.errors import UsageError
+from onceward.library.node import Node, open_node
+from onceward.library.plan_runs import PlanResult, Source
+from onceward.library.prompt import BUDGET
+from onceward.library.results import Result, Tool
+
+Place = str | os.PathLike[str]
+
+
+class Gateway:
+    """The configured servers and the ledger, in this process. Use it with `async with`.
+
+    `config` and `ledger` have the same defaults as on the command line.
+    """
+
+    def __init__(self, config: Place | None = None, *, ledger: Place | None = None) -> None:
+        self._file = None if config is None else Path(config)
+        self._location = None if ledger is None else os.fspath(ledger)
+        self._closing = contextlib.AsyncExitStack()
+        self._open: Node | None = None
+
+    async def __aenter__(self) -> Self:
+        if self._open:
+            raise UsageError("The gateway is already open")
+        try:
+            settings = configuration.load(self._file)
+            if not settings.servers:
+                raise UsageError("No server is configured. Add [servers.NAME] to onceward.toml")
+            opening = open_node(settings, configuration.ledger_location(self._location), "library")
+            with as_own_errors():
+                self._open = await self._closing.enter_async_context(opening)
+        except configuration.ConfigError as fault:
+            raise UsageError(str(fault)) from None
+        self._open.engine.keep_house()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        """Gives writes that were sent `stop_within` to finish, then ends the servers."""
+        self._open = None
+        await self._closing.aclose()
+
+    @property
+    def _node(self) -> Node:
+        if self._open is None:
+            raise UsageError("The gateway is not open: use it in a `with` block")
+        return self._open
+
+    async def tools(self) -> list[Tool]:
+        """Waits for every server. One that cannot list its tools is logged and left out."""
+        return (await self._node.tools())[0]
+
+    async def call(
+        self,
+        tool: str,
+        arguments: Mapping[str, Any] | None = None,
+        *,
+        key: str | None = None,
+        deadline: float | None = None,
+        locks: Sequence[str] = (),
+        after: Sequence[str] = (),
+    ) -> Result:
+        """Calls a tool, or gives the answer of the call that had this `key` before.
+
+        Cancelling counts as a timeout: a write that was sent goes on, and a retry finds it.
+        """
+        meta = {
+            "onceward/key": key,
+            "onceward/deadlineMs": None if deadline is None else deadline * 1000,
+            "onceward/locks": _names("locks", locks),
+            "onceward/after": _names("after", after),
+        }
+        return await self._node.call(tool, from_python(arguments), meta)
+
+    async def run_plan(
+        self, plan: Source, inputs: Mapping[str, Any] | None = None, *, key: str | None = None
+    ) -> PlanResult:
+        """Runs a plan from a file or a dict. The same `key` resumes it, and repeats nothing.
+
+        Cancelling ends only the wait: the run goes on while the gateway is open.
+        """
+        return await plan_runs.run(self._node.plans, plan, inputs, key)
+
+    @contextlib.asynccontextmanager
+    async def context(
+        self, goal: str, *, key: str | None = None, budget: int = BUDGET
+    ) -> AsyncIterator[Context]:
+        """A stored conversation for your own model loop. The same `key` resumes it.
+
+        `budget` is the size of one prompt, in tokens.
+        """
+        node = self._node
+        async with context.holding(node, (await context.begin(node, goal, key)).id) as run:
+            yield Context(node, run, budget)
+
+
+def _names(parameter: str, names: Sequence[str]) -> list[str]:
+    if isinstance(names, str):  # It would pass for a list of its letters.
+        raise UsageError(f"`{parameter}` takes a list of names")
+    return list(names)

@@ -1,0 +1,37 @@
+"""Everything that `onceward` exports of the library."""
+
+from onceward.core.agent_run import ToolCall, Turn
+from onceward.library.blocking import BlockingContext, BlockingGateway
+from onceward.library.context import Context
+from onceward.library.errors import (
+    NotRun,
+    OncewardError,
+    OutcomeUnknown,
+    ResultLost,
+    ToolError,
+    UsageError,
+)
+from onceward.library.gateway import Gateway
+from onceward.library.plan_runs import PlanFailed, PlanResult
+from onceward.library.prompt import Prompt
+from onceward.library.results import Result, Tool
+
+__all__ = [
+    "BlockingContext",
+    "BlockingGateway",
+    "Context",
+    "Gateway",
+    "NotRun",
+    "OncewardError",
+    "OutcomeUnknown",
+    "PlanFailed",
+    "PlanResult",
+    "Prompt",
+    "Result",
+    "ResultLost",
+    "Tool",
+    "ToolCall",
+    "ToolError",
+    "Turn",
+    "UsageError",
+]

@@ -1,0 +1,50 @@
+"""Turns a model's malformed calls into errors that it can correct, and a provider will accept."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from onceward.config.errors import nearest
+from onceward.core.agent_run import ToolCall, Turn
+from onceward.core.text import one_line
+from onceward.engine import schemas
+from onceward.library import arguments, own_tools
+from onceward.library.arguments import storable
+from onceward.library.errors import UsageError
+from onceward.library.results import Tool
+
+_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
+
+
+def vetted(call: ToolCall, tools: Mapping[str, Tool]) -> ToolCall:
+    """The call with arguments that are a JSON object, and with a result if it must not be sent."""
+    tool, fault = tools.get(call.tool), None
+    try:
+        text = bytes(arguments.from_json(storable(call.arguments).strip().encode() or b"{}"))
+    except UsageError as error:
+        text, fault = b"{}", f"{error}. You gave: {one_line(call.arguments, 300)}"
+    name = _NOT_IN_A_NAME.sub("_", call.tool)[:64] or "unnamed"
+    call = replace(call, tool=name, arguments=text.decode())
+    if call.result is not None:
+        return replace(call, result=storable(call.result))
+    if tool is None:
+        fault = f"There is no such tool. The nearest name is {nearest(name, tools)}"
+    elif fault is None:
+        given = own_tools.without_purpose(call.arguments)
+        fault = "; ".join(schemas.faults(tool.input_schema, given))
+    if not fault:
+        return call
+    advice = "Nothing was sent. Correct the call and make it again."
+    return replace(call, result=f"INVALID_CALL: {fault}. {advice}", is_error=True)
+
+
+def with_own_ids(calls: Sequence[ToolCall], earlier: Sequence[Turn]) -> list[ToolCall]:
+    """A provider pairs a result with its call by id, and some models repeat one or give none."""
+    taken, named = {call.id for turn in earlier for call in turn.calls}, []
+    for call in calls:
+        name, count = _NOT_IN_A_NAME.sub("_", call.id), len(taken)
+        while not name or name in taken:
+            name, count = f"call{count:05}", count + 1
+        taken.add(name)
+        named.append(replace(call, id=name))
+    return named
