@@ -1,0 +1,1 @@
+"""The model loop. Only `model` needs the extra `agent`."""
