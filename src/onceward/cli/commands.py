@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from onceward import __version__
-from onceward.cli import output, serving
+from onceward.cli import agent_commands, output, plan_commands, serving
 from onceward.cli.exits import Exit
 from onceward.core.operation import State
 
@@ -177,3 +177,7 @@ def deny(operation: Id, note: Note = "", ledger: Location = None, as_json: Json 
     from onceward.cli import deciding
 
     _run(deciding.approve(ledger, operation, False, note, as_json))
+
+
+app.add_typer(agent_commands.app, name="agent")
+app.add_typer(plan_commands.app, name="plan")
