@@ -1,0 +1,113 @@
+"""Runs `onceward agent` in real processes, against a scripted model.
+
+The model library takes seconds to import, so each process is forked from one that has loaded it.
+"""
+
+import itertools
+import json
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+
+from models import Endpoint
+from waiting import PATIENCE
+
+KEY = "sk-test-0123456789abcdef"
+
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(
+    [
+        "pytest",
+        "onceward.agent.model",
+        "onceward.cli.agent_running",
+        "onceward.cli.running",
+        "openai.resources.chat",
+        "anthropic.resources.beta",
+    ]
+)
+
+
+def command(args, env, home, files, die_after):
+    from onceward import cli
+
+    os.chdir(home)
+    os.environ.clear()
+    os.environ.update(env)
+    for number, file in enumerate(files, 1):
+        os.dup2(os.open(file, os.O_WRONLY | os.O_CREAT), number)
+    if die_after:
+        die_after_commits(die_after)
+    sys.argv = ["onceward", *args]
+    cli.main()
+
+
+def die_after_commits(count):
+    """Kills this process once that many changes are stored, before it can act on the last."""
+    from onceward.ledger import Ledger
+
+    stored = itertools.count(1)
+
+    def on_stored(_):
+        if next(stored) == count:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def counting(submit):
+        def counted(*args):
+            future = submit(*args)
+            future.add_done_callback(on_stored)
+            return future
+
+        return counted
+
+    Ledger.sync, Ledger.write = counting(Ledger.sync), counting(Ledger.write)
+
+
+class Agent:
+    def __init__(self, rig, provider="openai"):
+        self.rig, self.model, self.started = rig, Endpoint(provider), []
+        for name in ("OPENAI", "ANTHROPIC"):
+            rig.env |= {f"{name}_API_KEY": KEY, f"{name}_BASE_URL": self.model.url}
+        rig.env["ANTHROPIC_AUTH_TOKEN"] = ""
+
+    def spawn(self, *args, die_after=None):
+        files = [self.rig.home / f"{len(self.started)}.{name}" for name in ("out", "err")]
+        process = FORKS.Process(
+            target=command, args=(args, self.rig.environment(), self.rig.home, files, die_after)
+        )
+        process.start()
+        self.started.append((process, files))
+        return process
+
+    def wait(self, process):
+        process.join(4 * PATIENCE)
+        assert process.exitcode is not None
+        out, err = (file.read_text() for file in dict(self.started)[process])
+        return subprocess.CompletedProcess([], process.exitcode, out, err)
+
+    def cli(self, *args):
+        return self.wait(self.spawn(*args))
+
+    def start(self, *flags, goal="Pay the bills", die_after=None):
+        model = ("--model", f"{self.model.provider}:scripted", "--base-url", self.model.url)
+        return self.spawn("agent", "run", goal, "--key", "k", *model, *flags, die_after=die_after)
+
+    def run(self, *flags, **options):
+        return self.wait(self.start(*flags, **options))
+
+    def resume(self, *flags):
+        return self.cli("agent", "resume", "k", *flags)
+
+    def show(self):
+        return json.loads(self.cli("agent", "show", "k", "--json").stdout)
+
+    def operations(self, state):
+        listed = self.cli("log", "--json", "--state", state).stdout
+        return [json.loads(line) for line in listed.splitlines()]
+
+    def close(self):
+        for process, _ in self.started:
+            process.kill()
+            process.join()
+        self.model.close()
