@@ -19,7 +19,7 @@ from onceward.core.hosts import is_loopback
 from onceward.core.text import printable
 from onceward.engine import Engine
 from onceward.front.gateway import Gateway
-from onceward.front.planning import planning
+from onceward.front.planning import Planning
 from onceward.ledger import LedgerError, open_ledger
 
 T = TypeVar("T")
@@ -128,10 +128,12 @@ async def _serve(
     async with (
         contextlib.aclosing(await open_ledger(location)) as ledger,
         Engine(settings, ledger, role).running() as engine,
-        # `wrap` may lack the rules that a run's steps are under, so it takes on no run.
-        planning(engine) if command == "serve" else contextlib.nullcontext(),
+        contextlib.aclosing(Planning(engine)) as planning,
     ):
         engine.keep_house()
+        if command == "serve":  # `wrap` may lack the rules that a run's steps are under.
+            planning.serve()
+            planning.keep_house()
         gateway = Gateway(engine, list(engine.targets.values()), merges=command == "serve")
         if listener:
             from onceward.front.http.server import serve_http

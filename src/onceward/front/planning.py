@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
-from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
 from onceward.concurrency import Background
@@ -16,36 +14,40 @@ if TYPE_CHECKING:
     from onceward.plans import Plans
 
 
-@contextlib.asynccontextmanager
-async def planning(engine: Engine) -> AsyncIterator[None]:
-    """Adds the configured plans to the engine's servers, and picks up the runs of dead nodes.
+class Planning:
+    """Make it before the gateway, and close it before the engine."""
 
-    Raises ConfigError if one of those plans is faulty.
-    """
-    servers, chores = list(engine.targets.values()), Background()  # No step calls a plan.
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._chores = engine, Background()
+        self._servers = list(engine.targets.values())  # As they are now: no step calls a plan.
+        self._plans: Plans | None = None
 
-    @functools.cache
-    def plans() -> "Plans":
+    @property
+    def plans(self) -> "Plans":
         from onceward.plans import Plans
 
-        runner = Plans(engine, Merged(servers, chores))
-        closing.push_async_callback(runner.aclose)
-        return runner
+        self._plans = self._plans or Plans(self._engine, Merged(self._servers, self._chores))
+        return self._plans
 
-    async def pick_up() -> None:
-        while not engine.is_draining:
-            await asyncio.sleep(TICK)
-            with contextlib.suppress(LedgerError):
-                for run_id in await engine.ledger.read(nodes.orphaned_runs):
-                    await plans().pick_up(run_id)
-
-    async with contextlib.AsyncExitStack() as closing:
-        if engine.settings.plans:
+    def serve(self) -> None:
+        """Adds the configured plans to the engine's servers. Raises ConfigError for a fault."""
+        if settings := self._engine.settings.plans:
             from onceward.plans import served
 
-            served.add_to(engine, plans(), engine.settings.plans)
-        chores.start(pick_up())
-        try:
-            yield
-        finally:
-            await chores.cancel()
+            served.add_to(self._engine, self.plans, settings)
+
+    def keep_house(self) -> None:
+        """Picks up the runs of dead nodes, and paused ones whose doubt is settled."""
+        self._chores.start(self._pick_up())
+
+    async def _pick_up(self) -> None:
+        while not self._engine.is_draining:
+            await asyncio.sleep(TICK)
+            with contextlib.suppress(LedgerError):
+                for run_id in await self._engine.ledger.read(nodes.orphaned_runs):
+                    await self.plans.pick_up(run_id)
+
+    async def aclose(self) -> None:
+        await self._chores.cancel()
+        if self._plans:
+            await self._plans.aclose()

@@ -176,9 +176,17 @@ def _column(name: str, value: Any) -> Any:
     return encode(value).decode() if name in _NESTED else value
 
 
+def _interrupted_twin(tx: Tx, run: PlanRun) -> PlanRun | None:
+    """Without a key, asking again for what a crash or a pause left open is a retry."""
+    condition = """state IN ('running', 'undoing', 'paused') AND owner IS NULL AND key IS NULL
+                   AND principal = ?1 AND digest = ?2 ORDER BY position"""
+    twins = select(tx, condition, run.principal, run.digest) if run.key is None else ()
+    return next((twin for twin in twins if twin.tools == run.tools), None)
+
+
 def create(tx: Tx, run: PlanRun) -> PlanRun:
-    """Gives the run that already has its key, if there is one."""
-    if earlier := by_key(tx, run.principal, run.key) or get(tx, run.id):
+    """Gives the run that this one would repeat, if there is one."""
+    if earlier := by_key(tx, run.principal, run.key) or _interrupted_twin(tx, run):
         return earlier
     marks = ", ".join(f"?{number}" for number, _ in enumerate(_FIELDS, 1))
     row = [_column(name, getattr(run, name)) for name in _FIELDS]
@@ -227,6 +235,7 @@ def stop(tx: Tx, run_id: str, cause: str, culprit: str | None, is_cancel: bool) 
     if run and run.state not in ENDED and run.cause is None:
         _going(tx, run, cause=cause, culprit=culprit, is_cancelled=is_cancel)
         withdraw_steps(tx, run)
+    tx.signal(records.run_topic(run_id))  # An earlier try may have been stored, and rung nobody.
 
 
 def withdraw_steps(tx: Tx, run: PlanRun) -> None:

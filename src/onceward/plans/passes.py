@@ -138,7 +138,8 @@ class Pass:
                     await self._pause(Pause(obstacle.reason, fenced=run.locks))
                     break
                 self._say(first, StepState.PENDING, obstacle.reason)
-                await self._bell.wait()
+                # No deadline ends this wait, and a commit that reports an error rings nobody.
+                await self._bell.wait(5 * TICK)
         return False
 
     async def _perform(self, start: Start) -> list[Action]:

@@ -153,6 +153,7 @@ class Plans:
                 inputs=encode(input_rules.masked(plan, values)).decode(),
                 plan=encode(file.data).decode(),
             )
+            await nodes.reap(self._ledger)
             run = await self._ledger.write(plan_runs.create, new)
         if run.digest != self._digest(canonical([file.data, values])):
             cause = f"belongs to plan run {run.id}, which has another plan or other inputs"
