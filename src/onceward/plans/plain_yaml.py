@@ -20,6 +20,7 @@ _SCALARS = {
     "merge": "<<",
 }
 _IN_QUOTES = "put the text in quotes"
+_PASTED = ":\u00a0"  # As in text copied from a web page. To YAML it ends no key.
 
 # It constructs nothing, so no tag can run code. The C parser is ten times as fast.
 _Loader: Any = type("_Loader", (getattr(yaml, "CBaseLoader", yaml.BaseLoader),), {})
@@ -56,8 +57,9 @@ def _hint(text: str, line: int | None) -> str:
     source = "".join(text.split("\n")[line - 1 : line]) if line else ""
     if "\t" in source[: len(source) - len(source.lstrip())]:
         return "; indent with spaces, not tabs"
-    if "\u00a0" in source:
-        return "; the line has a no-break space"
+    if (at := text.find(_PASTED)) >= 0:
+        number = text.count("\n", 0, at) + 1
+        return f"; line {number} has a no-break space after a colon"
     return f"; {_IN_QUOTES}" if re.search(r": .*(: |\{\{)|: +[!*&@`%]", source) else ""
 
 
@@ -102,6 +104,8 @@ class _Reader:
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise _at(key, f"YAML takes a leading `{{{{` for a mapping; {_IN_QUOTES}")
+            if _PASTED in key.value:
+                raise _at(key, "a key has a no-break space after its colon")
             if key.tag == _TAG + "merge":
                 for part in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     if not isinstance(fields := self.read(part, (*place, "<<")), dict):
