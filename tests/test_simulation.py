@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from simulation.history import History
 from simulation.mutations import MUTATIONS
+from simulation.plans import history_of
 
 import onceward
 
@@ -19,14 +19,14 @@ TESTS = Path(__file__).parent
 def test_every_promise_holds(first):
     for seed in range(first, first + 250):
         try:
-            History(seed).play()
+            history_of(seed).play()
         except AssertionError as fault:
             fault.add_note(f"To replay: PYTHONPATH=tests python -m simulation {seed}")
             raise
 
 
 def test_a_seed_replays_its_history():
-    traces = [History(seed).play().trace for seed in [*range(20), *range(20)]]
+    traces = [history_of(seed).play().trace for seed in [*range(20), *range(20)]]
     assert traces[:20] == traces[20:] and traces[0] != traces[1]
 
 

@@ -5,12 +5,12 @@ import logging
 import multiprocessing
 import sys
 
-from simulation.history import History
+from simulation.plans import history_of
 
 
 def tally(seed):
     try:
-        history = History(seed).play()
+        history = history_of(seed).play()
     except Exception as fault:
         return seed, f"{type(fault).__name__}: {fault}", {}
     counts = collections.Counter(event[1] for event in history.trace)
@@ -23,7 +23,7 @@ def tally(seed):
 def main(first, count=1):
     logging.getLogger("onceward").propagate = False
     if count == 1:
-        History(first, echo=print).play()
+        history_of(first, echo=print).play()
         return 0
     totals, failures = collections.Counter(), 0
     with multiprocessing.Pool() as pool:

@@ -52,12 +52,12 @@ def at_most_once(history):
     for write in history.bank.writes:
         assert len(_effects(history, write.operation)) <= 1, f"P1: {write.operation} landed twice"
     for intent in history.intents:
-        if "onceward/key" in intent["_meta"] or _guard_can_see(history, intent):
+        if "onceward/key" in intent["_meta"] or guard_can_see(history, intent):
             effects = history.bank.effects(intent["arguments"]["ref"])
             assert len(effects) <= 1, f"P1: {intent} landed twice"
 
 
-def _guard_can_see(history, intent):
+def guard_can_see(history, intent):
     """Without a key, a retry is known only if the ledger could learn that its caller gave up."""
     requests = [request for request in history.requests if request.params is intent]
     crossed_a_death = any(r.is_cancelled and r.connection.node.is_dead for r in requests)

@@ -82,6 +82,9 @@ class History:
         await asyncio.gather(*(self._pursue(intent) for intent in self.intents))
         self.is_stormy, self.disk.fault_rate, self.bank.fault_rate = False, 0, 0
         self.log("faults stop")
+        await self._judge()
+
+    async def _judge(self):
         await self._calm_down()
         checks.promises(self)
         await self._settle_by_hand()
@@ -120,7 +123,7 @@ class History:
             patience = dice.uniform(0, 0.06) if dice.random() < 0.3 else 3
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(request.over.wait(), patience)
-            if request.tag.get("state") == "succeeded" and "code" not in request.tag:
+            if request.tag.get("state") in ("succeeded", "failed") and "code" not in request.tag:
                 return
             if not request.over.is_set() and patience < 3:
                 how = dice.choice(["timed out", "timed out", "the user said stop", "hang up"])

@@ -3,12 +3,12 @@
 import logging
 import sys
 
-from simulation.history import History
+from simulation.plans import history_of
 
 logging.getLogger("onceward").propagate = False
 for seed in range(3000):
     try:
-        History(seed).play()
+        history_of(seed).play()
     except AssertionError as fault:
         if str(fault).startswith(sys.argv[1]):
             print(f"seed {seed}: {fault}")

@@ -68,4 +68,22 @@ MUTATIONS = {
         "P5",
     ),
     "raise no fence": ("ledger/transitions.py", "locks.fence(tx, after)", "pass", "P5"),
+    "free a dead node's run of its locks": (
+        "ledger/nodes.py",
+        "if not has_locks:",
+        "if True:",
+        "Plans",
+    ),
+    "undo in the order of doing": (
+        "plans/schedule.py",
+        "reversed(list(self._traces.items()))",
+        "self._traces.items()",
+        "Plans",
+    ),
+    "undo past an unknown step": (
+        "plans/passes.py",
+        "if trace.call.operation.state in (*ACTIVE, State.UNKNOWN)",
+        "if trace.call.operation.state in ACTIVE",
+        "Plans",
+    ),
 }

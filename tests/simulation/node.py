@@ -9,6 +9,7 @@ from onceward.engine import Engine
 from onceward.front.duplex import Duplex
 from onceward.front.gateway import Gateway
 from onceward.front.outbox import report
+from onceward.front.planning import Planning
 from onceward.ledger import Ledger, LedgerError
 from simulation.disk import Database
 from simulation.loop import Host
@@ -48,14 +49,19 @@ class Node(Host):
         history = self.history
         self.ledger = Ledger(Database(history.disk, self), history.world)
         engine = Engine(history.settings, self.ledger, "simulated", history.bank.dialer)
+        planning, merges = Planning(engine), history.settings.plans is not None
         with contextlib.suppress(LedgerError):
             async with contextlib.aclosing(self.ledger), engine.running():
                 engine.keep_house()
-                self.gateway = Gateway(engine, list(engine.targets.values()), merges=False)
+                if merges:
+                    planning.serve()
+                    planning.keep_house()
+                self.gateway = Gateway(engine, list(engine.targets.values()), merges=merges)
                 await self.stop.wait()
                 await engine.drain()
                 for connection in self.connections:
                     await connection.duplex.close(within=1)
+                await planning.aclose()
 
     def _died(self):
         self.history.log("node died")
