@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from bench import peers, report
-from bench.scenarios import faults, growth, locks, sizes, speed
+from bench.scenarios import faults, growth, locks, plans, sizes, speed
 
 SCENARIOS = {
     "writes": speed.writes,
@@ -27,6 +27,7 @@ SCENARIOS = {
     "growth": growth.growth,
     "soak": growth.soak,
     "faults": faults.faults,
+    "plans": plans.plans,
 }
 GATEWAYS = ["onceward", *peers.VERSIONS]
 
@@ -71,6 +72,8 @@ def main():
         for name in options.gateways:
             if name in peers.VERSIONS:
                 peers.install(name)
+        if "plans" in options.scenarios:
+            peers.install("dbos")
         # supergateway listens on every interface, so give it none but loopback.
         unshare = ["unshare", "--map-root-user", "--net"]
         os.execvp("unshare", [*unshare, sys.executable, "-m", "bench", "--isolated", *sys.argv[1:]])

@@ -13,15 +13,16 @@ VERSIONS = {"supergateway": "4.0.0", "mcp-proxy": "0.13.0", "fastmcp": "4.2.10"}
 SDKS = {"mcp-proxy": "mcp==1.30.0", "fastmcp": "mcp==2.4.1"}
 # Neither asks for these, but both are faster with them, and Onceward has them.
 SPEEDUPS = ["httptools", "uvloop"]
+DBOS = "3.4.0"  # No gateway, but the workflow engine that plans are compared with.
 
 
 def install(name):
-    folder, version = HOME / name, VERSIONS[name]
+    folder, version = HOME / name, {**VERSIONS, "dbos": DBOS}[name]
     if name == "supergateway":
         quiet = ["--ignore-scripts", "--no-audit", "--no-fund", "--loglevel=error"]
         steps = [["npm", "install", "--prefix", folder, *quiet, f"{name}@{version}"]]
     else:
-        wanted = [f"{name}=={version}", SDKS[name], *SPEEDUPS]
+        wanted = [f"{name}=={version}", *([SDKS[name], *SPEEDUPS] if name in SDKS else [])]
         pip = [folder / "bin/pip", "install", "--quiet", "--disable-pip-version-check"]
         steps = [[sys.executable, "-m", "venv", folder], [*pip, *wanted]]
     stamp = folder / "installed"
