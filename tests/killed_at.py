@@ -13,7 +13,8 @@ from onceward.ledger.sqlite import Sqlite
 
 when, key, state = sys.argv[1:4]
 del sys.argv[1:4]
-REACHED = """SELECT 1 FROM (SELECT key, state FROM operations UNION SELECT key, state FROM plan_runs)
+REACHED = """SELECT 1
+             FROM (SELECT key, state FROM operations UNION SELECT key, state FROM plan_runs)
              WHERE key LIKE ?1 AND state = ?2"""
 write = Sqlite.write
 

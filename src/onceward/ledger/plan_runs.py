@@ -156,7 +156,7 @@ def traces(tx: Tx, run: PlanRun) -> dict[str, Trace]:
     found: dict[str, Trace] = {}
     for operation in _operations(tx, run):
         _, _, step, *rest = (operation.key or "").split("/")
-        trace = found.setdefault(step, noted.pop(step, None) or Trace())
+        trace = found.setdefault(step, noted.pop(step, Trace()))
         if rest[:1] != ["undo"]:
             trace.call, trace.polls = Stored(operation), int(rest[1]) if rest else 0
             trace.began_at = trace.began_at or operation.created_at
