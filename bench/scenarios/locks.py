@@ -12,24 +12,27 @@ from bench.scenarios.speed import first_answer, under_load
 
 LOCKED = {"onceward/locks": ["one"]}
 TRACED_CALLS = 300
+DECLARED = '[servers.bench]\nlocks = ["account:{{ args.ref }}"]'
+# The configuration, and the argument that holds a path. Each kind sends the same bytes.
+KINDS = {"a declared lock": (DECLARED, "note"), "a path": ("", "path"), "no lock": ("", "note")}
 
 
 def cost(options):
-    """Writes that each lock a path of their own, against writes with no lock."""
+    """Writes that each take a lock of their own, against writes with no lock."""
 
     def measure(kind):
-        argument = "path" if kind == "a lock" else "note"  # The same bytes either way.
-        with new_rig() as rig:
+        config, argument = KINDS[kind]
+        with new_rig(config) as rig:
             path = {argument: f"{rig.folder}/@REF@"}
             figures = under_load(rig, Http(rig.http()), options.seconds, **path)
-        return figures | {"Syncs for a lone write": _syncs_per_call(argument)}
+        return figures | {"Syncs for a lone write": _syncs_per_call(config, argument)}
 
-    compare(["a lock", "no lock"], measure, options.rounds)
+    compare(list(KINDS), measure, options.rounds)
 
 
-def _syncs_per_call(argument):
+def _syncs_per_call(config, argument):
     """Has a gateway of its own, since tracing slows it."""
-    with new_rig() as rig:
+    with new_rig(config) as rig:
         trace = rig.folder / "trace"
         strace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=fsync,fdatasync", "-o", trace]
         client, _ = first_answer(rig.http(prefix=strace))

@@ -1,10 +1,9 @@
-"""Everything that differs between operating systems: file locks, paths and process trees."""
+"""Everything that differs between operating systems: file locks and process trees."""
 
 import contextlib
 import functools
 import os
 import signal
-import stat
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -44,36 +43,6 @@ def is_held(path: Path) -> bool:
     with contextlib.suppress(OSError):
         path.unlink()
     return False
-
-
-def resolve(path: str) -> tuple[str, os.stat_result | None]:
-    """An absolute path without its links, and the status of its file if there is one."""
-    try:
-        real, status = _resolve_quickly(path)
-        if status is None or not stat.S_ISLNK(status.st_mode):
-            return real, status
-    except (OSError, ValueError):
-        pass
-    with contextlib.suppress(OSError, ValueError):  # No file has this name, or could have.
-        path = os.path.realpath(path)
-        return path, os.stat(path)
-    return path, None
-
-
-def _resolve_quickly(path: str) -> tuple[str, os.stat_result | None]:
-    """Lets the kernel resolve the folder, in a fifth of the time that `realpath` takes."""
-    folder, _, name = path.rpartition("/")
-    if sys.platform != "linux" or name in ("", ".", ".."):
-        raise ValueError(path)
-    descriptor = os.open(folder or "/", os.O_PATH | os.O_DIRECTORY)
-    try:
-        real = f"{os.readlink(f'/proc/self/fd/{descriptor}').rstrip('/')}/{name}"
-    finally:
-        os.close(descriptor)
-    try:
-        return real, os.lstat(real)
-    except FileNotFoundError:
-        return real, None
 
 
 # Leads the server's process group and waits for its input to close, which happens however the

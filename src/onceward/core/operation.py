@@ -96,8 +96,8 @@ class Operation(Struct, frozen=True):
     definition: str | None  # A digest of the tool as the server listed it.
     locks: tuple[Lock, ...]
     after: tuple[str, ...]
-    deadline_at: float
 
+    deadline_at: float
     state: State
     updated_at: float
     owner: str | None = None  # The node at work on it.

@@ -68,7 +68,6 @@ class Housekeeping:
         settings = self._settings
         await self._in_steps(retention.forget_old, settings.retention)
         await self._in_steps(retention.forget_plan_runs, settings.retention)
-        await self._in_steps(retention.forget_writers, settings.repeat_window)
         await self._in_steps(streams.expire, settings.stream_retention)
 
     async def _shrink(self) -> None:

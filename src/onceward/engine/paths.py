@@ -4,15 +4,16 @@ Paths stay strings here: `pathlib` would cost more than all the rest of taking a
 """
 
 import contextlib
+import functools
 import os
 import posixpath
 import stat
 import sys
+import time
 import unicodedata
 from collections.abc import Iterator
 from urllib.parse import unquote, urlsplit
 
-from onceward import system
 from onceward.engine.target import Target
 from onceward.protocol.rawjson import Fields, string
 
@@ -32,7 +33,7 @@ def inferred(target: Target, arguments: Fields) -> Iterator[tuple[str, str, str]
             yield argument, f"remote {target.setup} {tidy}", tidy
             continue
         for reading in _readings(target, path):
-            real, status = system.resolve(reading)
+            real, status = _resolve(reading)
             name = unicodedata.normalize("NFC", real)
             yield argument, f"path {name if sys.platform == 'linux' else name.casefold()}", real
             if status and status.st_nlink > 1 and not stat.S_ISDIR(status.st_mode):
@@ -50,6 +51,29 @@ def _readings(target: Target, path: str) -> list[str]:
     if ".." in path:  # After a link, it leads elsewhere for a server that tidies a path first.
         readings += [os.path.normpath(reading) for reading in readings]
     return readings
+
+
+def _resolve(path: str) -> tuple[str, os.stat_result | None]:
+    """An absolute path without its links, and the status of its file if there is one."""
+    folder, _, name = path.rpartition(os.sep)
+    try:
+        if name not in ("", ".", ".."):
+            real = os.path.join(_real_folder(folder, os.stat(folder)[1:3], int(time.time())), name)
+            status = os.lstat(real) if os.access(real, os.F_OK, follow_symlinks=False) else None
+            if status is None or not stat.S_ISLNK(status.st_mode):
+                return real, status
+    except (OSError, ValueError, NotImplementedError):
+        pass
+    with contextlib.suppress(OSError, ValueError):  # No file has this name, or could have.
+        path = os.path.realpath(path)
+        return path, os.stat(path)
+    return path, None
+
+
+@functools.lru_cache(256)
+def _real_folder(folder: str, identity: tuple[int, ...], second: int) -> str:
+    """`realpath` is slow, so its answer stands for a second, while the folder is the same one."""
+    return os.path.realpath(folder)
 
 
 def _expand_home(path: str) -> str:

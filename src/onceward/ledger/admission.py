@@ -84,9 +84,7 @@ def _record(tx: Tx, application: Application, earlier: Operation) -> Operation:
     operation = apply(operation, first, tx.now) if first else structs.replace(operation, version=1)
     records.insert(tx, operation)
     records.add_history(tx, operation, first or Change(State.QUEUED, "Admitted"), None)
-    if operation.state is State.RUNNING:
-        locks.note_writer(tx, operation)
-    elif operation.state is State.ABORTED and operation.locks:
+    if operation.state is State.ABORTED and operation.locks:
         locks.release(tx, operation)
     return operation
 
@@ -94,6 +92,7 @@ def _record(tx: Tx, application: Application, earlier: Operation) -> Operation:
 def _reopen(tx: Tx, call: Operation, earlier: Operation) -> Operation:
     kept = {name: getattr(earlier, name) for name in ("id", "created_at", "version", "attempts")}
     aborted = structs.replace(call, state=earlier.state, **kept)
+    records.redescribe(tx, aborted)
     return transitions.step(tx, aborted, Change(State.QUEUED, "The same key came again"))
 
 

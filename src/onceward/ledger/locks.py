@@ -8,6 +8,7 @@ from onceward.core.operation import Code, Lock, Operation, State
 from onceward.ledger import records
 from onceward.ledger.database import Tx
 
+LOOK_AHEAD = 100_000  # Operations. It bounds how long one question holds the ledger.
 _END = 2**62
 
 
@@ -69,20 +70,17 @@ def obstacle(tx: Tx, operation: Holder) -> Obstacle | None:
     return None
 
 
-def note_writer(tx: Tx, operation: Holder) -> None:
-    for lock in operation.locks if operation.is_write else ():
-        tx.run(
-            """INSERT INTO last_writers VALUES (?1, ?2, ?3)
-               ON CONFLICT (name) DO UPDATE SET operation = ?2, at = ?3""",
-            lock.name,
-            operation.id,
-            tx.now,
-        )
-
-
 def was_overtaken(tx: Tx, operation: Operation) -> bool:
-    sql = "SELECT 1 FROM last_writers WHERE name = ?1 AND operation != ?2"
-    return any(tx.row(sql, lock.name, operation.id) for lock in operation.locks)
+    """Whether a later write has taken one of its locks. Few ask, so no call pays to record it."""
+    sql = f"""SELECT 1 FROM (
+                  SELECT effect, attempts, updated_at, locks FROM operations
+                  WHERE position > (SELECT position FROM operations WHERE id = ?1)
+                  ORDER BY position LIMIT {LOOK_AHEAD}
+              ) AS later
+              WHERE effect != 'read' AND attempts > 0 AND updated_at >= ?2 AND locks LIKE ?3
+              LIMIT 1"""
+    patterns = (f"%{lock.name}%" for lock in operation.locks)
+    return any(tx.row(sql, operation.id, operation.updated_at, name) for name in patterns)
 
 
 def release(tx: Tx, operation: Operation) -> None:

@@ -14,7 +14,6 @@ def acquire(tx: Tx, run: PlanRun) -> locks.Obstacle | None:
     locks.join(tx, run)
     if obstacle := locks.obstacle(tx, run):
         return obstacle
-    locks.note_writer(tx, run)
     plan_runs.change(tx, run, has_locks=True)
     return None
 

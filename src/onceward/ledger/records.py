@@ -1,12 +1,13 @@
 """Reads and writes the rows that make up one operation."""
 
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct, structs
 
-from onceward.core.operation import Change, Operation
+from onceward.core.operation import Change, Lock, Operation
 from onceward.ledger.database import Row, Tx
 from onceward.protocol import rawjson
 from onceward.protocol.jsonrpc import Answer
@@ -14,19 +15,21 @@ from onceward.protocol.jsonrpc import Answer
 PART = 1 << 20  # A database copies a value twice as it stores it, so large ones go in parts.
 
 _FIELDS = Operation.__struct_fields__
+_LOCKS, _KEYS = msgspec.json.Decoder(tuple[Lock, ...]), msgspec.json.Decoder(tuple[str, ...])
 _LISTS = _FIELDS.index("locks"), _FIELDS.index("after")
-_FIRST_CHANGING = _FIELDS.index("effect")  # The fields before it never change.
+# The fields come in three groups: fixed, given anew when a key comes again, and changing.
+_DESCRIBED, _CHANGING = _FIELDS.index("effect"), _FIELDS.index("deadline_at")
+
+
+def _update_of(names: Sequence[str]) -> str:
+    settings = ", ".join(f"{name} = ?{number}" for number, name in enumerate(names, 2))
+    return f"UPDATE operations SET {settings} WHERE id = ?1"
+
 
 COLUMNS = ", ".join(_FIELDS)
-_INSERT = (
-    f"INSERT INTO operations ({COLUMNS}) "
-    f"VALUES ({', '.join(f'?{number}' for number, _ in enumerate(_FIELDS, 1))})"
-)
-_UPDATE = (
-    "UPDATE operations SET "
-    + ", ".join(f"{name} = ?{n}" for n, name in enumerate(_FIELDS[_FIRST_CHANGING:], 2))
-    + " WHERE id = ?1"
-)
+_PLACES = ", ".join(f"?{number}" for number, _ in enumerate(_FIELDS, 1))
+_INSERT = f"INSERT INTO operations ({COLUMNS}) VALUES ({_PLACES})"
+_REDESCRIBE, _UPDATE = _update_of(_FIELDS[_DESCRIBED:_CHANGING]), _update_of(_FIELDS[_CHANGING:])
 
 
 class Stored(Struct, frozen=True):
@@ -54,8 +57,8 @@ def _row(operation: Operation) -> list[Any]:
 
 def _operation(row: Row) -> Operation:
     fields = dict(zip(_FIELDS, row, strict=True))
-    for name in ("locks", "after"):
-        fields[name] = () if fields[name] == "[]" else msgspec.json.decode(fields[name])
+    fields["locks"] = _LOCKS.decode(fields["locks"])
+    fields["after"] = _KEYS.decode(fields["after"])
     return msgspec.convert(fields, Operation, strict=False)
 
 
@@ -76,8 +79,12 @@ def insert(tx: Tx, operation: Operation) -> None:
     tx.run(_INSERT, *_row(operation))
 
 
+def redescribe(tx: Tx, operation: Operation) -> None:
+    tx.run(_REDESCRIBE, operation.id, *_row(operation)[_DESCRIBED:_CHANGING])
+
+
 def update(tx: Tx, operation: Operation) -> None:
-    tx.run(_UPDATE, operation.id, *_row(operation)[_FIRST_CHANGING:])
+    tx.run(_UPDATE, operation.id, *structs.astuple(operation)[_CHANGING:])
     tx.signal(operation.id)
 
 

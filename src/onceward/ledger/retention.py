@@ -58,16 +58,6 @@ def forget_keyless(tx: Tx, before: float, position: int) -> int | None:
     return rows[-1][0] if rows else None
 
 
-def forget_writers(tx: Tx, before: float, position: int) -> int | None:
-    """A lock's last writer matters only while an earlier write's answer could be replayed."""
-    rows = tx.rows(
-        f"""DELETE FROM last_writers
-            WHERE name IN (SELECT name FROM last_writers WHERE at < ?1 LIMIT {STEP}) RETURNING 1""",
-        before,
-    )
-    return position if rows else None
-
-
 def forget_plan_runs(tx: Tx, before: float, position: int) -> int | None:
     """A served plan's key is the id of its call, which may be sent again until it is settled."""
     rows = tx.rows(

@@ -29,9 +29,7 @@ def step(tx: Tx, before: Operation, change: Change, actor: str | None = None) ->
 
 
 def _settle_locks(tx: Tx, before: Operation, after: Operation) -> None:
-    if after.state is State.RUNNING:
-        locks.note_writer(tx, after)
-    elif after.state not in ACTIVE or after.pause is Pause.APPROVAL:
+    if after.state not in ACTIVE or after.pause is Pause.APPROVAL:
         locks.release(tx, after)
     if after.state is State.UNKNOWN:
         locks.fence(tx, after)

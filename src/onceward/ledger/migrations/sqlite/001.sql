@@ -121,14 +121,6 @@ CREATE TABLE fences (
     PRIMARY KEY (name, operation)
 ) WITHOUT ROWID;
 
--- The last write to take each lock. It makes an earlier write's undelivered answer stale.
-CREATE TABLE last_writers (
-    name      TEXT PRIMARY KEY,
-    operation TEXT NOT NULL,
-    at        REAL NOT NULL
-) WITHOUT ROWID;
-CREATE INDEX last_writers_by_age ON last_writers (at);
-
 -- What each commit touched, so that other nodes know whom to wake. Only the latest are kept.
 CREATE TABLE signals (
     position INTEGER PRIMARY KEY,
