@@ -15,6 +15,7 @@ from onceward.core.text import seconds
 from onceward.engine import describe, rules
 from onceward.engine.call import Call, Closing, Outcome, Overdue, Overloaded, Stop
 from onceward.engine.following import GRACE
+from onceward.engine.run import Run
 from onceward.engine.runs import Runs
 from onceward.engine.stint import Stint
 from onceward.engine.turnstile import Ticket
@@ -90,19 +91,31 @@ class Admissions:
         except BaseException:
             place.leave()
             raise
-        if verdict is not Verdict.RUN or stored.operation.state is State.ABORTED:
+        if verdict is Verdict.RUN and stored.operation.state is not State.ABORTED:
+            stint = Stint(self._ledger, stored.operation, is_casual=is_casual)
+            is_sent = stored.operation.state is State.RUNNING
+            run = self._start(call, watch, stint, place, link if is_sent else None, tool)
+            run.turn.is_in_queues = joins_queues
+        else:
             place.leave()
             place.refund_rate(operation.created_at)
-            return verdict, stored
-        if stored.operation.state is not State.RUNNING:
-            link = None
-            place.queue()
-        stint = Stint(self._ledger, stored.operation, is_casual=is_casual)
-        self._runs.start(call, stint, place, link, tool).turn.is_in_queues = joins_queues
-        watch.follows(stored.operation.id)
-        if operation.is_write:
-            watch.owe()
         return verdict, stored
+
+    def _start(
+        self,
+        call: Call,
+        watch: Watch,
+        stint: Stint,
+        place: Place,
+        link: Link | None,
+        tool: Tool | None,
+    ) -> Run:
+        if link is None:  # It waits, so it gives back any slot that it took.
+            place.queue()
+        watch.follows(stint.id)
+        if stint.operation.is_write:
+            watch.owe()
+        return self._runs.start(call, stint, place, link, tool)
 
     def _first_step(
         self,

@@ -38,13 +38,11 @@ class Calls:
         watch.answer_within(settings.answer_within)
         if name == OPERATION_TOOL and settings.operation_tool:
             return await self._operation_tool.call(inbound, watch)
-        ticket = (
-            turnstile.ticket([t.name for t in self._router.may_have(name)]) if turnstile else None
-        )
+        router = self._router
+        ticket = turnstile.ticket([t.name for t in router.may_have(name)]) if turnstile else None
         try:
-            found = self._router.known_tool(name, inbound.origin) or await self._find(
-                name, inbound, watch
-            )
+            found = router.known_tool(name, inbound.origin)
+            found = found or await self._find(name, inbound, watch)
             call = _read_call(inbound, *found)
             _set_patience(watch, call)
             outcome = await self._engine.call(call, watch, ticket)

@@ -122,18 +122,16 @@ class Gateway:
             case "resources/subscribe" | "resources/unsubscribe":
                 return await self._subscription(inbound)
             case "subscriptions/listen":
-                return await Listen(inbound, self.engine, self.router, self._tasks).run(
-                    self.stopping
-                )
+                listen = Listen(inbound, self.engine, self.router, self._tasks)
+                return await listen.run(self.stopping)
             case method if method.startswith("tasks/"):
                 return await self._tasks.handle(inbound)
         return await self._pass_on(inbound)
 
     async def _pass_on(self, inbound: Inbound) -> Answer:
         method, params, origin = inbound.method, inbound.params, inbound.origin
-        if method in mcp.LISTS and (
-            merged := await self.router.list_others(method, params, origin)
-        ):
+        is_list = method in mcp.LISTS
+        if is_list and (merged := await self.router.list_others(method, params, origin)):
             return merged
         for target, routed in await self.router.route(method, params, origin):
             if not (answer := await self._relay.relay(inbound, target, routed)).is_error:
@@ -141,10 +139,8 @@ class Gateway:
         return answer
 
     async def _initialize(self, session: Session, params: Fields) -> Answer:
-        asked, capabilities = (
-            string(params.get("protocolVersion")),
-            as_object(params.get("capabilities", {})),
-        )
+        asked = string(params.get("protocolVersion"))
+        capabilities = as_object(params.get("capabilities", {}))
         if asked is None or capabilities is None:
             raise RpcError(INVALID_PARAMS, "initialize needs a protocolVersion and capabilities")
         rest = {name: value for name, value in params.items() if name not in _HELLO}
@@ -167,10 +163,8 @@ class Gateway:
         )
 
     async def _list_tools(self, inbound: Inbound) -> Answer:
-        answer, settings = (
-            await self.router.list_tools(inbound.params, inbound.origin),
-            self.engine.settings,
-        )
+        settings = self.engine.settings
+        answer = await self.router.list_tools(inbound.params, inbound.origin)
         if answer.error_code == jsonrpc.METHOD_NOT_FOUND and settings.operation_tool:
             answer = Answer({"tools": []})
         if answer.is_error:
@@ -217,10 +211,9 @@ class Gateway:
         elif notification.method == "notifications/initialized":
             session.initialized()
         elif session.phase is Phase.READY:
-            for link in (connection.link for connection in self.router.connections(session.origin)):
-                if link and not (
-                    link.is_new and notification.method.startswith("notifications/roots/")
-                ):
+            is_old_era_only = notification.method.startswith("notifications/roots/")
+            for connection in self.router.connections(session.origin):
+                if (link := connection.link) and not (link.is_new and is_old_era_only):
                     link.tell(notification.method, notification.params)
 
     def join(self, session: Session) -> None:

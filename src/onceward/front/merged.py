@@ -1,15 +1,14 @@
 """Serves several servers as one: prefixes their names, merges their lists and routes to them."""
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from onceward.concurrency import Background
-from onceward.core.text import masked, one_line
 from onceward.engine import Target
 from onceward.engine.results import OPERATION_TOOL
-from onceward.front import names
+from onceward.front import gathering, names
+from onceward.front.gathering import Pages
 from onceward.front.router import EVERYTHING, Router, is_shown, tools_of
 from onceward.protocol import jsonrpc, mcp
 from onceward.protocol.jsonrpc import INVALID_PARAMS, Answer, RpcError
@@ -17,16 +16,10 @@ from onceward.protocol.mcp import Greeting
 from onceward.protocol.rawjson import Fields, members, plain, string
 from onceward.upstream.catalog import Catalog, entries, read_pages
 from onceward.upstream.connection import Connection
-from onceward.upstream.exchange import Origin, Unavailable
+from onceward.upstream.exchange import Origin
 from onceward.upstream.handshake import OWN_INFO
 
-T = TypeVar("T")
-Pages = dict[str | None, Fields]
-
-log = logging.getLogger(__name__)
-
 GREET_WITHIN = 2.0  # Some clients give a server three seconds to start.
-LIST_WITHIN = 4.0  # After this, a list goes without the servers that are late.
 
 
 class Merged(Router):
@@ -41,7 +34,7 @@ class Merged(Router):
 
     async def greet(self, origin: Origin) -> Greeting:
         connections = self.connections(origin)
-        if opening := [self._tasks.start(_quietly(c.open())) for c in connections]:
+        if opening := [self._tasks.start(gathering.quietly(c.open())) for c in connections]:
             await asyncio.wait(opening, timeout=GREET_WITHIN)
         instructions = "\n\n".join(
             f"Server {c.settings.name}: {text}" if len(connections) > 1 else text
@@ -100,12 +93,10 @@ class Merged(Router):
 
         async def read(connection: Connection) -> Pages:
             link = await connection.open()
+            if not link.greeting.offers(capability):
+                return {}
             try:
-                return (
-                    await read_pages(link, method, params)
-                    if link.greeting.offers(capability)
-                    else {}
-                )
+                return await read_pages(link, method, params)
             except RpcError as fault:
                 if fault.answer.error_code != jsonrpc.METHOD_NOT_FOUND:
                     raise
@@ -129,50 +120,15 @@ class Merged(Router):
         origin: Origin,
         read: Callable[[Connection], Awaitable[Pages]],
     ) -> dict[Target, Pages]:
-        """Asks every server at once. It fails only if none of them answers."""
         if plain(params.get("cursor")) is not None:
             raise RpcError(INVALID_PARAMS, "Unknown cursor: this list has only one page")
         connections = dict(zip(self.targets, self.connections(origin), strict=True))
-        asked = {t: self._tasks.start(_quietly(read(c))) for t, c in connections.items()}
-        hopeful = [task for target, task in asked.items() if not connections[target].is_missed]
-        if hopeful:
-            await asyncio.wait(hopeful, timeout=LIST_WITHIN)
-        while True:
-            results = {target: task.result() for target, task in asked.items() if task.done()}
-            pages = {t: result for t, result in results.items() if isinstance(result, dict)}
-            if pages or len(results) == len(asked):
-                break
-            late = [task for task in asked.values() if not task.done()]
-            await asyncio.wait(late, return_when=asyncio.FIRST_COMPLETED)
-        faults = [result for result in results.values() if isinstance(result, Exception)]
-        if faults and not pages:
-            raise faults[0] if len(faults) == 1 else Unavailable(". ".join(map(str, faults)))
-        for target in asked.keys() - pages.keys():
-            self._leave_out(method, connections[target], asked[target])
-        return pages
-
-    def _leave_out(self, method: str, connection: Connection, asking: asyncio.Task[Any]) -> None:
-        def announce(_: object) -> None:
-            if not asking.cancelled() and isinstance(asking.result(), dict):
-                connection.audience.notify(f"notifications/{mcp.LISTS[method][1]}/list_changed", {})
-
-        cause = asking.result() if asking.done() else "it has not answered yet"
-        said = one_line(masked(str(cause), connection.settings.secrets))
-        log.warning("%s goes without server %s: %s", method, connection.settings.name, said)
-        if connection.link is None:
-            connection.is_missed = True
-        elif not asking.done():
-            asking.add_done_callback(announce)
+        return await gathering.gather(method, connections, read, self._tasks)
 
     def _caching(self, pages: dict[Target, Pages], origin: Origin) -> Fields:
-        """A merged list may be kept only as long, and shared only as widely, as every part."""
         parts = [page for its_pages in pages.values() for page in its_pages.values()]
-        if not origin.client.is_new or not parts or len(pages) < len(self.targets):
-            return {}
-        lives = [plain(page.get("ttlMs")) for page in parts]
-        is_public = all(string(page.get("cacheScope")) == "public" for page in parts)
-        life = min(life if type(life) is int else 0 for life in lives)
-        return {"ttlMs": life, "cacheScope": "public" if is_public else "private"}
+        is_complete = parts and len(pages) == len(self.targets)
+        return gathering.caching(parts) if is_complete and origin.client.is_new else {}
 
     def _listed(self, method: str) -> list[tuple[Target, Fields]]:
         return [(t, entry) for t in self.targets for entry in self._lists.get((method, t), ())]
@@ -188,9 +144,8 @@ class Merged(Router):
     ) -> list[tuple[Target, Fields]]:
         reference = members(params.get("ref")) if method == "completion/complete" else None
         if method == "prompts/get" or (reference and "name" in reference):
-            target, name = await self._find_prompt(
-                string((reference or params).get("name")), origin
-            )
+            public = string((reference or params).get("name"))
+            target, name = await self._find_prompt(public, origin)
             change = {"ref": {**reference, "name": name}} if reference else {"name": name}
             return [(target, params | change)]
         if len(self.targets) == 1:
@@ -237,15 +192,7 @@ def _stem(prefix: str) -> str:
 def _public_names(listed: Iterable[tuple[Target, str]]) -> dict[str, tuple[Target, str]]:
     table: dict[str, tuple[Target, str]] = {}
     for target, name in listed:
-        if (
-            public := names.public_name(target.name, target.settings.prefix, name, table)
-        ) != OPERATION_TOOL:
+        public = names.public_name(target.name, target.settings.prefix, name, table)
+        if public != OPERATION_TOOL:
             table[public] = target, name
     return table
-
-
-async def _quietly(work: Awaitable[T]) -> T | Exception:
-    try:
-        return await work
-    except (Unavailable, RpcError) as fault:
-        return fault

@@ -116,17 +116,13 @@ class Relay:
         raise Unavailable(f"Server {target.name} gave no answer: {reason}")
 
     def _start(self, inbound: Inbound, link: Link, params: Fields) -> _Relayed:
-        if (
-            link.is_new
-            or inbound.method not in mcp.MAY_ASK_FOR_INPUT
-            or not rounds.is_further(params)
-        ):
+        may_be_held = not link.is_new and inbound.method in mcp.MAY_ASK_FOR_INPUT
+        if not (may_be_held and rounds.is_further(params)):
             return _Relayed(inbound, link, params)
         state, responses = rounds.read(params)
         if state is None:
-            return _Relayed(
-                inbound, link, {n: v for n, v in params.items() if n not in rounds.FIELDS}
-            )
+            first = {name: value for name, value in params.items() if name not in rounds.FIELDS}
+            return _Relayed(inbound, link, first)
         if state not in self._held or self._held[state].subject != _subject(inbound):
             raise rounds.forged()
         relayed = self._held.pop(state)

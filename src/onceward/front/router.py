@@ -80,14 +80,10 @@ class Router:
             return answer
         else:
             page = answer.body
-        hidden = (
-            {t.name for t in catalog.tools.values() if not is_shown(target, connection, t)}
-            if catalog
-            else set()
-        )
-        tools = [
-            t for t in items(page.get("tools")) if string(members(t).get("name")) not in hidden
-        ]
+        known = catalog.tools.values() if catalog else ()
+        hidden = {tool.name for tool in known if not is_shown(target, connection, tool)}
+        listed = items(page.get("tools"))
+        tools = [tool for tool in listed if string(members(tool).get("name")) not in hidden]
         return Answer({**page, "tools": tools})
 
     async def list_others(self, method: str, params: Fields, origin: Origin) -> Answer | None:

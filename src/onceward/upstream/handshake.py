@@ -16,8 +16,9 @@ from onceward.protocol.jsonrpc import Answer, Notification
 from onceward.protocol.mcp import Client
 from onceward.protocol.rawjson import Fields, members, plain, string
 from onceward.upstream.exchange import Exchange, NotSent, Outcome, Unavailable
-from onceward.upstream.link import Bystanders, Link
+from onceward.upstream.link import Link
 from onceward.upstream.stdio import Stdio
+from onceward.upstream.switchboard import Bystanders
 from onceward.upstream.transport import Transport
 
 OWN_INFO = {"name": "onceward", "version": onceward.__version__}

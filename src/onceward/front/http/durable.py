@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Callable
+from functools import partial
 
 from msgspec import structs
 
@@ -68,17 +69,13 @@ class Recorder(Channel):
             self._reader.close()
 
     async def _store(self, letters: list[Letter]) -> int:
-        ledger, events = self._ledger, [(each.kind, each.body) for each in letters]
+        """Gives the number of the last, or 0 if they are to be sent without one."""
+        events = [(each.kind, each.body) for each in letters]
+        append = partial(self._ledger.write, streams.append, self.id, events, self._bounds)
         if self._reader is None:
-            return await ledger.insist(
-                lambda: ledger.write(streams.append, self.id, events, self._bounds)
-            )
+            return await self._ledger.insist(append)
         try:
-            return (
-                await ledger.write(streams.append, self.id, events, self._bounds)
-                if self._is_intact
-                else 0
-            )
+            return await append() if self._is_intact else 0
         except LedgerError as fault:
             self._break(fault)
             return 0
@@ -135,17 +132,12 @@ class Reader:
         if stream is None:
             return False
         if events:
-            await wire.write(
-                b"".join(framing.event(body, cursor(stream.id, n)) for n, body in events)
-            )
+            framed = (framing.event(body, cursor(stream.id, number)) for number, body in events)
+            await wire.write(b"".join(framed))
             self.sent = events[-1][0]
             self._bell.ring()
-            if (
-                stream.finished
-                and self.sent == stream.last
-                and stream.operation
-                and not wire.is_closed
-            ):
+            has_answered = stream.finished and self.sent == stream.last and not wire.is_closed
+            if has_answered and stream.operation:
                 ledger.later(delivery.replayed, stream.operation)
         if stream.owner is None and not stream.finished:
             on_orphan(stream)

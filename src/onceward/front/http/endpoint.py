@@ -6,7 +6,8 @@ from urllib.parse import parse_qs, quote
 from onceward.front.duplex import Duplex
 from onceward.front.gateway import Gateway
 from onceward.front.http.posts import Post, SessionPost
-from onceward.front.http.sessions import Seat, Sessions
+from onceward.front.http.seat import Seat
+from onceward.front.http.sessions import Sessions
 from onceward.front.http.wire import HttpError, Wire
 from onceward.front.intake import Intake
 from onceward.front.session import Phase, Session

@@ -25,28 +25,30 @@ async def finish(gateway: Gateway, session: Session, stream: Stream) -> None:
         return
     recorder = Recorder(gateway, stream.id, Outbox(gateway.engine.settings.max_stream_size))
     recording = gateway.helpers.start(recorder.record())
-    requests = [
-        Request(
-            plain(request_id),
-            plain(method),
-            {"_meta": {"progressToken": token}} if plain(token) is not None else {},
-        )
-        for request_id, method, token in map(items, items(Raw(stream.request)))
-    ]
+    requests = [_request(entry) for entry in items(Raw(stream.request))]
     if len(requests) > 1:
         lost = b",".join(jsonrpc.serialize(Response(request.id, _LOST)) for request in requests)
         recorder.pending.put(Letter(Kind.ANSWER, b"[%b]" % lost))
-    elif answer := await _outcome(
-        gateway, inbound := Inbound(requests[0], session, recorder), stream
-    ):
-        if not (inbound.watch and inbound.watch.owes):
-            recorder.follows(None)
-        body = jsonrpc.serialize(Response(inbound.id, answer))
-        recorder.pending.put(Letter(Kind.ANSWER, body, on_written=inbound.written))
     else:
-        ledger.later(streams.delete, stream.id)
+        await _answer(gateway, Inbound(requests[0], session, recorder), stream, recorder)
     recorder.pending.close()
     await recording
+
+
+def _request(entry: Raw) -> Request:
+    request_id, method, token = items(entry)
+    params = {} if plain(token) is None else {"_meta": {"progressToken": token}}
+    return Request(plain(request_id), plain(method), params)
+
+
+async def _answer(gateway: Gateway, inbound: Inbound, stream: Stream, recorder: Recorder) -> None:
+    if (answer := await _outcome(gateway, inbound, stream)) is None:
+        gateway.engine.ledger.later(streams.delete, stream.id)
+        return
+    if not (inbound.watch and inbound.watch.owes):
+        recorder.follows(None)
+    body = jsonrpc.serialize(Response(inbound.id, answer))
+    recorder.pending.put(Letter(Kind.ANSWER, body, on_written=inbound.written))
 
 
 async def _outcome(gateway: Gateway, inbound: Inbound, stream: Stream) -> Answer | None:

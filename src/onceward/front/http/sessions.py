@@ -2,110 +2,15 @@
 
 import asyncio
 import contextlib
-import hashlib
-from collections.abc import Iterator
-
-from msgspec import Raw
 
 from onceward.front.gateway import Gateway
-from onceward.front.http import durable, orphans
-from onceward.front.http.durable import Reader, Recorder
-from onceward.front.http.wire import HttpError, Wire
-from onceward.front.outbox import Outbox
-from onceward.front.session import Session
-from onceward.ledger import LedgerError, sessions, streams
-from onceward.ledger.streams import Stream
-from onceward.protocol import jsonrpc, mcp
+from onceward.front.http.seat import Seat
+from onceward.front.http.wire import HttpError
+from onceward.ledger import LedgerError, sessions
+from onceward.protocol import jsonrpc
 from onceward.protocol.jsonrpc import Notification, Response
-from onceward.protocol.mcp import Client
-from onceward.protocol.rawjson import encode, members, plain
 
 MAX_IN_MEMORY = 10_000  # Beyond this the idlest are set aside, and read back when they return.
-BACKLOG = 1 << 16  # For a session that has not opened its stream, and may never do so.
-
-
-class Seat:
-    """A session as this node holds it, with its stream for unprompted messages."""
-
-    def __init__(self, gateway: Gateway, session_id: str, principal: str) -> None:
-        self.id, self._gateway, self._ledger = session_id, gateway, gateway.engine.ledger
-        stream_id = hashlib.sha256(session_id.encode()).hexdigest()[:32]
-        self._recorder = Recorder(gateway, stream_id, Outbox(BACKLOG))
-        self.session = Session(session_id, principal, self._ledger, self._recorder)
-        self.seen_at = self.stored_at = self.mail_read_at = self._ledger.world.now()
-        self.users = 0
-        self._readers: dict[str, Reader] = {}
-        self._sent: int | None = None  # How much of the unprompted stream has gone out.
-
-    @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
-        self.users += 1
-        try:
-            yield
-        finally:
-            self.users -= 1
-            self.seen_at = self._ledger.world.now()
-
-    def profile(self) -> bytes:
-        client, uris = self.session.origin.client, sorted(self.session.uris)
-        declared = {
-            "revision": client.revision,
-            "capabilities": client.capabilities,
-            "info": client.info,
-        }
-        return encode({**declared, "log_level": client.log_level, "uris": uris})
-
-    def read_profile(self, profile: bytes) -> Client:
-        fields = members(Raw(profile))
-        self.session.uris = set(plain(fields["uris"]))
-        info = fields["info"] if plain(fields["info"]) else None
-        capabilities = members(fields["capabilities"])
-        return Client(plain(fields["revision"]), capabilities, info, plain(fields["log_level"]))
-
-    async def stream(self, wire: Wire) -> None:
-        """Answers a GET: the rest of one stream, or the unprompted messages from here on."""
-        stream_id, after = self._recorder.id, None
-        if last_event_id := wire.headers.get("last-event-id"):
-            stream, after = await durable.find(self._gateway, self.id, last_event_id)
-            stream_id = stream.id
-        is_unprompted = stream_id == self._recorder.id
-        if earlier := self._readers.get(stream_id):
-            earlier.stop()  # Each message goes on one connection only.
-        start = await self._begin_recording(earlier) if is_unprompted else 0
-        reader = self._readers[stream_id] = Reader(
-            self._gateway, wire, stream_id, start if after is None else after
-        )
-        try:
-            await wire.open_stream()
-            if after is None and self.session.origin.client.revision >= mcp.OLD:
-                await wire.write(durable.priming_event(stream_id, start))
-            await reader.run(self._finish_orphan, is_urgent=not is_unprompted)
-        finally:
-            if self._readers.get(stream_id) is reader:
-                del self._readers[stream_id]
-                self._sent = reader.sent if is_unprompted else self._sent
-
-    async def _begin_recording(self, earlier: Reader | None) -> int:
-        ledger, stream_id = self._ledger, self._recorder.id
-        await ledger.write(streams.create, stream_id, self.id, None, None)
-        if self._sent is None:
-            stream = await ledger.read(streams.get, stream_id)
-            self._sent = stream.last if stream else 0
-            self._recorder.pending.limit = self._gateway.engine.settings.max_stream_size
-            self._gateway.helpers.start(self._recorder.record())
-        return earlier.sent if earlier else self._sent
-
-    def _finish_orphan(self, stream: Stream) -> None:
-        self._gateway.helpers.start(orphans.finish(self._gateway, self.session, stream))
-
-    def stop_streams(self) -> None:
-        for reader in self._readers.values():
-            reader.stop()
-
-    def vacate(self) -> None:
-        self.stop_streams()
-        self._recorder.pending.close()
-        self._gateway.end(self.session)
 
 
 class Sessions:
@@ -164,9 +69,8 @@ class Sessions:
         cleanup.enter_context(self._ledger.signals.listening([seat.id], changed_elsewhere))
         self._seats[seat.id] = seat, cleanup
         if len(self._seats) > MAX_IN_MEMORY:
-            self._unseat(
-                min((s for s, _ in self._seats.values()), key=lambda s: (s.users, s.seen_at))
-            )
+            seats = (each for each, _ in self._seats.values())
+            self._unseat(min(seats, key=lambda each: (each.users, each.seen_at)))
 
     async def _reload(self, seat: Seat) -> None:
         with contextlib.suppress(LedgerError):
