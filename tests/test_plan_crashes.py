@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from planning import kill_at_effect, plan, report, states, step, undoable, write
+from planning import call, kill_at_effect, plan, report, states, step, undoable, write
 from rig import RECONCILE, until
 
 KILLED_AT = [sys.executable, str(Path(__file__).with_name("killed_at.py"))]
@@ -127,3 +127,47 @@ def test_a_run_does_not_go_on_against_another_server_but_can_be_given_up(rig):
     rig.cli("plan", "resume", "run-1", "--skip-undo")
     assert states(report(rig)) == {"a": "not undone", "b": "pending"}
     assert rig.effects() == ["a"] and rows(rig, "SELECT * FROM locks") == []
+
+
+def test_a_run_whose_secret_is_lost_can_be_given_up_and_frees_its_locks(rig):
+    rig.configure('redact = ["card"]')
+    needs_card = {**step("a"), "undo": call("undo-a", card="{{ inputs.card }}")}
+    steps = needs_card, undoable("b"), step("c", card="{{ inputs.card }}")
+    run = plan(rig, *steps, inputs={"card": {"secret": True}}, locks=["dial"])
+    rig.run([*KILLED_AT, "after", "/b", "succeeded", *run, "--input", "card=4111"])
+    paused = rig.cli("plan", "cancel", "run-1")
+    assert paused.returncode == 3 and "needs the secret input card" in paused.stderr
+    rig.cli("plan", "resume", "run-1", "--skip-undo")
+    assert states(report(rig)) == {"a": "not undone", "b": "undone", "c": "pending"}
+    assert rig.effects() == ["a", "b", "undo-b"] and rows(rig, "SELECT * FROM locks") == []
+
+
+def test_an_unknown_undo_is_not_offered_for_a_retry_when_its_secret_is_missing(rig):
+    undo = call("undo-a", card="{{ inputs.card }}", fault="die_after")
+    run = plan(rig, {**step("a"), "undo": undo}, FAILS, inputs={"card": {"secret": True}})
+    assert rig.cli(*run, "--input", "card=4111").returncode == 3
+    assert rig.cli("plan", "resume", "run-1").returncode == 3
+    retry = rig.cli("plan", "resume", "run-1", "--retry-undo", "--input", "card=4111")
+    assert "not paused on an undo that failed" in retry.stderr
+    assert rig.effects() == ["a", "undo-a"]
+
+
+def test_an_input_with_a_redacted_field_inside_it_is_refused_and_not_stored(rig):
+    rig.configure('redact = ["card"]')
+    passes_on = {**step("a"), "arguments": "{{ inputs.payment }}"}
+    run = plan(rig, passes_on, inputs={"payment": {"type": "object"}})
+    refused = rig.cli(*run, "--input", 'payment={"ref": "a", "by": [{"card": "4111-secret"}]}')
+    assert refused.returncode == 2 and "`card` is redacted" in refused.stderr
+    assert not any(b"4111-secret" in file.read_bytes() for file in rig.ledger_files())
+    assert rig.cli(*run, "--input", 'payment={"ref": "a"}').returncode == 0
+
+
+def test_an_undo_that_was_held_back_and_has_lost_its_server_pauses_the_run(rig):
+    rig.configure('[servers.bank.tools.bill]\nlocks = ["dial"]')
+    rig.cli("call", "bill", '{"ref": "lost", "fault": "die_after"}')
+    held_back = {**step("a"), "undo": call("undo-a", "bill")}
+    assert rig.cli(*plan(rig, held_back, FAILS)).returncode == 3
+    rig.cli("resolve", report(rig)["blocker"], "--done")
+    rig.configure(flags=["--extra-tool", "new"])
+    paused = rig.cli("plan", "resume", "run-1")
+    assert paused.returncode == 3 and "not configured here" in paused.stderr

@@ -3,8 +3,10 @@
 import subprocess
 import sys
 
+from clients import TAKES_TASKS
 from planning import states, step, undoable, write
-from rig import RECONCILE, code, operation, until, words
+from rig import NEW, RECONCILE, code, operation, until, words
+from waiting import let_pass
 
 SERVED = '[plans.rent]\nfile = "plan.json"\n'
 
@@ -124,3 +126,60 @@ def test_without_plans_serve_does_not_load_them(rig):
     loaded = rig.launch(command, stderr=subprocess.PIPE, text=True).communicate()[1]
     assert "onceward.engine" in loaded
     assert not any(name in loaded for name in ("onceward.plans", "plan_runs", " yaml"))
+
+
+def roadmap(client, *steps, meta=None):
+    """Stores a model's plan, and gives the arguments that run it."""
+    stored = client.call(
+        "onceward_plan", {"action": "store", "name": "rent", "steps": steps}, meta=meta
+    )
+    return {"action": "run", "run": stored["structuredContent"]["run"]}
+
+
+def test_a_roadmap_outlives_the_deadline_of_the_call_that_stored_it(rig):
+    rig.configure(top="plan_tool = true")
+    client = rig.stdio()
+    client.tools()
+    steps = undoable("a"), step("b", fault="die_after"), step("c")
+    run = roadmap(client, *steps, meta={"onceward/deadlineMs": 1000})
+    assert client.call("onceward_plan", run)["structuredContent"]["state"] == "paused"
+    let_pass(1)
+    client.manage("resolve", rig.reaches("unknown")["id"], outcome="done", note="seen")
+    until(lambda: len(rig.effects()) == 3)
+    assert rig.effects() == ["a", "b", "c"]
+
+
+def test_a_step_that_was_mended_in_time_does_not_fail_the_run(rig):
+    rig.configure(top="plan_tool = true")
+    client, first = rig.stdio(), undoable("a", gate="go")
+    run = roadmap(client, first, {**step("b"), "when": "steps.a.result.no_such_field"})
+    running = client.start("onceward_plan", run)
+    until(lambda: rig.effects("a"))
+    amendment = {**run, "action": "amend", "revision": 1, "steps": [first, step("b")]}
+    assert not client.call("onceward_plan", amendment)["isError"]
+    rig.mark("go")
+    assert client.finish(running)["structuredContent"]["state"] == "succeeded"
+    assert rig.effects() == ["a", "b"]
+
+
+def test_over_http_a_dropped_connection_and_a_retry_run_the_plan_once(rig, era):
+    serve(rig, undoable("a", gate="go"), step("b"))
+    client = rig.http(era)
+    first = client.start("rent", key="may")
+    until(lambda: rig.effects("a"))
+    first.drop()
+    retry = client.start("rent", key="may")
+    rig.mark("go")
+    assert client.finish(retry)["structuredContent"]["state"] == "succeeded"
+    assert rig.effects() == ["a", "b"]
+
+
+def test_a_slow_plan_becomes_a_task_that_any_node_can_follow(rig):
+    serve(rig, step("a", gate="go"), step("b"), top='answer_within = "0.5s"')
+    client, other = (rig.stdio(NEW, capabilities=TAKES_TASKS) for _ in range(2))
+    task = {"taskId": client.request("tools/call", {"name": "rent"})["taskId"]}
+    assert other.request("tasks/get", task)["status"] == "working"
+    rig.mark("go")
+    result = until(lambda: other.request("tasks/get", task).get("result"))
+    assert result["structuredContent"]["state"] == "succeeded"
+    assert rig.effects() == ["a", "b"]

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from onceward.core.operation import ACTIVE, Lock, Operation
-from onceward.ledger import locks, records, transitions
+from onceward.ledger import locks, nodes, records, transitions
 from onceward.ledger.database import Tx
 from onceward.ledger.records import Stored
 from onceward.protocol.rawjson import encode
@@ -138,6 +138,18 @@ def is_held_up(tx: Tx, run_id: str) -> bool:
     return tx.row(sql, run_id) is not None
 
 
+def held_up_call(tx: Tx, principal: str, key: str) -> PlanRun | None:
+    """The run of the served plan that was called with this key, if it is held up."""
+    call = records.by_key(tx, principal, key)
+    run = by_key(tx, principal, call.id) if call else None
+    return run if run and is_held_up(tx, run.id) else None
+
+
+def unattended(tx: Tx) -> list[PlanRun]:
+    """The open runs that no node is at work on: paused, or cut short."""
+    return select(tx, f"{nodes.IS_OPEN_RUN} AND owner IS NULL ORDER BY position")
+
+
 def _operations(tx: Tx, run: PlanRun) -> list[Operation]:
     return records.select(
         tx,
@@ -236,6 +248,13 @@ def stop(tx: Tx, run_id: str, cause: str, culprit: str | None, is_cancel: bool) 
         _going(tx, run, cause=cause, culprit=culprit, is_cancelled=is_cancel)
         withdraw_steps(tx, run)
     tx.signal(records.run_topic(run_id))  # An earlier try may have been stored, and rung nobody.
+
+
+def fail(tx: Tx, seen: PlanRun, cause: str, culprit: str) -> None:
+    """Unless the plan was amended meanwhile, perhaps to mend this very step."""
+    run = get(tx, seen.id)
+    if run and run.revision == seen.revision:
+        stop(tx, seen.id, cause, culprit, False)
 
 
 def withdraw_steps(tx: Tx, run: PlanRun) -> None:

@@ -124,7 +124,7 @@ class Pass:
         self._halt(is_stopping=isinstance(action, Fail))
         if isinstance(action, Fail):
             self._tell(self._schedule.reports[action.step.id])
-            await self._write(plan_runs.stop, self._run.id, action.cause, action.step.id, False)
+            await self._write(plan_runs.fail, self._run, action.cause, action.step.id)
         return None
 
     async def _take_locks(self) -> bool:
@@ -201,18 +201,19 @@ class Pass:
     async def _undo(self, step: Step) -> Pause | None:
         assert step.undo is not None
         subject, trace = f"The undo of step {step.id}", self._traces[step.id]
-        try:
-            arguments = self._schedule.undo_arguments(step)
-        except ExpressionError as fault:
-            return Pause(f"{subject} failed: {fault}", stuck=step.id)
         key = plan_runs.undo_key(self._run.id, step.id, trace.undo_retries)
+        call, obstacle = None, "needs a server that is not configured here"
+        try:
+            call = self._calls.prepare(step.undo.tool, self._schedule.undo_arguments(step), key)
+        except ExpressionError as fault:
+            obstacle = f"failed: {fault}"
         say = partial(self._say, step, StepState.UNDOING)
-        stored: Stored | None = trace.undo
-        if call := self._calls.prepare(step.undo.tool, arguments, key):
+        stored: Stored | None = trace.undo  # If it is in doubt, no retry may be offered.
+        if call:
             say("")
             stored = await self._calls.make(call, None, say)
-        if stored is None:
-            return Pause(f"{subject} needs a server that is not configured here", stuck=step.id)
+        if stored is None or (call is None and stored.operation.state is State.ABORTED):
+            return Pause(f"{subject} {obstacle}", stuck=step.id)
         self._tell(self._schedule.note_undo(step, stored))
         if stored.operation.state is State.SUCCEEDED:
             return None

@@ -231,7 +231,8 @@ class Plans:
         run = await ledger.read(plan_runs.get, run_id)
         if run is None or not run.is_whole or self._missing_server(run):
             return
-        call = await ledger.read(records.get, run.key or "")  # If it is a served plan's.
+        # A served plan's key is its call's id. A roadmap's is that of a call which only stored it.
+        call = None if run.is_amendable else await ledger.read(records.get, run.key or "")
         if call and call.deadline_at <= ledger.world.now():
             await self.stop(run.id, "Cancelled: its call's deadline passed")
         if run.id not in self._driving:
@@ -251,7 +252,8 @@ class Plans:
         if inputs is not None:
             values, more = input_rules.bind(plan, inputs)
             faults += more or ([] if faults else input_rules.lock_names(plan, values)[1])
-        bindings, more, refusal = await tools.bind(plan, self._router, Origin(principal, CLIENT))
+        origin = Origin(principal, CLIENT)
+        bindings, more, refusal = await tools.bind(plan, values, self._router, origin)
         if faults or more:
             raise file.refusal([*faults, *more])
         if refusal:
@@ -276,6 +278,8 @@ class Plans:
         values = survey.inputs_of(run)
         if not run.is_whole:
             names = [name for name, one in survey.plan_of(run).inputs.items() if one.secret]
+            if run.cause and secrets.keys().isdisjoint(names):
+                return values  # Or a lost secret would keep the run, and its locks, for ever.
             values |= {name: secrets.get(name) for name in names}
             if self._digest(canonical([Raw(run.plan), values])) != run.digest:
                 raise Refused(

@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 
 from onceward.core.expressions import Condition, ExpressionError, Template
 from onceward.core.operation import ACTIVE, Code, Lock, State
-from onceward.core.text import one_line
+from onceward.core.text import MASK, one_line
 from onceward.ledger.plan_runs import Trace
 from onceward.ledger.records import Stored
 from onceward.plans.model import Expression, Plan, Step, fields
@@ -180,6 +180,10 @@ class Schedule:
         assert step.undo is not None
         if step.undo.when:
             self._holds(step.undo.when, step)
+        read = fields(step.undo.arguments, "inputs")
+        for name, declared in self._plan.inputs.items():
+            if declared.secret and self._inputs[name] == MASK and (name in read or None in read):
+                raise ExpressionError(f"it needs the secret input {name} again")
         return self._arguments(step.undo.arguments, step)
 
     def note_undo(self, step: Step, stored: Stored) -> StepReport:

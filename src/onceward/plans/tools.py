@@ -1,7 +1,7 @@
 """Finds the tools that a plan names, and checks its steps against their rules."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from onceward.config.errors import Invalid, Place
@@ -27,7 +27,7 @@ class Router(Protocol):
 
 
 async def bind(
-    plan: Plan, router: Router, origin: Origin
+    plan: Plan, inputs: Mapping[str, Any], router: Router, origin: Origin
 ) -> tuple[dict[str, Binding], list[Invalid], Refused | None]:
     """The last is set if a server is down, since that is no fault of the plan's."""
     uses: list[tuple[Place, Step | Undo]] = [
@@ -47,7 +47,8 @@ async def bind(
         match tools[use.tool]:
             case (target, tool, effect):
                 bindings[use.tool] = Binding(target.name, target.setup, tool)
-                faults += _rule_faults(plan, use, place, target, tool, effect)
+                faults += _rule_faults(use, place, target, tool, effect)
+                faults += _redaction_faults(plan, inputs, use, place, target.policy(tool).redact)
             case None:
                 hint = suggestion(use.tool, _offered(router, origin))
                 faults.append(Invalid((*place, "tool"), f"there is no tool `{use.tool}`{hint}"))
@@ -79,16 +80,37 @@ def _offered(router: Router, origin: Origin) -> list[str]:
 
 
 def _rule_faults(
-    plan: Plan, use: Step | Undo, place: Place, target: Target, tool: str, effect: Effect
+    use: Step | Undo, place: Place, target: Target, tool: str, effect: Effect
 ) -> Iterator[Invalid]:
     policy = target.policy(tool)
     if permission.is_always_denied(policy, tool, effect):
         yield Invalid((*place, "tool"), f"the configuration does not allow `{use.tool}`")
     if isinstance(use, Step) and use.until and effect is not Effect.READ:
         yield Invalid((*place, "until"), f"only a read can be polled, and `{use.tool}` is not one")
-    for name in _exposed(plan, use.arguments.source, policy.redact) if policy.redact else ():
+
+
+def _redaction_faults(
+    plan: Plan, inputs: Mapping[str, Any], use: Step | Undo, place: Place, redact: Sequence[str]
+) -> Iterator[Invalid]:
+    if not redact:
+        return
+    stored = {name: value for name, value in inputs.items() if not plan.inputs[name].secret}
+    read = [
+        stored if name is None else stored.get(name) for name in fields(use.arguments, "inputs")
+    ]
+    within_inputs = (name for name in _names_in(read) if name in redact)
+    for name in dict.fromkeys([*_exposed(plan, use.arguments.source, redact), *within_inputs]):
         cause = f"`{name}` is redacted, but a plan is stored; take it from a `secret` input"
         yield Invalid((*place, "arguments"), cause)
+
+
+def _names_in(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from value
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from _names_in(item)
 
 
 def _exposed(plan: Plan, source: Any, redact: Sequence[str]) -> Iterator[str]:
