@@ -6,6 +6,7 @@ import re
 import sys
 from pathlib import Path
 
+import planning
 import pytest
 from agents import KEY, Agent
 from models import PROVIDERS, Say
@@ -231,3 +232,38 @@ def test_the_reference_has_every_flag(agent):
     reference = (Path(__file__).parent.parent / "docs" / "agent.md").read_text()
     flags = set(re.findall(r"--[a-z-]+", agent.cli("agent", "run", "--help").stdout))
     assert flags - set(re.findall(r"--[a-z-]+", reference)) == {"--help"}
+
+
+def call_a_plan(rig, agent, *steps):
+    rig.configure(f'[plans.rent]\nfile = "{planning.write(rig, *steps)}"')
+    agent.model.script = [Say([("rent", {})]), DONE]
+
+
+def test_a_plan_that_pauses_on_an_unknown_step_pauses_the_run(rig, agent):
+    call_a_plan(rig, agent, planning.undoable("a", fault="die_after"), planning.step("b"))
+    paused = agent.run()
+    assert paused.returncode == agent.resume().returncode == 3
+    agent.cli("resolve", re.search(r"onceward resolve (\w+)", paused.stderr)[1], "--done")
+    assert agent.resume().stdout == "All paid.\n"
+    assert (agent.model.asked, rig.effects()) == ([1, 2], ["a", "b"])
+
+
+def test_a_plan_that_pauses_on_a_failed_undo_pauses_the_run(rig, agent):
+    stuck = {**planning.step("a"), "undo": planning.call("undo-a", fault="error")}
+    call_a_plan(rig, agent, stuck, planning.step("b", fault="error"))
+    paused = agent.run()
+    assert paused.returncode == 3
+    rig.cli("plan", "resume", re.search(r"plan resume (\S+)", paused.stderr)[1], "--skip-undo")
+    assert agent.resume().returncode == 0 and "not undone" in agent.model.requests[-1].results[0]
+    assert rig.effects() == ["a", "b", "undo-a"]
+
+
+def test_a_run_that_was_stopped_in_a_plan_goes_on_with_it(rig, agent):
+    call_a_plan(rig, agent, planning.undoable("a"), {**planning.step("b"), "approve": True})
+    running = agent.start()
+    (waiting,) = until(lambda: agent.operations("waiting"))
+    running.terminate()
+    assert agent.wait(running).returncode == 1
+    agent.cli("approve", waiting["id"])
+    assert agent.resume().stdout == "All paid.\n"
+    assert rig.effects() == ["a", "b"]

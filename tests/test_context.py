@@ -140,3 +140,17 @@ def test_odd_text_from_a_model_or_a_tool_is_stored_and_numbers_pass_unchanged(ri
         context.record(Turn("\ud83d", calls))
         assert [call.is_error for call in context.prompt().turns[-1].calls] == [False, True]
     assert re.search(r'"amount": ?0\.10000000000000000001}', rig.cli("log", "--json").stdout)
+
+
+def test_redacted_arguments_are_not_stored_when_their_tool_has_left_the_list(rig):
+    rig.configure('redact = ["card"]')
+    rig.mark("revised")
+    with (
+        onceward.BlockingGateway(rig.config, ledger=rig.ledger) as gateway,
+        gateway.context("Pay the bills") as context,
+    ):
+        context.prompt()
+        (rig.home / "revised.mark").unlink()
+        assert "added" not in [tool.name for tool in gateway.tools()]
+        assert "Unknown tool" in text(step(context, "added", card=CARD))
+    assert not any(CARD.encode() in file.read_bytes() for file in rig.ledger_files())

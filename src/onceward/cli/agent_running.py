@@ -19,7 +19,7 @@ from onceward.core.agent_run import AgentRun, AgentState, Due, ToolCall, referen
 from onceward.core.text import masked, one_line, printable
 from onceward.ledger import agent_runs
 from onceward.library import context, own_tools
-from onceward.library.errors import OncewardError
+from onceward.library.errors import OncewardError, OutcomeUnknown
 from onceward.library.node import Node
 
 Env = Mapping[str, str]
@@ -112,7 +112,8 @@ async def _work(node: Node, run: AgentRun, chosen: Options, key: str) -> Failure
         driving.result()
     except OncewardError as fault:
         failure = as_failure(fault)
-        return Failure(f"Paused. {failure}", failure.status)
+        status = Exit.NEEDS_DECISION if isinstance(fault, OutcomeUnknown) else failure.status
+        return Failure(f"Paused. {failure}", status)
     return None
 
 

@@ -1,14 +1,17 @@
 """Gets the result of a stored call, whether or not an earlier node already sent it."""
 
+import asyncio
 import contextlib
 
+from onceward.config.loading import PLAN_SERVER
 from onceward.core.agent_run import AgentRun, Due, call_key
-from onceward.core.operation import Code, State
-from onceward.ledger import records
+from onceward.core.operation import Code, Operation, State
+from onceward.ledger import plan_runs, records
 from onceward.library import own_tools
-from onceward.library.errors import NotRun, OncewardError, OutcomeUnknown, ResultLost
+from onceward.library.errors import NotRun, OncewardError, OutcomeUnknown, ResultLost, UsageError
 from onceward.library.node import Node, OnProgress
 from onceward.library.results import Result
+from onceward.plans.runner import GLANCE
 
 MAX_RESULT = 1_000_000  # Characters. The operation itself keeps the whole of a longer one.
 
@@ -20,8 +23,9 @@ async def outcome_of(
     node: Node, run: AgentRun, call: Due, on_progress: OnProgress | None
 ) -> tuple[str, bool]:
     """What to tell the model, and whether it is an error. Raises if the run must pause."""
+    get = _unless_a_plan_pauses if node.engine.settings.plans else _result
     try:
-        text, is_error = (await _result(node, run, call, on_progress)).text, False
+        text, is_error = (await get(node, run, call, on_progress)).text, False
     except OncewardError as fault:
         if isinstance(fault, OutcomeUnknown) or fault.code in _PAUSING:
             raise
@@ -39,13 +43,36 @@ def _advice(fault: OncewardError) -> str:
     return " It had no effect." if isinstance(fault, NotRun) else ""
 
 
+async def _unless_a_plan_pauses(
+    node: Node, run: AgentRun, call: Due, on_progress: OnProgress | None
+) -> Result:
+    """A paused plan keeps its call open. That call is left to go on: to cancel it would undo it."""
+    key = call_key(run.id, call.turn, call.number)
+    waiting = asyncio.create_task(_result(node, run, call, on_progress))
+    waiting.add_done_callback(lambda done: done.cancelled() or done.exception())
+    try:
+        while not (await asyncio.wait([waiting], timeout=GLANCE))[0]:
+            if held := await node.ledger.read(plan_runs.held_up_call, run.principal, key):
+                raise _paused(held)
+    except asyncio.CancelledError:
+        waiting.cancel()
+        raise
+    return waiting.result()
+
+
+def _paused(plan: plan_runs.PlanRun) -> OutcomeUnknown:
+    said = f"Plan run {plan.id} is paused. {plan.pause.removesuffix('.')}."
+    if plan.stuck:
+        said += f" Put it right, then: onceward plan resume {plan.id} --retry-undo|--skip-undo"
+    return OutcomeUnknown(said, code=Code.OUTCOME_UNKNOWN.value, operation=plan.blocker)
+
+
 async def _result(node: Node, run: AgentRun, call: Due, on_progress: OnProgress | None) -> Result:
     key = call_key(run.id, call.turn, call.number)
     earlier = await node.ledger.read(records.by_key, run.principal, key)
     if earlier and earlier.state is not State.ABORTED:
-        # Not by calling again, which would fail if the server's set-up has changed since.
         with contextlib.suppress(NotRun):
-            return await node.attend(earlier, on_progress)
+            return await _rejoin(node, earlier, call, key, on_progress)
         earlier = await node.ledger.read(records.by_key, run.principal, key)
     if earlier and (earlier.stopped_by or earlier.code is Code.DENIED):
         raise NotRun(f"{earlier.code}: {earlier.detail}.", code=earlier.code)  # A decision stands.
@@ -57,5 +84,23 @@ async def _result(node: Node, run: AgentRun, call: Due, on_progress: OnProgress 
         )
     if call.redacted:
         raise NotRun("The run was interrupted, and redacted arguments are not stored. Call again.")
+    return await _send(node, call, key, on_progress)
+
+
+async def _rejoin(
+    node: Node, earlier: Operation, call: Due, key: str, on_progress: OnProgress | None
+) -> Result:
+    try:
+        # Not by calling again, which would fail if the server's set-up has changed since.
+        return await node.attend(earlier, on_progress)
+    except OutcomeUnknown:
+        # A stop leaves a plan's call unknown, and only its repeat takes the run further.
+        if earlier.server == PLAN_SERVER and not (call.redacted or node.engine.is_draining):
+            with contextlib.suppress(UsageError, NotRun):
+                return await _send(node, call, key, on_progress)
+        raise
+
+
+async def _send(node: Node, call: Due, key: str, on_progress: OnProgress | None) -> Result:
     meta = {"onceward/key": key, "progressToken": 0}
     return await node.call(call.tool, own_tools.without_purpose(call.arguments), meta, on_progress)

@@ -14,14 +14,13 @@ def to_store(node: Node, call: ToolCall, as_written: str) -> ToolCall:
     """`call` itself, if it has nothing to hide."""
     if call.tool in (own_tools.ROADMAP.name, own_tools.OPEN.name):
         return call
-    if call.result is not None:
-        # It may be too malformed to tell which tool was meant, or which part is secret.
+    origin = node.session.origin
+    if call.result is not None or not (found := node.front.router.known_tool(call.tool, origin)):
+        # It is malformed, or its tool is no longer listed: nothing says which part is secret.
         if not any(name in as_written for name in _redacted_names(node)):
             return call
-        return replace(call, arguments="{}", result=call.result.partition(" You gave: ")[0])
-    origin = node.session.origin
-    if (found := node.front.router.known_tool(call.tool, origin)) is None:
-        return call
+        result = call.result and call.result.partition(" You gave: ")[0]
+        return replace(call, arguments="{}", result=result)
     params = {"arguments": Raw(call.arguments)}
     stored, is_redacted = describe.arguments_to_store(Call(*found, params, origin))
     return replace(call, arguments=stored.decode()) if is_redacted else call
