@@ -3,6 +3,7 @@
 import itertools
 import json
 
+import planning
 from rig import OLD, operation, until
 from turns import id_of, reasons, start_running, start_waiting
 
@@ -94,3 +95,14 @@ def test_a_secret_is_not_shown_through_the_name_of_a_lock(rig):
     start_waiting(client, "pay", {"ref": "b", "card": "top-secret"}, "b")
     for reason in [waits(rig)["b"], *reasons(client, "b")]:
         assert "card:" in reason and "top-secret" not in reason
+
+
+def test_it_lists_a_paused_plan_though_no_operation_is_open(rig):
+    stuck = {**planning.step("a"), "undo": planning.call("undo-a", fault="error")}
+    rig.cli(*planning.plan(rig, stuck, planning.step("b", fault="error")))
+    (run,) = status(rig)["plan_runs"]
+    assert (run["key"], run["state"]) == ("run-1", "paused") and "undo of step a" in run["needs"]
+    table = rig.cli("status")
+    assert table.returncode == 3 and run["id"][-8:] in table.stdout
+    rig.cli("plan", "resume", "run-1", "--skip-undo")
+    assert rig.cli("status").returncode == 0 and status(rig)["plan_runs"] == []

@@ -7,8 +7,10 @@ from onceward.cli import fields, output, screen, wording
 from onceward.cli.exits import Exit
 from onceward.cli.opening import ledger_at
 from onceward.core.operation import ACTIVE, Operation, Pause, State
-from onceward.ledger import reports
+from onceward.core.text import one_line
+from onceward.ledger import plan_runs, reports
 from onceward.ledger.database import Tx
+from onceward.ledger.plan_runs import PlanRun, RunState
 from onceward.ledger.reports import Node
 from onceward.protocol.rawjson import Fields
 
@@ -31,6 +33,7 @@ class _Status(Struct, frozen=True):
     nodes: list[Node]
     counts: dict[State, int]
     open: dict[State, list[_Open]]
+    runs: list[PlanRun]  # Those that no node is at work on. They may hold locks.
 
 
 async def status(location: str | None, as_json: bool) -> Exit:
@@ -42,9 +45,11 @@ async def status(location: str | None, as_json: bool) -> Exit:
         _draw_nodes(found)
         for state in _TITLES:
             _draw_operations(found, state)
-        if not found.counts:
+        _draw_runs(found)
+        if not (found.counts or found.runs):
             screen.draw("", "Nothing is running, waiting or in doubt.")
-    return Exit.NEEDS_DECISION if found.counts.get(State.UNKNOWN) else Exit.OK
+    has_paused = any(run.state is RunState.PAUSED for run in found.runs)
+    return Exit.NEEDS_DECISION if found.counts.get(State.UNKNOWN) or has_paused else Exit.OK
 
 
 def _read(tx: Tx, limit: int) -> _Status:
@@ -55,7 +60,8 @@ def _read(tx: Tx, limit: int) -> _Status:
         ]
         for state in _TITLES
     }
-    return _Status(tx.now, reports.all_nodes(tx), reports.counts(tx), by_state)
+    nodes, counts = reports.all_nodes(tx), reports.counts(tx)
+    return _Status(tx.now, nodes, counts, by_state, plan_runs.unattended(tx))
 
 
 def _as_fields(found: _Status) -> Fields:
@@ -67,6 +73,16 @@ def _as_fields(found: _Status) -> Fields:
             | {"waits_for": each.waits_for, "progress": each.operation.progress}
             for state in _TITLES
             for each in found.open[state]
+        ],
+        "plan_runs": [
+            {
+                "id": run.id,
+                "key": run.key,
+                "name": run.name,
+                "state": run.state,
+                "needs": _needs(run),
+            }
+            for run in found.runs[:JSON_ROWS]
         ],
     }
 
@@ -101,6 +117,29 @@ def _draw_operations(found: _Status, state: State) -> None:
         screen.draw(Text("  Check each, then: onceward resolve ID --done|--not-done", "yellow"))
     elif any(each.operation.pause is Pause.APPROVAL for each in listed):
         screen.draw(Text("  To decide: onceward show ID, then approve ID or deny ID", "yellow"))
+
+
+def _draw_runs(found: _Status) -> None:
+    if not found.runs:
+        return
+    table = screen.table("", "", "", "", folding=2)
+    for run in found.runs[:TABLE_ROWS]:
+        table.add_row(
+            Text(f"  {wording.short(run.id)}", "dim"),
+            wording.duration(found.now - run.updated_at),
+            Text(one_line(run.name)),
+            screen.text(wording.with_short_ids(_needs(run))),
+        )
+    screen.draw(
+        screen.heading(f"Plan runs that are paused or cut short ({len(found.runs)})"), table
+    )
+    if (more := len(found.runs) - TABLE_ROWS) > 0:
+        screen.draw(f"  And {more} more: onceward plan list")
+    screen.draw(Text("  To go on: onceward plan show RUN, then resume RUN or cancel RUN", "yellow"))
+
+
+def _needs(run: PlanRun) -> str:
+    return run.pause or "No node is at work on it"
 
 
 def _why(each: _Open) -> str:
