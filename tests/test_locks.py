@@ -260,3 +260,11 @@ def test_a_call_that_is_due_a_receipt_does_not_pass_an_earlier_one(rig):
     rig.mark("up")
     client.finish(first)
     assert until(lambda: rig.effects("second")) and rig.effects() == ["first", "second"]
+
+
+def test_a_call_that_waits_out_its_deadline_says_what_it_waited_for(rig):
+    rig.configure('locks = ["safe"]')
+    client = rig.stdio()
+    start_running(rig, client, "pay", {"ref": "a", "gate": "never"})
+    late = client.call("pay", {"ref": "b"}, meta={"onceward/deadlineMs": 1000})
+    assert code(late) == "DEADLINE_EXCEEDED" and id_of(rig, "a") in words(late)

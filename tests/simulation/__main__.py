@@ -4,6 +4,7 @@ import collections
 import logging
 import multiprocessing
 import sys
+import warnings
 
 from simulation.plans import history_of
 
@@ -22,6 +23,7 @@ def tally(seed):
 
 def main(first, count=1):
     logging.getLogger("onceward").propagate = False
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited")  # On a node that died.
     if count == 1:
         history_of(first, echo=print).play()
         return 0

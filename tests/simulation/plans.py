@@ -75,7 +75,7 @@ class PlanHistory(History):
         with contextlib.suppress(decisions.Refused, LedgerError):
             for run in await ledger.read(plan_runs.select, "state = 'paused'"):
                 if run.stuck:
-                    is_deadlocked = "its plan's run" in run.pause
+                    is_deadlocked = "its plan's run" in run.pause or "behind plan run" in run.pause
                     await ledger.sync(plan_runs.decide_undo, run.id, is_deadlocked)
                     continue
                 blocker = await ledger.read(records.get, run.blocker)

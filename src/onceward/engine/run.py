@@ -278,7 +278,10 @@ class Run:
                 cause = f"it was ended, because operation {operation.id} was stuck in it"
                 self._tasks.start(attempt.link.close(cause, at_once=True))
         in_doubt = self._in_doubt and operation.is_write
-        return Ending(give_up(in_doubt, stop.code, stop.reason, self._last))
+        reason = stop.reason
+        if isinstance(stop, Overdue) and not self.was_sent and self.onlookers.progress:
+            reason += f". {self.onlookers.progress}"  # What it was waiting for.
+        return Ending(give_up(in_doubt, stop.code, reason, self._last))
 
     def _record_late(self, answer: Answer) -> None:
         if self.stint.operation.is_write:

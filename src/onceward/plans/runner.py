@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from msgspec import Raw
@@ -312,7 +313,8 @@ class Plans:
                 run, traces = loaded
                 if run.cause is None and (server := self._missing_server(run)):
                     reason = f"It was amended to use the server {server}: resume it where that is"
-                    await ledger.write(plan_runs.pause, run, reason, None, None)
+                    pause = partial(ledger.write, plan_runs.pause, run, reason, None, None)
+                    await ledger.insist(pause)
                 else:
                     await Pass(engine, run, survey.plan_of(run), values, traces, tell).make()
         finally:
