@@ -25,6 +25,18 @@ def test_every_promise_holds(first):
             raise
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [
+        *(22024, 41516, 66760),  # A node cancels, dies, and the next hears "Request cancelled".
+        *(22244, 37100, 77422),  # The commit of a read's outcome fails again and again.
+        81139,  # A caller times out in silence.
+    ],
+)
+def test_rare_histories(seed):
+    history_of(seed).play()
+
+
 def test_a_seed_replays_its_history():
     traces = [history_of(seed).play().trace for seed in [*range(20), *range(20)]]
     assert traces[:20] == traces[20:] and traces[0] != traces[1]

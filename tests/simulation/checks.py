@@ -62,7 +62,8 @@ def guard_can_see(history, intent):
     requests = [request for request in history.requests if request.params is intent]
     crossed_a_death = any(r.is_cancelled and r.connection.node.is_dead for r in requests)
     may_be_stale = "onceward/locks" in intent["_meta"]
-    return not (crossed_a_death or may_be_stale or history.disk_was_faulty)
+    was_silent = any(r.timed_out_in_silence and r.answers for r in requests)
+    return not (crossed_a_death or was_silent or may_be_stale or history.disk_was_faulty)
 
 
 def written_first(history):

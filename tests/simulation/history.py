@@ -125,6 +125,7 @@ class History:
                 await asyncio.wait_for(request.over.wait(), patience)
             if request.tag.get("state") in ("succeeded", "failed") and "code" not in request.tag:
                 return
+            request.timed_out_in_silence = not request.over.is_set() and patience == 3
             if not request.over.is_set() and patience < 3:
                 how = dice.choice(["timed out", "timed out", "the user said stop", "hang up"])
                 self.log(how, intent["arguments"])

@@ -28,6 +28,7 @@ class Request:
     answered_at: float | None = None
     synced_state: str | None = None  # Of its operation, at the moment of the answer.
     is_cancelled: bool = False
+    timed_out_in_silence: bool = False
     over: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property

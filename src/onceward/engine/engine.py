@@ -56,7 +56,9 @@ class Engine:
         self._runs = Runs(self._helpers)
         self._admissions = Admissions(settings, ledger, self._runs, self._helpers)
         self._recovery = Recovery(ledger, self.targets, self._runs, self._helpers)
-        self._housekeeping = Housekeeping(settings, ledger, self.targets, self._recovery)
+        self._housekeeping = Housekeeping(
+            settings, ledger, self.targets, self._runs, self._recovery
+        )
         self._watches: dict[Watch, None] = {}
 
     def add_server(self, settings: ServerSettings, dialer: Dialer) -> None:

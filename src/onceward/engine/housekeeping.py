@@ -6,10 +6,11 @@ import math
 from collections.abc import Awaitable, Callable, Mapping
 
 from onceward.config import Settings
-from onceward.core.operation import State
+from onceward.core.operation import Change, Code, State
 from onceward.engine.recovery import Recovery
+from onceward.engine.runs import Runs
 from onceward.engine.target import Target
-from onceward.ledger import Ledger, LedgerError, nodes, retention, streams
+from onceward.ledger import Ledger, LedgerError, nodes, retention, streams, transitions
 from onceward.ledger.database import Tx
 from onceward.upstream.server import HOUSEKEEPER
 
@@ -17,13 +18,20 @@ TICK = 1.0
 WATCHFUL_TICK = 0.05  # While somebody waits, perhaps behind a node that has died.
 MAX_RECONCILE_PAUSE = 600.0
 
+_UNRECORDED = Change(State.ABORTED, "Its outcome could not be stored", Code.LEDGER_UNAVAILABLE)
+
 
 class Housekeeping:
     def __init__(
-        self, settings: Settings, ledger: Ledger, targets: Mapping[str, Target], recovery: Recovery
+        self,
+        settings: Settings,
+        ledger: Ledger,
+        targets: Mapping[str, Target],
+        runs: Runs,
+        recovery: Recovery,
     ) -> None:
         self._settings, self._ledger = settings, ledger
-        self._targets, self._recovery = targets, recovery
+        self._targets, self._runs, self._recovery = targets, runs, recovery
         self._reconcile_at: dict[
             str, tuple[float, float]
         ] = {}  # The next try, and the pause after.
@@ -51,6 +59,9 @@ class Housekeeping:
                 await ledger.write(nodes.expire_orphan, operation.id)
             elif operation.state is not State.WAITING:
                 await self._recovery.adopt(operation)
+        for operation in await ledger.read(nodes.casual_reads, now - TICK):
+            if operation.id not in self._runs.by_id:  # It ended while the ledger took no writes.
+                ledger.later(transitions.advance, operation.id, operation.run or "", _UNRECORDED)
         schedule, self._reconcile_at = self._reconcile_at, {}
         for target in self._targets.values():
             target.server.drop_idle()

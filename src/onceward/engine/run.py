@@ -201,9 +201,13 @@ class Run:
         self.onlookers.bookmark = bookmark
         try:
             async with self.call.connection.rejoined(bookmark) as link:
-                return await self._follow(link, lambda attempt: attempt.resume(bookmark))
+                outcome = await self._follow(link, lambda attempt: attempt.resume(bookmark))
         except Unavailable as fault:
             return MaybeSent(str(fault))
+        if isinstance(outcome, Answer) and outcome.is_error and "task" not in bookmark:
+            # Its last node may have cancelled it, and died before it could record that.
+            return MaybeSent(f"its error may only confirm a cancel: {outcome.error_message}")
+        return outcome
 
     async def _ask_for_round(self, answer: Answer) -> None:
         self._in_doubt, self._last = True, AttemptResult.ANSWERED
