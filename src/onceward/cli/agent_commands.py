@@ -1,11 +1,11 @@
 """`onceward agent` and its flags. Each command loads its own code only when it is run."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from onceward.cli import serving
+from onceward.cli.flags import Config, Json, Location
 from onceward.config import units
 
 app = typer.Typer(rich_markup_mode=None, help="Let a model work towards a goal with the tools.")
@@ -34,15 +34,6 @@ Budget = Annotated[int | None, _count("--context", "Tokens in one request. Defau
 MaxTime = Annotated[
     float | None,
     typer.Option("--max-time", metavar="TIME", parser=_duration, help="Time at work. Default 1h."),
-]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, one object a line.")]
-Location = Annotated[
-    str | None,
-    typer.Option("--ledger", metavar="PATH", help="By default in the user's state folder."),
-]
-Config = Annotated[
-    Path | None,
-    typer.Option("--config", metavar="FILE", help="onceward.toml, or a client's JSON file."),
 ]
 
 

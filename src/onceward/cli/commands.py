@@ -2,7 +2,6 @@
 
 import signal
 from collections.abc import Coroutine
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -10,6 +9,7 @@ import typer
 from onceward import __version__
 from onceward.cli import agent_commands, output, plan_commands, serving
 from onceward.cli.exits import Exit
+from onceward.cli.flags import Config, Json, Location
 from onceward.core.operation import State
 
 # Plain help, like that of `wrap` and `serve`.
@@ -18,16 +18,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 Id = Annotated[
     str, typer.Argument(metavar="ID", help="An operation's id, or a unique start or end of it.")
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, one object a line.")]
 Note = Annotated[str, typer.Option(metavar="TEXT", help="Why, for the history.")]
-Location = Annotated[
-    str | None,
-    typer.Option("--ledger", metavar="PATH", help="By default in the user's state folder."),
-]
-Config = Annotated[
-    Path | None,
-    typer.Option("--config", metavar="FILE", help="onceward.toml, or a client's JSON file."),
-]
 
 
 def _run(work: Coroutine[Any, Any, Exit]) -> None:

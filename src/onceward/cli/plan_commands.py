@@ -8,6 +8,7 @@ import typer
 
 from onceward.cli import output, serving
 from onceward.cli.exits import Exit
+from onceward.cli.flags import Config, Json, Location
 
 app = typer.Typer(rich_markup_mode=None, help="Run stored lists of steps that survive crashes.")
 
@@ -18,15 +19,6 @@ Run = Annotated[
 Inputs = Annotated[
     list[str] | None,
     typer.Option("--input", metavar="NAME=VALUE", help="An input. NAME alone reads that variable."),
-]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, one object a line.")]
-Location = Annotated[
-    str | None,
-    typer.Option("--ledger", metavar="PATH", help="By default in the user's state folder."),
-]
-Config = Annotated[
-    Path | None,
-    typer.Option("--config", metavar="FILE", help="onceward.toml, or a client's JSON file."),
 ]
 
 
