@@ -9,6 +9,7 @@ from msgspec import Struct, structs
 from onceward.core.operation import ACTIVE, Lock, Operation
 from onceward.ledger import locks, nodes, records, transitions
 from onceward.ledger.database import Tx
+from onceward.ledger.nodes import IS_OPEN_RUN
 from onceward.ledger.records import Stored
 from onceward.protocol.rawjson import encode
 
@@ -127,7 +128,7 @@ def latest(tx: Tx, principal: str | None, limit: int) -> list[PlanRun]:
     """Oldest first. An open run is never left out."""
     mine = "coalesce(principal = ?1, TRUE)"
     recent = f"SELECT position FROM plan_runs WHERE {mine} ORDER BY position DESC LIMIT ?2"
-    is_shown = f"state IN ('running', 'undoing', 'paused') OR position IN ({recent})"
+    is_shown = f"{IS_OPEN_RUN} OR position IN ({recent})"
     return select(tx, f"{mine} AND ({is_shown}) ORDER BY position", principal, limit)
 
 
@@ -190,7 +191,7 @@ def _column(name: str, value: Any) -> Any:
 
 def _interrupted_twin(tx: Tx, run: PlanRun) -> PlanRun | None:
     """Without a key, asking again for what a crash or a pause left open is a retry."""
-    condition = """state IN ('running', 'undoing', 'paused') AND owner IS NULL AND key IS NULL
+    condition = f"""{IS_OPEN_RUN} AND owner IS NULL AND key IS NULL
                    AND principal = ?1 AND digest = ?2 ORDER BY position"""
     twins = select(tx, condition, run.principal, run.digest) if run.key is None else ()
     return next((twin for twin in twins if twin.tools == run.tools), None)

@@ -4,11 +4,12 @@ Each step takes a time and a position, and gives the position to go on from, or 
 """
 
 from onceward.ledger.database import Tx
+from onceward.ledger.nodes import IS_OPEN_RUN
 
 STEP = 100  # Rows to a change.
 # A plan's run goes on from its steps' operations and answers, so they stay while it is open.
-_SETTLED = """state IN ('succeeded', 'failed', 'aborted') AND (parent IS NULL OR parent NOT IN (
-    SELECT id FROM plan_runs WHERE state IN ('running', 'undoing', 'paused')))"""
+_SETTLED = f"""state IN ('succeeded', 'failed', 'aborted') AND (parent IS NULL OR parent NOT IN (
+    SELECT id FROM plan_runs WHERE {IS_OPEN_RUN}))"""
 _NOT_OWED = f"{_SETTLED} AND (delivery = 'done' OR updated_at < ?2)"
 
 
@@ -62,7 +63,7 @@ def forget_plan_runs(tx: Tx, before: float, position: int) -> int | None:
     """A served plan's key is the id of its call, which may be sent again until it is settled."""
     rows = tx.rows(
         f"""SELECT position, id, created_at,
-                   state NOT IN ('running', 'undoing', 'paused') AND updated_at + keep_for < ?1
+                   NOT {IS_OPEN_RUN} AND updated_at + keep_for < ?1
                    AND NOT EXISTS (SELECT 1 FROM operations WHERE id = plan_runs.key)
             FROM plan_runs WHERE position > ?2 ORDER BY position LIMIT {STEP}""",
         tx.now,

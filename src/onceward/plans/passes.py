@@ -138,7 +138,7 @@ class Pass:
                     await self._pause(Pause(obstacle.reason, fenced=run.locks))
                     break
                 self._say(first, StepState.PENDING, obstacle.reason)
-                # No deadline ends this wait, and a commit that reports an error rings nobody.
+                # No deadline ends this wait, so it also looks again unasked.
                 await self._bell.wait(5 * TICK)
         return False
 
