@@ -271,10 +271,9 @@ def test_a_bound_must_be_above_zero(tmp_path):
         onceward.EventStore(tmp_path / "events.db", max_age=0)
 
 
-def test_the_gateway_runs_without_the_sdk_and_the_store_names_its_extra():
+def test_the_gateway_starts_without_loading_the_sdk():
     script = """import sys
-sys.modules["mcp"] = None
 import onceward.cli.serving, onceward.front.http.server, onceward.front.stdio
-from onceward import EventStore"""
-    stderr = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
-    assert stderr.endswith("onceward.EventStore needs: pip install 'onceward[sdk]'\n")
+print("mcp" in sys.modules)"""
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (run.stdout, run.stderr) == ("False\n", "")

@@ -11,19 +11,12 @@ else:
     def __getattr__(name: str) -> object:
         """Loads a name when it is first used. The SDK alone takes a second to import."""
         if name == "EventStore":
-            return _event_store()
+            from onceward.event_store import EventStore
+
+            return EventStore
         if name[:1].isupper():  # Python also asks here for modules that are not yet loaded.
             from onceward.library import public
 
             if name in public.__all__:
                 return getattr(public, name)
         raise AttributeError(f"module 'onceward' has no attribute {name!r}")
-
-    def _event_store() -> object:
-        try:
-            from onceward.event_store import EventStore
-        except ModuleNotFoundError as fault:
-            if (fault.name or "").partition(".")[0] != "mcp":
-                raise
-            raise ImportError("onceward.EventStore needs: pip install 'onceward[sdk]'") from None
-        return EventStore

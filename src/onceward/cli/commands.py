@@ -7,7 +7,18 @@ from typing import Annotated, Any
 import typer
 
 from onceward import __version__
-from onceward.cli import agent_commands, output, plan_commands, serving
+from onceward.cli import (
+    adopt_commands,
+    agent_commands,
+    console_commands,
+    doctor_commands,
+    ledger_commands,
+    output,
+    plan_commands,
+    server_commands,
+    serving,
+    token_commands,
+)
 from onceward.cli.exits import Exit
 from onceward.cli.flags import Config, Json, Location
 from onceward.core.operation import State
@@ -170,5 +181,8 @@ def deny(operation: Id, note: Note = "", ledger: Location = None, as_json: Json 
     _run(deciding.approve(ledger, operation, False, note, as_json))
 
 
+for _group in (adopt_commands, doctor_commands, console_commands, server_commands, token_commands):
+    app.add_typer(_group.app)
+app.add_typer(ledger_commands.app, name="ledger")
 app.add_typer(agent_commands.app, name="agent")
 app.add_typer(plan_commands.app, name="plan")
