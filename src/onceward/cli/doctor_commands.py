@@ -1,0 +1,5 @@
+"""`doctor`, `login` and `logout`."""
+
+import typer
+
+app = typer.Typer(rich_markup_mode=None)

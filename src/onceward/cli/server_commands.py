@@ -1,0 +1,5 @@
+"""`onceward server`."""
+
+import typer
+
+app = typer.Typer(rich_markup_mode=None)

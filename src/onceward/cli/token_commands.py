@@ -1,0 +1,5 @@
+"""`onceward token`."""
+
+import typer
+
+app = typer.Typer(rich_markup_mode=None)
