@@ -96,9 +96,17 @@ CONNECTION = {
     ),
     "isolate": Setting(values.choice("none", "session"), "Gives each session its own process."),
 }
+READY_MADE = {
+    "builtin": Setting(values.choice("shell", "code", "docs"), "One of the bundled servers."),
+    "root": Setting(values.PATH, "A bundled server's folder, relative to this file."),
+    "preset": Setting(
+        values.choice("filesystem", "git", "memory"), "Locks and rules for an official server."
+    ),
+}
 SERVER = Table(
     {
         **CONNECTION,
+        **READY_MADE,
         **POLICY,
         **LIMITS,
         **PERMISSION,
