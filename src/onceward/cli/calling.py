@@ -11,7 +11,9 @@ from pathlib import Path
 from onceward.cli import output, wording
 from onceward.cli.client import as_failure, connected
 from onceward.cli.exits import Exit, Failure
+from onceward.cli.logs import start_tracing
 from onceward.cli.progress import Progress
+from onceward.cli.serving import load_servers
 from onceward.core.operation import ACTIVE, ANSWERED, State
 from onceward.core.text import one_line, printable
 from onceward.engine import Engine
@@ -21,11 +23,21 @@ from onceward.library import answers, arguments
 from onceward.library.errors import OncewardError, ToolError
 from onceward.library.node import Line
 from onceward.protocol.jsonrpc import Answer
+from onceward.protocol.rawjson import encode
+from onceward.upstream import trace
 
 
 async def call(
-    file: Path | None, location: str | None, tool: str, given: str, key: str | None, as_json: bool
+    file: Path | None,
+    location: str | None,
+    tool: str,
+    given: str,
+    key: str | None,
+    as_json: bool,
+    traced: bool = False,
 ) -> Exit:
+    if traced:
+        start_tracing(load_servers(file))
     try:
         await _call(file, location, tool, given, key, as_json)
     except ToolError as fault:
@@ -47,11 +59,16 @@ async def _call(
     async with connected(file, location, "call") as node:
         line = Line(node, progress.show)
         inbound = node.request(tool, checked, meta, line)
+        if trace.is_on:
+            asked = {"name": tool, "arguments": checked, "_meta": meta}
+            trace.message(trace.CLIENT, trace.RECEIVED, encode(asked))
         with _cancelled_by_signals(inbound):
             answer = await node.front.answer(inbound)
         progress.clear()
         if answer is None:
             raise await _after_cancel(node.engine, line.operation_id)
+        if trace.is_on:
+            trace.message(trace.CLIENT, trace.SENT, encode(answer.body))
         _deliver(inbound, answer, as_json)
     answers.result_of(answer, line.operation_id)
 

@@ -16,6 +16,7 @@ from onceward.front.duplex import Duplex
 from onceward.front.gateway import Gateway
 from onceward.front.outbox import report
 from onceward.protocol.framing import LineReader, Oversized
+from onceward.upstream import trace
 
 
 async def serve_stdio(gateway: Gateway, stop: asyncio.Event) -> None:
@@ -49,6 +50,8 @@ class _Stdio:
 
     def _receive(self, lines: list[bytes | Oversized]) -> None:
         for line in lines:
+            if trace.is_on:
+                trace.message(trace.CLIENT, trace.RECEIVED, line)
             if isinstance(line, Oversized) or line.strip():
                 self._duplex.receive(line)
         # A client that sends without reading is made to wait, rather than fill our memory.
@@ -63,6 +66,9 @@ class _Stdio:
     async def _send_all(self) -> None:
         while letters := await self._duplex.outbox.take():
             self._may_read.set()
+            if trace.is_on:
+                for letter in letters:
+                    trace.message(trace.CLIENT, trace.SENT, letter.body)
             # A client that has closed our input is shutting down, and may not read on.
             is_heard = not self._input_has_ended
             written: asyncio.Future[bool] = self._loop.create_future()

@@ -16,6 +16,7 @@ from onceward.config import ServerSettings
 from onceward.core.text import masked, one_line
 from onceward.protocol import jsonrpc
 from onceward.protocol.framing import LineReader, Oversized
+from onceward.upstream import trace
 from onceward.upstream.exchange import Exchange, NotSent, Unavailable
 from onceward.upstream.transport import Receiver, Transport
 
@@ -53,7 +54,7 @@ class Stdio(Transport):
         self._receiver = receiver
         self._tree = self._spawn()
         self.mark, process = self._tree.mark, self._tree.process
-        self._stdout = _Lines(self.max_message, lambda line: receiver.receive(line, None))
+        self._stdout = _Lines(self.max_message, self._receive)
         self._stderr = _Lines(1 << 16, self._log)
         threading.Thread(target=self._await_exit, name="server", daemon=True).start()
         self._supervisor = self._loop.create_task(self._supervise())
@@ -86,10 +87,17 @@ class Stdio(Transport):
             if not self._unwritten:
                 self._loop.call_soon(self._write)
             self._unwritten += jsonrpc.serialize(message), b"\n"
+            if trace.is_on:
+                trace.message(self._settings.name, trace.SENT, self._unwritten[-2])
         elif exchange and exchange.method == "tools/call":
             self._receiver.retire("it no longer reads its input")
             self._receiver.end(exchange, NotSent("it no longer reads its input", stale=True))
         # Any other request waits for the exit, whose status and stderr explain more.
+
+    def _receive(self, line: bytes | Oversized) -> None:
+        if trace.is_on:
+            trace.message(self._settings.name, trace.RECEIVED, line)
+        self._receiver.receive(line, None)
 
     def _write(self) -> None:
         """The calls that one commit releases share one write."""

@@ -9,8 +9,9 @@ from onceward import system
 from onceward.concurrency import Background
 from onceward.config import ServerSettings
 from onceward.core.hosts import is_loopback
-from onceward.core.text import masked, one_line
+from onceward.core.text import MASK, masked, one_line
 from onceward.protocol.framing import Collector, Event, EventReader, Oversized
+from onceward.upstream import trace
 from onceward.upstream.exchange import MaybeSent, NotSent
 from onceward.upstream.transport import Receiver, Transport
 
@@ -51,10 +52,20 @@ class WebTransport(Transport):
         headers = {"Accept": accept, **headers}
         if body is not None:
             headers["Content-Type"] = "application/json"
+        name = self._settings.name
+        if trace.is_on:
+            # Whatever is configured is masked, however short it is.
+            configured = dict.fromkeys(self._settings.headers, MASK)
+            trace.head(name, trace.SENT, f"{verb} {url}", (configured | headers).items())
+            trace.message(name, trace.SENT, body or b"")
         # A redirect would send a write a second time.
-        return await self._http.request(
+        response = await self._http.request(
             verb, url, headers=headers, data=body, allow_redirects=False
         )
+        if trace.is_on:
+            line = f"HTTP {response.status} to {verb}"
+            trace.head(name, trace.RECEIVED, line, response.headers.items())
+        return response
 
     def _moved_to(self, response: aiohttp.ClientResponse) -> URL | None:
         """Where a redirect leads, such as from /mcp to /mcp/. Headers never leave the origin."""
@@ -68,13 +79,18 @@ class WebTransport(Transport):
     ) -> AsyncIterator[Event]:
         async for chunk in response.content.iter_any():
             for event in reader.feed(chunk):
+                if trace.is_on:
+                    trace.event(self._settings.name, trace.RECEIVED, event)
                 yield event
 
     async def _body(self, response: aiohttp.ClientResponse) -> bytes | Oversized:
         body = Collector(self.max_message)
         async for chunk in response.content.iter_any():
             body.add(chunk)
-        return body.take()
+        data = body.take()
+        if trace.is_on:
+            trace.message(self._settings.name, trace.RECEIVED, data)
+        return data
 
     def _judge_fault(self, fault: Exception) -> NotSent | MaybeSent:
         # The text of a response error holds the whole URL.
