@@ -20,7 +20,7 @@ from onceward.cli import (
     token_commands,
 )
 from onceward.cli.exits import Exit
-from onceward.cli.flags import Config, Json, Location
+from onceward.cli.flags import Config, Json, Location, Trace
 from onceward.core.operation import State
 
 # Plain help, like that of `wrap` and `serve`.
@@ -83,11 +83,12 @@ def call(
     config: Config = None,
     ledger: Location = None,
     as_json: Json = False,
+    trace: Trace = False,
 ) -> None:
     """Call one tool, and wait for its answer."""
     from onceward.cli import calling
 
-    _run(calling.call(config, ledger, tool, arguments, key, as_json))
+    _run(calling.call(config, ledger, tool, arguments, key, as_json, trace))
 
 
 @app.command()

@@ -14,3 +14,6 @@ Config = Annotated[
     Path | None,
     typer.Option("--config", metavar="FILE", help="onceward.toml, or a client's JSON file."),
 ]
+Trace = Annotated[
+    bool, typer.Option("--trace", help="Log every message to stderr, with secrets masked.")
+]

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from onceward import config
-from onceward.cli.logs import log_to_stderr
+from onceward.cli.logs import log_to_stderr, start_tracing
 from onceward.config import ConfigError, Settings
 from onceward.core.hosts import is_loopback
 from onceward.core.text import printable
@@ -39,6 +39,8 @@ def main(command: str, arguments: list[str]) -> int:
     log_to_stderr()
     try:
         settings = _settings(command, options)
+        if options.trace:
+            start_tracing(settings)
         listener = _listen(options.http, options.allow_remote) if options.http else None
         run(_serve(command, settings, config.ledger_location(options.ledger), listener))
     except (ConfigError, LedgerError, _CannotListen) as fault:
@@ -66,6 +68,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
     )
     add("--config", metavar="FILE", type=Path, help="onceward.toml, or a client's JSON file")
     add("--ledger", metavar="PATH", help="the ledger, by default in the user's state folder")
+    add("--trace", action="store_true", help="log every message to stderr, with secrets masked")
     if command == "wrap":
         parser.usage = "onceward wrap [OPTIONS] -- COMMAND…\n       onceward wrap [OPTIONS] URL"
         add("--name", help="the server's name in the ledger; takes the settings of [servers.NAME]")

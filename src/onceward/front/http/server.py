@@ -12,6 +12,7 @@ from onceward.core.hosts import is_loopback
 from onceward.front.gateway import Gateway
 from onceward.front.http.app import App
 from onceward.front.http.sockets import Protocol
+from onceward.front.http.tracing import traced
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ async def serve_http(gateway: Gateway, listener: socket.socket, stop: asyncio.Ev
     app = App(engine.settings, gateways, is_local=is_loopback(host))
     server = _Server(
         uvicorn.Config(
-            app,
+            traced(app, engine.settings.max_message),
             interface="asgi3",
             http=Protocol,
             ws="none",
