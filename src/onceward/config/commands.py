@@ -27,6 +27,8 @@ def derive_name(target: Sequence[str]) -> str:
     """A short name for the ledger, the same on every start."""
     if is_url(target):
         return urlsplit(target[0]).hostname or "server"
+    if (own := own_words(target))[:1] == ["server"] and own[1:2] and own[1].isalpha():
+        return own[1]
     secrets = find_secrets(args=target)
     for word in (_started_by(target), target[0]):
         if is_url([word]) or any(secret in word for secret in secrets):
@@ -42,15 +44,21 @@ def derive_name(target: Sequence[str]) -> str:
 
 
 def own_command(argv: Sequence[Any]) -> list[str] | None:
-    """The words from `wrap` or `serve` on, if this command line starts Onceward itself."""
+    """The words from `wrap` or `serve` on, if this command line starts a gateway."""
+    words = own_words(argv)
+    return words if words[:1] in (["wrap"], ["serve"]) else None
+
+
+def own_words(argv: Sequence[Any]) -> list[str]:
+    """The words from `wrap`, `serve` or `server` on. Empty if this does not start Onceward."""
     if not argv or not all(isinstance(word, str) for word in argv):
-        return None
+        return []
     reach = len(argv) if re.fullmatch(_LAUNCHERS, _program(argv[0]).lower()) else 1
     for position, word in enumerate(argv[:reach]):
         rest = list(argv[position + 1 :])
-        if _program(word).lower() == "onceward" and rest[:1] in (["wrap"], ["serve"]):
+        if _program(word).lower() == "onceward" and rest[:1] in (["wrap"], ["serve"], ["server"]):
             return rest
-    return None
+    return []
 
 
 def _program(word: str) -> str:

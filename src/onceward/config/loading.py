@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import structs
 
-from onceward.config import clients, schema, values
+from onceward.config import clients, ready_made, schema, values
 from onceward.config.commands import derive_name, is_url, own_command
 from onceward.config.document import Document
 from onceward.config.errors import ConfigError, Invalid, nearest
@@ -65,6 +65,7 @@ def load_wrapped(
             raise file.no_such_server(name or "")
         # What the target replaces is not read, so the variables in it need not be set.
         replaced = (*STDIO_ONLY, "url") if is_url(target) else (*HTTP_ONLY, "command", "args")
+        replaced += ("builtin", "root")
         entry = {k: v for k, v in (entry or {}).items() if not target or k not in replaced}
         if headers and "url" not in {**entry, **flags}:
             raise ConfigError("--header: only a server with a URL takes headers")
@@ -109,6 +110,7 @@ class _File:
         given = {header.lower() for header in flags.get("headers", {})}
         headers = {k: v for k, v in fields.get("headers", {}).items() if k.lower() not in given}
         fields = {**fields, **flags, "headers": {**headers, **flags.get("headers", {})}}
+        fields = ready_made.with_command(fields, place, self._folder)
         check_transport(fields, place)
         return build_server(
             name, fields, top=self.top, folder=self._folder, substituted=self._reader.substituted

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import structs
 
-from onceward.config import schema
+from onceward.config import ready_made, schema
 from onceward.config.errors import Invalid, Place
 from onceward.config.locations import expand_home
 from onceward.config.secrets import find_secrets
@@ -46,7 +46,8 @@ def build_server(
     for key in shared.keys() & {"allow", "deny"}:
         shared[key] = tuple(_by_own_name(shared[key], server))
     defaults = overlay(overlay(Policy(), _changes(shared)), _changes(fields))
-    tables = sorted(fields.get("tools", {}).items(), key=lambda item: _is_exact(item[0]))
+    tables = ready_made.tool_tables(fields)
+    tables += sorted(fields.get("tools", {}).items(), key=lambda item: _is_exact(item[0]))
     values = [*server.env.values(), *server.headers.values(), *substituted]
     return structs.replace(
         server,
