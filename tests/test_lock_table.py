@@ -197,6 +197,7 @@ def describe(call, its_locks):
         setup="bank",
         tool="pay",
         key=None,
+        source=None,
         digest=call.id,
         likeness=call.id,
         redacted=False,

@@ -19,7 +19,7 @@ from onceward.core.policy import Limits, Policy, Rule
 Fields = Mapping[str, Any]
 
 STDIO_ONLY = ("command", "args", "env", "cwd")
-HTTP_ONLY = ("url", "headers")
+HTTP_ONLY = ("url", "headers", "protocol")
 
 
 def check_transport(fields: Fields, place: Place) -> None:
@@ -27,7 +27,7 @@ def check_transport(fields: Fields, place: Place) -> None:
         raise Invalid(place, "a server needs `command` or `url`")
     kind, foreign = ("url", STDIO_ONLY) if "url" in fields else ("command", HTTP_ONLY)
     for key in foreign:
-        if fields.get(key):
+        if fields.get(key) and (key, fields[key]) != ("protocol", "mcp"):
             raise Invalid((*place, key), f"a server with `{kind}` cannot have `{key}`")
 
 

@@ -33,6 +33,7 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     cwd: str | None = None
     url: str | None = None
     headers: Mapping[str, str] = {}
+    protocol: Literal["mcp", "packet"] = "mcp"
     trust_hints: bool = True
     trust_refusals: bool = True
     send_cancels: bool = True
@@ -69,6 +70,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_ledger_size: int = 2048 * MIB
     lease: float = 15.0
     max_message: int = 64 * MIB
+    max_payload: int = 1_000_000
     stop_within: float = 10.0
     model_may_resolve: bool = True
     operation_tool: bool = True

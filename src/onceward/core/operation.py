@@ -85,6 +85,7 @@ class Operation(Struct, frozen=True):
     setup: str  # Tells apart servers that share a name.
     tool: str
     key: str | None
+    source: str | None  # Who a packet says that it is from.
     digest: str  # Of the principal, the server, the tool and all the arguments.
     likeness: str  # The same, of only the arguments that `identity` names.
     redacted: bool

@@ -39,6 +39,7 @@ class Call(Struct, frozen=True):
     as_task: bool = False  # The caller asked for a task, in the manner of 2025-11-25.
     is_whole: bool = True  # False if it was read back from the ledger without all its arguments.
     parent: Parent | None = None
+    source: str | None = None  # Of the packet that asked for it.
 
     @property
     def arguments(self) -> Any:

@@ -42,6 +42,7 @@ def describe(
         setup=call.target.setup,
         tool=printable(call.tool),
         key=call.key,
+        source=call.source,
         digest=digest,
         likeness=likeness,
         redacted=redacted,

@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec import Raw
 
+from onceward.core import schemas
 from onceward.core.operation import Code, Operation, Pause, Question, State
-from onceward.engine import schemas
 from onceward.engine.call import Outcome
 from onceward.protocol import mcp
 from onceward.protocol.jsonrpc import Answer

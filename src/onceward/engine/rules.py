@@ -4,13 +4,13 @@ import asyncio
 import logging
 
 from onceward import system
-from onceward.core import permission
+from onceward.core import permission, schemas
 from onceward.core.expressions import ExpressionError
 from onceward.core.operation import Change, Code, Effect, Operation, State
 from onceward.core.policy import Check
 from onceward.core.recovery import judge_reconcile
 from onceward.core.text import one_line
-from onceward.engine import endings, schemas
+from onceward.engine import endings
 from onceward.engine.call import Call, Stop
 from onceward.protocol import mcp
 from onceward.protocol.jsonrpc import Answer

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from onceward.config.errors import nearest
+from onceward.core import schemas
 from onceward.core.agent_run import ToolCall, Turn
 from onceward.core.text import one_line
-from onceward.engine import schemas
 from onceward.library import arguments, own_tools
 from onceward.library.arguments import storable
 from onceward.library.errors import UsageError

@@ -22,6 +22,7 @@ CREATE TABLE operations (
     setup       TEXT NOT NULL,
     tool        TEXT NOT NULL,
     key         TEXT,
+    source      TEXT,
     digest      TEXT NOT NULL,
     likeness    TEXT NOT NULL,
     redacted    INTEGER NOT NULL,
