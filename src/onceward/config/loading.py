@@ -65,8 +65,8 @@ def load_wrapped(
             raise file.no_such_server(name or "")
         # What the target replaces is not read, so the variables in it need not be set.
         replaced = (*STDIO_ONLY, "url") if is_url(target) else (*HTTP_ONLY, "command", "args")
-        replaced += ("builtin", "root")
-        entry = {k: v for k, v in (entry or {}).items() if not target or k not in replaced}
+        unread = (*replaced, "builtin", "root") if target else ()
+        entry = {key: value for key, value in (entry or {}).items() if key not in unread}
         if headers and "url" not in {**entry, **flags}:
             raise ConfigError("--header: only a server with a URL takes headers")
         server = file.server(name or derive_name(target), entry, flags)
