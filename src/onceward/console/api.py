@@ -1,0 +1,159 @@
+"""The routes behind the page. They are the page's own, and no interface for programs."""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from onceward import __version__
+from onceward.console import calls, health, runs
+from onceward.console.viewer import Missing, Viewer
+from onceward.core.operation import Effect, State
+from onceward.engine import decisions
+from onceward.ledger import Ledger, LedgerError, nodes, overview, plan_runs
+from onceward.plans import survey
+from onceward.protocol.rawjson import Fields
+
+PAGE = 50
+SEARCH_TIME = 0.15  # After this, a search gives what it has, and the page asks for the rest.
+
+_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_Text = Annotated[str, Meta(max_length=500, pattern=r"^[^\x00]*$")]
+
+
+class Request(Struct, frozen=True):
+    ledger: Ledger
+    viewer: Viewer
+    subject: str  # The id in the path.
+    query: dict[str, str]
+    body: bytes
+
+
+class _Query(Struct, frozen=True, forbid_unknown_fields=True):
+    q: _Text = ""
+    state: State | None = None
+    server: _Text | None = None
+    effect: Effect | None = None
+    before: Annotated[int, Meta(ge=0, le=2**62)] | None = None
+    limit: Annotated[int, Meta(ge=1, le=PAGE)] = PAGE
+
+
+class _Decision(Struct, frozen=True, forbid_unknown_fields=True):
+    action: Literal["done", "not_done", "approve", "deny", "cancel"]
+    version: int  # Of the operation that the person looked at.
+    note: Annotated[str, Meta(max_length=2000)] = ""
+
+
+async def _pulse(request: Request) -> Fields:
+    """What every view shows. It also takes over from dead nodes, whose calls would look alive."""
+    ledger, viewer = request.ledger, request.viewer
+    with contextlib.suppress(LedgerError):  # A ledger that takes no writes can still be read.
+        await nodes.reap(ledger)
+    counts = await ledger.read(overview.unsettled, viewer.principal)
+    return {"viewer": viewer, "counts": counts, "now": ledger.world.now(), "version": __version__}
+
+
+async def _attention(request: Request) -> Fields:
+    ledger, viewer = request.ledger, request.viewer
+    return {
+        "calls": await ledger.read(calls.undecided, viewer),
+        "plans": await ledger.read(runs.paused_plans, viewer),
+    }
+
+
+async def _calls(request: Request) -> Fields:
+    ledger, loop = request.ledger, asyncio.get_running_loop()
+    query = msgspec.convert(request.query, _Query, strict=False)
+    search = overview.Search(
+        request.viewer.principal, query.state, query.server, query.effect, query.q.strip()
+    )
+    first, last = await ledger.read(overview.extent)
+    found: list[str] = []
+    before: int | None = last + 1 if query.before is None else query.before
+    stop_at = loop.time() + SEARCH_TIME
+    while before is not None and len(found) < query.limit and loop.time() < stop_at:
+        more, before = await ledger.read(
+            overview.search_step, search, before, query.limit - len(found)
+        )
+        found += more
+        await asyncio.sleep(0)  # A gateway's calls may be waiting for this loop.
+    left = 0 if before is None or before <= first else (before - first) / (last + 1 - first)
+    return {
+        "calls": await ledger.read(calls.rows, found),
+        "before": before if left else None,
+        "searched": 1 - left,
+    }
+
+
+async def _call(request: Request) -> Fields:
+    return await request.ledger.read(calls.story, request.viewer, request.subject)
+
+
+async def _decide(request: Request) -> Fields:
+    ledger, actor = request.ledger, request.viewer.name
+    decision = msgspec.json.decode(request.body.decode(errors="replace"), type=_Decision)
+    action, note = decision.action, decision.note
+    operation = await ledger.read(calls.visible, request.viewer, request.subject)
+    if action == "cancel":
+        operation = await decisions.cancel(ledger, operation, actor)
+    elif operation.version != decision.version:
+        raise decisions.Refused(
+            f"This call changed as you decided. It is now {operation.state}: {operation.detail}"
+        )
+    elif action in ("approve", "deny"):
+        operation = await decisions.approve(ledger, operation, action == "approve", actor, note)
+    else:
+        operation = await decisions.resolve(ledger, operation, action == "done", actor, note)
+    return {"state": operation.state, "detail": operation.detail}
+
+
+async def _health(request: Request) -> Fields:
+    return await request.ledger.read(health.report, request.viewer)
+
+
+async def _plans(request: Request) -> Fields:
+    return {"plans": await request.ledger.read(runs.latest_plans, request.viewer)}
+
+
+async def _plan(request: Request) -> Fields:
+    ledger = request.ledger
+    run = await ledger.read(plan_runs.get, request.subject)
+    if run is None or not request.viewer.sees(run.principal):
+        raise Missing("plan run")
+    return await ledger.read(runs.plan, run, await survey.report(ledger, run.id))
+
+
+async def _agents(request: Request) -> Fields:
+    return {"agents": await request.ledger.read(runs.latest_agents, request.viewer)}
+
+
+async def _agent(request: Request) -> Fields:
+    return await request.ledger.read(runs.agent, request.viewer, request.subject)
+
+
+Handler = Callable[[Request], Awaitable[Fields]]
+
+_ROUTES: dict[tuple[str, str], Handler] = {
+    ("GET", "/api/pulse"): _pulse,
+    ("GET", "/api/attention"): _attention,
+    ("GET", "/api/health"): _health,
+    ("GET", "/api/calls"): _calls,
+    ("GET", "/api/calls/*"): _call,
+    ("POST", "/api/calls/*"): _decide,
+    ("GET", "/api/plans"): _plans,
+    ("GET", "/api/plans/*"): _plan,
+    ("GET", "/api/agents"): _agents,
+    ("GET", "/api/agents/*"): _agent,
+}
+
+
+def find_route(verb: str, path: str) -> tuple[Handler, str] | None:
+    """The handler, and the id that the path ends with. What is no id names nothing."""
+    folder, _, last = path.rpartition("/")
+    if handle := _ROUTES.get((verb, f"{folder}/*")):
+        return handle, last if _ID.fullmatch(last) else ""
+    return (handle, "") if (handle := _ROUTES.get((verb, path))) else None

@@ -1,0 +1,154 @@
+"""The ASGI application: checks who is asking, and serves the page's files and its data."""
+
+from collections.abc import Awaitable, Callable, Mapping, MutableMapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
+
+from msgspec import DecodeError, Struct
+
+from onceward.console import api
+from onceward.console.viewer import Authorize, Missing
+from onceward.core.hosts import is_loopback
+from onceward.engine.decisions import Refused
+from onceward.ledger import Ledger, LedgerError
+from onceward.protocol.rawjson import encode
+
+Asgi = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Asgi]]
+Send = Callable[[Asgi], Awaitable[None]]
+
+STATIC = Path(__file__).parent / "static"
+MAX_BODY = 1 << 16
+
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_HEADERS = {
+    # With Trusted Types and no policy, the browser refuses to turn any string into markup.
+    "content-security-policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'; trusted-types 'none'"
+    ),
+    "cross-origin-opener-policy": "same-origin",
+    "cross-origin-resource-policy": "same-origin",
+    "referrer-policy": "same-origin",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-store",
+}
+_STATUSES: dict[type[Exception], int] = {
+    DecodeError: 400,
+    Missing: 404,
+    Refused: 409,
+    LedgerError: 503,
+}
+
+
+class _Reply(Struct, frozen=True):
+    status: int
+    body: bytes
+    type: str = "application/json"
+    headers: dict[str, str] = {}
+
+
+class _Rejected(Exception):
+    def __init__(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
+        self.reply = _Reply(status, encode({"error": message}), headers=headers or {})
+
+
+class Console:
+    """Serves the paths that start with `prefix`, such as "/console".
+
+    `authorize` turns a bearer token into a viewer. `allows_host` judges the name in the Host
+    header, which keeps out a page whose own name has been pointed at this machine.
+    """
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        authorize: Authorize,
+        *,
+        prefix: str = "",
+        allows_host: Callable[[str], bool] = is_loopback,
+    ) -> None:
+        self._ledger, self._authorize = ledger, authorize
+        self._prefix, self._allows_host = prefix, allows_host
+        self._files = {
+            f"/{file.name}": _Reply(200, file.read_bytes(), _TYPES[file.suffix])
+            for file in STATIC.iterdir()
+            if file.suffix in _TYPES
+        }
+        self._files["/"] = self._files.pop("/index.html")
+
+    async def __call__(self, scope: Asgi, receive: Receive, send: Send) -> None:
+        try:
+            reply = await self._answer(scope, receive)
+        except _Rejected as fault:
+            reply = fault.reply
+        except tuple(_STATUSES) as fault:
+            status = next(code for kind, code in _STATUSES.items() if isinstance(fault, kind))
+            reply = _Rejected(status, str(fault)).reply
+        content = {
+            "content-type": f"{reply.type}; charset=utf-8",
+            "content-length": str(len(reply.body)),
+        }
+        headers = [
+            (n.encode(), v.encode()) for n, v in (_HEADERS | content | reply.headers).items()
+        ]
+        await send({"type": "http.response.start", "status": reply.status, "headers": headers})
+        await send({"type": "http.response.body", "body": reply.body})
+
+    async def _answer(self, scope: Asgi, receive: Receive) -> _Reply:
+        headers = {
+            name.decode("latin-1"): text.decode("latin-1") for name, text in scope["headers"]
+        }
+        if not self._allows_host(_host_name(headers.get("host", ""))):
+            raise _Rejected(403, "This Host is not allowed")
+        path = scope["path"].removeprefix(self._prefix)
+        if not path:  # The page names its files relative to itself, and so does this.
+            folder = self._prefix.rpartition("/")[2]
+            return _Reply(308, b"", "text/plain", {"location": f"./{folder}/"})
+        if path in self._files and scope["method"] in ("GET", "HEAD"):
+            return self._files[path]
+        if (route := api.find_route(scope["method"], path)) is None:
+            raise _Rejected(404, "There is nothing at this path")
+        if not _is_same_origin(headers):
+            raise _Rejected(403, "Only the console's own page may ask this")
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        viewer = await self._authorize(token) if scheme.lower() == "bearer" and token else None
+        if viewer is None:
+            raise _Rejected(401, "A valid token is needed", {"www-authenticate": "Bearer"})
+        handle, subject = route
+        query = dict(parse_qsl(scope["query_string"].decode("latin-1")))
+        request = api.Request(self._ledger, viewer, subject, query, await _body(receive))
+        return _Reply(200, encode(await handle(request)))
+
+
+def _host_name(host: str) -> str:
+    try:
+        return urlsplit(f"//{host}").hostname or ""
+    except ValueError:
+        return ""
+
+
+def _is_same_origin(headers: Mapping[str, str]) -> bool:
+    """A browser's own verdict, where it sends one, holds even if a proxy rewrites Host."""
+    if site := headers.get("sec-fetch-site"):
+        return site == "same-origin"
+    origin, host = headers.get("origin"), headers.get("host", "").lower()
+    return origin is None or origin.lower() in (f"http://{host}", f"https://{host}")
+
+
+async def _body(receive: Receive) -> bytes:
+    body = bytearray()
+    while (event := await receive())["type"] == "http.request":
+        body += event.get("body", b"")
+        if len(body) > MAX_BODY:
+            raise _Rejected(413, f"A request may be {MAX_BODY // 1024} KiB at most")
+        if not event.get("more_body"):
+            return bytes(body)
+    raise _Rejected(400, "The request was cut short")

@@ -1,0 +1,102 @@
+"""Operations, as the page is given them. Each field is named, so no digest or handle slips out."""
+
+from collections.abc import Iterable, Mapping
+
+from msgspec import Raw
+
+from onceward.console.viewer import Missing, Viewer
+from onceward.core.operation import ACTIVE, Operation, State
+from onceward.core.text import one_line
+from onceward.ledger import overview, records, reports
+from onceward.ledger.database import Tx
+from onceward.ledger.overview import Excerpt
+from onceward.library.results import result_text
+from onceward.protocol.rawjson import Fields, members, string
+
+UNDECIDED = 20  # Of each kind.
+# How many bytes of a payload are read for a row, for a card and for a call's own page.
+IN_ROW, IN_CARD, IN_FULL = 1 << 14, 1 << 14, 1 << 18
+PREVIEW = 200
+
+_PLAIN = (
+    *("id", "principal", "server", "tool", "key", "effect", "state", "pause", "code", "detail"),
+    *("version", "redacted", "parent", "created_at", "updated_at", "deadline_at"),
+)
+
+
+def visible(tx: Tx, viewer: Viewer, operation_id: str) -> Operation:
+    operation = records.get(tx, operation_id)
+    if operation is None or not viewer.sees(operation.principal):
+        raise Missing("call")
+    return operation
+
+
+def rows(tx: Tx, ids: Iterable[str]) -> list[Fields]:
+    found = filter(None, (records.get(tx, operation_id) for operation_id in ids))
+    return [_row(tx, each, overview.excerpts(tx, each.id, IN_ROW)) for each in found]
+
+
+def story(tx: Tx, viewer: Viewer, operation_id: str) -> Fields:
+    return _whole(tx, visible(tx, viewer, operation_id), IN_FULL)
+
+
+def undecided(tx: Tx, viewer: Viewer) -> list[Fields]:
+    return [_whole(tx, one, IN_CARD) for one in overview.undecided(tx, viewer.principal, UNDECIDED)]
+
+
+def _row(tx: Tx, operation: Operation, payloads: Mapping[str, Excerpt]) -> Fields:
+    history, attempts = reports.history(tx, operation.id)
+    arguments = payloads.get("arguments")
+    return {name: getattr(operation, name) for name in _PLAIN} | {
+        "preview": _text(arguments)[: 2 * PREVIEW] if arguments else "",
+        "outcome": one_line(_outcome(operation, payloads), PREVIEW),
+        "history": history,
+        "attempts": attempts,
+        "repeats": overview.repeats(operation),
+    }
+
+
+def _whole(tx: Tx, operation: Operation, length: int) -> Fields:
+    payloads = overview.excerpts(tx, operation.id, length)
+    return _row(tx, operation, payloads) | {
+        "payloads": {kind: _payload(kind, excerpt) for kind, excerpt in payloads.items()},
+        "answered": operation.answered,
+        "locks": [{"label": lock.label, "declared": lock.declared} for lock in operation.locks],
+        "after": operation.after,
+        "node": operation.owner,
+        "progress": operation.progress,
+        "waits_for": reports.waits_for(tx, operation) if operation.state in ACTIVE else None,
+    }
+
+
+def _payload(kind: str, excerpt: Excerpt) -> Fields:
+    """The JSON goes as text, since a browser's parser would round its numbers."""
+    return {
+        "json": _text(excerpt),
+        "size": excerpt.size,
+        "is_cut": excerpt.size > len(excerpt.body),
+        "words": _words(kind, excerpt),
+    }
+
+
+def _text(excerpt: Excerpt) -> str:
+    return excerpt.body.decode(errors="replace")
+
+
+def _words(kind: str, excerpt: Excerpt) -> str | None:
+    """An answer as a person would read it. None if that takes more than the excerpt has."""
+    if kind == "arguments" or excerpt.size > len(excerpt.body):
+        return None
+    body = Raw(_text(excerpt))
+    return result_text(body) if kind.endswith("result") else string(members(body).get("message"))
+
+
+def _outcome(operation: Operation, payloads: Mapping[str, Excerpt]) -> str:
+    for kind in ("result", "error"):
+        if excerpt := payloads.get(kind):
+            words = _words(kind, excerpt)
+            return f"({excerpt.size:,} bytes)" if words is None else words
+    if operation.answered:
+        return "(no longer stored)"
+    is_under_way = operation.state in (State.QUEUED, State.RUNNING)
+    return (is_under_way and operation.progress) or operation.detail

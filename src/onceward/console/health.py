@@ -1,0 +1,62 @@
+"""How the servers are doing, going by the latest calls and by what their nodes report."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from onceward.console.viewer import Viewer
+from onceward.core.operation import State
+from onceward.ledger import overview, reports
+from onceward.ledger.database import Tx
+from onceward.ledger.overview import Sample
+from onceward.protocol.rawjson import Fields
+
+TREND = 40  # Calls in a server's small chart.
+
+
+def report(tx: Tx, viewer: Viewer) -> Fields:
+    sample, nodes = overview.sample(tx, viewer.principal), reports.all_nodes(tx)
+    by_server = _grouped(sample, lambda call: call.server)
+    # Anyone but an operator learns only of the servers that they have called.
+    running = {name for node in nodes for name in node.servers} if viewer.is_operator else set()
+    servers = [
+        _server(name, by_server.get(name, []), nodes) for name in sorted({*by_server, *running})
+    ]
+    return _figures(sample) | {
+        "sample": overview.SAMPLE,
+        "since": sample[0].created_at if sample else None,
+        "servers": servers,
+        "nodes": nodes if viewer.is_operator else None,
+    }
+
+
+def _server(name: str, calls: Sequence[Sample], nodes: Sequence[reports.Node]) -> Fields:
+    by_tool = sorted(_grouped(calls, lambda call: call.tool).items(), key=lambda t: -len(t[1]))
+    return _figures(calls) | {
+        "name": name,
+        "health": sorted({node.servers[name] for node in nodes if name in node.servers}),
+        "trend": [{"state": call.state, "latency": call.latency} for call in calls[-TREND:]],
+        "tools": [{"name": tool, **_figures(its_calls)} for tool, its_calls in by_tool],
+    }
+
+
+def _grouped(calls: Sequence[Sample], name: Callable[[Sample], str]) -> dict[str, list[Sample]]:
+    groups = defaultdict(list)
+    for call in calls:
+        groups[name(call)].append(call)
+    return groups
+
+
+def _figures(calls: Sequence[Sample]) -> Fields:
+    latencies = sorted(call.latency for call in calls if call.latency is not None)
+    return {
+        "calls": len(calls),
+        "failed": sum(call.state is State.FAILED for call in calls),
+        "repeats": sum(call.repeats for call in calls),
+        "p50": _percentile(latencies, 0.5),
+        "p95": _percentile(latencies, 0.95),
+    }
+
+
+def _percentile(ordered: Sequence[float], share: float) -> float | None:
+    return ordered[math.ceil(share * len(ordered)) - 1] if ordered else None

@@ -1,0 +1,99 @@
+"""The runs of plans and of agents, as the page is given them."""
+
+from msgspec import structs
+
+from onceward.console import calls
+from onceward.console.viewer import Missing, Viewer
+from onceward.core.agent_run import AgentRun, ToolCall, call_key
+from onceward.core.text import one_line
+from onceward.ledger import agent_runs, overview, plan_runs, records
+from onceward.ledger.database import Tx
+from onceward.ledger.plan_runs import PlanRun
+from onceward.library import own_tools
+from onceward.plans import RunReport, survey
+from onceward.protocol.rawjson import Fields
+
+LISTED = 100
+EXCERPT = 2000  # Characters of an agent's arguments and results. The call's own page has the rest.
+
+
+def latest_plans(tx: Tx, viewer: Viewer) -> list[Fields]:
+    return _plans(tx, overview.plan_run_ids(tx, viewer.principal, LISTED, paused=False))
+
+
+def paused_plans(tx: Tx, viewer: Viewer) -> list[Fields]:
+    return _plans(tx, overview.plan_run_ids(tx, viewer.principal, LISTED, paused=True))
+
+
+def _plans(tx: Tx, ids: list[str]) -> list[Fields]:
+    found = filter(None, (plan_runs.get(tx, run_id) for run_id in ids))
+    return [_plan(run, survey.describe(run)) for run in found]
+
+
+def _plan(run: PlanRun, report: RunReport) -> Fields:
+    steps = [structs.replace(step, result=None) for step in report.steps]
+    return structs.asdict(report) | {"principal": run.principal, "steps": steps}
+
+
+def plan(tx: Tx, run: PlanRun, report: RunReport) -> Fields:
+    traces = plan_runs.traces(tx, run).values()
+    ids = [stored.operation.id for t in traces for stored in (t.call, t.undo) if stored]
+    return _plan(run, report) | {"calls": calls.rows(tx, sorted(ids))}
+
+
+def latest_agents(tx: Tx, viewer: Viewer) -> list[Fields]:
+    ids = overview.agent_run_ids(tx, viewer.principal, LISTED)
+    return [_agent(tx, agent_runs.get(tx, run_id)) for run_id in ids]
+
+
+def _agent(tx: Tx, run: AgentRun) -> Fields:
+    turns, tokens = overview.agent_spending(tx, run.id)
+    plain = ("id", "principal", "key", "state", "detail", "created_at", "seconds")
+    return {name: getattr(run, name) for name in plain} | {
+        "goal": one_line(run.goal, 300),
+        "turn_count": turns,
+        "tokens": tokens,
+    }
+
+
+def agent(tx: Tx, viewer: Viewer, run_id: str) -> Fields:
+    try:
+        run = agent_runs.get(tx, run_id)
+    except agent_runs.Conflict:
+        raise Missing("agent run") from None
+    if not viewer.sees(run.principal):
+        raise Missing("agent run")
+    turns = agent_runs.turns(tx, run.id)
+    return _agent(tx, run) | {
+        "goal": run.goal,
+        "roadmap": own_tools.roadmap_of(turns),
+        "turns": [
+            {
+                "text": turn.text,
+                "tokens": turn.tokens,
+                "calls": [
+                    _agent_call(tx, run.principal, call_key(run.id, number, place), call)
+                    for place, call in enumerate(turn.calls, 1)
+                ],
+            }
+            for number, turn in enumerate(turns, 1)
+        ],
+    }
+
+
+def _agent_call(tx: Tx, principal: str, key: str, call: ToolCall) -> Fields:
+    operation = records.by_key(tx, principal, key)
+    arguments = bytes(own_tools.without_purpose(call.arguments)).decode(errors="replace")
+    return {
+        "tool": call.tool,
+        "purpose": own_tools.purpose_of(call),
+        "arguments": _cut(arguments),
+        "result": call.result and _cut(call.result),
+        "is_error": call.is_error,
+        "operation": operation and operation.id,
+        "state": operation and operation.state,
+    }
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= EXCERPT else f"{text[:EXCERPT]}…"
