@@ -4,6 +4,8 @@ from enum import StrEnum
 
 from msgspec import Struct, structs
 
+from onceward.core.callers import Caller
+
 
 class State(StrEnum):
     QUEUED = "queued"
@@ -121,6 +123,11 @@ class Operation(Struct, frozen=True):
     progress: str | None = None
     is_task: bool = False
     parent: str | None = None  # The run of a plan that it is a step of.
+    scopes: str = ""  # Its caller's, with spaces between, so that any node applies the same rules.
+
+    @property
+    def caller(self) -> Caller:
+        return Caller.recalled(self.principal, self.scopes)
 
     @property
     def is_write(self) -> bool:

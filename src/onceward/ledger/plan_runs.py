@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct, structs
 
+from onceward.core.callers import Caller
 from onceward.core.operation import ACTIVE, Lock, Operation
 from onceward.ledger import locks, nodes, records, transitions
 from onceward.ledger.database import Tx
@@ -38,6 +39,7 @@ class Binding(Struct, frozen=True, array_like=True):
 class PlanRun(Struct, frozen=True, kw_only=True):
     id: str
     principal: str
+    scopes: str = ""  # Those of the token that stored it. Its steps are judged by them.
     key: str | None
     name: str
     digest: str  # Of the plan and the inputs that it was first given.
@@ -61,6 +63,10 @@ class PlanRun(Struct, frozen=True, kw_only=True):
     inputs: str  # JSON, as are the next two.
     plan: str
     summary: str | None = None  # How each step ended. It outlives their operations.
+
+    @property
+    def caller(self) -> Caller:
+        return Caller.recalled(self.principal, self.scopes)
 
     @property
     def is_write(self) -> bool:

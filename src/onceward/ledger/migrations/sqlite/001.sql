@@ -55,6 +55,7 @@ CREATE TABLE operations (
     progress    TEXT,
     is_task     INTEGER NOT NULL,
     parent      TEXT,
+    scopes      TEXT NOT NULL,
     CONSTRAINT doubt_is_never_aborted CHECK (state != 'aborted' OR lost_at IS NULL),
     CONSTRAINT only_open_work_is_owned CHECK (
         owner IS NULL OR state = 'running' OR state = 'queued' OR state = 'waiting'
@@ -220,6 +221,7 @@ CREATE TABLE plan_runs (
     position     INTEGER PRIMARY KEY,
     id           TEXT NOT NULL UNIQUE,
     principal    TEXT NOT NULL,
+    scopes       TEXT NOT NULL,
     key          TEXT,
     name         TEXT NOT NULL,
     digest       TEXT NOT NULL,

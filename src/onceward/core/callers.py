@@ -1,0 +1,50 @@
+"""Who calls, and whose work they may see."""
+
+from fnmatch import fnmatchcase
+
+from msgspec import Struct
+
+
+class Caller(Struct, frozen=True):
+    """A principal, with what the token of one request grants it."""
+
+    principal: str
+    scopes: frozenset[str] = frozenset()
+    is_operator: bool = False
+
+    @classmethod
+    def recalled(cls, principal: str, scopes: str) -> "Caller":
+        """The caller behind stored work, for a node that goes on with it."""
+        return cls(principal, frozenset(scopes.split()))
+
+    @property
+    def scope_text(self) -> str:
+        return " ".join(sorted(self.scopes))
+
+    @property
+    def is_local(self) -> bool:
+        return self.principal == LOCAL_USER.principal
+
+    @property
+    def confined_to(self) -> str | None:
+        """The principal whose work it may see and settle. None is everyone's."""
+        return None if self.is_operator else self.principal
+
+    def matches(self, principal: str, scope: str | None) -> bool:
+        """`principal` may be a glob."""
+        is_named = principal == self.principal or fnmatchcase(self.principal, principal)
+        return is_named and (scope is None or scope in self.scopes)
+
+    def actor(self, role: str) -> str:
+        """How the history names it, when it decides something in a role such as "the model"."""
+        return role if self.is_local else f"{self.principal} ({role})"
+
+
+# Every caller who is not authenticated. No token can name this principal.
+LOCAL_USER = Caller("local")
+
+
+def is_principal(name: object) -> bool:
+    """Whether a token may carry this name."""
+    is_text = isinstance(name, str) and 0 < len(name) <= 255 and name.isprintable()
+    return is_text and name != LOCAL_USER.principal
