@@ -49,6 +49,7 @@ def describe(
         created_at=now,
         keep_for=keep_for,
         effect=effect,
+        scopes=call.origin.caller.scope_text,
         key_argument=call.policy.key_argument,
         definition=tool.definition if tool else None,
         locks=locks,

@@ -1,6 +1,7 @@
 """A connection with one stream in each direction: stdio, or HTTP+SSE."""
 
 from onceward.concurrency import Background
+from onceward.core.callers import LOCAL_USER, Caller
 from onceward.engine.turnstile import Turnstile
 from onceward.front.gateway import Gateway
 from onceward.front.intake import Intake
@@ -9,16 +10,15 @@ from onceward.front.session import Phase, Session
 from onceward.protocol import jsonrpc
 from onceward.protocol.framing import Oversized
 from onceward.protocol.jsonrpc import Notification, Request
-from onceward.upstream.exchange import LOCAL
 
 
 class Duplex(Channel):
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: Gateway, caller: Caller = LOCAL_USER) -> None:
         engine = gateway.engine
         self._gateway, self._max_message = gateway, engine.settings.max_message
         self.outbox = Outbox(engine.settings.max_stream_size)
         self.id = engine.ledger.world.token()
-        self.session = Session(self.id, LOCAL, engine.ledger, self)
+        self.session = Session(self.id, caller, engine.ledger, self)
         self._turnstile, self._replies = Turnstile(), Background()
 
     def send(self, message: Notification | Request) -> None:

@@ -88,6 +88,7 @@ class Gateway:
     def _identify(self, inbound: Inbound) -> None:
         """Settles which era a request is of, and whether the session may carry it."""
         session, meta, method = inbound.session, inbound.meta, inbound.method
+        caller = inbound.origin.caller  # The session's may be that of a later request by now.
         if session.phase in (Phase.CLOSING, Phase.CLOSED):
             raise RpcError(jsonrpc.INVALID_REQUEST, f"The session is {session.phase}")
         is_old = session.phase is Phase.READY or (session.id and method in ("initialize", "ping"))
@@ -95,11 +96,11 @@ class Gateway:
             revision = string(meta.get(mcp.PROTOCOL_VERSION))
             if inbound.headers is not None and revision is not None:
                 headers.check(inbound.headers, method, inbound.params, revision)
-            inbound.origin = Origin(session.origin.principal, mcp.take_client(meta), session.id)
+            inbound.origin = Origin(caller, mcp.take_client(meta), session.id)
             if not meta:
                 inbound.params = {n: value for n, value in inbound.params.items() if n != "_meta"}
-        else:
-            inbound.origin = session.origin
+        elif inbound.origin is not session.origin:
+            inbound.origin = Origin(caller, session.origin.client, session.id)
         if method in (_OLD_ERA_ONLY if inbound.origin.client.is_new else _NEW_ERA_ONLY):
             raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"Method not found: {method}")
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Awaitable, Callable, Mapping
 from enum import StrEnum
 
+from onceward.core.callers import Caller
 from onceward.engine import Watch
 from onceward.front.outbox import Channel
 from onceward.ledger import Ledger, delivery
@@ -101,11 +102,11 @@ class Session:
     """A connection that stays `new` can still carry the requests of the new era."""
 
     def __init__(
-        self, session_id: str | None, principal: str, ledger: Ledger, channel: Channel
+        self, session_id: str | None, caller: Caller, ledger: Ledger, channel: Channel
     ) -> None:
         self.id, self.channel = session_id, channel
         self.phase = Phase.NEW
-        self.origin = Origin(principal, _STRANGER, session_id)
+        self.origin = Origin(caller, _STRANGER, session_id)
         self.requests: dict[RequestId, list[Inbound]] = {}
         self.uris: set[str] = set()
         self.is_greeted = False  # Until then it must hear nothing.
@@ -127,7 +128,12 @@ class Session:
         self.describe(client)
 
     def describe(self, client: Client) -> None:
-        self.origin = Origin(self.origin.principal, client, self.id)
+        self.origin = Origin(self.origin.caller, client, self.id)
+
+    def go_on_as(self, caller: Caller) -> None:
+        """Each request brings its own token, which may grant the principal more or less."""
+        if caller is not self.origin.caller:
+            self.origin = Origin(caller, self.origin.client, self.id)
 
     def initialized(self) -> None:
         if self._initialized:

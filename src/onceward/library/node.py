@@ -11,6 +11,7 @@ from msgspec import Raw, structs
 from onceward import __version__
 from onceward.concurrency import Background
 from onceward.config import Settings
+from onceward.core.callers import LOCAL_USER
 from onceward.core.operation import Operation
 from onceward.engine import Engine
 from onceward.front.gateway import Gateway
@@ -25,7 +26,6 @@ from onceward.plans import Plans, served
 from onceward.protocol import jsonrpc, mcp, rawjson
 from onceward.protocol.jsonrpc import Answer, Notification, Request, Response
 from onceward.protocol.rawjson import Fields, items, members, plain, string
-from onceward.upstream.exchange import LOCAL
 
 OnProgress = Callable[[Fields], None]
 
@@ -57,7 +57,7 @@ class Node:
         if engine.settings.plans:
             served.add_to(engine, self.plans, engine.settings.plans)
         self.front = Gateway(engine, list(engine.targets.values()), merges=True)
-        self.session = Session(self.ledger.world.token(), LOCAL, self.ledger, Line(self))
+        self.session = Session(self.ledger.world.token(), LOCAL_USER, self.ledger, Line(self))
         # No handshake, which would start every server for a call that needs one.
         self.session.begin(mcp.Client(mcp.OLD, {}, {"name": "onceward", "version": __version__}))
         self.session.initialized()

@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import structs
 
+from onceward.core.callers import Caller
 from onceward.core.operation import ACTIVE, Code, Operation
 from onceward.engine import Call, Engine, Outcome, Target, Watch
 from onceward.engine.call import Parent
@@ -28,8 +29,8 @@ Say = Callable[[str], None]
 class Listener:
     """A run may outlive whoever started it, so nobody is there to be asked."""
 
-    def __init__(self, principal: str, say: Say | None = None) -> None:
-        self.origin, self._say = Origin(principal, CLIENT), say
+    def __init__(self, caller: Caller, say: Say | None = None) -> None:
+        self.origin, self._say = Origin(caller, CLIENT), say
 
     def notify(self, method: str, params: Fields) -> None:
         if self._say and method == mcp.PROGRESS and (message := string(params.get("message"))):
@@ -49,7 +50,7 @@ def target_of(engine: Engine, run: PlanRun, tool: str) -> Target | None:
 class Calls:
     def __init__(self, engine: Engine, run: PlanRun) -> None:
         self._engine, self._ledger, self._run = engine, engine.ledger, run
-        self._origin = Origin(run.principal, CLIENT)
+        self._origin = Origin(run.caller, CLIENT)
         self._held = frozenset(lock.name for lock in run.locks)
         self.halted = asyncio.Event()  # Nothing more is to be started.
         self.is_stopping = False  # And what has not been sent is to be withdrawn.
@@ -101,7 +102,7 @@ class Calls:
             if self.is_stopping:
                 self._ledger.later(plan_runs.withdraw, operation_id)
 
-        watch = Watch(self._ledger, Listener(self._run.principal, say), "step")
+        watch = Watch(self._ledger, Listener(self._run.caller, say), "step")
         watch.on_operation = admitted
         return watch
 

@@ -28,7 +28,7 @@ class Invocation:
     def __init__(self, params: Fields, exchange: Exchange) -> None:
         assert exchange.listener is not None
         self._listener, self._count = exchange.listener, itertools.count(1)
-        self.principal = exchange.listener.origin.principal
+        self.caller = exchange.listener.origin.caller
         self.operation = string(members(params.get("_meta")).get(OPERATION_ID)) or ""
         self.arguments: Fields = plain(members(params.get("arguments")))
         self.cancelled: asyncio.Future[str] = asyncio.Future()  # With the reason.

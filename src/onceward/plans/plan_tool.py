@@ -71,7 +71,7 @@ class PlanTool:
         if action not in ACTIONS:
             raise Refused(f'"action" must be one of {", ".join(ACTIONS)}')
         if action == "list":
-            runs = await self._ledger.read(plan_runs.latest, call.principal, LISTED)
+            runs = await self._ledger.read(plan_runs.latest, call.caller.principal, LISTED)
             listed = [{"run": run.id, "name": run.name, "state": run.state} for run in runs]
             return answers.structured({"runs": listed})
         if action == "store":
@@ -79,12 +79,12 @@ class PlanTool:
                 name: given[name] for name in ("name", "locks", "steps") if name in given
             }
             run = await self._plans.store(
-                PlanFile(plan), key=call.operation, principal=call.principal, is_amendable=True
+                PlanFile(plan), key=call.operation, caller=call.caller, is_amendable=True
             )
             return _stored(run, 'Nothing has run yet. Start it with action "run".')
         if not isinstance(name := given.get("run"), str):
             raise Refused(f'{action} needs the id of a "run"')
-        run = await survey.find(self._ledger, name, call.principal)
+        run = await survey.find(self._ledger, name, call.caller.principal)
         if action == "show":
             report = await survey.report(self._ledger, run.id)
             plan = {"plan": plain(Raw(run.plan))} if run.is_amendable else {}

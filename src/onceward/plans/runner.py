@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import Raw
 
 from onceward.concurrency import Background, Bell
+from onceward.core.callers import LOCAL_USER, Caller
 from onceward.core.operation import Lock, State
 from onceward.core.text import one_line
 from onceward.engine import Engine, Watch
@@ -25,7 +26,7 @@ from onceward.plans.model import Plan
 from onceward.plans.passes import Pass
 from onceward.plans.reports import RunReport, StepReport
 from onceward.protocol.rawjson import canonical, encode, plain
-from onceward.upstream.exchange import LOCAL, Origin
+from onceward.upstream.exchange import Origin
 
 Observer = Callable[[StepReport], None]
 
@@ -53,10 +54,14 @@ class Plans:
             await self._tasks.cancel()
 
     async def check(
-        self, file: PlanFile, inputs: Mapping[str, Any] | None = None, *, principal: str = LOCAL
+        self,
+        file: PlanFile,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        caller: Caller = LOCAL_USER,
     ) -> Plan:
         """Raises PlanError with every fault. Without `inputs`, none is taken to be missing."""
-        return (await self._check(file, inputs, principal))[0]
+        return (await self._check(file, inputs, caller))[0]
 
     async def run(
         self,
@@ -64,11 +69,11 @@ class Plans:
         inputs: Mapping[str, Any] | None = None,
         *,
         key: str | None = None,
-        principal: str = LOCAL,
+        caller: Caller = LOCAL_USER,
         on_step: Observer | None = None,
     ) -> RunReport:
         """Starts a run, or resumes the one with this key, and waits until it ends or pauses."""
-        run = await self.store(file, inputs, key=key, principal=principal)
+        run = await self.store(file, inputs, key=key, caller=caller)
         return await self.attend(run, inputs, on_step)
 
     async def resume(
@@ -119,25 +124,26 @@ class Plans:
         inputs: Mapping[str, Any] | None = None,
         *,
         key: str | None = None,
-        principal: str = LOCAL,
+        caller: Caller = LOCAL_USER,
         is_amendable: bool = False,
     ) -> PlanRun:
         """Checks and records a run without starting it, or gives the one that has this key."""
         if key is not None and not (0 < len(key) <= 255 and key.isprintable()):
             raise PlanError(["A key must be 1 to 255 printable characters"])
         given = inputs or {}
-        if run := await self._ledger.read(plan_runs.by_key, principal, key):
+        if run := await self._ledger.read(plan_runs.by_key, caller.principal, key):
             plan, faults = checker.compile_plan(file.data)
             values, more = input_rules.bind(plan, given)
             if faults or more:
                 raise file.refusal([*faults, *more])
         else:
-            plan, values, bindings = await self._check(file, given, principal)
+            plan, values, bindings = await self._check(file, given, caller)
             now = self._ledger.world.now()
             names, _ = input_rules.lock_names(plan, values)
             new = PlanRun(
                 id=self._ledger.world.uuid(),
-                principal=principal,
+                principal=caller.principal,
+                scopes=caller.scope_text,
                 key=key,
                 name=plan.name,
                 digest=self._digest(canonical([file.data, values])),
@@ -164,7 +170,7 @@ class Plans:
     async def amend(self, run: PlanRun, revision: int, steps: Any) -> PlanRun:
         """Replaces the list of steps. Those that have started must be in it, unchanged."""
         file = PlanFile({**plain(Raw(run.plan)), "steps": steps})
-        plan, _, bindings = await self._check(file, survey.inputs_of(run), run.principal)
+        plan, _, bindings = await self._check(file, survey.inputs_of(run), run.caller)
         text = encode(file.data).decode()
 
         def replace(tx: Tx) -> PlanRun:
@@ -240,20 +246,20 @@ class Plans:
             self._drive(run, survey.inputs_of(run))
         if call and call.state is State.UNKNOWN:
             # Asking after the call sends it again, so that it ends with the run's report.
-            watch = Watch(ledger, Listener(run.principal))
+            watch = Watch(ledger, Listener(run.caller))
             watch.receipt_at = watch.arrived_at
             await engine.attend(call, watch)
             watch.missed()
 
     async def _check(
-        self, file: PlanFile, inputs: Mapping[str, Any] | None, principal: str
+        self, file: PlanFile, inputs: Mapping[str, Any] | None, caller: Caller
     ) -> tuple[Plan, dict[str, Any], dict[str, Binding]]:
         plan, faults = checker.compile_plan(file.data)
         values: dict[str, Any] = {}
         if inputs is not None:
             values, more = input_rules.bind(plan, inputs)
             faults += more or ([] if faults else input_rules.lock_names(plan, values)[1])
-        origin = Origin(principal, CLIENT)
+        origin = Origin(caller, CLIENT)
         bindings, more, refusal = await tools.bind(plan, values, self._router, origin)
         if faults or more:
             raise file.refusal([*faults, *more])

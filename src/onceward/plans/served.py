@@ -67,11 +67,9 @@ async def _call(engine: Engine, plans: Plans, file: PlanFile, call: Invocation) 
     def on_pause(report: RunReport) -> None:
         call.say(f"Paused. {report.detail if report.stuck else _needs_settling(report)}")
 
-    run = await engine.ledger.read(plan_runs.by_key, call.principal, call.operation)
+    run = await engine.ledger.read(plan_runs.by_key, call.caller.principal, call.operation)
     try:
-        run = run or await plans.store(
-            file, call.arguments, key=call.operation, principal=call.principal
-        )
+        run = run or await plans.store(file, call.arguments, key=call.operation, caller=call.caller)
         # The call stays open through a pause. An answer would let its repeat start a second run.
         with answers.following(engine, call, run.id) as on_step:
             report = await plans.outlast(run, call.arguments, on_step, on_pause)

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Awaitable, Callable
 
 from onceward.concurrency import Background, Bell
+from onceward.core.callers import Caller
 from onceward.protocol import jsonrpc, mcp
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.rawjson import Fields, members, plain, string
@@ -18,7 +19,7 @@ class _Listen:
     """Our own `subscriptions/listen` to a new-era server."""
 
     def __init__(self, audience: "Audience", link: Link, wanted: Fields) -> None:
-        self.origin = Origin("", link.client)
+        self.origin = Origin(Caller(""), link.client)
         self.granted: Fields | None = None
         self.settled = Bell()
         self._audience = audience

@@ -6,12 +6,13 @@ from typing import Protocol
 from msgspec import Struct
 
 from onceward.concurrency import Bell
+from onceward.core.callers import LOCAL_USER, Caller
 from onceward.core.recovery import Failure
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.mcp import Client
 from onceward.protocol.rawjson import Fields
 
-LOCAL = "local"  # The principal of every caller who is not authenticated.
+LOCAL = LOCAL_USER.principal
 # Passed to a listener like a notification, but never sent as one: the server has closed the
 # request's stream on purpose, and wants to be polled.
 POLLING = "onceward/polling"
@@ -49,9 +50,13 @@ class Unavailable(Exception):
 class Origin(Struct, frozen=True):
     """Who a request is from."""
 
-    principal: str
+    caller: Caller
     client: Client
     session: str | None = None  # A stdio connection, or an HTTP session of the old era.
+
+    @property
+    def principal(self) -> str:
+        return self.caller.principal
 
 
 class Listener(Protocol):

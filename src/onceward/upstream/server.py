@@ -5,15 +5,16 @@ from collections.abc import Callable, Hashable
 
 from onceward.concurrency import Background
 from onceward.config import ServerSettings
+from onceward.core.callers import LOCAL_USER
 from onceward.protocol import mcp
 from onceward.protocol.mcp import Client
 from onceward.protocol.rawjson import canonical
 from onceward.upstream.connection import Connection
-from onceward.upstream.exchange import LOCAL, Listener, Origin
+from onceward.upstream.exchange import Listener, Origin
 from onceward.upstream.handshake import OWN_INFO, Dialer
 
 # For work that no client is waiting for.
-HOUSEKEEPER = Origin(LOCAL, Client(mcp.OLD, {}, OWN_INFO))
+HOUSEKEEPER = Origin(LOCAL_USER, Client(mcp.OLD, {}, OWN_INFO))
 IDLE = 600.0  # An HTTP session that nobody has used for this long is ended.
 
 

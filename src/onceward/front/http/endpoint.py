@@ -15,7 +15,6 @@ from onceward.protocol import framing, jsonrpc, mcp
 from onceward.protocol.framing import Oversized
 from onceward.protocol.jsonrpc import Incoming, Malformed, Request
 from onceward.protocol.rawjson import members
-from onceward.upstream.exchange import LOCAL
 
 
 class Endpoint:
@@ -48,7 +47,8 @@ class Endpoint:
             raise HttpError(status, parsed.cause, parsed.code, parsed.id)
         if _is_new(wire, parsed):
             post = Post(self.gateway, wire)
-            return await post.answer(Session(None, LOCAL, self.gateway.engine.ledger, post), parsed)
+            session = Session(None, wire.caller, self.gateway.engine.ledger, post)
+            return await post.answer(session, parsed)
         if isinstance(parsed, Request) and parsed.method == "initialize":
             return await self._initialize(wire, parsed)
         seat = await self._seat(wire, parsed.id if isinstance(parsed, Request) else None)
@@ -56,7 +56,7 @@ class Endpoint:
             return await SessionPost(self.gateway, wire, seat.session).answer(seat.session, parsed)
 
     async def _initialize(self, wire: Wire, request: Request) -> None:
-        seat = self.sessions.new(LOCAL)
+        seat = self.sessions.new(wire.caller)
         reply = await Intake(self.gateway, seat.session, seat.session.channel, request).reply()
         assert reply is not None
         if seat.session.phase is Phase.READY:
@@ -72,7 +72,7 @@ class Endpoint:
         if (session_id := wire.headers.get("mcp-session-id")) is None:
             cause = "The Mcp-Session-Id header is missing. Send initialize first"
             raise HttpError(400, cause, request_id=request_id)
-        return await self.sessions.find(session_id, LOCAL)
+        return await self.sessions.find(session_id, wire.caller)
 
     async def sse(self, wire: Wire) -> None:
         """The transport of 2024-11-05. Its session ends with its one stream."""
@@ -81,7 +81,7 @@ class Endpoint:
             raise HttpError(
                 405, f"This is the HTTP+SSE transport. POST to {self._base}/mcp instead"
             )
-        duplex = Duplex(self.gateway)
+        duplex = Duplex(self.gateway, wire.caller)
         self._duplexes[duplex.id] = duplex
         wire.on_close(duplex.outbox.discard)
         try:
@@ -95,9 +95,12 @@ class Endpoint:
 
     async def messages(self, wire: Wire) -> None:
         session_id = parse_qs(wire.query.decode("latin-1")).get("session", [""])[0]
-        if wire.verb != "POST" or (duplex := self._duplexes.get(session_id)) is None:
+        duplex, caller = self._duplexes.get(session_id), wire.caller
+        if wire.verb != "POST" or not duplex or duplex.session.origin.principal != caller.principal:
             raise HttpError(404, f"This session has ended. Open {self._base}/sse again")
-        duplex.receive(await wire.json(self._max_message))
+        data = await wire.json(self._max_message)
+        duplex.session.go_on_as(caller)
+        duplex.receive(data)
         await wire.reply(202)
 
     async def close(self) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from msgspec import Raw
 
+from onceward.core.callers import Caller
 from onceward.front.gateway import Gateway
 from onceward.front.http import durable, orphans
 from onceward.front.http.durable import Reader, Recorder
@@ -22,11 +23,11 @@ BACKLOG = 1 << 16  # For a session that has not opened its stream, and may never
 
 
 class Seat:
-    def __init__(self, gateway: Gateway, session_id: str, principal: str) -> None:
+    def __init__(self, gateway: Gateway, session_id: str, caller: Caller) -> None:
         self.id, self._gateway, self._ledger = session_id, gateway, gateway.engine.ledger
         stream_id = hashlib.sha256(session_id.encode()).hexdigest()[:32]
         self._recorder = Recorder(gateway, stream_id, Outbox(BACKLOG))
-        self.session = Session(session_id, principal, self._ledger, self._recorder)
+        self.session = Session(session_id, caller, self._ledger, self._recorder)
         self.seen_at = self.stored_at = self.mail_read_at = self._ledger.world.now()
         self.users = 0
         self._readers: dict[str, Reader] = {}

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 
+from onceward.core.callers import Caller
 from onceward.front.gateway import Gateway
 from onceward.front.http.seat import Seat
 from onceward.front.http.wire import HttpError
@@ -19,8 +20,8 @@ class Sessions:
         self._idle = gateway.engine.settings.session_idle
         self._seats: dict[str, tuple[Seat, contextlib.ExitStack]] = {}
 
-    def new(self, principal: str) -> Seat:
-        return Seat(self._gateway, self._ledger.world.token(), principal)
+    def new(self, caller: Caller) -> Seat:
+        return Seat(self._gateway, self._ledger.world.token(), caller)
 
     async def add(self, seat: Seat) -> None:
         self._seat(seat)
@@ -30,21 +31,23 @@ class Sessions:
         )
         await asyncio.wait([self._gateway.helpers.start(saving)], timeout=1)
 
-    async def find(self, session_id: str, principal: str) -> Seat:
+    async def find(self, session_id: str, caller: Caller) -> Seat:
+        principal = caller.principal
         if session_id not in self._seats and (profile := await self._load(session_id, principal)):
-            self._restore(session_id, principal, profile)
+            self._restore(session_id, caller, profile)
         seat = self._seats[session_id][0] if session_id in self._seats else None
         if seat is None or seat.session.origin.principal != principal:
             raise HttpError(404, "This session has ended, or never began. Send initialize again")
+        seat.session.go_on_as(caller)
         return seat
 
     async def _load(self, session_id: str, principal: str) -> bytes | None:
         since = self._ledger.world.now() - self._idle
         return await self._ledger.read(sessions.load, session_id, principal, self._endpoint, since)
 
-    def _restore(self, session_id: str, principal: str, profile: bytes) -> None:
+    def _restore(self, session_id: str, caller: Caller, profile: bytes) -> None:
         if session_id not in self._seats:
-            seat = Seat(self._gateway, session_id, principal)
+            seat = Seat(self._gateway, session_id, caller)
             seat.session.begin(seat.read_profile(profile))
             seat.session.initialized()
             seat.session.is_greeted, seat.stored_at = True, 0

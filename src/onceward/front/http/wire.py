@@ -1,8 +1,9 @@
 """One HTTP request and its response, over ASGI."""
 
-from collections.abc import Awaitable, Callable, Mapping, MutableMapping
+from collections.abc import Awaitable, Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
+from onceward.core.callers import Caller
 from onceward.front.http.sockets import Socket
 from onceward.front.outbox import Outbox, report
 from onceward.protocol import framing, jsonrpc
@@ -16,7 +17,7 @@ Send = Callable[[Asgi], Awaitable[None]]
 KEEP_ALIVE = 15.0  # Proxies cut a stream that is silent for long.
 CHUNK = 1 << 18
 
-_JSON = (b"content-type", b"application/json")
+JSON = b"application/json"
 _STREAM = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache, no-transform"),
@@ -31,9 +32,11 @@ class HttpError(Exception):
         message: str,
         code: int = jsonrpc.INVALID_REQUEST,
         request_id: RequestId | None = None,
+        *,
+        headers: Sequence[tuple[bytes, bytes]] = (),
     ) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.headers = status, headers
         self.body = jsonrpc.serialize(Response(request_id, jsonrpc.error(code, message)))
 
 
@@ -42,8 +45,13 @@ class Gone(Exception):
 
 
 class Wire:
+    """A WebSocket's handshake is one too. Its handler goes on with `receive` and `send`."""
+
+    caller: Caller  # Set only once it is known, so that a public route cannot pass for anyone.
+
     def __init__(self, scope: Asgi, receive: Receive, send: Send) -> None:
-        self.verb: str = scope["method"]
+        self.scope, self.is_websocket = scope, scope["type"] == "websocket"
+        self.verb: str = scope.get("method", "GET")
         self.path: str = scope["path"]
         self.query: bytes = scope["query_string"]
         self.headers: Mapping[str, str] = {
@@ -53,7 +61,7 @@ class Wire:
         self.response_headers: list[tuple[bytes, bytes]] = []
         self._socket: Socket = scope["state"]["socket"]
         self._on_close: Callable[[], None] | None = None
-        self._receive, self._send = receive, send
+        self.receive, self.send = receive, send
 
     @property
     def takes_stream(self) -> bool:
@@ -63,8 +71,11 @@ class Wire:
         # No form on a web page can send this type, so no page can make a call unasked.
         if not self.headers.get("content-type", "").lower().startswith("application/json"):
             raise HttpError(415, "The Content-Type must be application/json")
+        return await self.body(limit)
+
+    async def body(self, limit: int) -> bytes | Oversized:
         body = Collector(limit)
-        while (event := await self._receive())["type"] == "http.request":
+        while (event := await self.receive())["type"] == "http.request":
             piece: bytes = event["body"]
             if not (body or event["more_body"]) and len(piece) <= limit:
                 return piece
@@ -89,22 +100,31 @@ class Wire:
             self._socket.on_close.remove(self._on_close)
             self._on_close = None
 
-    async def reply(self, status: int, body: bytes = b"") -> None:
-        headers = [(b"content-length", b"%d" % len(body)), *self.response_headers]
-        headers += [_JSON] if body else []
-        start = {"type": "http.response.start", "status": status, "headers": headers}
+    async def reply(self, status: int, body: bytes = b"", media_type: bytes = JSON) -> None:
+        start = self._start(status, body, media_type)
         if len(body) > CHUNK:
-            await self._send(start)
+            await self.send(start)
             await self.write(body)
             return await self.end_stream()
         self._socket.hold()
-        await self._send(start)
-        await self._send({"type": "http.response.body", "body": body})
+        await self.send(start)
+        await self.send({"type": "http.response.body", "body": body})
         return self._socket.release()
+
+    async def refuse(self, status: int, body: bytes) -> None:
+        if not self.is_websocket:
+            return await self.reply(status, body)
+        await self.send(self._start(status, body, JSON) | {"type": "websocket.http.response.start"})
+        return await self.send({"type": "websocket.http.response.body", "body": body})
+
+    def _start(self, status: int, body: bytes, media_type: bytes) -> dict[str, Any]:
+        headers = [(b"content-length", b"%d" % len(body)), *self.response_headers]
+        headers += [(b"content-type", media_type)] if body else []
+        return {"type": "http.response.start", "status": status, "headers": headers}
 
     async def open_stream(self) -> None:
         headers = _STREAM + self.response_headers
-        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        await self.send({"type": "http.response.start", "status": 200, "headers": headers})
         await self.keep_alive()  # Some proxies hold the headers back until a body begins.
 
     async def keep_alive(self) -> None:
@@ -114,10 +134,10 @@ class Wire:
         """In pieces, so that a slow reader holds us back instead of filling a buffer."""
         for start in range(0, len(data), CHUNK):
             piece = data[start : start + CHUNK]
-            await self._send({"type": "http.response.body", "body": piece, "more_body": True})
+            await self.send({"type": "http.response.body", "body": piece, "more_body": True})
 
     async def end_stream(self) -> None:
-        await self._send({"type": "http.response.body"})
+        await self.send({"type": "http.response.body"})
 
     async def stream(self, outbox: Outbox) -> None:
         """Sends an outbox's letters as events, until it closes."""

@@ -1,0 +1,62 @@
+"""Which web pages may call: the checks of Host and Origin, and CORS."""
+
+from functools import lru_cache
+from urllib.parse import urlsplit
+
+from onceward.config import Settings
+from onceward.core.hosts import is_loopback
+from onceward.front.http.wire import HttpError, Wire
+
+# A wildcard holds, since no cookie is ever allowed: a page must bring its own token.
+_EXPOSED = b"Mcp-Session-Id, WWW-Authenticate, Retry-After, *"
+_VERBS = b"GET, HEAD, POST, PUT, PATCH, DELETE"
+
+
+class Browsers:
+    def __init__(self, settings: Settings, *, is_local: bool) -> None:
+        self._origins = {origin.rstrip("/").lower() for origin in settings.allowed_origins}
+        self._hosts = {host.lower() for host in settings.allowed_hosts}
+        self._checks_host = is_local or bool(self._hosts)
+
+    def check(self, wire: Wire) -> None:
+        """Keeps web pages out, even one whose name has been pointed at this machine."""
+        host, origin = wire.headers.get("host", "").lower(), wire.headers.get("origin")
+        name = _host_of(f"//{host}")
+        if self._checks_host and not (is_loopback(name) or {host, name} & self._hosts):
+            raise HttpError(403, "This Host is not allowed. The setting is allowed_hosts")
+        if origin is None:
+            return
+        if origin.lower() in self._origins:
+            wire.response_headers += [
+                (b"access-control-allow-origin", origin.encode()),
+                (b"access-control-expose-headers", _EXPOSED),
+                (b"vary", b"Origin"),
+            ]
+        elif not is_loopback(_host_of(origin)):
+            raise HttpError(403, "This Origin is not allowed. The setting is allowed_origins")
+
+    def is_preflight(self, wire: Wire) -> bool:
+        """Whether a page that is allowed asks what it may send. It sends no token with that."""
+        return (
+            wire.verb == "OPTIONS"
+            and "access-control-request-method" in wire.headers
+            and wire.headers.get("origin", "").lower() in self._origins
+        )
+
+    async def answer_preflight(self, wire: Wire) -> None:
+        # Any header may be asked for, since each tool names its own `Mcp-Param-*`.
+        asked = wire.headers.get("access-control-request-headers", "")
+        wire.response_headers += [
+            (b"access-control-allow-methods", _VERBS),
+            (b"access-control-allow-headers", asked.encode()),
+            (b"access-control-max-age", b"600"),
+        ]
+        await wire.reply(200)
+
+
+@lru_cache(64)
+def _host_of(url: str) -> str:
+    try:
+        return urlsplit(url).hostname or ""
+    except ValueError:
+        return ""
