@@ -3,10 +3,10 @@
 from typing import Any
 
 from onceward.config import schema
-from onceward.config.commands import is_url, own_command
+from onceward.config.commands import own_command
 from onceward.config.errors import Invalid, Place
-
-_WRAP_OPTIONS = ("--name", "--config", "--ledger", "--http", "--answer-within")
+from onceward.config.kinds import table
+from onceward.config.wrapping import read_wrapping
 
 
 def servers_key(data: dict[str, Any]) -> str | None:
@@ -46,27 +46,15 @@ def adopt(entry: dict[str, Any], place: Place) -> dict[str, Any] | None:
 def _unwrap(server: dict[str, Any], words: list[str], place: Place) -> dict[str, Any]:
     """The server that an `onceward wrap …` entry stands in for."""
     server = {key: value for key, value in server.items() if key not in ("command", "args")}
-    target: list[str] = []
-    headers = {}
-    rest = iter(words)
-    for word in rest:
-        option, has_value, value = word.partition("=")
-        if option in (*_WRAP_OPTIONS, "--header", "--deadline"):
-            value = value if has_value else next(rest, "")
-            if option == "--deadline":
-                server["deadline"] = value
-            elif option == "--header":
-                name, colon, text = value.partition(":")
-                headers[name.strip() if colon else ""] = text
-        elif is_url([word]):
-            target = [word]
-        elif word == "--" or not word.startswith("-"):
-            target = [*rest] if word == "--" else [word, *rest]
-    if not target:
+    env = table(server.get("env", {}), (*place, "env"))
+    wrapping = read_wrapping(words, {name: str(value) for name, value in env.items()})
+    if "--deadline" in wrapping.options:
+        server["deadline"] = wrapping.options["--deadline"]
+    if not (target := wrapping.target):
         cause = "this `onceward wrap` names no command or URL; add one, or disable the entry"
         raise Invalid((*place, "args"), cause)
-    if is_url(target):
+    if wrapping.is_remote:
         local = ("env", "cwd")
         remote = {key: value for key, value in server.items() if key not in local}
-        return {**remote, "url": target[0], "headers": headers}
+        return {**remote, "url": target[0], "headers": wrapping.headers}
     return {**server, "command": target[0], "args": target[1:]}

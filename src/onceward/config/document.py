@@ -1,6 +1,5 @@
 """A TOML or JSON file as people save it, and the line on which each of its values stands."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -19,18 +18,20 @@ _BACKSLASH_HINT = "; write each backslash of a Windows path twice, or use /"
 
 
 class Document:
-    """With no path, it is empty."""
+    """With no path, it is empty. `raw` stands in for what the file holds."""
 
     EXPECTED = "a JSON object with an `mcpServers` table"
 
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path | None, raw: bytes | None = None) -> None:
         self.path = path
+        self.raw = b""
         self.is_json = False
         self.data: dict[str, Any] = {}
         self._text = ""
         if path is None:
             return
-        self._text = self._read(path)
+        self.raw = self._read(path) if raw is None else raw
+        self._text = self._decode()
         if self._text.startswith("```"):
             raise self.error("remove the ``` lines that were copied with the text", 1)
         try:
@@ -60,7 +61,7 @@ class Document:
         )
         return self._parse_json() if self.is_json else self._parse_toml()
 
-    def _read(self, path: Path) -> str:
+    def _read(self, path: Path) -> bytes:
         try:
             with path.open("rb") as file:
                 raw = file.read(_MAX_SIZE + 1)
@@ -68,9 +69,12 @@ class Document:
             raise self.error(f"cannot be read: {error.strerror}") from None
         if len(raw) > _MAX_SIZE:
             raise self.error("it is too large to be a configuration")
+        return raw
+
+    def _decode(self) -> str:
         try:
             # Stray bytes do no harm in a comment. In a value they are refused later.
-            text = raw.decode(_encoding(raw), "surrogateescape")
+            text = self.raw.decode(encoding_of(self.raw), "surrogateescape")
         except UnicodeDecodeError:
             raise self.error("it is not text; save it as UTF-8") from None
         return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
@@ -124,11 +128,11 @@ class Document:
         return fields
 
 
-def _encoding(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
+def encoding_of(raw: bytes) -> str:
+    """One that keeps a byte order mark as a character, so that the text encodes to `raw` again."""
+    for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
+        if raw.startswith("\ufeff".encode(encoding)):
+            return encoding
     if b"\0" in raw[:2]:
         return "utf-16-le" if raw[0] else "utf-16-be"
     return "utf-8"

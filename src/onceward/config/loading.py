@@ -1,5 +1,6 @@
 """From a file and the command line to Settings."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,7 @@ from onceward.config.locations import expand_home, find_config
 from onceward.config.secrets import find_secrets
 from onceward.config.servers import HTTP_ONLY, STDIO_ONLY, build_server, check_transport, pick
 from onceward.config.settings import ServedPlans, ServerSettings, Settings
+from onceward.config.wrapping import variable_in
 
 PLAN_SERVER = "onceward-plans"
 
@@ -48,6 +50,8 @@ def load_wrapped(
     deadline: str | None,
 ) -> Settings:
     """The one server of `onceward wrap`. The command line wins. Raises ConfigError."""
+    if len(target) == 1 and variable_in(target[0]):
+        target = [_flag(target[0], values.URL, _from_variable(target[0]))]
     flags = _target(target)
     if name is not None:
         _flag("--name", values.NAME, name)
@@ -161,8 +165,14 @@ def _target(target: Sequence[str]) -> dict[str, Any]:
     return {"url": _flag("the URL to wrap", values.URL, target[0])}
 
 
+def _from_variable(word: str) -> str:
+    if (name := variable_in(word)) and name not in os.environ:
+        raise ConfigError(f"{word}: the environment variable {name} is not set")
+    return os.environ[name] if name else word
+
+
 def _header(text: str) -> tuple[str, str]:
-    name, colon, value = text.partition(":")
+    name, colon, value = _from_variable(text).partition(":")
     if not colon:
         raise ConfigError('--header: expected "Name: value"')
     return (

@@ -1,0 +1,227 @@
+"""The MCP clients, as data: where their files are, how an entry looks, and their limits."""
+
+import os
+import sys
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+Keys = tuple[str, ...]
+
+
+class Form(Struct, frozen=True, kw_only=True):
+    """The names of an entry's fields."""
+
+    command: str = "command"
+    args: str | None = "args"  # None: they follow the program in one list.
+    env: str = "env"
+    urls: Keys = ("url",)  # None at all: the client takes no remote server from its file.
+    headers: Keys = ("headers",)  # The path to them.
+    local_type: str = "stdio"
+    remote_type: str | None = None  # None: a remote entry needs no `type`.
+    # Fields of a remote entry that only the client itself can act on.
+    own_remote: Keys = ("oauth", "auth", "headersHelper")
+    tool_filter: str | None = None  # The list of the only tools that the model is shown.
+
+
+class Timeout(Struct, frozen=True, kw_only=True):
+    """How long the client waits for a call. Where that is unknown, a minute is assumed."""
+
+    seconds: float = 60
+    field: str | None = None  # In an entry.
+    shared: Keys = ()  # The path to one setting for the whole file.
+    unit: float = 1  # Of both, in seconds.
+
+
+class Client(Struct, frozen=True, kw_only=True):
+    name: str
+    title: str
+    # Globs. Each begins with `~`, `$APP`, `$CONFIG` or a variable, and is skipped if that is unset.
+    user_files: Keys = ()
+    project_files: Keys = ()
+    tables: tuple[Keys, ...] = (("mcpServers",),)  # Where a file has servers. `*` is any key.
+    form: Form = Form()
+    timeout: Timeout = Timeout()
+    fills_env: bool = True  # Whether it fills variables into `env` as it does into headers.
+    is_desktop: bool = False
+    tool_name: str = "{tool}"  # As the model sees it.
+    name_limit: int | None = 64
+
+    def search_path(self) -> str:
+        """The PATH that its servers can count on. A desktop app does not get the shell's."""
+        if not self.is_desktop or sys.platform == "win32":
+            return os.environ.get("PATH", os.defpath)
+        if sys.platform == "darwin":
+            return "/usr/bin:/bin:/usr/sbin:/sbin"
+        return "/usr/local/bin:/usr/bin:/bin"
+
+
+_KNOWN = (
+    Client(
+        name="claude-desktop",
+        title="Claude Desktop",
+        user_files=(
+            "$APP/Claude/claude_desktop_config.json",
+            "$LOCALAPPDATA/Packages/Claude_*/LocalCache/Roaming/Claude/claude_desktop_config.json",
+        ),
+        form=Form(urls=()),
+        is_desktop=True,
+    ),
+    Client(
+        name="claude-code",
+        title="Claude Code",
+        user_files=("~/.claude.json", "$CLAUDE_CONFIG_DIR/.claude.json"),
+        project_files=(".mcp.json",),
+        tables=(("mcpServers",), ("projects", "*", "mcpServers")),
+        form=Form(remote_type="http"),
+        # In a terminal it waits for hours, but its desktop app reads the same file.
+        timeout=Timeout(field="timeout", unit=0.001),
+        tool_name="mcp__{server}__{tool}",
+    ),
+    Client(
+        name="cursor",
+        title="Cursor",
+        user_files=("~/.cursor/mcp.json",),
+        project_files=(".cursor/mcp.json",),
+        is_desktop=True,
+        tool_name="{server}{tool}",
+        name_limit=59,
+    ),
+    Client(
+        name="vscode",
+        title="VS Code",
+        user_files=(
+            "$APP/Code/User/mcp.json",
+            "$APP/Code/User/profiles/*/mcp.json",
+            "~/.copilot/mcp-config.json",
+            "$COPILOT_HOME/mcp-config.json",
+        ),
+        project_files=(".vscode/mcp.json", ".mcp.json"),
+        tables=(("servers",), ("mcpServers",)),
+        form=Form(remote_type="http"),
+        is_desktop=True,
+        tool_name="mcp_{server:.13}_{tool}",
+    ),
+    Client(
+        name="windsurf",
+        title="Windsurf",
+        user_files=(
+            "~/.codeium/windsurf/mcp_config.json",
+            "~/.codeium/mcp_config.json",
+            "$CONFIG/devin/mcp_config.json",
+            "$APPDATA/devin/mcp_config.json",
+        ),
+        project_files=(".devin/mcp_config.json",),
+        form=Form(urls=("serverUrl", "url")),
+        is_desktop=True,
+        name_limit=None,
+    ),
+    Client(
+        name="cline",
+        title="Cline",
+        user_files=(
+            "~/.cline/data/settings/cline_mcp_settings.json",
+            "$CLINE_MCP_SETTINGS_PATH",
+            "$APP/Code/User/globalStorage/*.claude-dev/settings/cline_mcp_settings.json",
+        ),
+        form=Form(remote_type="streamableHttp"),
+        timeout=Timeout(field="timeout"),
+        is_desktop=True,
+        tool_name="{server}__{tool}",
+    ),
+    Client(
+        name="codex",
+        title="Codex CLI",
+        user_files=("~/.codex/config.toml", "$CODEX_HOME/config.toml"),
+        project_files=(".codex/config.toml",),
+        tables=(("mcp_servers",),),
+        form=Form(
+            headers=("http_headers",),
+            own_remote=("bearer_token_env_var", "env_http_headers", "oauth", "scopes"),
+            tool_filter="enabled_tools",
+        ),
+        timeout=Timeout(seconds=300, field="tool_timeout_sec"),
+        tool_name="mcp__{server}__{tool}",
+    ),
+    Client(
+        name="gemini",
+        title="Gemini CLI",
+        user_files=("~/.gemini/settings.json", "$GEMINI_CLI_HOME/.gemini/settings.json"),
+        project_files=(".gemini/settings.json",),
+        form=Form(
+            urls=("httpUrl", "url"),
+            own_remote=("oauth", "authProviderType"),
+            tool_filter="includeTools",
+        ),
+        timeout=Timeout(seconds=600, field="timeout", unit=0.001),
+        tool_name="mcp_{server}_{tool}",
+        name_limit=63,
+    ),
+    Client(
+        name="zed",
+        title="Zed",
+        user_files=(
+            "~/.config/zed/settings.json",
+            "$CONFIG/zed/settings.json",
+            "$APPDATA/Zed/settings.json",
+        ),
+        project_files=(".zed/settings.json",),
+        tables=(("context_servers",),),
+        timeout=Timeout(field="timeout", shared=("context_server_timeout",)),
+        is_desktop=True,
+    ),
+    Client(
+        name="opencode",
+        title="OpenCode",
+        user_files=(
+            "$CONFIG/opencode/opencode.json",
+            "$CONFIG/opencode/opencode.jsonc",
+            "$OPENCODE_CONFIG",
+        ),
+        project_files=("opencode.json", "opencode.jsonc"),
+        tables=(("mcp",),),
+        form=Form(args=None, env="environment", local_type="local", remote_type="remote"),
+        timeout=Timeout(field="timeout", shared=("experimental", "mcp_timeout"), unit=0.001),
+        tool_name="{server}_{tool}",
+        name_limit=None,
+    ),
+    Client(
+        name="goose",
+        title="Goose",
+        user_files=("$CONFIG/goose/config.yaml", "$APPDATA/Block/goose/config/config.yaml"),
+        tables=(("extensions",),),
+        form=Form(
+            command="cmd",
+            env="envs",
+            urls=("uri",),
+            remote_type="streamable_http",
+            tool_filter="available_tools",
+        ),
+        timeout=Timeout(seconds=300, field="timeout"),
+        fills_env=False,
+        tool_name="{server}__{tool}",
+        name_limit=None,
+    ),
+    Client(
+        name="continue",
+        title="Continue",
+        user_files=("~/.continue/config.yaml", "~/.continue/mcpServers/*.json"),
+        project_files=(
+            ".continue/mcpServers/*.json",
+            ".continue/mcpServers/*.yaml",
+            ".continue/mcpServers/*.yml",
+        ),
+        form=Form(
+            headers=("requestOptions", "headers"),
+            remote_type="streamable-http",
+            own_remote=("apiKey",),
+        ),
+        timeout=Timeout(field="connectionTimeout", unit=0.001),
+        is_desktop=True,
+        tool_name="{server}_{tool}",
+        name_limit=None,
+    ),
+)
+CLIENTS: Mapping[str, Client] = {client.name: client for client in _KNOWN}
+# Reads a file with an `mcpServers` table, whose name does not tell its client.
+OTHER = Client(name="other", title="An MCP client", form=Form(urls=("url", "serverUrl", "httpUrl")))

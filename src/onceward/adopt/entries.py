@@ -1,0 +1,168 @@
+"""Reads the server entries of any client's file into one form. It changes nothing."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct, structs
+
+from onceward.adopt.clients import Client, Form, Keys
+from onceward.adopt.files import ClientFile
+from onceward.adopt.source import Source, dig
+from onceward.config.commands import own_command
+from onceward.config.errors import Place
+from onceward.config.wrapping import Wrapping, read_wrapping
+
+# `${VAR}`, `${env:VAR}`, `${VAR:-default}` and OpenCode's `{env:VAR}`.
+_VARIABLE = r"(?:\$\{(?:env:)?|\{env:)(\w+)(?::-([^}]*))?\}"
+
+
+class Entry(Struct, frozen=True, kw_only=True):
+    """One server, as the client would start it. Variables stand as they were written."""
+
+    file: ClientFile
+    name: str
+    place: Place  # Of `fields`.
+    fields: dict[str, Any]  # The table that holds its command or its URL.
+    whole: dict[str, Any]  # The entry itself, which in some forms lies around `fields`.
+    form: Form
+    command: str | None  # With no `url` either, it is not a server that we could reach.
+    args: tuple[str, ...]
+    env: Mapping[str, str]
+    cwd: str | None
+    url: str | None
+    headers: Mapping[str, str]
+    is_enabled: bool
+    timeout: float  # In seconds, for the least patient of the file's clients.
+
+    @property
+    def argv(self) -> list[str]:
+        return [self.command, *self.args] if self.command else []
+
+    @property
+    def is_wrapped(self) -> bool:
+        """Whether it starts `onceward wrap` or `onceward serve`."""
+        return own_command(self.argv) is not None
+
+    @property
+    def wrapping(self) -> Wrapping | None:
+        """Its options, and the server behind it, if it is wrapped."""
+        words = own_command(self.argv)
+        return read_wrapping(words[1:], self.env) if words else None
+
+    @property
+    def ledger(self) -> str | None:
+        """The ledger that a wrapped entry names. None leaves it to the default."""
+        if (wrapping := self.wrapping) is None:
+            return None
+        return wrapping.options.get("--ledger") or self.env.get("ONCEWARD_LEDGER")
+
+    def filled(self) -> "Entry":
+        """With the variables that are known here filled in. Any other stays as it is."""
+        known = {**os.environ, "userHome": str(Path.home())}
+        known["workspaceFolder"] = str(self.file.project or Path.cwd())
+
+        def value(found: re.Match[str]) -> str:
+            default = found[0] if found[2] is None else found[2]
+            return known.get(found[1]) or default
+
+        def fill(text: str) -> str:
+            return re.sub(_VARIABLE, value, text)
+
+        return structs.replace(
+            self,
+            command=self.command and fill(self.command),
+            args=tuple(map(fill, self.args)),
+            env={name: fill(text) for name, text in self.env.items()},
+            cwd=self.cwd and fill(self.cwd),
+            url=self.url and fill(self.url),
+            headers={name: fill(text) for name, text in self.headers.items()},
+        )
+
+
+def read_entries(file: ClientFile, source: Source | None = None) -> list[Entry]:
+    """Raises ConfigError, with the line and the cause, if the file does not parse."""
+    data = (source or Source(file.path)).data
+    tables = dict.fromkeys(keys for client in file.clients for keys in client.tables)
+    return [
+        _entry(file, data, name, place)
+        for keys in tables
+        for table in _places(data, keys, ())
+        for name, place in _named(dig(data, table), table)
+        if isinstance(dig(data, place), dict)
+    ]
+
+
+def _places(data: Any, keys: Keys, place: Place) -> Iterator[Place]:
+    if not keys:
+        yield place
+    elif isinstance(data, dict):
+        for key in data if keys[0] == "*" else data.keys() & keys[:1]:
+            yield from _places(data[key], keys[1:], (*place, key))
+
+
+def _named(table: Any, place: Place) -> Iterator[tuple[str, Place]]:
+    if isinstance(table, dict):
+        yield from ((str(name), (*place, name)) for name in table)
+    elif isinstance(table, list):
+        for position, entry in enumerate(table):
+            name = dig(entry, ("name",)) or dig(entry, ("uses",)) or f"server-{position + 1}"
+            yield str(name), (*place, position)
+
+
+def _entry(file: ClientFile, data: dict[str, Any], name: str, place: Place) -> Entry:
+    whole, form = dig(data, place), file.clients[0].form
+    if isinstance(whole.get("transport"), dict):  # Cline.
+        place = (*place, "transport")
+    elif isinstance(whole.get("command"), dict):  # Zed's older form.
+        place, form = (*place, "command"), structs.replace(form, command="path")
+    fields = dig(data, place)
+    if "headers" in fields:  # Continue also reads files in the usual form.
+        form = structs.replace(form, headers=("headers",))
+    command, *args = _argv(fields, form) or [""]
+    urls = (fields.get(key) for key in form.urls)
+    return Entry(
+        file=file,
+        name=name,
+        place=place,
+        fields=fields,
+        whole=whole,
+        form=form,
+        command=command or None,
+        args=tuple(args),
+        env=_texts(fields.get(form.env)),
+        cwd=fields["cwd"] if isinstance(fields.get("cwd"), str) else None,
+        url=next((url for url in urls if url and isinstance(url, str)), None),
+        headers=_texts(dig(fields, form.headers)),
+        is_enabled=whole.get("disabled") is not True and whole.get("enabled") is not False,
+        timeout=min(_timeout(client, whole, data) for client in file.clients),
+    )
+
+
+def _argv(fields: dict[str, Any], form: Form) -> list[str]:
+    words = fields.get(form.command)
+    if form.args:
+        args = fields.get(form.args) or []
+        words = [words, *args] if isinstance(args, list) else None
+    if not isinstance(words, list) or not isinstance(dig(words, (0,)), str):
+        return []
+    return [_text(word) for word in words]
+
+
+def _texts(table: Any) -> dict[str, str]:
+    pairs = table.items() if isinstance(table, dict) else ()
+    return {str(name): _text(value) for name, value in pairs if value is not None}
+
+
+def _text(value: Any) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _timeout(client: Client, entry: dict[str, Any], data: dict[str, Any]) -> float:
+    timeout = client.timeout
+    for value in (entry.get(timeout.field or ""), dig(data, timeout.shared)):
+        if isinstance(value, int | float) and value is not True and 0 < value < 2**53:
+            return float(value * timeout.unit)
+    return timeout.seconds
