@@ -25,7 +25,8 @@ class Sse(WebTransport):
             raise Unavailable(self._judge_fault(fault).reason) from None
         if not is_stream(response):
             response.release()
-            raise Unavailable(f"it answered HTTP {response.status}, and no event stream")
+            advice = self._advice(response) or ", and no event stream"
+            raise Unavailable(f"it answered HTTP {response.status}{advice}")
         endpoint: asyncio.Future[URL | None] = asyncio.get_running_loop().create_future()
         self._tasks.start(self._read(response, endpoint))
         target = await asyncio.shield(endpoint)
@@ -59,12 +60,10 @@ class Sse(WebTransport):
 
     async def _post(self, body: bytes, exchange: Exchange | None) -> None:
         try:
-            async with await self._request("POST", self._endpoint, {}, body) as response:
+            async with await self._request("POST", self._endpoint, {}, body, exchange) as response:
                 if response.ok:
                     return
-                failure = self._judge_status(
-                    response.status, session_is_dead=response.status == 404
-                )
+                failure = self._judge_status(response, session_is_dead=response.status == 404)
         except FAULTS as fault:
             failure = self._judge_fault(fault)
         if failure.status in (400, 404):

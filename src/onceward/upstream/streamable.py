@@ -117,18 +117,18 @@ class Streamable(WebTransport):
     async def _post(self, body: bytes, exchange: Exchange, place: _Place) -> NotSent | MaybeSent:
         """Reads the response, and gives the outcome that holds if no answer was in it."""
         headers = {**self._headers(exchange.method), **exchange.headers}
-        response = await self._request("POST", self._url, headers, body)
+        response = await self._request("POST", self._url, headers, body, exchange)
         if exchange.method in HANDSHAKE and (target := self._moved_to(response)):
             response.release()
             self._url = target
-            response = await self._request("POST", target, headers, body)
+            response = await self._request("POST", target, headers, body, exchange)
         async with response:
             status = response.status
             if exchange.method == "initialize" and status == 200:
                 self._session = response.headers.get("Mcp-Session-Id")
             session_is_dead = status == 404 and "Mcp-Session-Id" in headers
             if status in REFUSALS or session_is_dead:
-                return self._judge_status(status, session_is_dead=session_is_dead)
+                return self._judge_status(response, session_is_dead=session_is_dead)
             self.answers_in_streams = is_stream(response)
             if self.answers_in_streams:
                 await self._read(response, exchange, place)
@@ -136,7 +136,7 @@ class Streamable(WebTransport):
             data = await self._body(response)
             if status == 200 or self._is_answer(data, exchange):
                 self._receiver.receive(data, exchange)
-            return self._judge_status(status)
+            return self._judge_status(response)
 
     def _is_answer(self, data: bytes | Oversized, exchange: Exchange) -> bool:
         """Whether an error page answers the request, rather than speaks of its session."""

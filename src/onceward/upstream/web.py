@@ -1,5 +1,6 @@
 """What the two HTTP transports share: a client, and what its faults and statuses prove."""
 
+import shlex
 from collections.abc import AsyncIterator, Mapping
 
 import aiohttp
@@ -12,10 +13,17 @@ from onceward.core.hosts import is_loopback
 from onceward.core.text import MASK, masked, one_line
 from onceward.protocol.framing import Collector, Event, EventReader, Oversized
 from onceward.upstream import trace
-from onceward.upstream.exchange import MaybeSent, NotSent
+from onceward.upstream.bearer import Bearer, has_own_credentials, login_command, missing_scope
+from onceward.upstream.exchange import Exchange, MaybeSent, NotSent
+from onceward.upstream.logins import IssuerFailed, Login, LoginError
 from onceward.upstream.transport import Receiver, Transport
 
-FAULTS = (aiohttp.ClientError, TimeoutError, OSError, ValueError)
+
+class Withheld(Exception):
+    """A request was kept back, and the server has not acted on it."""
+
+
+FAULTS = (aiohttp.ClientError, TimeoutError, OSError, ValueError, Withheld)
 REFUSALS = (401, 403, 429)
 # Shorter than servers commonly keep an idle connection. A request written to one that the server
 # is just closing could not be told from a lost answer.
@@ -31,6 +39,7 @@ class WebTransport(Transport):
         super().__init__(settings, max_message)
         self._url = URL(settings.url or "")
         self._tasks = Background()
+        self._bearer = None if has_own_credentials(settings) else Bearer(str(self._url))
         self._http = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE),
             timeout=aiohttp.ClientTimeout(sock_connect=min(settings.start_within, 15)),
@@ -46,7 +55,56 @@ class WebTransport(Transport):
         await self._http.close()
 
     async def _request(
-        self, verb: str, url: URL, headers: Mapping[str, str], body: bytes | None = None
+        self,
+        verb: str,
+        url: URL,
+        headers: Mapping[str, str],
+        body: bytes | None = None,
+        exchange: Exchange | None = None,
+    ) -> aiohttp.ClientResponse:
+        """Sends it with the login's token, and once more with a new one if that is safe."""
+        if (bearer := self._bearer) is None:
+            return await self._send(verb, url, headers, body)
+
+        async def send_with(login: Login | None) -> aiohttp.ClientResponse:
+            if login is None:
+                return await self._send(verb, url, headers, body)
+            # It may have been given up, and even reconciled, while it waited for a refresh.
+            if exchange and (exchange.cancelled_at is not None or exchange.outcome is not None):
+                raise Withheld("it was cancelled while its login was refreshed")
+            token = {"Authorization": f"Bearer {login.grant.access_token}"}
+            return await self._send(verb, url, {**headers, **token}, body)
+
+        try:
+            login = await bearer.current()
+        except LoginError as fault:
+            raise self._withheld(fault) from None
+        response = await send_with(login)
+        if response.status != 401:
+            return response
+        response.release()
+        is_call = exchange is not None and exchange.method == "tools/call"
+        may_have_run = is_call and not self._settings.trust_refusals
+        try:
+            login = await bearer.replace(login)
+        except LoginError as fault:
+            if may_have_run:
+                return response
+            raise self._withheld(fault) from None
+        if login is None or may_have_run:
+            return response
+        response = await send_with(login)
+        if response.status == 401:
+            bearer.give_up_on(login)
+        return response
+
+    def _withheld(self, fault: LoginError) -> Withheld:
+        if isinstance(fault, IssuerFailed):
+            return Withheld(str(fault))
+        return Withheld(f"{fault}. Run `{login_command(self._settings)}`")
+
+    async def _send(
+        self, verb: str, url: URL, headers: Mapping[str, str], body: bytes | None
     ) -> aiohttp.ClientResponse:
         accept = "text/event-stream" if verb == "GET" else "application/json, text/event-stream"
         headers = {"Accept": accept, **headers}
@@ -93,6 +151,8 @@ class WebTransport(Transport):
         return data
 
     def _judge_fault(self, fault: Exception) -> NotSent | MaybeSent:
+        if isinstance(fault, Withheld):
+            return NotSent(str(fault))
         # The text of a response error holds the whole URL.
         text = fault.message if isinstance(fault, aiohttp.ClientResponseError) else str(fault)
         cause = one_line(masked(text, self._settings.secrets)) or type(fault).__name__
@@ -100,11 +160,24 @@ class WebTransport(Transport):
             return NotSent(f"no connection could be made: {cause}")
         return MaybeSent(f"the connection broke: {cause}")
 
-    def _judge_status(self, status: int, *, session_is_dead: bool = False) -> NotSent | MaybeSent:
-        reason = f"it answered HTTP {status}"
+    def _judge_status(
+        self, response: aiohttp.ClientResponse, *, session_is_dead: bool = False
+    ) -> NotSent | MaybeSent:
+        status = response.status
+        reason = f"it answered HTTP {status}{self._advice(response)}"
         if self._settings.trust_refusals and (session_is_dead or status in REFUSALS):
             return NotSent(reason, stale=session_is_dead, status=status)
         return MaybeSent(reason, status=status)
+
+    def _advice(self, response: aiohttp.ClientResponse) -> str:
+        if self._bearer is None:
+            return ", and so refused its configured credentials" if response.status == 401 else ""
+        if response.status == 401:
+            return f", so it needs a login. Run `{login_command(self._settings)}`"
+        if scope := missing_scope(response.headers.get("WWW-Authenticate", "")):
+            command = f"{login_command(self._settings)} --scope {shlex.quote(scope)}"
+            return f", so its login needs a wider scope. Run `{command}`"
+        return ""
 
 
 def is_stream(response: aiohttp.ClientResponse) -> bool:

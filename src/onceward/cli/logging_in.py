@@ -1,0 +1,81 @@
+"""`onceward login` and `onceward logout`."""
+
+import asyncio
+import os
+import threading
+import webbrowser
+from pathlib import Path
+
+from onceward import config
+from onceward.cli import output
+from onceward.cli.exits import Exit, Failure
+from onceward.config import ServerSettings
+from onceward.config.commands import is_url
+from onceward.config.errors import nearest
+from onceward.core.text import printable
+from onceward.upstream import logins
+from onceward.upstream.bearer import has_own_credentials
+from onceward.upstream.logins import LoginError, LoginFile
+
+
+async def login(
+    file: Path | None,
+    named: str,
+    *,
+    scope: str | None,
+    client_id: str | None,
+    port: int,
+    opens_browser: bool,
+) -> Exit:
+    server = _remote_server(file, named)
+    if has_own_credentials(server):
+        cause = f"{server.name} has credentials of its own, so a login would not be used"
+        raise Failure(f"{cause}. Remove its Authorization header, or its URL's user", Exit.USAGE)
+    from onceward.upstream.authorization import Wishes, authorize  # The SDK is slow to load.
+
+    def visit(page: str) -> None:
+        output.remark(f"To log in to {server.name}, open {page}")
+        if opens_browser:  # Some browsers return only when they are closed.
+            threading.Thread(target=webbrowser.open, args=[page], daemon=True).start()
+
+    secret = os.environ.get("ONCEWARD_CLIENT_SECRET") or None
+    wishes = Wishes(scope=scope, client_id=client_id, client_secret=secret, port=port)
+    try:
+        granted = await authorize(server, wishes, visit)
+        await asyncio.to_thread(LoginFile(server.url or "").save, granted)
+    except LoginError as fault:
+        raise Failure(f"Cannot log in to {server.name}: {fault}") from None
+    output.write(printable(f"Logged in to {server.name}.\n"))
+    return Exit.OK
+
+
+def logout(file: Path | None, named: str) -> None:
+    server = _remote_server(file, named)
+    stored = LoginFile(server.url or "")
+    if not stored.path.exists():
+        output.write(printable(f"There is no login to {server.name}.\n"))
+        return
+    try:
+        removed = stored.remove()
+    except LoginError as fault:
+        raise Failure(f"Cannot log out of {server.name}: {fault}") from None
+    try:
+        if removed:
+            logins.revoke(removed)
+    except LoginError as fault:
+        output.remark(f"The tokens are deleted here, but were not revoked: {fault}")
+    output.write(printable(f"Logged out of {server.name}.\n"))
+
+
+def _remote_server(file: Path | None, named: str) -> ServerSettings:
+    if is_url([named]):
+        return config.load_wrapped(
+            file, target=[named], name=None, headers=(), answer_within=None, deadline=None
+        ).servers[0]
+    servers = {server.name: server for server in config.load(file).servers}
+    if named not in servers:
+        hint = f"The nearest is `{nearest(named, servers)}`" if servers else "Give its URL"
+        raise Failure(f"No server `{named}` is configured. {hint}", Exit.USAGE)
+    if not servers[named].url:
+        raise Failure(f"{named} is a command. Only a server with a URL has a login", Exit.USAGE)
+    return servers[named]
