@@ -1,0 +1,65 @@
+"""The YAML or TOML block that opens a Markdown file."""
+
+import datetime
+import json
+import math
+import re
+import tomllib
+from typing import Any
+
+import yaml
+
+from onceward.servers.docs.chunks import storable
+
+LARGEST = 2000  # Characters of JSON. Every result repeats its document's metadata.
+RESERVED = ("source", "heading", "page")
+_BLOCK = re.compile(
+    r"(---|\+\+\+)[ \t]*\n(.{0,20000}?)^\1[ \t]*(?:\n|\Z)", re.DOTALL | re.MULTILINE
+)
+
+
+def separate(text: str) -> tuple[dict[str, Any], str]:
+    """The fields and the rest. A block that cannot be read stays part of the text."""
+    if block := _BLOCK.match(text):
+        try:
+            fields = _yaml(block[2]) if block[1] == "---" else tomllib.loads(block[2])
+            if isinstance(fields, dict):
+                return bounded(fields), text[block.end() :]
+        except (yaml.YAMLError, ValueError, RecursionError):
+            pass
+    return {}, text
+
+
+def bounded(fields: dict[Any, Any]) -> dict[str, Any]:
+    """As JSON, without the reserved names and the fields that do not fit."""
+    kept: dict[str, Any] = {}
+    for name, value in _plain(fields).items():
+        if name not in RESERVED and fits({**kept, name: value}):
+            kept[name] = value
+    return kept
+
+
+def fits(fields: dict[str, Any]) -> bool:
+    return len(json.dumps(fields, ensure_ascii=False)) <= LARGEST
+
+
+def _yaml(block: str) -> Any:
+    # A few lines of aliases can stand for gigabytes.
+    if sum(isinstance(event, yaml.AliasEvent) for event in yaml.parse(block, yaml.SafeLoader)) > 8:
+        raise ValueError("too many aliases")
+    return yaml.safe_load(block)
+
+
+def _plain(value: Any) -> Any:
+    match value:
+        case dict():
+            return {storable(str(name)): _plain(item) for name, item in value.items()}
+        case list() | tuple():
+            return [_plain(item) for item in value]
+        case datetime.date():
+            return value.isoformat()
+        case None | int():
+            return value
+        case float() if math.isfinite(value):
+            return value
+    return storable(str(value))
