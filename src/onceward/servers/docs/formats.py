@@ -152,7 +152,7 @@ class _Page(HTMLParser):
             self._pieces.append("\n\n")
         elif opens and self.LINE.fullmatch(tag):
             self._pieces.append("\n")
-        elif opens and tag in ("td", "th"):
+        elif opens and tag in ("td", "th") and self._pieces[-1:] != ["\n"]:
             self._pieces.append("\t")
 
     def _take(self) -> str:

@@ -18,6 +18,21 @@ _BLOCK = re.compile(
 )
 
 
+class _Loader(yaml.SafeLoader):
+    """Leaves as text what YAML 1.1 would change: `no`, `on`, `12:30`, `007`, `1.10` and dates."""
+
+
+_Loader.yaml_implicit_resolvers = {}
+for _kind, _shape in {
+    "null": "~|null|Null|NULL|",
+    "bool": "true|True|TRUE|false|False|FALSE",
+    "int": "-?(0|[1-9][0-9]{0,17})",
+    "float": r"-?(0|[1-9][0-9]*)\.(0|[0-9]*[1-9])",
+    "merge": "<<",
+}.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_kind}", re.compile(f"({_shape})$"), None)
+
+
 def separate(text: str) -> tuple[dict[str, Any], str]:
     """The fields and the rest. A block that cannot be read stays part of the text."""
     if block := _BLOCK.match(text):
@@ -47,7 +62,7 @@ def _yaml(block: str) -> Any:
     # A few lines of aliases can stand for gigabytes.
     if sum(isinstance(event, yaml.AliasEvent) for event in yaml.parse(block, yaml.SafeLoader)) > 8:
         raise ValueError("too many aliases")
-    return yaml.safe_load(block)
+    return yaml.load(block, _Loader)
 
 
 def _plain(value: Any) -> Any:
