@@ -115,6 +115,10 @@ async def _health(request: Request) -> Fields:
     return await request.ledger.read(health.report, request.viewer)
 
 
+async def _servers(request: Request) -> Fields:
+    return {"servers": await request.ledger.read(overview.servers, request.viewer.principal)}
+
+
 async def _plans(request: Request) -> Fields:
     return {"plans": await request.ledger.read(runs.latest_plans, request.viewer)}
 
@@ -141,6 +145,7 @@ _ROUTES: dict[tuple[str, str], Handler] = {
     ("GET", "/api/pulse"): _pulse,
     ("GET", "/api/attention"): _attention,
     ("GET", "/api/health"): _health,
+    ("GET", "/api/servers"): _servers,
     ("GET", "/api/calls"): _calls,
     ("GET", "/api/calls/*"): _call,
     ("POST", "/api/calls/*"): _decide,

@@ -38,7 +38,7 @@ def _plan(run: PlanRun, report: RunReport) -> Fields:
 def plan(tx: Tx, run: PlanRun, report: RunReport) -> Fields:
     traces = plan_runs.traces(tx, run).values()
     ids = [stored.operation.id for t in traces for stored in (t.call, t.undo) if stored]
-    return _plan(run, report) | {"calls": calls.rows(tx, sorted(ids))}
+    return _plan(run, report) | {"calls": calls.rows(tx, sorted(ids)[-LISTED:])}
 
 
 def latest_agents(tx: Tx, viewer: Viewer) -> list[Fields]:

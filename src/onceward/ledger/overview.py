@@ -164,6 +164,13 @@ def sample(tx: Tx, principal: str | None) -> list[Sample]:
     ]
 
 
+def servers(tx: Tx, principal: str | None) -> list[str]:
+    """Those that were called lately."""
+    mine, values = _equal(2, principal=principal)
+    sql = f"SELECT DISTINCT server FROM operations WHERE position > ?1 AND {mine}"
+    return sorted(tx.column(sql, extent(tx)[1] - SAMPLE, *values))
+
+
 def plan_run_ids(tx: Tx, principal: str | None, limit: int, *, paused: bool) -> list[str]:
     """The latest that are paused, or else the latest of all."""
     mine, values = _equal(principal=principal)

@@ -1,0 +1,141 @@
+// The calls that match a search, as a list or along a timeline.
+
+import { h } from "./dom.js";
+import { noCallsYet } from "./overview.js";
+import { callBadge, empty, heading, icon, table, time, toolName } from "./parts.js";
+import { gist } from "./payload.js";
+import { refresh } from "./session.js";
+import { timeline } from "./timeline.js";
+import { capital, count, took, withShortIds } from "./words.js";
+
+const PAGE = 50;
+const FILTERS = ["q", "state", "server", "effect"];
+const STATES = ["queued", "waiting", "running", "succeeded", "failed", "aborted", "unknown"];
+const COLUMNS = {
+  State: "state",
+  Tool: "name",
+  Arguments: "wide",
+  Outcome: "wide",
+  Took: "figure wide",
+  Began: "figure when",
+};
+
+let typing;
+
+/** A search of a large ledger comes in pieces, and is not repeated every second. */
+async function load(get, { query }, show) {
+  const { servers } = await get("servers");
+  const search = new URLSearchParams(query);
+  const found = { servers, calls: [] };
+  for (;;) {
+    search.set("limit", PAGE - found.calls.length);
+    const { calls, before, searched } = await get(`calls?${search}`);
+    Object.assign(found, { calls: [...found.calls, ...calls], before, searched });
+    found.isSearching = before !== null && found.calls.length < PAGE;
+    if (!found.isSearching) return found;
+    found.isStill = true;
+    show(found);
+    search.set("before", before);
+  }
+}
+
+function link({ section, query }, changes) {
+  const pairs = Object.entries({ ...Object.fromEntries(query), before: null, ...changes });
+  return `#/${section}?${new URLSearchParams(pairs.filter(([, value]) => value))}`;
+}
+
+function filters(route, servers) {
+  const { query } = route;
+  function search({ target }) {
+    clearTimeout(typing);
+    typing = setTimeout(() => target.isConnected && location.replace(link(route, { q: target.value })), 200);
+  }
+  function choice(name, values, label = capital) {
+    const chosen = query.get(name);
+    const option = (value) => h("option", { value, selected: value === chosen }, label(value));
+    return h(
+      "select",
+      { "aria-label": capital(name), onchange: (e) => (location.hash = link(route, { [name]: e.target.value })) },
+      h("option", { value: "" }, `Any ${name}`),
+      [...new Set([...values, chosen])].filter(Boolean).map(option),
+    );
+  }
+  return h(
+    "div.filters",
+    { role: "search", "data-key": "filters" },
+    h(
+      "label.search",
+      icon("search"),
+      h("input", {
+        type: "search",
+        "aria-label": "Search",
+        placeholder: "Search tools, arguments, results, keys and ids",
+        maxlength: 500,
+        value: query.get("q"),
+        oninput: search,
+      }),
+      h("kbd", "/"),
+    ),
+    choice("state", STATES),
+    choice("server", servers, String),
+    choice("effect", ["write", "idempotent", "read"]),
+  );
+}
+
+function list(calls) {
+  const row = (call, href = `#/calls/${call.id}`) => ({
+    key: call.id,
+    href,
+    cells: [
+      callBadge(call),
+      h(
+        "div.tagged",
+        h("a.row.clip", { href }, toolName(call)),
+        call.attempts.length > 1 && h("span.tag", `${call.attempts.length} tries`),
+        call.repeats.length > 0 && h("span.tag.accent", "replayed"),
+      ),
+      gist(call.preview),
+      h("span.dim", withShortIds(call.outcome)),
+      took(call),
+      time(call.created_at),
+    ],
+  });
+  return table(COLUMNS, calls.map((call) => row(call)));
+}
+
+function nothing({ query }) {
+  if (![...FILTERS, "before"].some((name) => query.has(name))) return noCallsYet();
+  return empty("search", "No call matches", "A search reads the first 8 KiB of each call's arguments and result.");
+}
+
+function pages(found, route) {
+  if (found.isSearching) {
+    const share = `${Math.floor(100 * found.searched)}%`;
+    return h("p.pages.dim", h("progress", { value: found.searched }), `Searching older calls: ${share}`);
+  }
+  const clear = Object.fromEntries(FILTERS.map((name) => [name, null]));
+  return h(
+    "p.pages",
+    h("span.dim", count(found.calls.length, "call")),
+    found.isStill && h("button", { onclick: refresh }, "Search again"),
+    FILTERS.some((name) => route.query.has(name)) && h("a.button", { href: link(route, clear) }, "Clear filters"),
+    route.query.has("before") && h("a.button", { href: link(route, {}) }, "Newest"),
+    found.before !== null && h("a.button", { href: link(route, { before: found.before }) }, "Older →"),
+  );
+}
+
+const view = (title, about, draw) => ({
+  title,
+  load,
+  render: (found, route) => [
+    heading(title, about),
+    filters(route, found.servers),
+    found.calls.length > 0 ? h("div.panel", draw(found.calls)) : !found.isSearching && h("div.panel", nothing(route)),
+    pages(found, route),
+  ],
+});
+
+export const calls = view("Calls", "Every tool call, newest first.", list);
+export const timelines = view("Timeline", "What waited, what ran, and what was tried again.", (found) =>
+  timeline(found.toReversed()),
+);

@@ -1,0 +1,124 @@
+// Settling, approving and cancelling. Each is confirmed in a dialog that live updates leave alone.
+
+import { h } from "./dom.js";
+import { toolName } from "./parts.js";
+import { payload } from "./payload.js";
+import { Refusal, ask, refresh } from "./session.js";
+import { ago, duration, isActive, now, sentence, short } from "./words.js";
+
+const ACTIONS = {
+  done: {
+    label: "It happened",
+    confirm: "Settle as done",
+    effect: "The call is recorded as succeeded. A retry with its key is not sent again.",
+    hint: "What did you check?",
+  },
+  not_done: {
+    label: "It did not happen",
+    confirm: "Settle as not done",
+    effect: "A retry will be sent to the server. If this call did happen, it will happen twice.",
+    hint: "What did you check?",
+  },
+  approve: {
+    label: "Approve",
+    confirm: "Approve and run",
+    effect: "The call is sent with these arguments. The approval covers this call alone.",
+    hint: "Why?",
+    style: ".primary",
+  },
+  deny: {
+    label: "Deny",
+    confirm: "Deny the call",
+    effect: "The call is not sent. Its caller is told that you denied it, with your note.",
+    hint: "Why not?",
+  },
+  cancel: {
+    label: "Cancel call",
+    confirm: "Cancel the call",
+    effect: "A write that was already sent may still take effect. Its outcome is then unknown.",
+  },
+};
+
+function actionsFor(call) {
+  if (call.state === "unknown") return ["not_done", "done"];
+  if (call.pause === "approval") return ["deny", "approve"];
+  return isActive(call) ? ["cancel"] : [];
+}
+
+export const buttons = (call) =>
+  h(
+    "div.buttons",
+    actionsFor(call).map((action) => {
+      const { label, style = "" } = ACTIONS[action];
+      return h(`button${style}`, { "data-key": action, onclick: () => confirm(call, action) }, label);
+    }),
+  );
+
+/** What a person needs to know, beside the arguments, to decide. */
+export function situation(call) {
+  if (call.pause === "approval") {
+    const left = duration(Math.max(call.deadline_at - now(), 0));
+    return `Nothing is sent until you approve. It expires in ${left}.`;
+  }
+  const sent = call.attempts.at(-1);
+  const fenced = call.locks.filter((lock) => lock.declared).map((lock) => lock.label);
+  return [
+    sent && `Sent ${ago(sent.began_at)}.`,
+    sentence(call.detail),
+    `Check at ${call.server} whether it took effect.`,
+    fenced.length > 0 && `Writes to ${fenced.join(", ")} are refused until then.`,
+  ].filter(Boolean).join(" ");
+}
+
+function confirm(call, action) {
+  const { confirm: title, effect, hint } = ACTIONS[action];
+  const note = h("input", { maxlength: 2000, placeholder: hint, autocomplete: "off", autofocus: true });
+  const fault = h("p.fault", { role: "alert" });
+  const submit = h("button.primary", title);
+
+  async function send(event) {
+    event.preventDefault();
+    submit.disabled = true;
+    try {
+      const body = { action, version: call.version, note: note.value };
+      const after = await ask(`calls/${call.id}`, { body });
+      dialog.close();
+      toast(action === "cancel" ? cancelled(after) : after.detail);
+    } catch (error) {
+      const lost = "No answer came, so this may or may not be recorded. It is safe to try again.";
+      fault.replaceChildren(h("span", error instanceof Refusal ? error.message : lost));
+      submit.disabled = error.status === 409;
+    }
+    refresh();
+  }
+
+  const dialog = h(
+    "dialog",
+    { "aria-label": title, onclose: () => dialog.remove() },
+    h(
+      "form",
+      { onsubmit: send },
+      h("h2", title),
+      h("p", toolName(call), h("span.dim", ` · ${short(call.id)} · by ${call.principal}`)),
+      h("div.inset", payload(call, "arguments")),
+      h("p", effect),
+      hint && h("label", "Note for the history (optional)", note),
+      fault,
+      h("div.buttons", h("button", { type: "button", onclick: () => dialog.close() }, "Go back"), submit),
+    ),
+  );
+  document.body.append(dialog);
+  dialog.showModal();
+}
+
+function cancelled(call) {
+  if (isActive(call)) return "The cancel is recorded, but the call's node has not acted on it yet";
+  const wasAnswered = ["succeeded", "failed"].includes(call.state);
+  return wasAnswered ? "The server answered before it could be cancelled" : call.detail;
+}
+
+function toast(text) {
+  const message = h("p", text);
+  document.getElementById("toast").replaceChildren(message);
+  setTimeout(() => message.remove(), 6000);
+}
