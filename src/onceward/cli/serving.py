@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import contextlib
 import gc
+import logging
 import os
 import signal
 import socket
@@ -15,12 +16,16 @@ from typing import Any, TypeVar
 from onceward import config
 from onceward.cli.logs import log_to_stderr, start_tracing
 from onceward.config import ConfigError, Settings
+from onceward.config.anchoring import anchored
+from onceward.config.locations import find_config
 from onceward.core.hosts import is_loopback
 from onceward.core.text import printable
 from onceward.engine import Engine
 from onceward.front.gateway import Gateway
 from onceward.front.planning import Planning
 from onceward.ledger import LedgerError, open_ledger
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -38,10 +43,11 @@ def main(command: str, arguments: list[str]) -> int:
     options = _parser(command).parse_args(arguments)
     log_to_stderr()
     try:
-        settings = _settings(command, options)
+        file = find_config(options.config, search_cwd=command == "serve")
+        settings = anchored(_settings(command, options), file)
         if options.trace:
             start_tracing(settings)
-        listener = _listen(options.http, options.allow_remote) if options.http else None
+        listener = _listen(options.http, settings, options.allow_remote) if options.http else None
         run(_serve(command, settings, config.ledger_location(options.ledger), listener))
     except (ConfigError, LedgerError, _CannotListen) as fault:
         print(f"onceward: {printable(str(fault))}", file=sys.stderr)
@@ -101,23 +107,32 @@ def load_servers(file: Path | None) -> Settings:
     return settings
 
 
-def _listen(address: str, allow_remote: bool) -> socket.socket:
+def _listen(address: str, settings: Settings, allow_remote: bool) -> socket.socket:
     host, _, port = address.rpartition(":")
     host = host.strip("[]") or "127.0.0.1"
     if not (port.isascii() and port.isdigit() and len(port) < 6 and int(port) < 65536):
         raise ConfigError(
             f"--http takes a port, or a host and a port such as 127.0.0.1:8000, not {address!r}"
         )
-    if not (is_loopback(host) or allow_remote):
-        raise ConfigError(
-            f"Anyone who can reach {host} could call your tools. Give --allow-remote if you mean it"
-        )
+    check_exposure(host, settings, allow_remote=allow_remote)
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, int(port)), family=family, backlog=2048)
     except OSError as fault:
         cause = os.strerror(fault.errno) if fault.errno and fault.errno > 0 else fault
         raise _CannotListen(f"Cannot listen on {host}:{port}: {cause}") from None
+
+
+def check_exposure(host: str, settings: Settings, *, allow_remote: bool) -> None:
+    if is_loopback(host):
+        return
+    if settings.auth is None:
+        danger = f"Anyone who can reach {host} could call your tools"
+        if not allow_remote:
+            raise ConfigError(f"{danger}. Set up [auth], or give --allow-remote if you mean it")
+        log.warning("NO AUTHENTICATION. %s, and read each other's results", danger)
+    elif settings.tls is None:
+        log.warning("Tokens reach %s unencrypted. Set up [tls], unless a proxy does TLS", host)
 
 
 async def _serve(

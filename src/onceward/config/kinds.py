@@ -89,7 +89,10 @@ class Reader:
         for name, setting in kind.settings.items():
             if setting.required and name not in given:
                 raise Invalid(place, f"`{name}` is missing")
-        return kind.build(**fields)
+        try:
+            return kind.build(**fields)
+        except ValueError as error:  # The settings do not go together.
+            raise Invalid(place, str(error)) from None
 
     def _expand(self, value: Any, place: Place) -> Any:
         if isinstance(value, dict):

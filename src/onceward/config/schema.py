@@ -3,9 +3,10 @@
 from typing import Any
 
 from onceward.config import values
+from onceward.config.access import Auth, Tls
 from onceward.config.kinds import Either, ListOf, MapOf, Setting, Table
 from onceward.core.expressions import Template
-from onceward.core.policy import Check, Rule
+from onceward.core.policy import CallerRate, Check, Rule
 from onceward.protocol.mcp import REVISIONS
 
 
@@ -16,11 +17,22 @@ def _check(**fields: Any) -> Check:
 
 _NAMES = ListOf(values.NAME, or_one=True)
 
+_SCOPES = ListOf(values.SCOPE, or_one=True)
+_WHO = {
+    "principal": Setting(values.NAME, "A glob for the caller's principal."),
+    "scope": Setting(values.SCOPE, "A scope that the caller's token has."),
+}
+
+CALLER_RATE = Table(
+    {**_WHO, "rate": Setting(values.RATE, "The rate of each such principal.", required=True)},
+    CallerRate,
+)
 RULE = Table(
     {
         "tool": Setting(values.NAME, "A glob for the tool's name."),
         "effect": Setting(values.EFFECT, "The tool's effect."),
         "when": Setting(values.CONDITION, "A condition on `args`."),
+        **_WHO,
     },
     Rule,
 )
@@ -57,6 +69,10 @@ LIMITS = {
     "max_running": Setting(values.count(1), "How many calls may run at once."),
     "max_queued": Setting(values.count(0), "How many calls may wait for their turn."),
     "rate": Setting(values.RATE, "How many calls may start in a span of time."),
+    "caller_rate": Setting(
+        Either(values.EVERY_CALLERS_RATE, ListOf(CALLER_RATE, or_one=True)),
+        "The rate of each principal. In a list, the first entry that matches applies.",
+    ),
 }
 POLICY = {
     "effect": Setting(values.EFFECT, "Overrides the tool's hints."),
@@ -95,7 +111,9 @@ CONNECTION = {
         values.choice("auto", *REVISIONS, build=lambda name: None if name == "auto" else name),
         "The protocol revision to speak to the server.",
     ),
-    "isolate": Setting(values.choice("none", "session"), "Gives each session its own process."),
+    "isolate": Setting(
+        values.choice("none", "principal", "session"), "Who gets a process of their own."
+    ),
 }
 READY_MADE = {
     "builtin": Setting(values.choice("shell", "code", "docs"), "One of the bundled servers."),
@@ -113,6 +131,30 @@ SERVER = Table(
         **PERMISSION,
         "tools": Setting(MapOf(values.NAME, TOOL), "Settings by tool name or glob."),
     }
+)
+AUTH = Table(
+    {
+        "tokens": Setting(values.FILE_PATH, "The file of static tokens, relative to this file."),
+        "issuer": Setting(values.CONFIDENTIAL_URL, "The OAuth issuer whose tokens are taken."),
+        "public_url": Setting(values.PUBLIC_URL, "The address at which clients reach the gateway."),
+        "audience": Setting(_NAMES, "What a token may be meant for, beside `public_url`."),
+        "jwks_url": Setting(values.CONFIDENTIAL_URL, "The issuer's keys, if not in its metadata."),
+        "principal_claim": Setting(values.NAME, "The claim that names the principal."),
+        "scopes": Setting(_SCOPES, "Scopes that clients are told to ask for."),
+        "required_scopes": Setting(_SCOPES, "Scopes that every token must have."),
+        "operators": Setting(
+            ListOf(values.PRINCIPAL, or_one=True), "Principals who see and settle everyone's work."
+        ),
+        "operator_scope": Setting(values.SCOPE, "A scope that makes its holder an operator."),
+    },
+    Auth,
+)
+TLS = Table(
+    {
+        "certificate": Setting(values.FILE_PATH, "The certificate chain, as PEM.", required=True),
+        "key": Setting(values.FILE_PATH, "Its private key, unless that is in the same file."),
+    },
+    Tls,
 )
 GATEWAY = {
     "answer_within": Setting(values.TIME_LIMIT_OR_OFF, "When a slow call gets a receipt."),
@@ -132,6 +174,10 @@ GATEWAY = {
     "max_stream_size": Setting(values.SIZE, "The most bytes kept of one stream."),
     "allowed_origins": Setting(ListOf(values.ORIGIN, or_one=True), "Origins beside loopback."),
     "allowed_hosts": Setting(ListOf(values.HOST, or_one=True), "Host names beside loopback."),
+    "request_within": Setting(values.TIME_LIMIT, "When a slow HTTP client is cut off."),
+    "caller_rate": LIMITS["caller_rate"],
+    "auth": Setting(AUTH, "Who may call over HTTP."),
+    "tls": Setting(TLS, "Serves HTTPS."),
 }
 PLAN = Table(
     {

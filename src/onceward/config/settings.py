@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from msgspec import Struct, structs
 
-from onceward.core.policy import Limits, Policy
+from onceward.config.access import Auth, Tls
+from onceward.core.policy import CallerRate, Limits, Policy
 
 MIB = 1024 * 1024
 DAY = 24 * 3600.0
@@ -39,7 +40,7 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     send_cancels: bool = True
     start_within: float = 60.0
     revision: str | None = None  # None detects it.
-    isolate: Literal["none", "session"] = "none"
+    isolate: Literal["none", "principal", "session"] = "principal"
     limits: Limits = Limits(max_running=64, max_queued=1024)
     # Values that must never reach the ledger or a log.
     secrets: tuple[str, ...] = ()
@@ -82,3 +83,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_stream_size: int = 8 * MIB
     allowed_origins: tuple[str, ...] = ()
     allowed_hosts: tuple[str, ...] = ()
+    request_within: float = 30.0
+    caller_rate: tuple[CallerRate, ...] = ()
+    auth: Auth | None = None
+    tls: Tls | None = None

@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from onceward.config import units
 from onceward.config.kinds import Value
+from onceward.core.callers import is_principal, is_scope
 from onceward.core.expressions import Condition, Template
+from onceward.core.hosts import is_confidential
 from onceward.core.operation import Effect
-from onceward.core.policy import Rule
+from onceward.core.policy import CallerRate, Rule
 
 T = TypeVar("T")
 _STRING = {"type": "string"}
@@ -102,6 +105,19 @@ def _url(value: Any) -> str:
     return url
 
 
+def _confidential_url(value: Any) -> str:
+    url = _url(value)
+    return _needed(url if is_confidential(url) and url.isascii() and '"' not in url else None)
+
+
+def _public_url(value: Any) -> str:
+    return str(ORIGIN.parse(_confidential_url(value)))
+
+
+def _text_that(is_valid: Callable[[str], bool], expected: str) -> Value:
+    return Value(expected, _STRING, lambda v: _needed(v if is_valid(_text(v)) else None))
+
+
 def _header_value(value: Any) -> str:
     text = _word(value).strip()
     if re.search(r"[\x00-\x08\x0a-\x1f\x7f]", text):
@@ -179,6 +195,13 @@ ORIGIN = _matching(
 WORD = Value("text, in quotes", {"type": ["string", "integer", "boolean"]}, _word)
 HEADER_VALUE = Value(WORD.expected, WORD.json_schema, _header_value)
 URL = Value("an http:// or https:// URL", _STRING, _url)
+CONFIDENTIAL_URL = Value("an https:// URL, or http:// on loopback", _STRING, _confidential_url)
+PUBLIC_URL = Value(
+    'an https:// URL with no path, as "https://mcp.example.com"', _STRING, _public_url
+)
+FILE_PATH = Value(PATH.expected, _STRING, lambda value: Path(PATH.parse(value)))
+PRINCIPAL = _text_that(is_principal, '1 to 255 printable characters, other than "local"')
+SCOPE = _text_that(is_scope, "one scope, in ASCII with no space, quote or backslash")
 BOOLEAN = Value("true or false", {"type": "boolean"}, lambda value: _needed(_switch(value)))
 DURATION = Value(
     'a duration, such as 30, "30s" or "1m30s"', _AMOUNT, lambda v: _needed(units.duration(v))
@@ -187,10 +210,13 @@ TIME_LIMIT = Value('a duration above zero, such as 30, "30s" or "1m30s"', _AMOUN
 TIME_LIMIT_OR_OFF = Value(f'"off" or {TIME_LIMIT.expected}', _AMOUNT, _time_limit_or_off)
 SIZE = Value('a size, such as "500 MB" or "2GiB"', _AMOUNT, lambda v: _needed(units.size(v)))
 RATE = Value('a rate, such as "10/s" or "5/30s"', _STRING, lambda v: _needed(units.rate(v)))
+EVERY_CALLERS_RATE = Value(RATE.expected, _STRING, lambda v: (CallerRate(RATE.parse(v)),))
 EFFECT = choice(*Effect, build=Effect)
 CONDITION = Value("a CEL condition, in quotes", _STRING, _condition)
 RESULT_CONDITION = Value(CONDITION.expected, _STRING, lambda v: _condition(v, ("args", "result")))
 APPROVAL = Value("true, false or a CEL condition", _SWITCH, _switch_or_condition)
 LOCK = Value("a lock's name, in quotes", _STRING, lambda value: _template(PATH.parse(value)))
 ARGUMENTS = Value("a table of arguments", {"type": ["object", "string"]}, _arguments)
-RULE = Value("a tool glob, or a table of `tool`, `effect` and `when`", _STRING, _rule)
+RULE = Value(
+    "a tool glob, or a table of `tool`, `effect`, `when`, `principal` and `scope`", _STRING, _rule
+)

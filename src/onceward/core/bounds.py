@@ -4,7 +4,8 @@ import math
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 
-from onceward.core.policy import Limits, Rate
+from onceward.core.callers import LOCAL_USER, Caller
+from onceward.core.policy import CallerRate, Limits, Rate
 
 RESERVATION = 1.0  # How long a turn is kept for a refused caller, past the time it was told.
 
@@ -42,10 +43,33 @@ class RateWindow:
             self._taken.remove((taken_at, caller))
             self._forget(caller)
 
+    def is_unused(self, now: float) -> bool:
+        return not self._taken or self._taken[-1][0] <= now - self._rate.per
+
     def _forget(self, caller: str) -> None:
         self._held[caller] -= 1
         if not self._held[caller]:
             del self._held[caller]
+
+
+class CallerRates:
+    """A window for each principal, under the first rule that picks it out."""
+
+    def __init__(self, rules: Sequence[CallerRate]) -> None:
+        self._rules = rules
+        self._windows: dict[tuple[CallerRate, str], RateWindow] = {}
+        self._sweep_at = 64
+
+    def window(self, caller: Caller, now: float) -> RateWindow | None:
+        rule = next((r for r in self._rules if caller.matches(r.principal, r.scope)), None)
+        if rule is None:
+            return None
+        if len(self._windows) >= self._sweep_at:
+            self._windows = {k: w for k, w in self._windows.items() if not w.is_unused(now)}
+            self._sweep_at = 2 * len(self._windows) + 64
+        if (key := (rule, caller.principal)) not in self._windows:
+            self._windows[key] = RateWindow(rule.rate)
+        return self._windows[key]
 
 
 class _Lines:
@@ -77,11 +101,12 @@ class _Lines:
 
 
 class Gate:
-    """The limits of one server or one tool."""
+    """The limits of one server, of one tool, or of the whole gateway."""
 
     def __init__(self, name: str, limits: Limits) -> None:
         self.name, self.limits = name, limits
         self.rate = RateWindow(limits.rate) if limits.rate else None
+        self.caller_rates = CallerRates(limits.caller_rate) if limits.caller_rate else None
         self.running = 0
         self.queued = _Lines()  # All that were admitted and do not run, whatever they wait for.
         self.ready = _Lines()  # Those that wait only for a slot here.
@@ -109,27 +134,34 @@ class Place:
         self.on_running: Callable[[], None] | None = None
         self.on_evicted: Callable[[], None] | None = None
         self.refused_by: Gate | None = None
+        self._paid: Sequence[RateWindow] = ()
         self._slots = 0  # It holds one at each of this many gates, counted from the first.
 
     @property
     def is_running(self) -> bool:
         return self._slots == len(self.gates)
 
-    def take_rate(self, now: float) -> tuple[Gate, float] | None:
-        """The gate whose rate is spent, with the time to wait, or None."""
-        for gate in self.gates:
-            if gate.rate and (wait := gate.rate.wait_for(self.caller, now)):
+    def take_rate(self, now: float, who: Caller = LOCAL_USER) -> tuple[str, float] | None:
+        """Whose rate is spent, with the time to wait, or None."""
+        # The caller's own go first, or a turn at a shared one is kept for a call that cannot come.
+        windows = [
+            (f"{who.principal} on {gate.name}", window)
+            for gate in self.gates
+            if gate.caller_rates and (window := gate.caller_rates.window(who, now))
+        ]
+        windows += [(gate.name, gate.rate) for gate in self.gates if gate.rate]
+        for name, window in windows:
+            if wait := window.wait_for(self.caller, now):
                 # Rounded up to what a message shows, or a punctual caller is refused again.
-                return gate, math.ceil(wait) if wait > 10 else math.ceil(10 * wait) / 10
-        for gate in self.gates:
-            if gate.rate:
-                gate.rate.take(self.caller, now)
+                return name, math.ceil(wait) if wait > 10 else math.ceil(10 * wait) / 10
+        self._paid = [window for _, window in windows]
+        for window in self._paid:
+            window.take(self.caller, now)
         return None
 
     def refund_rate(self, taken_at: float) -> None:
-        for gate in self.gates:
-            if gate.rate:
-                gate.rate.refund(self.caller, taken_at)
+        for window in self._paid:
+            window.refund(self.caller, taken_at)
 
     def start_now(self) -> bool:
         if all(gate.has_slot for gate in self.gates):

@@ -1,5 +1,6 @@
 """Who calls, and whose work they may see."""
 
+import re
 from fnmatch import fnmatchcase
 
 from msgspec import Struct
@@ -48,3 +49,8 @@ def is_principal(name: object) -> bool:
     """Whether a token may carry this name."""
     is_text = isinstance(name, str) and 0 < len(name) <= 255 and name.isprintable()
     return is_text and name != LOCAL_USER.principal
+
+
+def is_scope(name: str) -> bool:
+    """As OAuth has it: visible ASCII, but no quote or backslash."""
+    return re.fullmatch(r"[!#-\[\]-~]+", name) is not None

@@ -2,6 +2,7 @@
 
 import functools
 import ipaddress
+from urllib.parse import urlsplit
 
 
 @functools.lru_cache(64)
@@ -10,3 +11,9 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def is_confidential(url: str) -> bool:
+    """Whether nobody on the way can read or change what goes there. Raises ValueError."""
+    parts = urlsplit(url)
+    return parts.scheme == "https" or (parts.scheme == "http" and is_loopback(parts.hostname or ""))

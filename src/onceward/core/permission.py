@@ -2,16 +2,20 @@
 
 from fnmatch import fnmatchcase
 
+from onceward.core.callers import Caller
 from onceward.core.expressions import ExpressionError, Variables
 from onceward.core.operation import Effect
 from onceward.core.policy import Policy, Rule
 
 
-def denial(policy: Policy, tool: str, effect: Effect, variables: Variables) -> str | None:
+def denial(
+    policy: Policy, tool: str, effect: Effect, caller: Caller, variables: Variables
+) -> str | None:
     """Why the call is refused, or None. A rule that cannot be evaluated refuses it."""
 
     def matches(rule: Rule) -> bool:
-        return _covers(rule, tool, effect) and (rule.when is None or rule.when.holds(variables))
+        is_covered = _covers(rule, tool, effect, caller)
+        return is_covered and (rule.when is None or rule.when.holds(variables))
 
     try:
         if rule := next(filter(matches, policy.deny), None):
@@ -23,10 +27,12 @@ def denial(policy: Policy, tool: str, effect: Effect, variables: Variables) -> s
     return None
 
 
-def is_always_denied(policy: Policy, tool: str, effect: Effect) -> bool:
-    if any(rule.when is None and _covers(rule, tool, effect) for rule in policy.deny):
+def is_always_denied(policy: Policy, tool: str, effect: Effect, caller: Caller) -> bool:
+    if any(rule.when is None and _covers(rule, tool, effect, caller) for rule in policy.deny):
         return True
-    return not all(any(_covers(rule, tool, effect) for rule in rules) for rules in policy.allow)
+    return not all(
+        any(_covers(rule, tool, effect, caller) for rule in rules) for rules in policy.allow
+    )
 
 
 def needs_approval(policy: Policy, variables: Variables) -> bool:
@@ -38,5 +44,6 @@ def needs_approval(policy: Policy, variables: Variables) -> bool:
         return True  # When in doubt, ask.
 
 
-def _covers(rule: Rule, tool: str, effect: Effect) -> bool:
-    return rule.effect in (None, effect) and (rule.tool == tool or fnmatchcase(tool, rule.tool))
+def _covers(rule: Rule, tool: str, effect: Effect, caller: Caller) -> bool:
+    is_named = rule.tool == tool or fnmatchcase(tool, rule.tool)
+    return is_named and rule.effect in (None, effect) and caller.matches(rule.principal, rule.scope)

@@ -23,6 +23,8 @@ class Rule(Struct, frozen=True):
     tool: str = "*"
     effect: Effect | None = None
     when: Condition | None = None
+    principal: str = "*"
+    scope: str | None = None
 
 
 class Rate(Struct, frozen=True):
@@ -30,10 +32,19 @@ class Rate(Struct, frozen=True):
     per: float
 
 
+class CallerRate(Struct, frozen=True):
+    """A rate that each principal whom it picks out has to itself."""
+
+    rate: Rate
+    principal: str = "*"
+    scope: str | None = None
+
+
 class Limits(Struct, frozen=True):
     max_running: int | None = None
     max_queued: int | None = None
     rate: Rate | None = None
+    caller_rate: tuple[CallerRate, ...] | None = None  # The first that matches applies.
 
 
 class Policy(Struct, frozen=True):

@@ -39,6 +39,8 @@ class Unrecorded(Exception):
 
 def caller_of(origin: Origin) -> str:
     """Whose share of a server's bounds a call counts against."""
+    if not origin.caller.is_local:  # Or opening more sessions would win a larger share.
+        return origin.principal
     return origin.session or f"{origin.principal} {string(members(origin.client.info).get('name'))}"
 
 
@@ -134,8 +136,8 @@ class Admissions:
                 raise Overdue
             if link or call.connection.current_catalog:  # Until then, its effect is not known.
                 rules.vet(call, tool)
-            if spent := place.take_rate(operation.created_at):
-                reason = f"The rate of {spent[0].name} is spent. Retry after {seconds(spent[1])}"
+            if spent := place.take_rate(operation.created_at, call.origin.caller):
+                reason = f"The rate of {spent[0]} is spent. Retry after {seconds(spent[1])}"
                 raise Stop(Code.OVERLOADED, reason)
             if link and place.start_now():
                 return Change(State.RUNNING, "Admitted and sent", process=link.transport.mark)

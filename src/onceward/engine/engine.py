@@ -9,14 +9,16 @@ from msgspec import structs
 
 from onceward.concurrency import Background
 from onceward.config import ServerSettings, Settings
+from onceward.core.bounds import Gate
 from onceward.core.operation import Code, Delivery, Operation, State
+from onceward.core.policy import Limits
 from onceward.core.repeats import Verdict
 from onceward.engine import rounds
 from onceward.engine.admission import Admissions, Unrecorded
 from onceward.engine.call import Call, Outcome, Stop
 from onceward.engine.following import Following, outcome_of
 from onceward.engine.housekeeping import Housekeeping
-from onceward.engine.recovery import Recovery
+from onceward.engine.on_behalf import RecoveryOnBehalf
 from onceward.engine.runs import Runs
 from onceward.engine.target import Target
 from onceward.engine.turnstile import Ticket
@@ -49,13 +51,15 @@ class Engine:
     ) -> None:
         self.settings, self.ledger, self._role = settings, ledger, role
         self._health: dict[str, str] = {}
+        limits = Limits(caller_rate=settings.caller_rate)
+        self._gates = (Gate("this gateway", limits),) if settings.caller_rate else ()
         self.targets: dict[str, Target] = {}
         for server in settings.servers:
             self.add_server(server, dialer(server, settings.max_message))
         self._helpers, self._chores = Background(), Background()
         self._runs = Runs(self._helpers)
         self._admissions = Admissions(settings, ledger, self._runs, self._helpers)
-        self._recovery = Recovery(ledger, self.targets, self._runs, self._helpers)
+        self._recovery = RecoveryOnBehalf(ledger, self.targets, self._runs, self._helpers)
         self._housekeeping = Housekeeping(
             settings, ledger, self.targets, self._runs, self._recovery
         )
@@ -64,7 +68,7 @@ class Engine:
     def add_server(self, settings: ServerSettings, dialer: Dialer) -> None:
         server = Server(settings, dialer, partial(self._report, settings.name))
         self._health[settings.name] = "not started"
-        self.targets[settings.name] = Target(server, self.ledger.database.secret)
+        self.targets[settings.name] = Target(server, self.ledger.database.secret, self._gates)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator["Engine"]:

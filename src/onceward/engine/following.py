@@ -167,7 +167,8 @@ class Following:
             return
         if run is None:
             if not watch.has_timed_out and operation.delivery is Delivery.MISSED:
-                self._ledger.later(transitions.request_stop, operation.id, "its caller")
+                actor = watch.caller.origin.caller.actor("its caller")
+                self._ledger.later(transitions.request_stop, operation.id, actor)
             return
         if run.onlookers.is_task or any(not other.has_left for other in run.onlookers.watchers):
             return

@@ -34,7 +34,8 @@ def vet(call: Call, tool: Tool | None) -> None:
     policy = call.policy
     if policy.allow or policy.deny:
         effect = call.target.effect(call.tool, tool)
-        if denial := permission.denial(policy, call.tool, effect, call.variables):
+        caller = call.origin.caller
+        if denial := permission.denial(policy, call.tool, effect, caller, call.variables):
             raise Stop(Code.DENIED, denial)
     schema = tool.fields.get("inputSchema") if tool and policy.validate else None
     if schema is not None and (faults := schemas.faults(schema, call.arguments)):

@@ -13,7 +13,9 @@ from onceward.upstream.server import Server
 
 
 class Target:
-    def __init__(self, server: Server, secret: bytes) -> None:
+    """`shared` are the gates that it has in common with the other servers."""
+
+    def __init__(self, server: Server, secret: bytes, shared: tuple[Gate, ...] = ()) -> None:
         self.server, self.settings, self.name = server, server.settings, server.settings.name
         self._hasher = hashlib.blake2b(key=secret, digest_size=16)
         settings = self.settings
@@ -25,7 +27,7 @@ class Target:
         self.reconciles = settings.defaults.reconcile is not None or any(
             "reconcile" in changes for _, changes in settings.tools
         )
-        self._gate = Gate(f"server {self.name}", settings.limits)
+        self._gates = Gate(f"server {self.name}", settings.limits), *shared
         self._tool_gates: dict[str, Gate] = {}
 
     def digest(self, data: bytes) -> str:
@@ -40,10 +42,10 @@ class Target:
     def gates(self, name: str) -> tuple[Gate, ...]:
         limits = self.policy(name).limits
         if limits == _NO_LIMITS:
-            return (self._gate,)
+            return self._gates
         if name not in self._tool_gates:
             self._tool_gates[name] = Gate(f"tool {name}", limits)
-        return self._tool_gates[name], self._gate
+        return self._tool_gates[name], *self._gates
 
 
 _NO_LIMITS = Limits()

@@ -74,7 +74,8 @@ class Waits:
         response = plain(members(Raw(question.responses)).get("approval"))
         if stint.operation.pause is Pause.APPROVAL and (verdict := _verdict(response)) is not None:
             decide = transitions.decide_approval
-            self._ledger.later(decide, stint.id, verdict, "the client's user", "")
+            actor = call.origin.caller.actor("the client's user")
+            self._ledger.later(decide, stint.id, verdict, actor, "")
         await self._until_clear([], _approval_obstacle)
 
     async def for_predecessors(self) -> None:

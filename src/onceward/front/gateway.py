@@ -177,7 +177,10 @@ class Gateway:
             tools = [tool for tool in tools if string(members(tool).get("name")) != OPERATION_TOOL]
             if string(answer.body.get("nextCursor")) is None:
                 tools.append(operation_tool.definition(may_resolve=settings.model_may_resolve))
-        return Answer({**answer.body, "tools": tools})
+        body = {**answer.body, "tools": tools}
+        if client.is_new and not inbound.origin.caller.is_local:
+            body["cacheScope"] = "private"  # The rules may show the next caller other tools.
+        return Answer(body)
 
     async def _set_level(self, session: Session, params: Fields) -> Answer:
         if (level := string(params.get("level"))) is None or level not in mcp.LOG_LEVELS:

@@ -1,6 +1,7 @@
 """Serves several servers as one: prefixes their names, merges their lists and routes to them."""
 
 import asyncio
+import functools
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any
 
@@ -20,14 +21,23 @@ from onceward.upstream.exchange import Origin
 from onceward.upstream.handshake import OWN_INFO
 
 GREET_WITHIN = 2.0  # Some clients give a server three seconds to start.
+REMEMBERED = 1024  # Principals whose lists are kept.
+
+
+class _View:
+    """What the servers last listed for one principal, which may be for its eyes only."""
+
+    def __init__(self) -> None:
+        self.catalogs: list[Catalog | None] = []
+        self.tools: dict[str, tuple[Target, str]] = {}
+        self.lists: dict[tuple[str, Target], list[Fields]] = {}
 
 
 class Merged(Router):
     def __init__(self, targets: Sequence[Target], tasks: Background) -> None:
         super().__init__(targets)
         self._tasks = tasks
-        self._tools: tuple[list[Catalog | None], dict[str, tuple[Target, str]]] = [], {}
-        self._lists: dict[tuple[str, Target], list[Fields]] = {}  # The last known.
+        self._view = functools.lru_cache(REMEMBERED)(lambda principal: _View())
 
     def info(self, origin: Origin) -> Any:
         return OWN_INFO
@@ -52,11 +62,12 @@ class Merged(Router):
 
     def _tool_names(self, origin: Origin) -> dict[str, tuple[Target, str]]:
         catalogs = [connection.catalog for connection in self.connections(origin)]
-        if catalogs != self._tools[0]:
+        view = self._view(origin.principal)
+        if catalogs != view.catalogs:
             pairs = zip(self.targets, catalogs, strict=True)
             listed = ((t, name) for t, catalog in pairs if catalog for name in catalog.tools)
-            self._tools = catalogs, _public_names(listed)
-        return self._tools[1]
+            view.catalogs, view.tools = catalogs, _public_names(listed)
+        return view.tools
 
     async def find_tool(self, name: str, origin: Origin) -> tuple[Target, str]:
         candidates = self.may_have(name)
@@ -84,7 +95,8 @@ class Merged(Router):
         for name, (target, own_name) in self._tool_names(origin).items():
             connection = target.server.connection(origin)
             assert connection.catalog is not None
-            if is_shown(target, connection, tool := connection.catalog.tools[own_name]):
+            tool = connection.catalog.tools[own_name]
+            if is_shown(target, connection, tool, origin.caller):
                 tools.append({**tool.fields, "name": name})
         return Answer({"tools": tools, **self._caching(pages, origin)})
 
@@ -103,13 +115,17 @@ class Merged(Router):
                 return {}
 
         pages = await self._gather(method, params, origin, read)
+        lists = self._view(origin.principal).lists
         for target, its_pages in pages.items():
-            self._lists[method, target] = [members(entry) for entry in entries(its_pages, method)]
-        merged = [entry for _, entry in self._listed(method)]
+            lists[method, target] = [members(entry) for entry in entries(its_pages, method)]
+        merged = [entry for _, entry in self._listed(method, origin)]
         if method == "prompts/list":
-            by_name = {(t, string(entry.get("name"))): entry for t, entry in self._listed(method)}
+            by_name = {
+                (t, string(entry.get("name"))): entry for t, entry in self._listed(method, origin)
+            }
             merged = [
-                {**by_name[owner], "name": name} for name, owner in self._prompt_names().items()
+                {**by_name[owner], "name": name}
+                for name, owner in self._prompt_names(origin).items()
             ]
         return Answer({member: merged, **self._caching(pages, origin)})
 
@@ -130,11 +146,12 @@ class Merged(Router):
         is_complete = parts and len(pages) == len(self.targets)
         return gathering.caching(parts) if is_complete and origin.client.is_new else {}
 
-    def _listed(self, method: str) -> list[tuple[Target, Fields]]:
-        return [(t, entry) for t in self.targets for entry in self._lists.get((method, t), ())]
+    def _listed(self, method: str, origin: Origin) -> list[tuple[Target, Fields]]:
+        lists = self._view(origin.principal).lists
+        return [(t, entry) for t in self.targets for entry in lists.get((method, t), ())]
 
-    def _prompt_names(self) -> dict[str, tuple[Target, str]]:
-        listed = self._listed("prompts/list")
+    def _prompt_names(self, origin: Origin) -> dict[str, tuple[Target, str]]:
+        listed = self._listed("prompts/list", origin)
         return _public_names(
             (t, name) for t, entry in listed if (name := string(entry.get("name")))
         )
@@ -156,30 +173,32 @@ class Merged(Router):
         raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"Method not found: {method}")
 
     async def _find_prompt(self, name: str | None, origin: Origin) -> tuple[Target, str]:
-        if name not in self._prompt_names():
+        if name not in self._prompt_names(origin):
             await self.list_others("prompts/list", {}, origin)
-        if (found := self._prompt_names().get(name or "")) is None:
+        if (found := self._prompt_names(origin).get(name or "")) is None:
             raise RpcError(INVALID_PARAMS, f"Unknown prompt: {name}")
         return found
 
     async def _find_resource(self, uri: str, origin: Origin) -> list[Target]:
         """A resource need not be listed, so if no server claims it, all are asked."""
-        if not self._claimants(uri):
+        if not self._claimants(uri, origin):
             methods = ("resources/list", "resources/templates/list")
             await asyncio.gather(*(self.list_others(method, {}, origin) for method in methods))
         links = zip(self.targets, (c.link for c in self.connections(origin)), strict=True)
         able = [target for target, link in links if link and link.greeting.offers("resources")]
-        if not (targets := self._claimants(uri) or able):
+        if not (targets := self._claimants(uri, origin) or able):
             raise RpcError(mcp.RESOURCE_NOT_FOUND, "Resource not found", {"uri": uri})
         return targets
 
-    def _claimants(self, uri: str) -> list[Target]:
+    def _claimants(self, uri: str, origin: Origin) -> list[Target]:
         exact = [
-            t for t, entry in self._listed("resources/list") if string(entry.get("uri")) == uri
+            t
+            for t, entry in self._listed("resources/list", origin)
+            if string(entry.get("uri")) == uri
         ]
         stems = [
             (target, (string(entry.get("uriTemplate")) or "").partition("{")[0])
-            for target, entry in self._listed("resources/templates/list")
+            for target, entry in self._listed("resources/templates/list", origin)
         ]
         stems.sort(key=lambda pair: -len(pair[1]))
         return list(dict.fromkeys([*exact, *(t for t, stem in stems if uri.startswith(stem))]))

@@ -1,18 +1,21 @@
 """`onceward_operation`, the one tool that Onceward adds."""
 
-from onceward.core.operation import Operation
-from onceward.engine import Engine, Watch, decisions, rounds
+from onceward.core.callers import Caller
+from onceward.core.operation import ACTIVE, Code, Operation, State
+from onceward.engine import Engine, Outcome, Watch, decisions, rounds
 from onceward.engine.decisions import Refused
+from onceward.engine.following import outcome_of
 from onceward.engine.results import OPERATION, OPERATION_TOOL, Results, timestamp
 from onceward.front.router import Router
 from onceward.front.session import Inbound
-from onceward.ledger import nodes, questions, reports
+from onceward.ledger import nodes, questions, records, reports
 from onceward.protocol import mcp
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.rawjson import Fields, encode, members, plain
 
 LISTED = 20
 ACTOR = "the model"
+_UNSETTLED = (State.UNKNOWN, State.WAITING, State.RUNNING, State.QUEUED)
 
 
 def definition(*, may_resolve: bool) -> Fields:
@@ -45,28 +48,35 @@ class OperationTool:
 
     async def call(self, inbound: Inbound, watch: Watch) -> Answer | None:
         arguments = plain(members(inbound.params.get("arguments")))
-        action, principal = arguments.get("action"), inbound.origin.principal
+        action, caller = arguments.get("action"), inbound.origin.caller
         try:
             if action == "list":
-                return await self._list(principal)
+                return await self._list(caller)
             if action not in ("wait", "cancel", "resolve"):
                 raise Refused('"action" must be list, wait, cancel or resolve')
             if not isinstance(part := arguments.get("operation"), str):
                 raise Refused(f'{action} needs the id of an "operation"')
-            operation = await decisions.find(self._ledger, part, principal)
+            operation = await decisions.find(self._ledger, part, caller.confined_to)
+            if action == "wait" and operation.principal != caller.principal:
+                return await self._look_on(watch, operation)
             if action == "wait":
                 return await self._wait(inbound, watch, operation)
             if operation.setup not in self._setups:
                 raise Refused(f"Operation {operation.id} is on a server that is not served here")
+            actor = caller.actor(ACTOR)
             if action == "cancel":
-                return self._report(await decisions.cancel(self._ledger, operation, ACTOR))
-            return self._report(await self._resolve(operation, arguments))
+                return self._report(await decisions.cancel(self._ledger, operation, actor))
+            return self._report(await self._resolve(operation, arguments, actor))
         except Refused as refusal:
             return Answer({"content": [mcp.text_block(f"{refusal}.")], "isError": True})
 
-    async def _list(self, principal: str) -> Answer:
-        await nodes.reap(self._ledger)
-        found = await self._ledger.read(reports.for_principal, principal, self._setups, LISTED)
+    async def _list(self, caller: Caller) -> Answer:
+        ledger, principal = self._ledger, caller.principal
+        await nodes.reap(ledger)
+        found = await ledger.read(reports.for_principal, principal, self._setups, LISTED)
+        for state in _UNSETTLED if caller.is_operator else ():
+            everyones = await ledger.read(reports.oldest, state, LISTED)
+            found += [o for o in everyones if o.principal != principal and o.setup in self._setups]
         lines = [
             encode(
                 {
@@ -76,6 +86,7 @@ class OperationTool:
                     "tool": o.tool,
                     "at": timestamp(o.created_at),
                 }
+                | ({"principal": o.principal} if caller.is_operator else {})
             ).decode()
             for o in found
         ]
@@ -91,7 +102,22 @@ class OperationTool:
         outcome = await self._engine.attend(operation, watch)
         return self._results.render(outcome, None) if outcome else None
 
-    async def _resolve(self, operation: Operation, arguments: Fields) -> Operation:
+    async def _look_on(self, watch: Watch, operation: Operation) -> Answer | None:
+        """An operator's wait. It resends nothing, and the answer is still owed to its caller."""
+        ledger, until = self._ledger, min(watch.answer_by, operation.deadline_at)
+        with ledger.signals.awaiting([operation.id], watch.wake):
+            while not watch.has_left:
+                if (stored := await ledger.read(records.load, operation.id)) is None:
+                    raise Refused(f"Operation {operation.id} is no longer kept")
+                if stored.operation.state not in ACTIVE:
+                    return self._results.render(outcome_of(stored, replayed=True), None)
+                if ledger.world.now() >= until or self._engine.is_draining:
+                    receipt = Outcome(stored.operation, code=Code.STILL_RUNNING, replayed=True)
+                    return self._results.render(receipt, None)
+                await watch.sleep(min(until, ledger.world.now() + 1))
+        return None
+
+    async def _resolve(self, operation: Operation, arguments: Fields, actor: str) -> Operation:
         outcome, note = arguments.get("outcome"), arguments.get("note")
         if not self._engine.settings.model_may_resolve:
             raise Refused(
@@ -101,7 +127,7 @@ class OperationTool:
             raise Refused(
                 'resolve needs an "outcome", done or not_done, and a "note" of what you checked'
             )
-        return await decisions.resolve(self._ledger, operation, outcome == "done", ACTOR, note)
+        return await decisions.resolve(self._ledger, operation, outcome == "done", actor, note)
 
     def _report(self, operation: Operation) -> Answer:
         text = f"Operation {operation.id} is now {operation.state}. {operation.detail}."

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from onceward.core import permission
+from onceward.core.callers import Caller
 from onceward.engine import Target
 from onceward.protocol import mcp
 from onceward.protocol.jsonrpc import Answer
@@ -81,7 +82,9 @@ class Router:
         else:
             page = answer.body
         known = catalog.tools.values() if catalog else ()
-        hidden = {tool.name for tool in known if not is_shown(target, connection, tool)}
+        hidden = {
+            tool.name for tool in known if not is_shown(target, connection, tool, origin.caller)
+        }
         listed = items(page.get("tools"))
         tools = [tool for tool in listed if string(members(tool).get("name")) not in hidden]
         return Answer({**page, "tools": tools})
@@ -103,12 +106,12 @@ async def tools_of(connection: Connection, params: Fields) -> Catalog:
     return known if known and not listing.done() else listing.result()
 
 
-def is_shown(target: Target, connection: Connection, tool: Tool) -> bool:
+def is_shown(target: Target, connection: Connection, tool: Tool, caller: Caller) -> bool:
     link = connection.link
     if tool.mirrors is None and target.settings.url and link and link.is_new:
         return False  # It could not be called with the headers that it asks for.
     effect = target.effect(tool.name, tool)
-    return not permission.is_always_denied(target.policy(tool.name), tool.name, effect)
+    return not permission.is_always_denied(target.policy(tool.name), tool.name, effect, caller)
 
 
 def own_capabilities(capabilities: Fields, revision: str) -> Fields:

@@ -11,6 +11,7 @@ from onceward.protocol import jsonrpc, mcp
 from onceward.protocol.jsonrpc import INVALID_PARAMS, Answer, RpcError
 from onceward.protocol.mcp import Client
 from onceward.protocol.rawjson import Fields, as_object, members, plain, string
+from onceward.upstream.exchange import Origin
 
 POLL_INTERVAL = 500  # Milliseconds.
 PAGE = 100
@@ -53,7 +54,7 @@ class Tasks:
         if verb == "update":
             return await self._update(inbound, operation)
         if verb == "cancel":
-            return await self._cancel(client, operation)
+            return await self._cancel(inbound.origin, operation)
         watch = inbound.watching(self._ledger)
         if verb == "result":
             return await self._result(inbound, watch, operation)
@@ -119,9 +120,10 @@ class Tasks:
             await self._ledger.write(questions.respond, question.token, responses, False)
         return Answer({})
 
-    async def _cancel(self, client: Client, operation: Operation) -> Answer:
+    async def _cancel(self, origin: Origin, operation: Operation) -> Answer:
+        client, actor = origin.client, origin.caller.actor(ACTOR)
         if operation.state in ACTIVE and not operation.stopped_by:
-            operation = await decisions.cancel(self._ledger, operation, ACTOR, within=1)
+            operation = await decisions.cancel(self._ledger, operation, actor, within=1)
         elif not client.is_new:
             raise RpcError(INVALID_PARAMS, "The task has already ended")
         return Answer({} if client.is_new else self._describe(_as_it_stands(operation), client))

@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Raw
 
+from onceward.core.callers import Caller
 from onceward.engine import Engine
 from onceward.engine.decisions import Refused
 from onceward.ledger import plan_runs
@@ -67,11 +68,11 @@ class PlanTool:
             return answers.refusal(f"{refusal}.")
 
     async def _act(self, call: Invocation, action: Any) -> Outcome:
-        given = call.arguments
+        given, caller = call.arguments, call.caller
         if action not in ACTIONS:
             raise Refused(f'"action" must be one of {", ".join(ACTIONS)}')
         if action == "list":
-            runs = await self._ledger.read(plan_runs.latest, call.caller.principal, LISTED)
+            runs = await self._ledger.read(plan_runs.latest, caller.confined_to, LISTED)
             listed = [{"run": run.id, "name": run.name, "state": run.state} for run in runs]
             return answers.structured({"runs": listed})
         if action == "store":
@@ -79,24 +80,26 @@ class PlanTool:
                 name: given[name] for name in ("name", "locks", "steps") if name in given
             }
             run = await self._plans.store(
-                PlanFile(plan), key=call.operation, caller=call.caller, is_amendable=True
+                PlanFile(plan), key=call.operation, caller=caller, is_amendable=True
             )
             return _stored(run, 'Nothing has run yet. Start it with action "run".')
         if not isinstance(name := given.get("run"), str):
             raise Refused(f'{action} needs the id of a "run"')
-        run = await survey.find(self._ledger, name, call.caller.principal)
+        run = await survey.find(self._ledger, name, caller.confined_to)
         if action == "show":
             report = await survey.report(self._ledger, run.id)
             plan = {"plan": plain(Raw(run.plan))} if run.is_amendable else {}
             return answers.structured(answers.of_run(report) | plan)
         if not run.is_amendable:
             raise Refused(f"Plan run {run.id} was not stored with this tool, so it is only shown")
+        if action != "cancel":
+            _check_may_drive(caller, run)
         if action == "amend":
             if type(revision := given.get("revision")) is not int:
                 raise Refused('amend needs the "revision" that you last saw, and all the "steps"')
             return _stored(await self._plans.amend(run, revision, given.get("steps")), "Amended.")
         if action == "cancel":
-            await self._plans.stop(run.id, "Cancelled by the model")
+            await self._plans.stop(run.id, f"Cancelled by {caller.actor('the model')}")
             run = await survey.find(self._ledger, run.id)
         with answers.following(self._engine, call, run.id) as on_step:
             report = await self._plans.attend(run, None, on_step)
@@ -105,6 +108,14 @@ class PlanTool:
         if report.state is RunState.CANCELLED and action == "cancel":
             return answers.structured(answers.of_run(report))
         return answers.ending(report) if report.state in ENDED else answers.INTERRUPTED
+
+
+def _check_may_drive(caller: Caller, run: PlanRun) -> None:
+    """A run's steps are called with the rights that it was stored with."""
+    if caller.principal != run.principal:
+        raise Refused(f"Plan run {run.id} is another's, so it is only shown or cancelled")
+    if missing := " ".join(sorted(run.caller.scopes - caller.scopes)):
+        raise Refused(f"Plan run {run.id} was stored with scopes that this token lacks: {missing}")
 
 
 def _stored(run: PlanRun, note: str) -> Outcome:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from onceward.config.errors import Invalid, Place
 from onceward.core import permission
+from onceward.core.callers import Caller
 from onceward.core.expressions import Template
 from onceward.core.operation import Effect
 from onceward.engine import Target
@@ -47,7 +48,7 @@ async def bind(
         match tools[use.tool]:
             case (target, tool, effect):
                 bindings[use.tool] = Binding(target.name, target.setup, tool)
-                faults += _rule_faults(use, place, target, tool, effect)
+                faults += _rule_faults(use, place, target, tool, effect, origin.caller)
                 faults += _redaction_faults(plan, inputs, use, place, target.policy(tool).redact)
             case None:
                 hint = suggestion(use.tool, _offered(router, origin))
@@ -80,10 +81,10 @@ def _offered(router: Router, origin: Origin) -> list[str]:
 
 
 def _rule_faults(
-    use: Step | Undo, place: Place, target: Target, tool: str, effect: Effect
+    use: Step | Undo, place: Place, target: Target, tool: str, effect: Effect, caller: Caller
 ) -> Iterator[Invalid]:
     policy = target.policy(tool)
-    if permission.is_always_denied(policy, tool, effect):
+    if permission.is_always_denied(policy, tool, effect, caller):
         yield Invalid((*place, "tool"), f"the configuration does not allow `{use.tool}`")
     if isinstance(use, Step) and use.until and effect is not Effect.READ:
         yield Invalid((*place, "until"), f"only a read can be polled, and `{use.tool}` is not one")

@@ -58,6 +58,11 @@ class Origin(Struct, frozen=True):
     def principal(self) -> str:
         return self.caller.principal
 
+    def on_behalf_of(self, caller: Caller) -> "Origin":
+        if caller.principal == self.principal:
+            return Origin(caller, self.client, self.session)
+        return Origin(caller, self.client)  # Our session may have a process of its own.
+
 
 class Listener(Protocol):
     """Hears what a server says besides its answer."""

@@ -15,7 +15,7 @@ from onceward.upstream.handshake import OWN_INFO, Dialer
 
 # For work that no client is waiting for.
 HOUSEKEEPER = Origin(LOCAL_USER, Client(mcp.OLD, {}, OWN_INFO))
-IDLE = 600.0  # An HTTP session that nobody has used for this long is ended.
+IDLE = 600.0  # An HTTP session or a principal's process that is unused for this long is ended.
 
 
 class Server:
@@ -28,11 +28,12 @@ class Server:
         self._closing = Background()
 
     def connection(self, origin: Origin) -> Connection:
-        if origin is HOUSEKEEPER and self._connections and self.settings.isolate == "none":
-            return next(iter(self._connections.values()))
-        key = self._key(origin)
+        key, is_chore = self._key(origin), origin.client is HOUSEKEEPER.client
+        if is_chore and self.settings.url and self.settings.isolate != "session":
+            theirs = (k for k in self._connections if type(k) is tuple and k[0] == origin.principal)
+            key = next(theirs, key)
         connection = self._connections.get(key)
-        if connection and connection.client is HOUSEKEEPER.client and origin is not HOUSEKEEPER:
+        if connection and connection.client is HOUSEKEEPER.client and not is_chore:
             # The first real caller decides the era and the capabilities, if nothing is lost by it.
             connection.client = origin.client
             if not connection.is_busy:
@@ -48,7 +49,8 @@ class Server:
             return origin.session
         if self.settings.url:
             return origin.principal, origin.client.revision, canonical(origin.client.capabilities)
-        return None
+        is_shared = self.settings.isolate == "none" or origin.caller.is_local
+        return None if is_shared else (origin.principal,)
 
     def end_session(self, session: Listener) -> None:
         for connection in self._connections.values():

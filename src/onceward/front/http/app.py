@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import onceward
 from onceward.config import Settings
 from onceward.front.gateway import Gateway
-from onceward.front.http.authenticator import Authenticator
+from onceward.front.http.authenticator import METADATA, Authenticator
 from onceward.front.http.browsers import Browsers
 from onceward.front.http.endpoint import Endpoint
 from onceward.front.http.routes import Route, Routes
@@ -13,6 +13,8 @@ from onceward.front.http.wire import Asgi, Gone, HttpError, Receive, Send, Wire
 from onceward.ledger import LedgerError
 from onceward.protocol import jsonrpc
 from onceward.protocol.rawjson import encode
+
+MAX_HEAD = 64 * 1024
 
 
 class App:
@@ -26,6 +28,7 @@ class App:
         self.endpoints = {base: Endpoint(gateway, base) for base, gateway in gateways.items()}
         routes = self.routes = Routes()
         routes.add("/healthz", Route(_health, is_public=True))
+        routes.add_prefix("/.well-known", Route(self._metadata, is_public=True))
         for base, endpoint in self.endpoints.items():
             routes.add(f"{base}/mcp", Route(endpoint.streamable, resource=f"{base}/mcp"))
             routes.add(f"{base}/sse", Route(endpoint.sse, resource=f"{base}/sse"))
@@ -46,6 +49,8 @@ class App:
             wire.finish()
 
     async def _serve(self, wire: Wire, route: Route) -> None:
+        if _head_size(wire) > MAX_HEAD:
+            raise HttpError(431, f"The address and the headers may have {MAX_HEAD // 1024} KiB")
         self._browsers.check(wire)
         if self._browsers.is_preflight(wire):
             return await self._browsers.answer_preflight(wire)
@@ -54,6 +59,23 @@ class App:
         if wire.is_websocket and not route.takes_websocket:
             raise HttpError(404, "There is no WebSocket at this path")
         return await route.handle(wire)
+
+    async def _metadata(self, wire: Wire) -> None:
+        """Says where a token for an endpoint comes from. Clients probe its neighbours too."""
+        resource = wire.path.removesuffix("/").removeprefix(METADATA)
+        is_known = not resource or self.routes.find(resource).resource == resource
+        if not (is_known and (document := self.authenticator.metadata(resource))):
+            raise HttpError(404, "There is no such document")
+        if wire.verb not in ("GET", "HEAD"):
+            raise HttpError(405, "Use GET", headers=[(b"allow", b"GET, HEAD")])
+        await wire.reply(200, document)
+
+
+def _head_size(wire: Wire) -> int:
+    size = len(wire.path) + len(wire.query)
+    for name, value in wire.scope["headers"]:
+        size += len(name) + len(value)
+    return size
 
 
 async def _refuse(wire: Wire, route: Route, fault: HttpError) -> None:

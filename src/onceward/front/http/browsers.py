@@ -17,6 +17,9 @@ class Browsers:
         self._origins = {origin.rstrip("/").lower() for origin in settings.allowed_origins}
         self._hosts = {host.lower() for host in settings.allowed_hosts}
         self._checks_host = is_local or bool(self._hosts)
+        self._own_origin = settings.auth and settings.auth.public_url
+        if self._own_origin:
+            self._hosts.add(_host_of(self._own_origin))
 
     def check(self, wire: Wire) -> None:
         """Keeps web pages out, even one whose name has been pointed at this machine."""
@@ -32,7 +35,7 @@ class Browsers:
                 (b"access-control-expose-headers", _EXPOSED),
                 (b"vary", b"Origin"),
             ]
-        elif not is_loopback(_host_of(origin)):
+        elif not (origin.lower() == self._own_origin or is_loopback(_host_of(origin))):
             raise HttpError(403, "This Origin is not allowed. The setting is allowed_origins")
 
     def is_preflight(self, wire: Wire) -> bool:

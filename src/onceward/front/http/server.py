@@ -7,11 +7,13 @@ import socket
 from collections.abc import Iterator
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from onceward.core.hosts import is_loopback
 from onceward.front.gateway import Gateway
+from onceward.front.http import tls
 from onceward.front.http.app import App
-from onceward.front.http.sockets import Protocol
+from onceward.front.http.sockets import KEEP_IDLE, watched
 from onceward.front.http.tracing import traced
 
 log = logging.getLogger(__name__)
@@ -31,11 +33,13 @@ async def serve_http(gateway: Gateway, listener: socket.socket, stop: asyncio.Ev
     }
     host, port = listener.getsockname()[:2]
     app = App(engine.settings, gateways, is_local=is_loopback(host))
+    context = tls.context(engine.settings.tls) if engine.settings.tls else None
     server = _Server(
         uvicorn.Config(
             traced(app, engine.settings.max_message),
             interface="asgi3",
-            http=Protocol,
+            http=watched(HttpToolsProtocol, engine.settings.request_within),
+            ssl_context_factory=(lambda *_: context) if context else None,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -43,14 +47,15 @@ async def serve_http(gateway: Gateway, listener: socket.socket, stop: asyncio.Ev
             proxy_headers=False,
             server_header=False,
             date_header=False,
-            timeout_keep_alive=75,  # Longer than clients and balancers keep an idle connection.
+            timeout_keep_alive=KEEP_IDLE,
             timeout_graceful_shutdown=int(engine.settings.stop_within) + 3,
         )
     )
     serving = asyncio.create_task(server.serve([listener]))
     for endpoint in app.endpoints.values():
         endpoint.gateway.helpers.start(endpoint.sessions.expire_for_ever())
-    log.info("Listening on http://%s:%d/mcp", f"[{host}]" if ":" in host else host, port)
+    scheme, host = "https" if context else "http", f"[{host}]" if ":" in host else host
+    log.info("Listening on %s://%s:%d/mcp", scheme, host, port)
     await stop.wait()
     server.should_exit = True
     for each in gateways.values():

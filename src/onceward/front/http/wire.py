@@ -1,9 +1,12 @@
 """One HTTP request and its response, over ASGI."""
 
+import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from onceward.core.callers import Caller
+from onceward.core.text import seconds
 from onceward.front.http.sockets import Socket
 from onceward.front.outbox import Outbox, report
 from onceward.protocol import framing, jsonrpc
@@ -60,12 +63,18 @@ class Wire:
         }
         self.response_headers: list[tuple[bytes, bytes]] = []
         self._socket: Socket = scope["state"]["socket"]
+        self._socket.begin_request()
+        self._is_read = False
         self._on_close: Callable[[], None] | None = None
         self.receive, self.send = receive, send
 
     @property
     def takes_stream(self) -> bool:
         return "text/event-stream" in self.headers.get("accept", "")
+
+    @property
+    def _has_body(self) -> bool:
+        return self.verb not in ("GET", "HEAD") and self.headers.get("content-length") != "0"
 
     async def json(self, limit: int) -> bytes | Oversized:
         # No form on a web page can send this type, so no page can make a call unasked.
@@ -75,14 +84,35 @@ class Wire:
 
     async def body(self, limit: int) -> bytes | Oversized:
         body = Collector(limit)
-        while (event := await self.receive())["type"] == "http.request":
-            piece: bytes = event["body"]
-            if not (body or event["more_body"]) and len(piece) <= limit:
-                return piece
-            body.add(piece)
-            if not event["more_body"] or body.overflowed:
-                return body.take()
-        raise Gone
+        try:
+            async with asyncio.timeout(within := self._socket.request_within):
+                while not (self._is_read or body.overflowed):
+                    piece = await self._piece()
+                    if self._is_read and not body and len(piece) <= limit:
+                        return piece
+                    body.add(piece)
+        except TimeoutError:
+            self._is_read = True  # No more of it is waited for.
+            closing = [(b"connection", b"close")] if self.scope["http_version"] < "2" else []
+            cause = f"The body did not arrive within {seconds(within)} (request_within)"
+            raise HttpError(408, cause, headers=closing) from None
+        return body.take()
+
+    async def _piece(self) -> bytes:
+        if (event := await self.receive())["type"] != "http.request":
+            raise Gone
+        self._socket.unread, self._is_read = 0, not event["more_body"]
+        piece: bytes = event["body"]
+        return piece
+
+    async def _skip_body(self) -> None:
+        """Many clients look at no answer until they have sent it all."""
+        try:
+            async with asyncio.timeout(self._socket.request_within):
+                while not self._is_read:
+                    await self._piece()
+        except TimeoutError:
+            self._socket.close()
 
     @property
     def is_closed(self) -> bool:
@@ -96,12 +126,19 @@ class Wire:
             callback()
 
     def finish(self) -> None:
+        self._socket.requests -= 1
         if self._on_close:
             self._socket.on_close.remove(self._on_close)
             self._on_close = None
 
     async def reply(self, status: int, body: bytes = b"", media_type: bytes = JSON) -> None:
         start = self._start(status, body, media_type)
+        if not self._is_read and self._has_body:
+            await self.send(start)
+            await self.write(body)
+            with contextlib.suppress(Gone):
+                await self._skip_body()
+            return await self.end_stream()
         if len(body) > CHUNK:
             await self.send(start)
             await self.write(body)

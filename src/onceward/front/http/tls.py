@@ -1,0 +1,29 @@
+"""TLS from certificate files."""
+
+import ssl
+
+from onceward.config import ConfigError
+from onceward.config.access import Tls
+
+
+def context(tls: Tls) -> ssl.SSLContext:
+    """Raises ConfigError."""
+    for name, path in (("certificate", tls.certificate), ("key", tls.key or tls.certificate)):
+        try:
+            path.open("rb").close()
+        except OSError as fault:
+            raise ConfigError(f"tls.{name}: {path} cannot be read: {fault.strerror}") from None
+    made = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        made.load_cert_chain(tls.certificate, tls.key, _no_passphrase)
+    except ssl.SSLError as fault:
+        if fault.reason == "KEY_VALUES_MISMATCH":
+            raise ConfigError("tls.key: it is not the key of this certificate") from None
+        cause = "it needs a certificate and its key, both in PEM form"
+        raise ConfigError(f"tls: {cause} ({fault.reason or 'one is not'})") from None
+    return made
+
+
+def _no_passphrase() -> str:
+    """Or OpenSSL would wait for someone to type one."""
+    raise ConfigError("tls.key: it is encrypted. Give one that needs no passphrase")
