@@ -97,6 +97,15 @@ def test_a_pdf_that_takes_too_long_is_skipped(root, monkeypatch):
     assert skipped == files.Skipped("broken", "reading it took over 0 s")
 
 
+def test_a_passing_failure_to_read_is_tried_again_at_the_next_start(start, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "read", lambda *_: files.Skipped("unreadable", "Too many open files"))
+        first = start({"a.txt": "owl"})
+        until(first.stop)
+    assert first.list_documents()["skipped"] == {"unreadable": 1}
+    assert sources(start().query("owl")) == ["a.txt"]
+
+
 def test_query_text_is_never_search_syntax(start):
     shelf = start({"a.txt": "walrus", "b.txt": "not near", "c.txt": "walrusberry"})
     assert sorted(sources(shelf.query("walrus NOT"))) == ["a.txt", "b.txt"]
@@ -229,6 +238,7 @@ def test_chunks_are_bounded_and_lose_nothing():
             "<nav>x</nav><script>y</script><h2>A <b>b</b></h2>c &amp;\n d",
             [("A b", "c & d")],
         ),
+        ("text", "\x1b[32mgreen\x1b[0m", [(None, "green")]),
         ("html", "<tr><td>a<td>b<tr><td>c<pre>d\n  e", [(None, "a\tb\nc\n\nd\n  e")]),
     ],
 )

@@ -17,7 +17,9 @@ _SUFFIXES = {
     ".pdf": "pdf",
 }
 _TEXT_NAMES = {"README", "LICENSE", "NOTICE", "CHANGELOG", "CHANGES", "INSTALL", "FAQ", "TODO"}
+_TERMINAL_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _LONGEST_TITLE = 120
+_MOST_LINES = 200_000  # The Markdown parser can take a kilobyte of memory for each.
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,9 +41,11 @@ def format_of(name: str) -> str | None:
 
 def parse(text: str, form: str) -> Document:
     text = re.sub(r"\r\n?", "\n", storable(text).removeprefix("\ufeff"))
+    text = _TERMINAL_COLOUR.sub("", text)
     if form == "markdown":
         metadata, body = front_matter.separate(text)
-        return Document(list(_chunks(_markdown(body))), metadata)
+        sections = _markdown(body) if body.count("\n") < _MOST_LINES else [_Section(text=body)]
+        return Document(list(_chunks(sections)), metadata)
     if form == "html":
         page = _Page()
         page.feed(text)

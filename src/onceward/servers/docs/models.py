@@ -86,7 +86,8 @@ def _weights_in(folder: Path, choices: list[str]) -> str | None:
 
 def _fetch(repository: str, choices: list[str], extras: list[str]) -> tuple[Path, str]:
     """fastembed would download into the temporary folder, and take 12 s to give up."""
-    from huggingface_hub import list_repo_files, snapshot_download, try_to_load_from_cache
+    from huggingface_hub import model_info, snapshot_download, try_to_load_from_cache
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     cached = try_to_load_from_cache(repository, "tokenizer.json")
     if isinstance(cached, str):
@@ -94,7 +95,8 @@ def _fetch(repository: str, choices: list[str], extras: list[str]) -> tuple[Path
         whole = all((folder / name).exists() for name in [*extras, "tokenizer_config.json"])
         if whole and (weights := _weights_in(folder, choices)):
             return folder, weights
-    offered = list_repo_files(repository)
+    disable_progress_bars()
+    offered = [file.rfilename for file in model_info(repository, timeout=10).siblings or []]
     weights = next((name for name in choices if name in offered), None)
     if not weights:
         raise ValueError("it has no ONNX weights")

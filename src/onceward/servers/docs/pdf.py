@@ -4,6 +4,7 @@ Run as a script, it takes the file on stdin and prints JSON.
 """
 
 import contextlib
+import errno
 import io
 import json
 import subprocess
@@ -21,6 +22,8 @@ def read(data: bytes) -> tuple[list[str], str | None]:
         child = subprocess.run(command, input=data, capture_output=True, timeout=SECONDS)
     except subprocess.TimeoutExpired:
         raise ValueError(f"reading it took over {SECONDS} s") from None
+    if child.returncode < 0:  # No fault of the file's, as far as is known.
+        raise OSError(errno.EINTR, f"Its reader was ended by signal {-child.returncode}")
     if child.returncode:
         said = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise ValueError(said or f"its reader ended with status {child.returncode}")
@@ -34,7 +37,7 @@ def _main() -> None:
     if sys.platform != "win32":
         import resource
 
-        for kind, most in ((resource.RLIMIT_CPU, SECONDS), (resource.RLIMIT_DATA, _MEMORY)):
+        for kind, most in ((resource.RLIMIT_CPU, 2 * SECONDS), (resource.RLIMIT_DATA, _MEMORY)):
             with contextlib.suppress(ValueError, OSError):
                 resource.setrlimit(kind, (most, most))
     reader = pypdf.PdfReader(io.BytesIO(sys.stdin.buffer.read()))

@@ -23,19 +23,18 @@ class Searcher:
 
     def use(self, model: Model) -> None:
         vectors = Vectors(model.identity, model.size)
-        with self._lock, self._store.db:
+        with self._lock, self._store.snapshot():
             vectors.refresh(self._store)
             self._embeddings = model, vectors
 
     def unembedded(self) -> int:
-        with self._lock, self._store.db:
-            missing = self._unembedded()
-        return missing
+        with self._lock, self._store.snapshot():
+            return self._unembedded()
 
     def search(
         self, query: str, top_k: int, filters: dict[str, Any], debug: bool
     ) -> dict[str, Any]:
-        with self._lock, self._store.db:
+        with self._lock, self._store.snapshot():
             allowed = self._store.matching(filters) if filters else None
             total, _ = self._store.totals()
             among = None if allowed is None else set(allowed)

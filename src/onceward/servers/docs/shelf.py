@@ -110,7 +110,7 @@ class Shelf:
         self, limit: int = 50, cursor: str | None = None, skipped: bool = False
     ) -> dict[str, Any]:
         limit, after = int(limit), _position(cursor) if cursor else ("", "")
-        with self._lock, self._store.db:
+        with self._lock, self._store.snapshot():
             rows = self._store.documents(after, limit + 1, skipped)
             counts, (chunks, _) = self._store.counts(), self._store.totals()
         model = self._searcher.model

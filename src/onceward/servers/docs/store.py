@@ -28,7 +28,7 @@ class Store:
             self._share()
             self.db.pragma("synchronous", "full" if durable else "normal")
             self.db.pragma("foreign_keys", True)
-            self.db.pragma("mmap_size", 2**30)
+            self.db.pragma("cache_size", -16_000)  # KB
             if not self.db.pragma("user_version"):
                 with self._writing():
                     if not self.db.pragma("user_version"):
@@ -42,6 +42,11 @@ class Store:
     def rows(self, sql: str, *values: Any) -> list[Any]:
         return self.db.execute(sql, values).fetchall()
 
+    @contextlib.contextmanager
+    def snapshot(self) -> Iterator[None]:
+        with self.db:
+            yield
+
     def totals(self) -> tuple[int, int]:
         """How many chunks there are, and how many were ever removed."""
         ((chunks, removed),) = self.rows("SELECT chunks, removed FROM totals")
@@ -49,6 +54,10 @@ class Store:
 
     def stamps(self) -> dict[str, str]:
         return dict(self.rows("SELECT source, stamp FROM documents WHERE origin = 'file'"))
+
+    def forget_unreadable(self) -> None:
+        with self._writing():
+            self.rows("DELETE FROM documents WHERE skipped = 'unreadable'")
 
     def has(self, source: str, origin: str) -> bool:
         sql = "SELECT 1 FROM documents WHERE source = ? AND origin = ?"

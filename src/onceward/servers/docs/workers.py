@@ -1,5 +1,6 @@
 """The two threads behind the index: one follows the files, and one embeds their chunks."""
 
+import contextlib
 import logging
 import threading
 import time
@@ -30,6 +31,8 @@ class Scanner(threading.Thread):
         self.fault: str | None = None
 
     def run(self) -> None:
+        with contextlib.suppress(apsw.Error):  # The scan will meet the same fault, and report it.
+            self._store.forget_unreadable()  # The cause may have passed with no change to the file.
         for _ in self._occasions():
             self.busy_since = self.busy_since or time.monotonic()
             try:
