@@ -23,8 +23,12 @@ def ledger_location(given: str | None) -> str:
     """A path or a database URL. Nothing is created."""
     if named := given or os.environ.get("ONCEWARD_LEDGER"):
         return expand_home(named)
+    return str(state_folder() / "ledger.db")
+
+
+def state_folder() -> Path:
     if folder := _user_folder("XDG_STATE_HOME", ".local/state", "LOCALAPPDATA"):
-        return str(folder / "ledger.db")
+        return folder
     raise ConfigError("there is no home folder to keep the ledger in: give --ledger")
 
 

@@ -1,0 +1,173 @@
+"""Changes values in a file's text, and leaves every other character as it is."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from onceward.adopt.layout import Node, lay_out
+from onceward.adopt.source import Source, dig
+from onceward.config.errors import ConfigError, Place
+
+Splice = tuple[int, int, str]  # What stands from here to there gives way to this text.
+
+
+class Uneditable(Exception):
+    """The edited text would not hold exactly the data that was meant."""
+
+
+def edit(source: Source, changes: Mapping[Place, Any], former: Source | None = None) -> Source:
+    """A value that `former` has in the same place is spelt as it is there. Raises Uneditable."""
+    if not changes:
+        return source
+    editor, text, meant = _Editor(source, former), source.text, source.data
+    try:
+        splices = [s for place, value in changes.items() for s in editor.change(place, value)]
+        for start, end, new in sorted(splices, reverse=True):
+            text = text[:start] + new + text[end:]
+        edited = source.with_text(text)
+    except (LookupError, ValueError, ConfigError) as fault:
+        raise Uneditable from fault
+    for place, value in changes.items():
+        meant = _replaced(meant, place, value)
+    # The real parser has the last word. This also catches a YAML anchor that others share.
+    if edited.data != meant:
+        raise Uneditable
+    return edited
+
+
+def _replaced(data: Any, place: Place, value: Any) -> Any:
+    if not place:
+        return value
+    copy = data.copy()
+    copy[place[0]] = _replaced(data[place[0]], place[1:], value)
+    return copy
+
+
+def _find(node: Node, place: Place) -> Node:
+    for key in place:
+        node = node.children[key]
+    return node
+
+
+class _Editor:
+    def __init__(self, source: Source, former: Source | None) -> None:
+        self._source, self._former, self._text = source, former, source.text
+
+    @cached_property
+    def _root(self) -> Node:
+        return lay_out(self._source)
+
+    def change(self, place: Place, new: Any) -> Iterator[Splice]:
+        old, node = dig(self._source.data, place), _find(self._root, place)
+        if old == new:
+            return
+        if isinstance(old, dict) and isinstance(new, dict) and old and new:
+            yield from self._change_table(place, old, new)
+        elif isinstance(old, list) and isinstance(new, list) and old and new[-len(old) :] == old:
+            first, is_flow = node.children[0], node.style == "flow"
+            gap = self._gap(first, is_flow)
+            words = (self._spell(word, is_flow) + gap for word in new[: -len(old)])
+            yield first.start, first.start, "".join(words)
+        elif isinstance(old, list) and isinstance(new, list) and new and old[-len(new) :] == new:
+            yield node.children[0].start, node.children[len(old) - len(new)].start, ""
+        else:
+            is_flow = _find(self._root, place[:-1]).style == "flow"
+            if node.style in ("block", "section") or node.start == node.end:
+                yield node.key_start, node.end, self._member(place, new, is_flow)
+            else:
+                yield node.start, node.end, self._value(place, new, is_flow)
+
+    def _change_table(
+        self, place: Place, old: dict[str, Any], new: dict[str, Any]
+    ) -> Iterator[Splice]:
+        table = _find(self._root, place)
+        is_flow = table.style == "flow"
+        for key in old.keys() & new.keys():
+            if old[key] != new[key]:
+                yield from self.change((*place, key), new[key])
+        removed = [key for key in old if key not in new]
+        if added := [key for key in new if key not in old]:
+            # They take the place of a member that goes, or else follow the one before them.
+            before = list(new)[max(list(new).index(added[0]) - 1, 0)]
+            anchor = table.children[removed[0] if removed else before]
+            gap = self._gap(anchor, is_flow, is_member=True)
+            text = gap.join(self._member((*place, key), new[key], is_flow) for key in added)
+            if removed:
+                del removed[0]
+                yield anchor.key_start, anchor.end, text
+            else:
+                yield anchor.end, anchor.end, gap + text
+        yield from self._remove(table, removed)
+
+    def _remove(self, table: Node, keys: list[str]) -> Iterator[Splice]:
+        """Each member goes with what separates it from a neighbour, but a comment stays."""
+        members = list(table.children.items())
+        has_kept_one = False
+        for position, (key, node) in enumerate(members):
+            if key not in keys:
+                has_kept_one = True
+                continue
+            yield node.key_start, node.end, ""
+            if has_kept_one:
+                start, end = members[position - 1][1].end, node.key_start
+            else:
+                start, end = node.end, members[position + 1][1].key_start
+            between = self._text[start:end]  # It may hold the start of a dotted key.
+            if re.fullmatch(r"[\s,]*", between) or between == self._gap(node, False):
+                yield start, end, ""
+            elif table.style == "flow":
+                rest = r"(?s)(?:\s|/\*.*?\*/|(?://|#)[^\r\n]*)*+,"
+                if comma := re.compile(rest).match(self._text, start, end):
+                    yield comma.end() - 1, comma.end(), ""
+
+    def _gap(self, node: Node, is_flow: bool, *, is_member: bool = False) -> str:
+        """What stands between this item or member and a new one beside it."""
+        at = node.key_start
+        start = max(self._text.rfind("\n", 0, at), self._text.rfind("\r", 0, at)) + 1
+        lead = self._text[start:at].lstrip("\ufeff")
+        found = re.search(r"\r\n|\r|\n", self._text[max(start - 2, 0) :])
+        newline = found[0] if found else "\n"
+        if is_flow:
+            return ", " if lead.strip() else f",{newline}{lead}"
+        if is_member and self._source.syntax == "yaml":
+            lead = lead.replace("-", " ")
+        return newline + lead
+
+    def _member(self, place: Place, value: Any, is_flow: bool) -> str:
+        return self._key(str(place[-1])) + self._value(place, value, is_flow)
+
+    def _value(self, place: Place, value: Any, is_flow: bool) -> str:
+        if self._former and value is not None and dig(self._former.data, place) == value:
+            node = _find(self._former_root, place)
+            if node.style in ("scalar", "flow"):
+                return self._former.text[node.start : node.end]
+        return self._spell(value, is_flow)
+
+    @cached_property
+    def _former_root(self) -> Node:
+        return lay_out(self._former or self._source)
+
+    def _key(self, key: str) -> str:
+        syntax = self._source.syntax
+        is_bare = syntax != "json" and re.fullmatch(r"[A-Za-z][\w-]+", key, re.ASCII)
+        return (key if is_bare else self._spell(key, True)) + (" = " if syntax == "toml" else ": ")
+
+    def _spell(self, value: Any, is_flow: bool) -> str:
+        """JSON's strings and lists are TOML's and YAML's too."""
+        if isinstance(value, list):
+            return f"[{', '.join(self._spell(item, True) for item in value)}]"
+        if isinstance(value, dict):
+            pairs = (self._key(key) + self._spell(item, True) for key, item in value.items())
+            return f"{{ {', '.join(pairs)} }}" if value else "{}"
+        if self._source.syntax == "yaml" and not is_flow and _is_plain_yaml(value):
+            return str(value)
+        return json.dumps(value, ensure_ascii=False)
+
+
+def _is_plain_yaml(value: Any) -> bool:
+    """Whether every release of YAML reads it as text without quotes."""
+    if not isinstance(value, str) or re.fullmatch(r"(?i)y|n|yes|no|on|off|true|false|null", value):
+        return False
+    return bool(re.fullmatch(r"(--|/)?[A-Za-z][\w./@-]*", value))

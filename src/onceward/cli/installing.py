@@ -1,0 +1,145 @@
+"""`onceward install` and `onceward uninstall`: show, ask, and write."""
+
+import difflib
+import re
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from rich.text import Text
+
+from onceward.adopt import changes
+from onceward.adopt.changes import Change
+from onceward.adopt.clients import CLIENTS
+from onceward.adopt.entries import Entry, read_entries
+from onceward.adopt.files import ClientFile, find_files, identify
+from onceward.cli import output, screen
+from onceward.cli.exits import Exit, Failure
+from onceward.config import ConfigError
+from onceward.config.errors import nearest
+from onceward.config.secrets import find_secrets
+from onceward.core.text import masked
+
+_PLANNERS: dict[str, Callable[[ClientFile], Change]] = {
+    "install": changes.install,
+    "uninstall": changes.uninstall,
+}
+_DOES = {"install": "wrap", "uninstall": "unwrap"}
+_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
+
+
+def run(verb: str, clients: list[str], paths: list[Path], *, dry_run: bool, yes: bool) -> Exit:
+    status, pending = Exit.OK, []
+    for file in _files(clients, paths):
+        try:
+            change = _PLANNERS[verb](file)
+        except ConfigError as fault:
+            output.remark(f"{fault}. The file is left untouched")
+            status = Exit.USAGE
+            continue
+        screen.draw(*_describe(change), wrap=False)
+        pending += [change] if change.changed else []
+    if not pending:
+        _say("Nothing to change.")
+        return status
+    servers = _count(sum(len(change.changed) for change in pending), "server")
+    work = f"{_DOES[verb]} {servers} in {_count(len(pending), 'file')}"
+    if dry_run:
+        _say(f"This would {work}. Nothing was changed.")
+        return status
+    if not (yes or _agrees(f"{work.capitalize()}?")):
+        _say("Nothing was changed.")
+        return Exit.FAILURE
+    written = [change for change in pending if _write(change)]
+    if titles := dict.fromkeys(c.title for change in written for c in change.file.clients):
+        _say(f"Restart {', '.join(titles)} to take up the change.")
+    if written and verb == "install":
+        _say("`onceward doctor` checks the set-up, and `onceward uninstall` undoes it.")
+    return status if written == pending else Exit.FAILURE
+
+
+def _files(names: list[str], paths: list[Path]) -> list[ClientFile]:
+    for name in names:
+        if name not in CLIENTS:
+            hint = f"the nearest is `{nearest(name, CLIENTS)}`, of {', '.join(CLIENTS)}"
+            raise Failure(f"There is no client `{name}`; {hint}", Exit.USAGE)
+    if paths and len(names) > 1:
+        raise Failure("With --file, one --client says whose file it is", Exit.USAGE)
+    if paths:
+        files = [identify(path, CLIENTS[names[0]] if names else None) for path in paths]
+        return list({file.path.resolve(): file for file in files}.values())
+    if found := find_files(Path.cwd(), names):
+        return found
+    whose = " or ".join(CLIENTS[name].title for name in names) or "any MCP client"
+    raise Failure(f"Found no file of {whose}. Name one with --file")
+
+
+def _describe(change: Change) -> Iterator[Text]:
+    file, does = change.file, _DOES[change.verb]
+    yield Text.assemble(screen.text(file.title, "bold"), "  ", screen.text(str(file.path)))
+    for entry in change.changed:
+        yield screen.text(f"  {does} {entry.name}")
+        if change.verb == "install" and (hidden_by := _tool_filter(entry)):
+            advice = f"add onceward_operation to its `{hidden_by}`, for the model to wait with"
+            yield screen.text(f"    {advice}", "yellow")
+    for entry, reason in change.left:
+        yield screen.text(f"  leave {entry.name}: {reason}", "yellow")
+    if not (change.changed or change.left):
+        yield screen.text(f"  no server to {does}", "dim")
+    if change.changed and change.verb == "install" and file.project:
+        yield screen.text("  whoever shares this file will need `onceward` on PATH", "yellow")
+    yield from _diff(change)
+    yield Text()
+
+
+def _tool_filter(entry: Entry) -> str | None:
+    shown = entry.whole.get(entry.form.tool_filter or "")
+    hides = isinstance(shown, list) and shown and "onceward_operation" not in shown
+    return entry.form.tool_filter if hides else None
+
+
+def _diff(change: Change) -> Iterator[Text]:
+    sources = (change.before, change.after)
+    entries = [entry for source in sources for entry in read_entries(change.file, source)]
+    secrets = [s for s in find_secrets(args=_words(entries)) if not re.search(r"\$\{|\{env:", s)]
+    old, new = (re.split(r"\r\n|\r|\n", source.text.lstrip("\ufeff")) for source in sources)
+    for line in list(difflib.unified_diff(old, new, n=1, lineterm=""))[2:]:
+        yield screen.text(masked(line, tuple(secrets)).expandtabs(4), _COLOURS.get(line[0], "dim"))
+
+
+def _words(entries: list[Entry]) -> list[str]:
+    words = []
+    for entry in entries:
+        named = [*entry.env.items(), *entry.headers.items()]
+        words += [*entry.args, entry.url or "", *(f"{name}={value}" for name, value in named)]
+    return words
+
+
+def _agrees(question: str) -> bool:
+    output.write(f"{question} [y/N] ")
+    answer = sys.stdin.readline() if sys.stdin else ""
+    if not (answer and sys.stdin.isatty()):
+        output.write("\n")
+    if not answer:
+        raise Failure("Nobody answered, so nothing was changed. Give --yes", Exit.USAGE)
+    return answer.strip().lower() in ("y", "yes")
+
+
+def _write(change: Change) -> bool:
+    try:
+        backup = changes.apply(change)
+    except (ConfigError, OSError) as fault:
+        cause = fault if isinstance(fault, ConfigError) else f"{change.file.path}: {fault}"
+        output.remark(f"{cause}. The file is left untouched")
+        return False
+    _say(f"Changed {change.file.path}")
+    screen.draw(screen.text(f"  backup: {backup}", "dim"), wrap=False)
+    return True
+
+
+def _say(words: str) -> None:
+    screen.draw(screen.text(words), wrap=False)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
