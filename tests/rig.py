@@ -11,12 +11,14 @@ import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import postgres
 from clients import NEW, OLD, Exchange, Http, Sse, Stdio
 from waiting import PATIENCE, until
 
 BESIDE_PYTHON = str(Path(sys.executable).with_name("onceward"))
 ONCEWARD = shlex.split(os.environ.get("ONCEWARD", "")) or [BESIDE_PYTHON]
 WITNESS = Path(__file__).parent / "servers" / "witness"
+LEASE = 2
 RECONCILE = """
 [servers.bank.tools.pay.reconcile]
 tool = "receipt"
@@ -68,15 +70,18 @@ def words(result):
 class Rig:
     """One ledger and one witness record, shared by every gateway that a test starts."""
 
-    def __init__(self, home):
+    def __init__(self, home, url=None):
+        """The ledger is an SQLite file, unless `url` names a PostgreSQL database."""
         self.home, self.processes, self.env = home, [], {}
-        self.ledger = str(home / "ledger.db")
+        self.url, self.ledger = url, url or str(home / "ledger.db")
         self.config = home / "onceward.toml"
         self.configure()
 
     def configure(self, server="", top="", flags=(), over="stdio", revision=OLD):
         """`server` is TOML that continues [servers.bank]; `top` stands before that table."""
         table = self.table("bank", *flags, over=over, revision=revision)
+        if self.url and "lease =" not in top:  # A killed node is taken over when this has passed.
+            top = f'lease = "{LEASE}s"\n{top}'
         self.config.write_text(f'{top}\n{table}prefix = ""\n{server}\n')
 
     def table(self, name, *flags, over="stdio", revision=OLD):
@@ -172,6 +177,11 @@ class Rig:
         return json.loads(self.cli("show", operation_id, "--json").stdout)
 
     def ledger_files(self):
+        """On PostgreSQL, a file of all its rows."""
+        if self.url:
+            dump = self.home / "ledger.dump"
+            dump.write_bytes(postgres.dump(self.url))
+            return [dump]
         found = self.home.glob("ledger.db*")
         return [path for entry in found for path in [entry, *entry.rglob("*")] if path.is_file()]
 

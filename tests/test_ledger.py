@@ -1,14 +1,16 @@
-"""The ledger's own machinery, on a real SQLite file: grouped commits, migrations and payloads."""
+"""The ledger's own machinery, on both databases: grouped commits, migrations and payloads."""
 
 import asyncio
 import contextlib
+import random
 import shutil
 import stat
+from functools import partial
 
 import apsw
 import pytest
 
-from onceward.ledger import LedgerError, open_ledger, records, sqlite
+from onceward.ledger import LedgerError, open_ledger, records, schema, streams
 from onceward.protocol.rawjson import encode
 
 
@@ -29,14 +31,14 @@ def names(tx):
     return tx.column("SELECT name FROM secrets WHERE name != 'digest' ORDER BY name")
 
 
-def test_changes_that_arrive_together_share_one_transaction(tmp_path):
+def test_changes_that_arrive_together_share_one_transaction(location):
     async def use(ledger):
         return await asyncio.gather(*(ledger.sync(add, str(n)) for n in range(50)))
 
-    assert len(set(with_ledger(tmp_path / "ledger.db", use))) == 1
+    assert len(set(with_ledger(location, use))) == 1
 
 
-def test_one_bad_change_does_not_fail_its_batch(tmp_path):
+def test_one_bad_change_does_not_fail_its_batch(location):
     def half_done(tx):
         add(tx, "x")
         add(tx, "a")
@@ -46,15 +48,15 @@ def test_one_bad_change_does_not_fail_its_batch(tmp_path):
         results = await asyncio.gather(*batch, return_exceptions=True)
         return [isinstance(result, Exception) for result in results], await ledger.read(names)
 
-    assert with_ledger(tmp_path / "ledger.db", use) == ([False, True, False], ["a", "b"])
+    assert with_ledger(location, use) == ([False, True, False], ["a", "b"])
 
 
-def test_a_change_that_nobody_awaits_is_stored_before_the_ledger_closes(tmp_path):
+def test_a_change_that_nobody_awaits_is_stored_before_the_ledger_closes(location):
     async def use(ledger):
         ledger.later(add, "a")
 
-    with_ledger(tmp_path / "ledger.db", use)
-    assert with_ledger(tmp_path / "ledger.db", lambda ledger: ledger.read(names)) == ["a"]
+    with_ledger(location, use)
+    assert with_ledger(location, lambda ledger: ledger.read(names)) == ["a"]
 
 
 @pytest.fixture
@@ -62,34 +64,32 @@ def next_release(tmp_path, monkeypatch):
     """Adds a migration, as a later release would."""
 
     def migrate_with(sql):
-        folder = shutil.copytree(sqlite.MIGRATIONS, tmp_path / "migrations")
+        folder = shutil.copytree(schema.MIGRATIONS, tmp_path / "migrations")
         (folder / "999.sql").write_text(sql)
-        monkeypatch.setattr(sqlite, "MIGRATIONS", folder)
+        monkeypatch.setattr(schema, "MIGRATIONS", folder)
 
     return migrate_with
 
 
-def test_an_older_ledger_is_migrated_and_keeps_its_secret(tmp_path, next_release, monkeypatch):
+def test_an_older_ledger_is_migrated_and_keeps_its_secret(location, next_release, monkeypatch):
     async def use(ledger):
         return ledger.database.secret, await ledger.read(names)
 
-    path = tmp_path / "ledger.db"
-    secret, _ = with_ledger(path, use)
+    secret, _ = with_ledger(location, use)
     next_release("INSERT INTO secrets VALUES ('migrated', '');")
-    assert with_ledger(path, use) == with_ledger(path, use) == (secret, ["migrated"])
+    assert with_ledger(location, use) == with_ledger(location, use) == (secret, ["migrated"])
     monkeypatch.undo()
     with pytest.raises(LedgerError, match="newer"):
-        with_ledger(path, use)
+        with_ledger(location, use)
 
 
-def test_a_migration_that_fails_leaves_the_ledger_as_it_was(tmp_path, next_release, monkeypatch):
-    path = tmp_path / "ledger.db"
-    with_ledger(path, lambda ledger: ledger.sync(add, "a"))
+def test_a_migration_that_fails_leaves_the_ledger_as_it_was(location, next_release, monkeypatch):
+    with_ledger(location, lambda ledger: ledger.sync(add, "a"))
     next_release("DELETE FROM secrets WHERE name = 'a'; SELECT no_such_column;")
     with pytest.raises(LedgerError, match="no_such_column"):
-        with_ledger(path, None)
+        with_ledger(location, None)
     monkeypatch.undo()
-    assert with_ledger(path, lambda ledger: ledger.read(names)) == ["a"]
+    assert with_ledger(location, lambda ledger: ledger.read(names)) == ["a"]
 
 
 def test_another_programs_database_is_refused_untouched(tmp_path):
@@ -113,7 +113,7 @@ def test_every_file_is_for_its_owner_alone(tmp_path):
 
 
 @pytest.mark.parametrize("size", [1, records.PART - 2, records.PART - 1, 3 * records.PART])
-def test_a_payload_comes_back_whole_and_is_never_mixed_with_a_later_one(tmp_path, size):
+def test_a_payload_comes_back_whole_and_is_never_mixed_with_a_later_one(location, size):
     first = encode("é" * (size // 2) + "x" * (size % 2))
 
     async def use(ledger):
@@ -121,12 +121,56 @@ def test_a_payload_comes_back_whole_and_is_never_mixed_with_a_later_one(tmp_path
             await ledger.write(records.add_payload, "id", "result", body)
         return bytes(await ledger.read(records.payload, "id", "result"))
 
-    assert with_ledger(tmp_path / "ledger.db", use) == first
+    assert with_ledger(location, use) == first
 
 
-def test_closing_waits_for_a_change_that_came_during_a_commit(tmp_path):
+def test_closing_waits_for_a_change_that_came_during_a_commit(location):
     async def use(ledger):
         ledger.sync(lambda _: ledger.later(add, "a"))
 
-    with_ledger(tmp_path / "ledger.db", use)
-    assert with_ledger(tmp_path / "ledger.db", lambda ledger: ledger.read(names)) == ["a"]
+    with_ledger(location, use)
+    assert with_ledger(location, lambda ledger: ledger.read(names)) == ["a"]
+
+
+def test_text_comes_back_as_it_was_and_in_the_order_of_its_bytes(location):
+    texts = sorted(["", "\0", "a\0b", "a\1", "a\1\2", "B", "a", "?1 $1 %s '\\", "é", "🙂"])
+
+    async def use(ledger):
+        await asyncio.gather(*(ledger.write(add, text) for text in texts))
+        return await ledger.read(names)
+
+    assert with_ledger(location, use) == texts
+
+
+def test_events_are_added_once_although_their_commit_reported_an_error(location, monkeypatch):
+    async def use(ledger):
+        write, lies = ledger.database.write, [False, True, False, True]
+
+        async def lying(*arguments, **options):
+            result = await write(*arguments, **options)
+            if lies and lies.pop():
+                raise LedgerError("The connection ended")
+            return result
+
+        def append(kind):
+            return ledger.write(streams.append, "s", [(kind, b"x")], streams.Bounds(10, 10))
+
+        await ledger.write(streams.create, "s", "session", None, None)
+        monkeypatch.setattr(ledger.database, "write", lying)
+        kinds = [streams.Kind.MESSAGE, streams.Kind.ANSWER]
+        numbers = [await ledger.insist(partial(append, kind)) for kind in kinds]
+        return numbers, (await ledger.read(streams.read, "s", 0))[1]
+
+    assert with_ledger(location, use) == ([1, 2], [(1, b"x"), (2, b"x")])
+
+
+def test_the_size_falls_as_payloads_go(location):
+    async def use(ledger):
+        body = random.Random(1).randbytes(3 * 2**20)
+        await ledger.write(records.add_payload, "id", "result", body)
+        full = await ledger.database.size()
+        await ledger.write(lambda tx: tx.run("DELETE FROM payloads"))
+        return full, await ledger.database.size()
+
+    full, empty = with_ledger(location, use)
+    assert empty < 2**20 < 3 * 2**20 <= full < 4 * 2**20

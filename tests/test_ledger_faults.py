@@ -9,6 +9,8 @@ import apsw
 import pytest
 from rig import code, free_port, until, words
 
+pytestmark = pytest.mark.sqlite  # test_postgres.py has the faults of that database.
+
 
 def corrupt(rig):
     Path(rig.ledger).write_bytes(b"this is no database " * 500)

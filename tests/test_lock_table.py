@@ -12,9 +12,8 @@ from dataclasses import dataclass
 import pytest
 
 from onceward.core.operation import AttemptResult, Change, Code, Effect, Lock, Operation, State
-from onceward.ledger import admission, locks, nodes, records, transitions
+from onceward.ledger import admission, locks, nodes, open_ledger, records, transitions
 from onceward.ledger.database import Tx
-from onceward.ledger.sqlite import Sqlite
 
 LOCKS = [Lock(name, name, declared=name in "ab") for name in "abcd"]
 SEND = Change(State.RUNNING, "Sent", process="server")
@@ -64,7 +63,7 @@ class Trial:
 
     async def commit(self, node, change, *arguments):
         def work(connection):
-            tx = Tx(connection, node, 0, self.nodes.__contains__)
+            tx = Tx(connection, node, 0)
             return change(tx, *arguments), tx.topics
 
         result, topics = await self.database.write(work, sync=False)
@@ -73,9 +72,7 @@ class Trial:
         return result
 
     async def read(self, query, *arguments):
-        return await self.database.read(
-            lambda connection: query(Tx(connection, "", 0, self.nodes.__contains__), *arguments)
-        )
+        return await self.database.read(lambda connection: query(Tx(connection, "", 0), *arguments))
 
     async def advance(self, call, change):
         await self.commit(call.node, transitions.advance, call.id, call.id, change)
@@ -217,9 +214,9 @@ def describe(call, its_locks):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_order_exclusion_and_progress_hold(tmp_path, seed):
+def test_order_exclusion_and_progress_hold(location, seed):
     async def run():
-        trial = Trial(Sqlite(tmp_path / "ledger.db"), seed)
+        trial = Trial((await open_ledger(location)).database, seed)
         try:
             await trial.run()
         finally:

@@ -5,21 +5,23 @@ import functools
 
 import apsw
 
+from onceward.ledger import schema
 from onceward.ledger.database import Busy, LedgerError
-from onceward.ledger.sqlite import MIGRATIONS
 
 
 @functools.cache
 def _database():
     """One for all histories, since making the schema would take longer than most of them."""
     database = apsw.Connection(":memory:", statementcachesize=300)
-    for script in sorted(MIGRATIONS.glob("*.sql")):
-        database.execute(script.read_text())
+    for script in schema.migrations("sqlite"):
+        database.execute(script)
     return database
 
 
 class Disk:
     """One open transaction holds all that is committed but not yet synced."""
+
+    was_evicted = False
 
     def __init__(self, dice):
         self.dice, self.fault_rate = dice, 0.0
@@ -39,6 +41,15 @@ class Disk:
 
     def rows(self, sql, *parameters):
         return self._cursor.execute(sql, parameters).fetchall()
+
+    def expect(self, lookup, rows):
+        pass
+
+    def is_alive(self, node):
+        return not self.hosts[node].is_dead
+
+    def evict(self, node):
+        return not self.is_alive(node)
 
     def commit(self, work, *, sync, fails):
         changes = self._db.total_changes()
@@ -63,11 +74,12 @@ class Disk:
 
 class Database:
     secret = b"simulated"
+    death_is_certain, brings_news = True, False
 
     def __init__(self, disk, host):
         self._disk, self._host = disk, host
 
-    async def write(self, work, *, sync):
+    async def write(self, work, *, sync, lookups):
         disk, dice = self._disk, self._disk.dice
         if disk.writer and not disk.writer.is_dead:
             raise Busy("another node is writing")
@@ -96,8 +108,8 @@ class Database:
     def hold(self, node):
         self._disk.hosts[node] = self._host
 
-    def is_alive(self, node):
-        return not self._disk.hosts[node].is_dead
+    def has_held(self, since):
+        return True
 
     async def close(self):
         self._host.kill()

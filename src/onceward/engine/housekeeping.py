@@ -36,13 +36,16 @@ class Housekeeping:
             str, tuple[float, float]
         ] = {}  # The next try, and the pause after.
         self._size_when_stuck = 0
+        ledger.database.lease_time = settings.lease
 
     async def watch_nodes(self) -> None:
-        signals = self._ledger.signals
+        ledger, signals = self._ledger, self._ledger.signals
         while True:
             await asyncio.sleep(WATCHFUL_TICK if signals.awaited else 4 * WATCHFUL_TICK)
             with contextlib.suppress(LedgerError):
-                await nodes.reap(self._ledger)
+                if not ledger.database.has_held(ledger.world.now()):
+                    await ledger.write(lambda _: None)  # Any commit takes the lease anew.
+                await nodes.reap(ledger)
 
     async def recover(self) -> None:
         await _every(TICK, self._recover)

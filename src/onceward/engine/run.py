@@ -145,6 +145,7 @@ class Run:
             raise self._stop
         if self._world.now() >= self.stint.operation.deadline_at:
             raise Overdue
+        self.stint.check_lease()
         self._tool, self._definition = tool, tool.definition if tool else None
         params = mcp.with_meta(call.params, {OPERATION_ID: self.stint.id})
         if self._round and link.is_new:

@@ -36,6 +36,11 @@ class Stint:
         else:
             await self.keep(self.ledger.write(transitions.advance, self.id, self.run, change))
 
+    def check_lease(self) -> None:
+        """Raises Stop if a write may have been taken over since its attempt was recorded."""
+        if self.operation.is_write and not self.ledger.database.has_held(self.operation.updated_at):
+            raise Stop(Code.LEDGER_UNAVAILABLE, "The lease of its node lapsed before it was sent")
+
     async def keep(self, stored: asyncio.Future[Operation | None]) -> None:
         try:
             self._accept(await stored)

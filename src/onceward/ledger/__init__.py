@@ -12,6 +12,14 @@ __all__ = ["Ledger", "LedgerError", "open_ledger"]
 
 async def open_ledger(location: str) -> Ledger:
     scheme, is_url, _ = location.partition("://")
-    if is_url:  # The rest of a URL may hold a password.
-        raise LedgerError(f"Cannot use a {scheme}:// ledger: give the path of an SQLite file")
-    return Ledger(Sqlite(Path(location)), World())
+    if not is_url:
+        return Ledger(Sqlite(Path(location)), World())
+    if scheme not in ("postgresql", "postgres"):  # The rest of a URL may hold a password.
+        raise LedgerError(f"Cannot use a {scheme}:// ledger: give a path, or a postgresql:// URL")
+    try:
+        from onceward.ledger.postgres import Postgres
+    except ImportError:
+        raise LedgerError(
+            "A PostgreSQL ledger needs the postgres extra: pip install 'onceward[postgres]'"
+        ) from None
+    return Ledger(await Postgres.open(location), World())

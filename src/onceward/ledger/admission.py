@@ -8,7 +8,7 @@ from onceward.core import repeats
 from onceward.core.operation import Change, Code, Delivery, Operation, State, apply
 from onceward.core.repeats import Verdict
 from onceward.ledger import delivery, locks, records, transitions
-from onceward.ledger.database import Tx
+from onceward.ledger.database import Lookup, Tx, looks_up
 from onceward.ledger.records import Stored
 
 
@@ -21,6 +21,14 @@ class Application(Struct, frozen=True):
     first: Change | None
 
 
+def _earlier(application: Application) -> list[Lookup]:
+    call = application.operation
+    if call.key is not None:
+        return [records.with_key(call.principal, call.key)]
+    return [records.undelivered(call.likeness)] if call.is_write else []
+
+
+@looks_up(_earlier)
 def admit(tx: Tx, application: Application) -> tuple[Verdict, Stored]:
     call = application.operation
     verdict, earlier = _judge(tx, call, application.repeat_window)
@@ -32,9 +40,10 @@ def admit(tx: Tx, application: Application) -> tuple[Verdict, Stored]:
     return verdict, Stored(earlier)
 
 
+@looks_up(lambda application: [records.with_id(application.operation.id)])
 def note(tx: Tx, application: Application) -> None:
     """Records a read that did not wait to be admitted."""
-    if not tx.row("SELECT 1 FROM operations WHERE id = ?1", application.operation.id):
+    if records.get(tx, application.operation.id) is None:
         admit(tx, application)
 
 
@@ -60,8 +69,7 @@ def _judge(tx: Tx, call: Operation, repeat_window: float) -> tuple[Verdict, Oper
 
 
 def _twins(tx: Tx, call: Operation) -> list[Operation]:
-    condition = "likeness = ?1 AND delivery != 'done' ORDER BY position"
-    return [_as_it_is(tx, twin) for twin in records.select(tx, condition, call.likeness)]
+    return [_as_it_is(tx, twin) for twin in records.find(tx, records.undelivered(call.likeness))]
 
 
 def _as_it_is(tx: Tx, twin: Operation) -> Operation:

@@ -1,10 +1,33 @@
 """What the ledger needs from a database."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 T = TypeVar("T")
+Change = TypeVar("Change", bound=Callable[..., Any])
 Row = tuple[Any, ...]
+# A query of one table, and its parameters. The last of them, and the first column of each row
+# that it finds, are its subjects.
+Lookup = tuple[str, tuple[str, ...]]
+
+LOOKUPS: dict[Callable[..., Any], Callable[..., Iterable[Lookup]]] = {}
+
+
+def looks_up(lookups: Callable[..., Iterable[Lookup]]) -> Callable[[Change], Change]:
+    """Says what a change will probably read, given its arguments. It only saves round trips."""
+
+    def declare(change: Change) -> Change:
+        LOOKUPS[change] = lookups
+        return change
+
+    return declare
+
+
+class Narrow(str):
+    """A write that can change only lookups that have one of its parameters as a subject.
+
+    Any other write makes every lookup of its table go to the database again.
+    """
 
 
 class LedgerError(Exception):
@@ -16,22 +39,40 @@ class Busy(LedgerError):
 
 
 class Connection(Protocol):
-    """Runs SQL, whose parameters are written ?1, ?2 and so on."""
+    """Runs SQL that both databases understand, with parameters written ?1, ?2 and so on."""
 
-    def run(self, sql: str, *parameters: Any) -> None: ...
+    was_evicted: bool  # Other nodes have taken this one for dead, and forgotten it.
+
+    def run(self, sql: str, *parameters: Any) -> None:
+        """The statement may be sent later, and so may fail later."""
 
     def rows(self, sql: str, *parameters: Any) -> Sequence[Row]: ...
+
+    def expect(self, lookup: Lookup, rows: Sequence[Row]) -> None:
+        """Says what a lookup would now find, to save a round trip."""
+
+    def is_alive(self, node: str) -> bool: ...
+
+    def evict(self, node: str) -> bool:
+        """False if the node lives after all. Otherwise it can send nothing more that it owns."""
+
+
+class Insisted(NamedTuple):
+    """A change that is handed in until it is stored. An earlier try may have been, unnoticed."""
+
+    name: str
+    is_retry: bool
 
 
 class Tx:
     """One transaction, as a query or a change sees it."""
 
-    def __init__(
-        self, connection: Connection, node: str, now: float, is_alive: Callable[[str], bool]
-    ) -> None:
-        self.run, self.rows = connection.run, connection.rows
-        self.node, self.now, self.is_alive = node, now, is_alive
+    def __init__(self, connection: Connection, node: str, now: float) -> None:
+        self.run, self.rows, self.expect = connection.run, connection.rows, connection.expect
+        self.is_alive, self.evict = connection.is_alive, connection.evict
+        self.node, self.now = node, now
         self.topics: dict[str, None] = {}
+        self.insisted: Insisted | None = None  # Of the change that is running.
 
     def row(self, sql: str, *parameters: Any) -> Row | None:
         rows = self.rows(sql, *parameters)
@@ -47,8 +88,17 @@ class Tx:
 
 class Database(Protocol):
     secret: bytes  # Keys the digests, so that a digest alone does not give its text away.
+    death_is_certain: bool  # False where a node that seems dead may only be frozen or cut off.
+    lease_time: float  # How long it takes to seem so, if set before `hold`.
+    on_news: Callable[[], None]
 
-    async def write(self, work: Callable[[Connection], T], *, sync: bool) -> T:
+    @property
+    def brings_news(self) -> bool:
+        """Whether `on_news` is called when another node has signalled."""
+
+    async def write(
+        self, work: Callable[[Connection], T], *, sync: bool, lookups: Iterable[Lookup] = ()
+    ) -> T:
         """Runs `work` while no other node writes, and commits. Raises Busy rather than wait."""
 
     async def read(self, work: Callable[[Connection], T]) -> T:
@@ -59,6 +109,7 @@ class Database(Protocol):
     def hold(self, node: str) -> None:
         """Shows other nodes that `node` lives, until it closes or dies."""
 
-    def is_alive(self, node: str) -> bool: ...
+    def has_held(self, since: float) -> bool:
+        """Whether nobody can have taken over what this node owned at that time."""
 
     async def close(self) -> None: ...

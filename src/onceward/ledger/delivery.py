@@ -1,6 +1,8 @@
 """Records whether a write's answer reached a caller."""
 
-from onceward.ledger.database import Tx
+from onceward.ledger.database import Narrow, Tx
+
+_END_WAIT = Narrow("UPDATE operations SET delivery = ?2 WHERE id = ?1 AND delivery = ?3")
 
 
 def claim(tx: Tx, operation_id: str) -> None:
@@ -15,8 +17,7 @@ def claim(tx: Tx, operation_id: str) -> None:
 
 
 def delivered(tx: Tx, operation_id: str) -> None:
-    sql = "UPDATE operations SET delivery = 'done' WHERE id = ?1 AND delivery = 'awaited'"
-    tx.run(sql, operation_id)
+    tx.run(_END_WAIT, operation_id, "done", "awaited")
 
 
 def replayed(tx: Tx, operation_id: str) -> None:
@@ -25,8 +26,7 @@ def replayed(tx: Tx, operation_id: str) -> None:
 
 
 def missed(tx: Tx, operation_id: str) -> None:
-    sql = "UPDATE operations SET delivery = 'missed' WHERE id = ?1 AND delivery = 'awaited'"
-    tx.run(sql, operation_id)
+    tx.run(_END_WAIT, operation_id, "missed", "awaited")
 
 
 def crossed(tx: Tx, operation_id: str) -> None:

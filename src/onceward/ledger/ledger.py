@@ -1,15 +1,26 @@
 """The ledger's one interface: read, write in grouped commits, and listen for changes."""
 
 import asyncio
+import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import IntEnum
 from typing import Any, TypeVarTuple
 
 from msgspec import Struct
 
 from onceward.ledger import signals
-from onceward.ledger.database import Busy, Connection, Database, LedgerError, T, Tx
+from onceward.ledger.database import (
+    LOOKUPS,
+    Busy,
+    Connection,
+    Database,
+    Insisted,
+    LedgerError,
+    Lookup,
+    T,
+    Tx,
+)
 from onceward.world import World
 
 Args = TypeVarTuple("Args")
@@ -33,6 +44,7 @@ class _Item(Struct):
     urgency: Urgency
     give_up_at: float
     done: asyncio.Future[Any] | None
+    insisted: Insisted | None = None
     failures: int = 0
 
     def fail(self, fault: Exception) -> None:
@@ -55,12 +67,15 @@ class Ledger:
     def __init__(self, database: Database, world: World) -> None:
         self.database, self.world = database, world
         self.node = world.token(6)
-        self.signals = signals.Signals(self.read)
+        self.signals = signals.Signals(self.read, database)
         self._loop = asyncio.get_running_loop()
         self._queue: list[_Item] = []
         self._committer: asyncio.Task[None] | None = None
         self._enrolment: Callable[[Tx], object] | None = None
+        self._is_enrolled = False
         self._linger: asyncio.TimerHandle | None = None
+        self._insisted: Insisted | None = None  # While `insist` hands a change in.
+        self._insistences = itertools.count()
 
     async def read(self, query: Callable[[Tx, *Args], T], *arguments: *Args) -> T:
         return await self.database.read(lambda connection: query(self._tx(connection), *arguments))
@@ -81,22 +96,28 @@ class Ledger:
             self._linger = self._loop.call_later(LINGER, self._stop_lingering)
 
     def enrol(self, change: Callable[[Tx, *Args], object], *arguments: *Args) -> None:
-        """Opens every transaction with `change` until one is stored.
+        """Opens every transaction with `change` until one is stored, and again after an eviction.
 
         A node may start while the ledger is busy, but must own nothing before others know of it.
         """
-        self._enrolment = lambda tx: change(tx, *arguments)
+        self._enrolment, self._is_enrolled = lambda tx: change(tx, *arguments), False
         self.later(lambda _: None)
 
     async def insist(self, attempt: Callable[[], asyncio.Future[T]]) -> T:
         """Hands in a change again and again, until the ledger takes it."""
-        delay = 0.05
+        delay, insisted = 0.05, Insisted(f"{self.node} {next(self._insistences)}", False)
         while True:
+            self._insisted = insisted
             try:
-                return await attempt()
+                stored = attempt()
+            finally:
+                self._insisted = None
+            try:
+                return await stored
             except LedgerError as fault:
-                if delay == 0.05:
+                if not insisted.is_retry:
                     log.warning("%s. Trying again until it works.", fault)
+                insisted = Insisted(insisted.name, True)
                 await asyncio.sleep(delay)
                 delay = min(2 * delay, 1.0)
 
@@ -112,13 +133,14 @@ class Ledger:
         await self.database.close()
 
     def _tx(self, connection: Connection) -> Tx:
-        return Tx(connection, self.node, self.world.now(), self.database.is_alive)
+        return Tx(connection, self.node, self.world.now())
 
     def _submit(
         self, change: Callable[..., T], arguments: tuple[Any, ...], urgency: Urgency
     ) -> asyncio.Future[T]:
         done: asyncio.Future[T] = self._loop.create_future()
-        self._queue.append(_Item(change, arguments, urgency, self._loop.time() + PATIENCE, done))
+        give_up_at = self._loop.time() + PATIENCE
+        self._queue.append(_Item(change, arguments, urgency, give_up_at, done, self._insisted))
         self._start()
         return done
 
@@ -147,7 +169,7 @@ class Ledger:
         def work(connection: Connection) -> list[Any]:
             tx = self._tx(connection)
             tx.topics = topics
-            if enrolment:
+            if enrolment and (connection.was_evicted or not self._is_enrolled):
                 enrolment(tx)
             results = [_run(item, tx, batch) for item in batch]
             signals.publish(tx)
@@ -156,7 +178,7 @@ class Ledger:
         enrolment = self._enrolment
         sync = any(item.urgency is Urgency.SYNC for item in batch)
         try:
-            results = await self.database.write(work, sync=sync)
+            results = await self.database.write(work, sync=sync, lookups=_lookups(batch))
         except _BadItem:
             self._queue[:0] = batch
         except Busy as fault:
@@ -168,7 +190,7 @@ class Ledger:
             self._queue[:0] = [i for i in batch if i.done is None and i.failures < TRIES]
         else:
             if enrolment is self._enrolment:
-                self._enrolment = None
+                self._is_enrolled = True
             for item, result in zip(batch, results, strict=True):
                 if item.done is not None and not item.done.done():
                     item.done.set_result(result)
@@ -183,8 +205,15 @@ class Ledger:
         await asyncio.sleep(0.001 + len(batch) / 100_000)
 
 
+def _lookups(batch: list[_Item]) -> Iterator[Lookup]:
+    for item in batch:
+        if lookups := LOOKUPS.get(item.change):
+            yield from lookups(*item.arguments)
+
+
 def _run(item: _Item, tx: Tx, batch: list[_Item]) -> Any:
     """One bad item does not fail its batch: it is taken out, and the rest run again."""
+    tx.insisted = item.insisted
     try:
         return item.change(tx, *item.arguments)
     except LedgerError:

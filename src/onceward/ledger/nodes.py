@@ -4,6 +4,7 @@ import os
 
 from msgspec import structs
 
+from onceward import system
 from onceward.core.operation import ACTIVE, Change, Code, Operation, Pause, State
 from onceward.ledger import locks, records, transitions
 from onceward.ledger.database import Tx
@@ -28,11 +29,27 @@ def everyone(tx: Tx) -> list[str]:
     return tx.column("SELECT id FROM nodes")
 
 
+def _gone(tx: Tx) -> list[str]:
+    return [node for node in everyone(tx) if node != tx.node and not tx.is_alive(node)]
+
+
 async def reap(ledger: Ledger) -> None:
-    """Takes over from every node that has died."""
-    for node in await ledger.read(everyone):
-        if node != ledger.node and not ledger.database.is_alive(node):
-            await ledger.write(take_over, node, f"Its node ({node}) died")
+    """Takes over from every node that has died, or whose lease has lapsed."""
+    for node in await ledger.read(_gone):
+        await ledger.write(_succeed, node, ledger.database.death_is_certain)
+
+
+def _succeed(tx: Tx, node: str, is_dead: bool) -> None:
+    if not tx.evict(node):
+        return None
+    if is_dead:
+        return take_over(tx, node, f"Its node ({node}) died")
+    # It may yet thaw and send what it was about to, even to a new process. Only `settle` helps.
+    for operation in records.select(tx, f"{IS_ACTIVE} AND owner = ?1", node):
+        if operation.may_have_landed:
+            processes = f"{operation.processes} {system.REMOTE}"
+            records.update(tx, structs.replace(operation, processes=processes))
+    return take_over(tx, node, f"The lease of its node ({node}) lapsed")
 
 
 def take_over(tx: Tx, node: str, reason: str) -> None:

@@ -123,8 +123,8 @@ def find(tx: Tx, name: str, principal: str | None) -> list[PlanRun]:
     mine = "coalesce(principal = ?2, TRUE)"
     return select(tx, f"(key = ?1 OR id = ?1) AND {mine} LIMIT 5", name, principal) or select(
         tx,
-        f"?1 != '' AND ?1 IN (substr(id, 1, length(?1)), substr(id, -length(?1))) AND {mine} "
-        "LIMIT 5",
+        f"?1 != '' AND ?1 IN (substr(id, 1, length(?1)), substr(id, 1 + length(id) - length(?1))) "
+        f"AND {mine} LIMIT 5",
         name,
         principal,
     )
@@ -305,7 +305,7 @@ def decide_undo(tx: Tx, run_id: str, skip: bool) -> bool:
         return False
     tx.run(
         """INSERT INTO plan_steps VALUES (?1, ?2, ?3, ?4) ON CONFLICT (run, step)
-           DO UPDATE SET undo_retries = undo_retries + ?3, undo_skipped = ?4""",
+           DO UPDATE SET undo_retries = plan_steps.undo_retries + ?3, undo_skipped = ?4""",
         *(run.id, run.stuck, int(not skip), skip),
     )
     _going(tx, run)

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Raw, Struct, structs
 
 from onceward.core.operation import Change, Lock, Operation
-from onceward.ledger.database import Row, Tx
+from onceward.ledger.database import Lookup, Narrow, Row, Tx
 from onceward.protocol import rawjson
 from onceward.protocol.jsonrpc import Answer
 
@@ -22,13 +22,17 @@ _DESCRIBED, _CHANGING = _FIELDS.index("effect"), _FIELDS.index("deadline_at")
 
 
 def _update_of(names: Sequence[str]) -> str:
-    settings = ", ".join(f"{name} = ?{number}" for number, name in enumerate(names, 2))
-    return f"UPDATE operations SET {settings} WHERE id = ?1"
+    """It names the likeness too, since it may bring the row into the lookup of twins."""
+    settings = ", ".join(f"{name} = ?{number}" for number, name in enumerate(names, 3))
+    return Narrow(f"UPDATE operations SET {settings} WHERE id = ?1 AND likeness = ?2")
 
 
 COLUMNS = ", ".join(_FIELDS)
 _PLACES = ", ".join(f"?{number}" for number, _ in enumerate(_FIELDS, 1))
-_INSERT = f"INSERT INTO operations ({COLUMNS}) VALUES ({_PLACES})"
+_SELECT = f"SELECT {COLUMNS} FROM operations WHERE"
+_BY_ID, _BY_KEY = f"{_SELECT} id = ?1", f"{_SELECT} principal = ?1 AND key = ?2"
+_TWINS = f"{_SELECT} likeness = ?1 AND delivery != 'done' ORDER BY position"
+_INSERT = Narrow(f"INSERT INTO operations ({COLUMNS}) VALUES ({_PLACES})")
 _REDESCRIBE, _UPDATE = _update_of(_FIELDS[_DESCRIBED:_CHANGING]), _update_of(_FIELDS[_CHANGING:])
 
 
@@ -63,28 +67,45 @@ def _operation(row: Row) -> Operation:
 
 
 def select(tx: Tx, condition: str, *parameters: Any) -> list[Operation]:
-    rows = tx.rows(f"SELECT {COLUMNS} FROM operations WHERE {condition}", *parameters)
-    return [_operation(row) for row in rows]
+    return [_operation(row) for row in tx.rows(f"{_SELECT} {condition}", *parameters)]
+
+
+def with_id(operation_id: str) -> Lookup:
+    return _BY_ID, (operation_id,)
+
+
+def with_key(principal: str, key: str) -> Lookup:
+    return _BY_KEY, (principal, key)
+
+
+def undelivered(likeness: str) -> Lookup:
+    return _TWINS, (likeness,)
+
+
+def find(tx: Tx, lookup: Lookup) -> list[Operation]:
+    return [_operation(row) for row in tx.rows(lookup[0], *lookup[1])]
 
 
 def get(tx: Tx, operation_id: str) -> Operation | None:
-    return next(iter(select(tx, "id = ?1", operation_id)), None)
+    return next(iter(find(tx, with_id(operation_id))), None)
 
 
 def by_key(tx: Tx, principal: str, key: str) -> Operation | None:
-    return next(iter(select(tx, "principal = ?1 AND key = ?2", principal, key)), None)
+    return next(iter(find(tx, with_key(principal, key))), None)
 
 
 def insert(tx: Tx, operation: Operation) -> None:
-    tx.run(_INSERT, *_row(operation))
+    row = tuple(_row(operation))
+    tx.run(_INSERT, *row)
+    tx.expect(with_id(operation.id), [row])
 
 
 def redescribe(tx: Tx, operation: Operation) -> None:
-    tx.run(_REDESCRIBE, operation.id, *_row(operation)[_DESCRIBED:_CHANGING])
+    tx.run(_REDESCRIBE, operation.id, operation.likeness, *_row(operation)[_DESCRIBED:_CHANGING])
 
 
 def update(tx: Tx, operation: Operation) -> None:
-    tx.run(_UPDATE, operation.id, *structs.astuple(operation)[_CHANGING:])
+    tx.run(_UPDATE, operation.id, operation.likeness, *structs.astuple(operation)[_CHANGING:])
     tx.signal(operation.id)
 
 

@@ -119,6 +119,8 @@ def touched(tx: Tx, since: int) -> tuple[int, list[str] | None]:
 
 def for_principal(tx: Tx, principal: str, setups: Sequence[str], limit: int) -> list[Operation]:
     """A caller's operations on some servers: the unsettled ones, then the latest."""
+    if not setups:
+        return []
     mine = f"principal = ?1 AND setup IN ({', '.join(f'?{n + 2}' for n in range(len(setups)))})"
     newest = f"ORDER BY position DESC LIMIT {limit:d}"
     unsettled = "state != 'succeeded' AND state IN ('queued', 'waiting', 'running', 'unknown')"
@@ -131,7 +133,7 @@ def for_principal(tx: Tx, principal: str, setups: Sequence[str], limit: int) -> 
 
 
 def tasks(tx: Tx, principal: str, before: str | None, limit: int) -> list[Operation]:
-    start = "coalesce((SELECT position FROM operations WHERE id = ?2), 1e18)"
+    start = f"coalesce((SELECT position FROM operations WHERE id = ?2), {2**62})"
     condition = f"is_task AND principal = ?1 AND position < {start} ORDER BY position DESC LIMIT ?3"
     return records.select(tx, condition, principal, before, limit)
 

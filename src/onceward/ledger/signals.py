@@ -6,12 +6,13 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from onceward.concurrency import Bell
-from onceward.ledger.database import LedgerError, Tx
+from onceward.ledger.database import Database, LedgerError, Tx
 
 Callback = Callable[[], None]
 
 EAGER_POLL = 0.008  # While somebody waits for another node.
 IDLE_POLL = 0.1
+PAUSE = 0.002  # Between looks, however much news there is.
 KEPT = 2000  # By a trigger in the schema. A node that falls further behind wakes all its listeners.
 
 
@@ -27,15 +28,16 @@ def _latest(tx: Tx) -> int:
 def _since(tx: Tx, position: int) -> tuple[int, list[str] | None]:
     """The latest position, and other nodes' topics up to it, or None if some may be gone."""
     latest = _latest(tx)
-    if latest - position >= KEPT:
+    if not 0 <= latest - position < KEPT:
         return latest, None
     sql = "SELECT topics FROM signals WHERE position > ?1 AND node != ?2"
     return latest, " ".join(tx.column(sql, position, tx.node) if latest > position else ()).split()
 
 
 class Signals:
-    def __init__(self, read: Callable[..., Awaitable[Any]]) -> None:
-        self._read = read
+    def __init__(self, read: Callable[..., Awaitable[Any]], database: Database) -> None:
+        self._read, self._database = read, database
+        database.on_news = self._hear_news
         self._hurry = Bell()
         self._listeners: dict[str, list[Callback]] = {}
         self._waiters = 0
@@ -90,9 +92,16 @@ class Signals:
                 for callback in list(self._listeners[topic]):
                     callback()
 
+    def _hear_news(self) -> None:
+        if self._waiters:
+            self._hurry.ring()
+
     async def _poll(self, position: int) -> None:
         while True:
-            if self._waiters:
+            if self._database.brings_news:
+                await asyncio.sleep(PAUSE)
+                await self._hurry.wait(IDLE_POLL)
+            elif self._waiters:
                 await asyncio.sleep(EAGER_POLL)
             else:
                 await self._hurry.wait(IDLE_POLL)

@@ -11,16 +11,16 @@ import queue
 import secrets
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import apsw
 
 from onceward import system
-from onceward.ledger.database import Busy, Connection, LedgerError, Row, T
+from onceward.ledger import schema
+from onceward.ledger.database import Busy, Connection, LedgerError, Lookup, Row, T
 
-MIGRATIONS = Path(__file__).parent / "migrations" / "sqlite"
 APPLICATION_ID = 0x4F4E4345  # "ONCE"
 OPEN_PATIENCE = 15.0
 
@@ -43,7 +43,13 @@ def _explain(path: Path, fault: Exception) -> Exception:
     return LedgerError(f"Cannot use the ledger {path}: {cause}")
 
 
+def _nodes_folder(path: Path) -> Path:
+    return path.with_name(f"{path.name}-nodes")
+
+
 class _Connection:
+    was_evicted = False
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self.db = apsw.Connection(str(path), statementcachesize=200)
@@ -61,15 +67,27 @@ class _Connection:
         except apsw.Error as fault:
             raise _explain(self._path, fault) from None
 
+    def expect(self, lookup: Lookup, rows: Sequence[Row]) -> None:
+        pass
+
+    def is_alive(self, node: str) -> bool:
+        return system.is_held(_nodes_folder(self._path) / node)
+
+    def evict(self, node: str) -> bool:
+        return not self.is_alive(node)
+
     def roll_back(self) -> None:
         if self.db.in_transaction:
             self.run("ROLLBACK")
 
 
 class Sqlite:
+    death_is_certain, lease_time, brings_news = True, 0.0, False
+
     def __init__(self, path: Path) -> None:
+        self.on_news: Callable[[], None] = lambda: None
         self.path = path.expanduser().resolve()  # Every node must find the same lock files.
-        self._nodes = self.path.with_name(f"{self.path.name}-nodes")
+        self._nodes = _nodes_folder(self.path)
         self._held: tuple[Path, int] | None = None
         try:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -93,7 +111,7 @@ class Sqlite:
     def _prepare(self) -> bytes:
         writer = self._writer
         writer.roll_back()
-        scripts = sorted(MIGRATIONS.glob("*.sql"))
+        scripts = schema.migrations("sqlite")
         version = self._version(len(scripts))  # Before anything changes a file that is not ours.
         # A commit writes a page of each table and index that it touches, and most rows are small.
         writer.run("PRAGMA page_size = 2048")
@@ -104,7 +122,7 @@ class Sqlite:
         if version < len(scripts):
             writer.run("BEGIN IMMEDIATE")
             for script in scripts[self._version(len(scripts)) :]:
-                writer.run(script.read_text())
+                writer.run(script)
             writer.run("INSERT OR IGNORE INTO secrets VALUES ('digest', ?1)", secrets.token_hex())
             writer.run(f"PRAGMA application_id = {APPLICATION_ID}")
             writer.run(f"PRAGMA user_version = {len(scripts)}; COMMIT")
@@ -115,16 +133,14 @@ class Sqlite:
             """SELECT user_version, application_id, (SELECT count(*) FROM sqlite_schema)
                FROM pragma_user_version, pragma_application_id"""
         )[0]
-        if version > latest:
-            raise LedgerError(
-                f"The ledger {self.path} has format {version}, from a newer Onceward. "
-                f"This one reads up to format {latest}: upgrade it"
-            )
+        schema.refuse_newer(self.path, version, latest)
         if tables and application != APPLICATION_ID:
             raise LedgerError(f"The ledger {self.path} is some other program's database")
         return int(version)
 
-    async def write(self, work: Callable[[Connection], T], *, sync: bool) -> T:
+    async def write(
+        self, work: Callable[[Connection], T], *, sync: bool, lookups: Iterable[Lookup] = ()
+    ) -> T:
         writer = self._writer
         if sync != self._syncs:
             writer.run(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
@@ -172,8 +188,8 @@ class Sqlite:
         except OSError as fault:
             raise _explain(self.path, fault) from None
 
-    def is_alive(self, node: str) -> bool:
-        return system.is_held(self._nodes / node)
+    def has_held(self, since: float) -> bool:
+        return True
 
     async def close(self) -> None:
         self._commits.put(None)

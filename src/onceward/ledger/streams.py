@@ -5,7 +5,18 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from onceward.ledger.database import Tx
+from onceward.ledger.database import Narrow, Tx, looks_up
+
+_TOTALS = "SELECT id, last, events, size FROM streams WHERE id = ?1 AND NOT finished"
+_CREATE = Narrow(
+    """INSERT INTO streams (id, session, owner, request, operation, updated_at)
+       VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT (id) DO UPDATE SET owner = ?3"""
+)
+_LINK = Narrow("UPDATE streams SET operation = ?2 WHERE id = ?1")
+_GROW = Narrow(
+    """UPDATE streams SET last = ?2, events = ?3, size = ?4, finished = ?5, updated_at = ?6
+       WHERE id = ?1"""
+)
 
 
 class Kind(StrEnum):
@@ -33,16 +44,12 @@ class Stream(Struct, frozen=True):
 def create(
     tx: Tx, stream_id: str, session: str, request: bytes | None, operation_id: str | None
 ) -> None:
-    tx.run(
-        """INSERT INTO streams (id, session, owner, request, operation, updated_at)
-           VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT (id) DO UPDATE SET owner = ?3""",
-        *(stream_id, session, tx.node, request, operation_id, tx.now),
-    )
+    tx.run(_CREATE, stream_id, session, tx.node, request, operation_id, tx.now)
 
 
 def link(tx: Tx, stream_id: str, operation_id: str | None) -> None:
     """With this, any node can finish the stream if its owner dies."""
-    tx.run("UPDATE streams SET operation = ?2 WHERE id = ?1", stream_id, operation_id)
+    tx.run(_LINK, stream_id, operation_id)
 
 
 def adopt(tx: Tx, stream_id: str) -> bool:
@@ -60,24 +67,21 @@ def get(tx: Tx, stream_id: str) -> Stream | None:
     return None
 
 
+@looks_up(lambda stream_id, *_: [(_TOTALS, (stream_id,))])
 def append(tx: Tx, stream_id: str, events: Sequence[tuple[Kind, bytes]], bounds: Bounds) -> int:
     """Gives the number of the last event, or 0 if the stream has ended or is gone."""
-    totals = tx.row(
-        """UPDATE streams SET last = last + ?2, events = events + ?2, size = size + ?3,
-           finished = ?4, updated_at = ?5 WHERE id = ?1 AND NOT finished
-           RETURNING last, events, size""",
-        stream_id,
-        len(events),
-        sum(len(body) for kind, body in events if kind is not Kind.ANSWER),
-        events[-1][0] is Kind.ANSWER,
-        tx.now,
-    )
-    if totals is None:
+    change, is_retry = tx.insisted or (None, False)
+    sql = "SELECT max(number) FROM events WHERE stream = ?1 AND change = ?2"
+    if is_retry and (stored := tx.column(sql, stream_id, change)[0]):
+        return int(stored)
+    if (totals := tx.row(_TOTALS, stream_id)) is None:
         return 0
-    last, count, size = totals
+    last, count = totals[1] + len(events), totals[2] + len(events)
+    size = totals[3] + sum(len(body) for kind, body in events if kind is not Kind.ANSWER)
+    tx.run(_GROW, stream_id, last, count, size, events[-1][0] is Kind.ANSWER, tx.now)
     for number, (kind, body) in enumerate(events, last - len(events) + 1):
-        sql = "INSERT INTO events VALUES (?1, ?2, ?3, ?4, ?5)"
-        tx.run(sql, stream_id, number, kind, tx.now, body)
+        sql = "INSERT INTO events VALUES (?1, ?2, ?3, ?4, ?5, ?6)"
+        tx.run(sql, stream_id, number, kind, tx.now, body, change)
     if count > bounds.events or size > bounds.size:
         _trim(tx, stream_id, last, count - bounds.events, size - bounds.size)
     tx.signal(stream_id)

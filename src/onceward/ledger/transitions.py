@@ -16,7 +16,9 @@ from onceward.core.operation import (
     give_up,
 )
 from onceward.ledger import locks, records
-from onceward.ledger.database import Tx
+from onceward.ledger.database import Narrow, Tx, looks_up
+
+_reads_operation = looks_up(lambda operation_id, *_: [records.with_id(operation_id)])
 
 
 def step(tx: Tx, before: Operation, change: Change, actor: str | None = None) -> Operation:
@@ -37,6 +39,7 @@ def _settle_locks(tx: Tx, before: Operation, after: Operation) -> None:
         locks.unfence(tx, after)
 
 
+@_reads_operation
 def advance(tx: Tx, operation_id: str, run: str, change: Change) -> Operation | None:
     """An owner's change. Gives the operation as it now stands, which may be someone else's."""
     operation = records.get(tx, operation_id)
@@ -49,6 +52,7 @@ def advance(tx: Tx, operation_id: str, run: str, change: Change) -> Operation | 
     return step(tx, operation, change)
 
 
+@_reads_operation
 def join_queues(tx: Tx, operation_id: str, run: str) -> Operation | None:
     operation = records.get(tx, operation_id)
     if operation and operation.is_owned_by(run):
@@ -56,6 +60,7 @@ def join_queues(tx: Tx, operation_id: str, run: str) -> Operation | None:
     return operation
 
 
+@_reads_operation
 def record_answer(
     tx: Tx, operation_id: str, run: str, change: Change, kind: str, body: bytes
 ) -> Operation | None:
@@ -155,7 +160,7 @@ def checkpoint(
     tx: Tx, operation_id: str, run: str, resume: str | None, progress: str | None
 ) -> None:
     sql = "UPDATE operations SET resume = ?3, progress = ?4 WHERE id = ?1 AND run = ?2"
-    tx.run(sql, operation_id, run, resume, progress)
+    tx.run(Narrow(sql), operation_id, run, resume, progress)
 
 
 def make_task(tx: Tx, operation_id: str) -> None:

@@ -1,0 +1,66 @@
+"""A node's lease. The database's clock decides, and the node keeps a cautious reckoning of it."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Callable
+
+from onceward.ledger.database import LedgerError
+from onceward.ledger.postgres.address import Address
+from onceward.ledger.postgres.wire import Wire
+
+CHECK = "SELECT 1 FROM leases WHERE node = ?1"
+TAKE = """INSERT INTO leases VALUES (?1, clock_timestamp(), make_interval(secs => ?2))
+          ON CONFLICT (node) DO UPDATE SET renewed_at = excluded.renewed_at"""
+_RENEW = "UPDATE onceward.leases SET renewed_at = clock_timestamp() WHERE node = ?1 RETURNING 1"
+
+Moment = tuple[float, float]
+
+
+def moment() -> Moment:
+    """By two clocks, since one stops while the machine sleeps, and the other can be set back."""
+    return time.monotonic(), time.time()
+
+
+class Lease:
+    def __init__(self, node: str, duration: float) -> None:
+        self.node, self.duration = node, duration
+        self.is_listening = False
+        self._since = math.inf
+        self._renewed: Moment = -math.inf, -math.inf
+
+    @property
+    def age(self) -> float:
+        return max(now - then for now, then in zip(moment(), self._renewed, strict=True))
+
+    def covers(self, since: float) -> bool:
+        return self._since <= since and self.age < self.duration
+
+    def start_afresh(self) -> None:
+        self._since, self._renewed = time.time(), (-math.inf, -math.inf)
+
+    def renewed(self, asked_at: Moment) -> None:
+        self._renewed = max(self._renewed, asked_at)
+
+    async def keep(self, address: Address, on_news: Callable[[], None]) -> None:
+        """On a connection of its own, so that no wait for the write lock lets the lease lapse."""
+        while True:
+            with contextlib.suppress(LedgerError):
+                await self._keep_on(await Wire.open(address), on_news)
+            await asyncio.sleep(min(self.duration / 8, 0.5))
+
+    async def _keep_on(self, wire: Wire, on_news: Callable[[], None]) -> None:
+        wire.on_notice = lambda sender: on_news() if sender != self.node else None
+        try:
+            if not wire.is_pooled:
+                await wire.query("LISTEN onceward")
+                self.is_listening = True
+            while True:
+                asked_at = moment()
+                if await wire.query(_RENEW, self.node):
+                    self.renewed(asked_at)
+                await wire.listen(self.duration / 4)
+        finally:
+            self.is_listening = False
+            wire.close()
