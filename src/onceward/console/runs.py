@@ -27,10 +27,12 @@ def paused_plans(tx: Tx, viewer: Viewer) -> list[Fields]:
 
 def _plans(tx: Tx, ids: list[str]) -> list[Fields]:
     found = filter(None, (plan_runs.get(tx, run_id) for run_id in ids))
-    return [_plan(run, survey.describe(run)) for run in found]
+    return [_plan(tx, run, survey.describe(run)) for run in found]
 
 
-def _plan(run: PlanRun, report: RunReport) -> Fields:
+def _plan(tx: Tx, run: PlanRun, report: RunReport) -> Fields:
+    if report.blocker and not plan_runs.is_held_up(tx, run.id):  # Settled, but nobody resumed it.
+        report = structs.replace(report, blocker=None)
     steps = [structs.replace(step, result=None) for step in report.steps]
     return structs.asdict(report) | {"principal": run.principal, "steps": steps}
 
@@ -38,7 +40,7 @@ def _plan(run: PlanRun, report: RunReport) -> Fields:
 def plan(tx: Tx, run: PlanRun, report: RunReport) -> Fields:
     traces = plan_runs.traces(tx, run).values()
     ids = [stored.operation.id for t in traces for stored in (t.call, t.undo) if stored]
-    return _plan(run, report) | {"calls": calls.rows(tx, sorted(ids)[-LISTED:])}
+    return _plan(tx, run, report) | {"calls": calls.rows(tx, sorted(ids)[-LISTED:])}
 
 
 def latest_agents(tx: Tx, viewer: Viewer) -> list[Fields]:

@@ -5,7 +5,13 @@ import { back, badge, empty, facts, heading, panel, table, time, tone } from "./
 import { code, json } from "./payload.js";
 import { count, duration, number } from "./words.js";
 
-const RUNS = { State: "state", Goal: "", Turns: "figure wide", Tokens: "figure wide", Began: "figure when" };
+const RUNS = {
+  State: "state",
+  Goal: "",
+  Turns: "figure wide",
+  Tokens: "figure wide",
+  Began: "figure when",
+};
 
 function runRow(run) {
   const href = `#/agents/${run.id}`;
@@ -19,7 +25,11 @@ const exchange = (call) =>
     "div.exchange",
     h(
       "header",
-      h(call.operation ? "a.row.tool" : "span.tool", { href: call.operation && `#/calls/${call.operation}` }, call.tool),
+      h(
+        call.operation ? "a.row.tool" : "span.tool",
+        { href: call.operation && `#/calls/${call.operation}` },
+        call.tool,
+      ),
       h("span.dim.clip", call.purpose),
       call.state ? badge(call.state) : call.is_error && badge("failed"),
     ),
@@ -47,7 +57,12 @@ export const agents = {
       "div.panel",
       agents.length
         ? table(RUNS, agents.map(runRow))
-        : empty("agents", "No agent has run yet", "Each run appears here, with every call beside its result.", "onceward agent --help"),
+        : empty(
+            "agents",
+            "No agent has run yet",
+            "Each run appears here, with every call beside its result.",
+            "onceward agent --help",
+          ),
     ),
   ],
 };

@@ -14,7 +14,8 @@ function notices(call) {
   const conflicts = call.history.filter((entry) => entry.conflict);
   return [
     conflicts.map((entry) => notice("bad", "Conflict.", entry.reason)),
-    call.state === "unknown" && notice("doubt", "This may or may not have happened.", situation(call)),
+    call.state === "unknown" &&
+      notice("doubt", "This may or may not have happened.", situation(call)),
     call.pause === "approval" && notice("wait", "This call needs your approval.", situation(call)),
   ];
 }
@@ -23,7 +24,11 @@ function answer(call) {
   const kind = ["result", "error"].find((name) => call.payloads[name]);
   if (kind || call.answered) return panel(capital(kind ?? "result"), null, payload(call, kind));
   const why = isActive(call) ? (call.waits_for ?? call.progress ?? "Running") : call.detail;
-  return panel("Result", null, h("p.absent", isActive(call) ? "None yet. " : "None came. ", withShortIds(why)));
+  return panel(
+    "Result",
+    null,
+    h("p.absent", isActive(call) ? "None yet. " : "None came. ", withShortIds(why)),
+  );
 }
 
 const event = (at, shade, title, text) =>
@@ -36,10 +41,22 @@ const event = (at, shade, title, text) =>
 
 function history(call) {
   const entry = ({ at, state, actor, reason }) =>
-    event(at, tone(state), [h("strong", capital(state)), h("span.dim", ` · ${actor}`)], withShortIds(reason));
-  const replay = (at) => event(at, "accent", h("strong", "Replayed"), "A later caller got this answer");
-  const events = [...call.history.map((e) => [e.at, entry(e)]), ...call.repeats.map((at) => [at, replay(at)])];
-  return h("ol.events", events.sort(([a], [b]) => a - b).map(([, item]) => item));
+    event(
+      at,
+      tone(state),
+      [h("strong", capital(state)), h("span.dim", ` · ${actor}`)],
+      withShortIds(reason),
+    );
+  const replay = (at) =>
+    event(at, "accent", h("strong", "Replayed"), "A later caller got this answer");
+  const events = [
+    ...call.history.map((e) => [e.at, entry(e)]),
+    ...call.repeats.map((at) => [at, replay(at)]),
+  ];
+  return h(
+    "ol.events",
+    events.sort(([a], [b]) => a - b).map(([, item]) => item),
+  );
 }
 
 function attempts(call) {
@@ -76,11 +93,21 @@ export const call = {
     ),
     h(
       "div.pair",
-      panel("Arguments", call.redacted && h("span.tag", "Some are redacted"), payload(call, "arguments")),
+      panel(
+        "Arguments",
+        call.redacted && h("span.tag", "Some are redacted"),
+        payload(call, "arguments"),
+      ),
       answer(call),
-      ["late result", "late error"].map((kind) => call.payloads[kind] && panel(capital(kind), null, payload(call, kind))),
+      ["late result", "late error"].map(
+        (kind) => call.payloads[kind] && panel(capital(kind), null, payload(call, kind)),
+      ),
     ),
     panel("Timeline", null, timeline([call])),
-    h("div.pair.ragged", panel("History", null, history(call)), panel("Attempts", null, attempts(call))),
+    h(
+      "div.pair.ragged",
+      panel("History", null, history(call)),
+      panel("Attempts", null, attempts(call)),
+    ),
   ],
 };

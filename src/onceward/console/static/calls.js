@@ -48,14 +48,20 @@ function filters(route, servers) {
   const { query } = route;
   function search({ target }) {
     clearTimeout(typing);
-    typing = setTimeout(() => target.isConnected && location.replace(link(route, { q: target.value })), 200);
+    typing = setTimeout(
+      () => target.isConnected && location.replace(link(route, { q: target.value })),
+      200,
+    );
   }
   function choice(name, values, label = capital) {
     const chosen = query.get(name);
     const option = (value) => h("option", { value, selected: value === chosen }, label(value));
     return h(
       "select",
-      { "aria-label": capital(name), onchange: (e) => (location.hash = link(route, { [name]: e.target.value })) },
+      {
+        "aria-label": capital(name),
+        onchange: (e) => (location.hash = link(route, { [name]: e.target.value })),
+      },
       h("option", { value: "" }, `Any ${name}`),
       [...new Set([...values, chosen])].filter(Boolean).map(option),
     );
@@ -100,27 +106,40 @@ function list(calls) {
       time(call.created_at),
     ],
   });
-  return table(COLUMNS, calls.map((call) => row(call)));
+  return table(
+    COLUMNS,
+    calls.map((call) => row(call)),
+  );
 }
 
 function nothing({ query }) {
   if (![...FILTERS, "before"].some((name) => query.has(name))) return noCallsYet();
-  return empty("search", "No call matches", "A search reads the first 8 KiB of each call's arguments and result.");
+  return empty(
+    "search",
+    "No call matches",
+    "A search reads the first 8 KiB of each call's arguments and result.",
+  );
 }
 
 function pages(found, route) {
   if (found.isSearching) {
     const share = `${Math.floor(100 * found.searched)}%`;
-    return h("p.pages.dim", h("progress", { value: found.searched }), `Searching older calls: ${share}`);
+    return h(
+      "p.pages.dim",
+      h("progress", { value: found.searched }),
+      `Searching older calls: ${share}`,
+    );
   }
   const clear = Object.fromEntries(FILTERS.map((name) => [name, null]));
   return h(
     "p.pages",
     h("span.dim", count(found.calls.length, "call")),
     found.isStill && h("button", { onclick: refresh }, "Search again"),
-    FILTERS.some((name) => route.query.has(name)) && h("a.button", { href: link(route, clear) }, "Clear filters"),
+    FILTERS.some((name) => route.query.has(name)) &&
+      h("a.button", { href: link(route, clear) }, "Clear filters"),
     route.query.has("before") && h("a.button", { href: link(route, {}) }, "Newest"),
-    found.before !== null && h("a.button", { href: link(route, { before: found.before }) }, "Older →"),
+    found.before !== null &&
+      h("a.button", { href: link(route, { before: found.before }) }, "Older →"),
   );
 }
 
@@ -130,12 +149,16 @@ const view = (title, about, draw) => ({
   render: (found, route) => [
     heading(title, about),
     filters(route, found.servers),
-    found.calls.length > 0 ? h("div.panel", draw(found.calls)) : !found.isSearching && h("div.panel", nothing(route)),
+    found.calls.length > 0
+      ? h("div.panel", draw(found.calls))
+      : !found.isSearching && h("div.panel", nothing(route)),
     pages(found, route),
   ],
 });
 
 export const calls = view("Calls", "Every tool call, newest first.", list);
-export const timelines = view("Timeline", "What waited, what ran, and what was tried again.", (found) =>
-  timeline(found.toReversed()),
+export const timelines = view(
+  "Timeline",
+  "What waited, what ran, and what was tried again.",
+  timeline,
 );

@@ -50,7 +50,11 @@ export const buttons = (call) =>
     "div.buttons",
     actionsFor(call).map((action) => {
       const { label, style = "" } = ACTIONS[action];
-      return h(`button${style}`, { "data-key": action, onclick: () => confirm(call, action) }, label);
+      return h(
+        `button${style}`,
+        { "data-key": action, onclick: () => confirm(call, action) },
+        label,
+      );
     }),
   );
 
@@ -58,7 +62,7 @@ export const buttons = (call) =>
 export function situation(call) {
   if (call.pause === "approval") {
     const left = duration(Math.max(call.deadline_at - now(), 0));
-    return `Nothing is sent until you approve. It expires in ${left}.`;
+    return `Nothing is sent until you approve. It expires in ${left}, and its caller is then told that it did not run.`;
   }
   const sent = call.attempts.at(-1);
   const fenced = call.locks.filter((lock) => lock.declared).map((lock) => lock.label);
@@ -67,12 +71,19 @@ export function situation(call) {
     sentence(call.detail),
     `Check at ${call.server} whether it took effect.`,
     fenced.length > 0 && `Writes to ${fenced.join(", ")} are refused until then.`,
-  ].filter(Boolean).join(" ");
+  ]
+    .filter(Boolean)
+    .join(" ");
 }
 
 function confirm(call, action) {
   const { confirm: title, effect, hint } = ACTIONS[action];
-  const note = h("input", { maxlength: 2000, placeholder: hint, autocomplete: "off", autofocus: true });
+  const note = h("input", {
+    maxlength: 2000,
+    placeholder: hint,
+    autocomplete: "off",
+    autofocus: true,
+  });
   const fault = h("p.fault", { role: "alert" });
   const submit = h("button.primary", title);
 
@@ -104,7 +115,11 @@ function confirm(call, action) {
       h("p", effect),
       hint && h("label", "Note for the history (optional)", note),
       fault,
-      h("div.buttons", h("button", { type: "button", onclick: () => dialog.close() }, "Go back"), submit),
+      h(
+        "div.buttons",
+        h("button", { type: "button", onclick: () => dialog.close() }, "Go back"),
+        submit,
+      ),
     ),
   );
   document.body.append(dialog);

@@ -14,7 +14,9 @@ const visible = (text) => text.replace(HIDDEN, (found) => found.split("").map(es
 /** `h("a.row.wide", { href }, ...children)`. The attributes may be left out. */
 export function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
-  const element = SHAPES.has(tag) ? document.createElementNS(SVG, tag) : document.createElement(tag);
+  const element = SHAPES.has(tag)
+    ? document.createElementNS(SVG, tag)
+    : document.createElement(tag);
   const attributes = children[0]?.constructor === Object ? children.shift() : {};
   if (classes.length) element.classList.add(...classes);
   for (const [name, value] of Object.entries(attributes)) {
@@ -60,7 +62,8 @@ function reuse(old, fresh) {
     else old.setAttribute(name, value);
   }
   for (const name of HANDLERS) old[name] = fresh[name];
-  const entry = fresh.matches("input, select") && old !== document.activeElement ? fresh.value : null;
+  const entry =
+    fresh.matches("input, select") && old !== document.activeElement ? fresh.value : null;
   update(old, fresh);
   if (entry !== null) old.value = entry;
   return old;

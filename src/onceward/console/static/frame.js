@@ -62,7 +62,8 @@ addEventListener("keydown", (event) => {
   }
 });
 
-const brand = () => h("a.brand", { href: "#/" }, h("img", { src: "logo.svg", alt: "" }), "Onceward");
+const brand = () =>
+  h("a.brand", { href: "#/" }, h("img", { src: "logo.svg", alt: "" }), "Onceward");
 
 export const toDecide = (pulse) => (pulse ? pulse.counts.unknown + pulse.counts.approval : 0);
 
@@ -75,28 +76,50 @@ export function frame({ section, pulse, trouble }, key, content) {
       name,
       path === "" && toDecide(pulse) > 0 && h("span.count", number(toDecide(pulse))),
     );
-  const hint = (name, ...keys) => h("p", name, h("span", keys.map((each) => h("kbd", each))));
+  const hint = (name, ...keys) =>
+    h(
+      "p",
+      name,
+      h(
+        "span",
+        keys.map((each) => h("kbd", each)),
+      ),
+    );
   const sight = pulse?.viewer.is_operator ? "all calls" : "your calls";
   return [
     h(
       "aside",
       brand(),
       h("nav", { "aria-label": "Sections" }, SECTIONS.map(entry)),
-      h("div.hints.dim", hint("Search", "/"), hint("Next, previous", "j", "k"), hint("Sections", "1–6")),
+      h(
+        "div.hints.dim",
+        hint("Search", "/"),
+        hint("Next, previous", "j", "k"),
+        hint("Sections", "1–6"),
+      ),
       h(
         "footer",
         h(
           "div.clip",
           h("strong", pulse?.viewer.name),
-          h("small.live", { "data-tone": trouble ? "bad" : "good" }, trouble ? "Not live" : `Live, ${sight}`),
+          h(
+            "small.live",
+            { "data-tone": trouble ? "bad" : "good" },
+            trouble ? "Not live" : `Live, ${sight}`,
+          ),
         ),
-        h("button.plain", { onclick: switchTheme, "aria-label": "Switch light and dark" }, icon("theme")),
+        h(
+          "button.plain",
+          { onclick: switchTheme, "aria-label": "Switch light and dark" },
+          icon("theme"),
+        ),
       ),
     ),
     h(
       "main",
       { tabindex: -1, "data-key": key },
-      trouble && h("p.notice", { role: "alert", "data-tone": "bad", "data-key": "trouble" }, trouble),
+      trouble &&
+        h("p.notice", { role: "alert", "data-tone": "bad", "data-key": "trouble" }, trouble),
       content,
     ),
   ];
@@ -112,9 +135,29 @@ export function signInForm() {
     { onsubmit: submit },
     brand(),
     h("h1", "This page needs a token"),
-    h("p.dim", "Open the address that ", h("code", "onceward console"), " printed, or paste a token."),
-    token() && h("p.fault", { role: "alert" }, "That token was not accepted. Each start of the console makes a new one."),
-    h("label", "Token", h("input", { name: "token", type: "password", required: true, autocomplete: "off", autofocus: true })),
+    h(
+      "p.dim",
+      "Open the address that ",
+      h("code", "onceward console"),
+      " printed, or paste a token.",
+    ),
+    token() &&
+      h(
+        "p.fault",
+        { role: "alert" },
+        "That token was not accepted. Each start of the console makes a new one.",
+      ),
+    h(
+      "label",
+      "Token",
+      h("input", {
+        name: "token",
+        type: "password",
+        required: true,
+        autocomplete: "off",
+        autofocus: true,
+      }),
+    ),
     h("button.primary", "Open the console"),
   );
 }

@@ -1,41 +1,62 @@
 // A plan's steps in columns, each to the right of those that it needs.
 
 import { h } from "./dom.js";
-import { icon, tone } from "./parts.js";
+import { stateIcon, tone } from "./parts.js";
 import { capital } from "./words.js";
 
 const [WIDTH, HEIGHT, ACROSS, DOWN] = [176, 72, 44, 20];
 
-function layOut(steps) {
+/** Each step with its column, and with only the needs that no other of its needs implies. */
+function ranked(steps) {
   const byId = new Map(steps.map((step) => [step.id, step]));
-  const depths = new Map();
-  function depth(id) {
-    if (!depths.has(id)) depths.set(id, 1 + Math.max(-1, ...byId.get(id).needs.map(depth)));
-    return depths.get(id);
+  const done = new Map();
+  function rank(id) {
+    if (done.has(id)) return done.get(id);
+    const step = byId.get(id);
+    const before = step.needs.map(rank);
+    const implied = new Set(before.flatMap((need) => need.ancestors));
+    done.set(id, {
+      ...step,
+      column: 1 + Math.max(-1, ...before.map((need) => need.column)),
+      needs: step.needs.filter((need) => !implied.has(need)),
+      ancestors: [...new Set([...implied, ...step.needs])],
+    });
+    return done.get(id);
   }
-  const columns = Map.groupBy(steps, (step) => depth(step.id));
+  return steps.map((step) => rank(step.id)).sort((a, b) => a.column - b.column);
+}
+
+function layOut(steps) {
+  const columns = Map.groupBy(steps, (step) => step.column);
   const tallest = Math.max(...[...columns.values()].map((column) => column.length));
   const places = new Map();
+  // A step stands level with what it needs, so that few arrows cross.
+  const level = ({ needs }) => needs.reduce((sum, id) => sum + places.get(id).y / needs.length, 0);
   for (const [number, column] of columns) {
+    column.sort((a, b) => level(a) - level(b));
     for (const [row, step] of column.entries()) {
       const y = (row + (tallest - column.length) / 2) * (HEIGHT + DOWN);
       places.set(step.id, { x: number * (WIDTH + ACROSS), y });
     }
   }
-  const [width, height] = [columns.size * (WIDTH + ACROSS) - ACROSS, tallest * (HEIGHT + DOWN) - DOWN];
+  const [width, height] = [
+    columns.size * (WIDTH + ACROSS) - ACROSS,
+    tallest * (HEIGHT + DOWN) - DOWN,
+  ];
   return { places, width, height };
 }
 
 function arrow(from, to) {
   const [x1, y1, x2, y2] = [from.x + WIDTH, from.y + HEIGHT / 2, to.x - 2, to.y + HEIGHT / 2];
   // One that passes other columns swings out, so that it does not seem to end at a step there.
-  const swing = x2 - x1 > ACROSS ? HEIGHT : 0;
+  const swing = x2 - x1 > ACROSS ? 1.1 * HEIGHT : 0;
   const bend = ACROSS * 0.6;
   const curve = `C${x1 + bend} ${y1 - swing} ${x2 - bend} ${y2 - swing} ${x2 - 4} ${y2}`;
   return h("path", { d: `M${x1} ${y1}${curve}h4m-5 -4l5 4l-5 4` });
 }
 
-export function graph(steps) {
+export function graph(given) {
+  const steps = ranked(given);
   const { places, width, height } = layOut(steps);
   const size = (across, down) => ({ width: `${across}px`, height: `${down}px` });
   function box(step) {
@@ -50,7 +71,7 @@ export function graph(steps) {
       },
       h("strong.clip", step.id),
       h("span.dim.clip", step.tool),
-      h("span.standing", icon(tone(step.state)), capital(step.state)),
+      h("span.standing", stateIcon(step.state), capital(step.state)),
     );
   }
   const arrows = steps.map((s) => s.needs.map((need) => arrow(places.get(need), places.get(s.id))));

@@ -15,7 +15,9 @@ import { Refusal, ask, takeTokenFromAddress } from "./session.js";
 import { setClock } from "./words.js";
 
 const [PAUSE, LONGEST_PAUSE] = [1000, 15000];
-const LISTS = new Map(Object.entries({ "": overview, calls, timeline: timelines, plans, agents, servers }));
+const LISTS = new Map(
+  Object.entries({ "": overview, calls, timeline: timelines, plans, agents, servers }),
+);
 const DETAILS = new Map(Object.entries({ calls: call, plans: plan, agents: agent }));
 
 const nowhere = (why) => ({
@@ -53,30 +55,39 @@ async function watch() {
   takeTokenFromAddress();
   const route = currentRoute();
   const get = (path) => ask(path, { signal });
-  const show = (changes) => signal.aborted || draw((shown = { ...shown, trouble: null, ...changes }));
+  const show = (changes) =>
+    signal.aborted || draw((shown = { ...shown, trouble: null, ...changes }));
   let data;
   while (!signal.aborted) {
     const began = performance.now();
     try {
       const pulse = await get("pulse");
       setClock(pulse.now);
-      if (!data?.isStill) data = await route.view.load(get, route, (part) => show({ route, pulse, data: part }));
+      if (!data?.isStill)
+        data = await route.view.load(get, route, (part) => show({ route, pulse, data: part }));
       show({ route, pulse, data });
     } catch (error) {
       if (signal.aborted) return;
       if (error.status === 401) return update(app, h("div", signInForm()));
-      if (error.status === 404) return show({ route: { ...route, view: nowhere(`${error.message}.`) }, data: {} });
-      const trouble = error instanceof Refusal ? error.message : "The console's server cannot be reached";
+      if (error.status === 404)
+        return show({ route: { ...route, view: nowhere(`${error.message}.`) }, data: {} });
+      const trouble =
+        error instanceof Refusal ? error.message : "The console's server cannot be reached";
       const isElsewhere = shown.route?.view !== route.view || shown.route.id !== route.id;
       show({ trouble: `${trouble}. Trying again.`, ...(isElsewhere && { route, data: null }) });
     }
     // A costly view, or one in the background, asks less often: a gateway may share the server.
-    const pause = document.hidden ? LONGEST_PAUSE : Math.max(PAUSE, 3 * (performance.now() - began));
+    const pause = document.hidden
+      ? LONGEST_PAUSE
+      : Math.max(PAUSE, 3 * (performance.now() - began));
     await new Promise((resume) => setTimeout(resume, Math.min(pause, LONGEST_PAUSE)));
   }
 }
 
 addEventListener("hashchange", watch);
 addEventListener("refresh", watch);
-document.addEventListener("visibilitychange", () => document.hidden || shown.data?.isStill || watch());
+document.addEventListener(
+  "visibilitychange",
+  () => document.hidden || shown.data?.isStill || watch(),
+);
 watch();

@@ -2,7 +2,17 @@
 
 import { buttons, situation } from "./decide.js";
 import { h } from "./dom.js";
-import { badge, callBadge, empty, heading, healthTiles, icon, panel, tile, toolName } from "./parts.js";
+import {
+  badge,
+  callBadge,
+  empty,
+  heading,
+  healthTiles,
+  icon,
+  panel,
+  tile,
+  toolName,
+} from "./parts.js";
 import { payload } from "./payload.js";
 import { planAdvice } from "./plans.js";
 import { timeline } from "./timeline.js";
@@ -36,7 +46,11 @@ const planCard = (run) =>
   h(
     "article.card",
     { "data-key": run.id },
-    h("header", h("a.row.clip", { href: `#/plans/${run.id}` }, toolName({ server: "plan", tool: run.name })), badge(run.state)),
+    h(
+      "header",
+      h("a.row.clip", { href: `#/plans/${run.id}` }, toolName({ server: "plan", tool: run.name })),
+      badge(run.state),
+    ),
     planAdvice(run),
     h("footer", h("small.dim", `${short(run.id)} · ${run.principal} · ${ago(run.updated_at)}`)),
   );
@@ -52,15 +66,27 @@ export const overview = {
 
   render({ attention, health, latest }, { pulse: { counts } }) {
     // A run that is paused on an unknown call goes on once that call is settled.
-    const cards = [...attention.calls.map(callCard), ...attention.plans.filter((r) => !r.blocker).map(planCard)];
+    const cards = [
+      ...attention.calls.map(callCard),
+      ...attention.plans.filter((r) => !r.blocker).map(planCard),
+    ];
     const more = counts.unknown + counts.approval - attention.calls.length;
     const held = counts.queued + counts.waiting;
     return [
       heading("Overview"),
       h(
         "div.tiles",
-        tile("To decide", number(counts.unknown + counts.approval), `${number(counts.unknown)} unknown, ${number(counts.approval)} to approve`),
-        tile("Running now", number(counts.running), `${number(held)} queued or waiting`, "#/calls?state=running"),
+        tile(
+          "To decide",
+          number(counts.unknown + counts.approval),
+          `${number(counts.unknown)} unknown, ${number(counts.approval)} to approve`,
+        ),
+        tile(
+          "Running now",
+          number(counts.running),
+          `${number(held)} queued or waiting`,
+          "#/calls?state=running",
+        ),
         healthTiles(health),
       ),
       h("h2.section", "Needs you"),
@@ -70,9 +96,14 @@ export const overview = {
             "p.calm",
             { "data-tone": "good" },
             icon("good"),
-            h("span", h("strong", "Nothing needs you. "), "Calls to approve, and writes whose outcome is unknown, appear here."),
+            h(
+              "span",
+              h("strong", "Nothing needs you. "),
+              "Calls to approve, and writes whose outcome is unknown, appear here.",
+            ),
           ),
-      more > 0 && h("p.dim", `These are the oldest. ${count(more, "more call")} will follow as you decide.`),
+      more > 0 &&
+        h("p.dim", `These are the oldest. ${count(more, "more call")} will follow as you decide.`),
       panel(
         "Latest calls",
         h("a", { href: "#/calls" }, "All calls →"),

@@ -1,7 +1,7 @@
 // The small pieces that every view is made of.
 
 import { h } from "./dom.js";
-import { capital, clock, duration, number } from "./words.js";
+import { capital, clock, count, duration, number } from "./words.js";
 
 const RING = "M12 3a9 9 0 1 0 0 18 9 9 0 0 0 0-18z";
 const ICONS = {
@@ -18,6 +18,7 @@ const ICONS = {
   bad: "M6 6l12 12M18 6L6 18",
   doubt: "M8 8.5a4 4 0 1 1 6 3.5c-1.3.8-2 1.5-2 3M12 19.5v.1",
   wait: "M9 5v14M15 5v14",
+  undone: "M9 4L4 9l5 5M4 9h10a5.5 5.5 0 0 1 0 11h-3",
   busy: "M12 4a8 8 0 1 1-8 8",
   quiet: `${RING}M8 12h8`,
 };
@@ -30,12 +31,18 @@ const TONES = {
 };
 
 export const icon = (name) =>
-  h(`svg.icon.${name}`, { viewBox: "0 0 24 24", "aria-hidden": "true" }, h("path", { d: ICONS[name] }));
+  h(
+    `svg.icon.${name}`,
+    { viewBox: "0 0 24 24", "aria-hidden": "true" },
+    h("path", { d: ICONS[name] }),
+  );
 
 export const tone = (state) => Object.keys(TONES).find((t) => TONES[t].includes(state)) ?? "quiet";
 
+export const stateIcon = (state) => icon(state === "undone" ? state : tone(state));
+
 export const badge = (state) =>
-  h("span.badge", { "data-tone": tone(state) }, icon(tone(state)), capital(state));
+  h("span.badge", { "data-tone": tone(state) }, stateIcon(state), capital(state));
 
 export const callBadge = (call) => badge(call.pause === "approval" ? "needs approval" : call.state);
 
@@ -57,17 +64,29 @@ export const empty = (picture, title, advice, command) =>
 
 /** Pairs of a name and a value. One without a value is left out. */
 export const facts = (...pairs) =>
-  h("dl.facts", pairs.map(([name, value]) => value && h("div", h("dt", name), h("dd", value))));
+  h(
+    "dl.facts",
+    pairs.map(([name, value]) => value && h("div", h("dt", name), h("dd", value))),
+  );
 
 export const tile = (label, value, note, href) =>
-  h(href ? "a.tile" : "div.tile", { href }, h("span.dim", label), h("strong", value), h("small.dim", note));
+  h(
+    href ? "a.tile" : "div.tile",
+    { href },
+    h("span.dim", label),
+    h("strong", value),
+    h("small.dim", note),
+  );
 
 export function healthTiles(health) {
-  const isAll = health.calls < health.sample;
-  const among = isAll ? `of ${number(health.calls)} recent calls` : `of the last ${number(health.calls)} calls`;
   return [
-    tile("Answers replayed", number(health.repeats), `${among}, not run again`),
-    tile("Median latency", duration(health.p50), `95th percentile ${duration(health.p95)}`, "#/servers"),
+    tile("Answers replayed", number(health.repeats), `in the last ${count(health.calls, "call")}`),
+    tile(
+      "Median latency",
+      duration(health.p50),
+      `95th percentile ${duration(health.p95)}`,
+      "#/servers",
+    ),
   ];
 }
 

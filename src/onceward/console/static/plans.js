@@ -14,8 +14,10 @@ const STEPS = { State: "state", Step: "name", Tool: "name wide", Detail: "wide" 
 export function planAdvice(run) {
   const resume = `onceward plan resume ${short(run.id)}`;
   const why = run.detail && `${sentence(withShortIds(run.detail))} `;
-  if (run.blocker) return h("p", why, h("a", { href: `#/calls/${run.blocker}` }, "Settle that call →"));
-  if (run.stuck) return h("p", why, "Put it right, then: ", h("code", `${resume} --retry-undo|--skip-undo`));
+  if (run.blocker)
+    return h("p", why, h("a", { href: `#/calls/${run.blocker}` }, "Settle that call →"));
+  if (run.stuck)
+    return h("p", why, "Put it right, then: ", h("code", `${resume} --retry-undo|--skip-undo`));
   return h("p", why, run.state === "paused" && ["To go on: ", h("code", resume)]);
 }
 
@@ -23,7 +25,11 @@ function runRow(run) {
   const href = `#/plans/${run.id}`;
   const name = h("a.row.tool", { href }, run.name);
   const detail = h("span.dim", withShortIds(run.detail));
-  return { key: run.id, href, cells: [badge(run.state), name, run.key, detail, time(run.created_at)] };
+  return {
+    key: run.id,
+    href,
+    cells: [badge(run.state), name, run.key, detail, time(run.created_at)],
+  };
 }
 
 function stepRow(step) {
@@ -40,7 +46,12 @@ function steps(run) {
   const open = run.steps.filter((step) => !UNEVENTFUL.includes(step.state)).slice(0, DRAWN);
   const command = h("code", `onceward plan show ${short(run.id)}`);
   const why = `${number(run.steps.length)} steps are too many to draw. For all of them: `;
-  return panel("Steps", null, h("p.absent", why, command), open.length > 0 && table(STEPS, open.map(stepRow)));
+  return panel(
+    "Steps",
+    null,
+    h("p.absent", why, command),
+    open.length > 0 && table(STEPS, open.map(stepRow)),
+  );
 }
 
 /** A step's key is `plan/RUN/STEP`, followed by `/undo/N` or `/poll/N`. */
@@ -58,7 +69,12 @@ export const plans = {
       "div.panel",
       plans.length
         ? table(RUNS, plans.map(runRow))
-        : empty("plans", "No plan has run yet", "Each run appears here as a graph of its steps.", "onceward plan run FILE"),
+        : empty(
+            "plans",
+            "No plan has run yet",
+            "Each run appears here as a graph of its steps.",
+            "onceward plan run FILE",
+          ),
     ),
   ],
 };
@@ -70,7 +86,12 @@ export const plan = {
     back("#/plans", "Plans"),
     heading([run.name, badge(run.state)], h("code", run.id)),
     run.detail && h("div.notice", { "data-tone": tone(run.state) }, planAdvice(run)),
-    facts(["Began", time(run.created_at)], ["Changed", time(run.updated_at)], ["Caller", run.principal], ["Key", run.key]),
+    facts(
+      ["Began", time(run.created_at)],
+      ["Changed", time(run.updated_at)],
+      ["Caller", run.principal],
+      ["Key", run.key],
+    ),
     steps(run),
     run.calls.length > 0 && panel("Timeline", null, timeline(run.calls, stepName)),
   ],

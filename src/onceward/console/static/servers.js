@@ -4,7 +4,14 @@ import { h } from "./dom.js";
 import { badge, empty, heading, healthTiles, panel, table, tile, tone } from "./parts.js";
 import { ago, duration, now, number } from "./words.js";
 
-const TOOLS = { Tool: "", Calls: "figure", Failed: "figure wide", Replayed: "figure wide", Median: "figure", "95th": "figure wide" };
+const TOOLS = {
+  Tool: "",
+  Calls: "figure",
+  Failed: "figure wide",
+  Replayed: "figure wide",
+  Median: "figure",
+  "95th": "figure wide",
+};
 const NODES = { Node: "name", Role: "", Servers: "wide", Process: "figure wide", Up: "figure" };
 
 /** A node reports such as "up, revision 2025-11-25", or "down: " and the cause. */
@@ -21,21 +28,32 @@ function trend(calls) {
       style: { height: `${Math.round(100 * Math.sqrt((latency ?? 0) / slowest))}%` },
       title: `${state}, ${duration(latency)}`,
     });
-  return h("span.trend.wide", { role: "img", "aria-label": "The latency of the latest calls" }, calls.map(bar));
+  return h(
+    "span.trend.wide",
+    { role: "img", "aria-label": "The latency of the latest calls" },
+    calls.map(bar),
+  );
 }
 
 function server({ name, health, trend: calls, tools }) {
   const row = (tool) => ({
     key: tool.name,
     cells: [
-      h("a.row.tool", { href: `#/calls?${new URLSearchParams({ server: name, q: `${name}/${tool.name}` })}` }, tool.name),
+      h(
+        "a.row.tool",
+        { href: `#/calls?${new URLSearchParams({ server: name, q: `${name}/${tool.name}` })}` },
+        tool.name,
+      ),
       ...[tool.calls, tool.failed, tool.repeats].map(number),
       ...[tool.p50, tool.p95].map(duration),
     ],
   });
   return panel(
     name,
-    [h("span.standings", health.length ? health.map(standing) : badge("no node has it")), trend(calls)],
+    [
+      h("span.standings", health.length ? health.map(standing) : badge("no node has it")),
+      trend(calls),
+    ],
     tools.length ? table(TOOLS, tools.map(row)) : h("p.absent", "No recent calls."),
   );
 }
@@ -43,9 +61,21 @@ function server({ name, health, trend: calls, tools }) {
 function nodes(all) {
   const row = (node) => ({
     key: node.id,
-    cells: [h("code", node.id), node.role, Object.keys(node.servers).join(", "), node.pid, duration(now() - node.started_at)],
+    cells: [
+      h("code", node.id),
+      node.role,
+      Object.keys(node.servers).join(", "),
+      node.pid,
+      duration(now() - node.started_at),
+    ],
   });
-  return panel("Nodes", null, all.length ? table(NODES, all.map(row)) : h("p.absent", "No gateway is running on this ledger."));
+  return panel(
+    "Nodes",
+    null,
+    all.length
+      ? table(NODES, all.map(row))
+      : h("p.absent", "No gateway is running on this ledger."),
+  );
 }
 
 export const servers = {
@@ -55,13 +85,31 @@ export const servers = {
     heading("Servers", `Figures cover the ledger's last ${number(health.sample)} calls at most.`),
     h(
       "div.tiles",
-      tile("Calls", number(health.calls), health.since ? `the first ${ago(health.since)}` : "none yet", "#/calls"),
-      tile("Failed", number(health.failed), "the server answered with an error", "#/calls?state=failed"),
+      tile(
+        "Calls",
+        number(health.calls),
+        health.since ? `the first ${ago(health.since)}` : "none yet",
+        "#/calls",
+      ),
+      tile(
+        "Failed",
+        number(health.failed),
+        "the server answered with an error",
+        "#/calls?state=failed",
+      ),
       healthTiles(health),
     ),
     health.servers.length
       ? health.servers.map(server)
-      : h("div.panel", empty("servers", "No servers yet", "A server appears once a gateway has it, or it is called.", "onceward serve")),
+      : h(
+          "div.panel",
+          empty(
+            "servers",
+            "No servers yet",
+            "A server appears once a gateway has it, or it is called.",
+            "onceward serve",
+          ),
+        ),
     health.nodes && nodes(health.nodes),
   ],
 };

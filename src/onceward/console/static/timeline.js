@@ -33,12 +33,18 @@ function axis(calls, present) {
   const length = offsets.at(-1) || 1;
   const shares = new Map(times.map((at, place) => [at, offsets[place] / length]));
   function timeAt(share) {
-    const next = Math.max(1, offsets.findIndex((offset) => offset >= share * length));
+    const next = Math.max(
+      1,
+      offsets.findIndex((offset) => offset >= share * length),
+    );
     const part = (share * length - offsets[next - 1]) / (offsets[next] - offsets[next - 1]);
     return times[next - 1] + (part * (times[next] - times[next - 1]) || 0);
   }
   const start = (at) => ({ left: percent(shares.get(at)) });
-  const stretch = ({ at, end }) => ({ ...start(at), width: percent(shares.get(end) - shares.get(at)) });
+  const stretch = ({ at, end }) => ({
+    ...start(at),
+    width: percent(shares.get(end) - shares.get(at)),
+  });
   return { start, stretch, folds, timeAt, isBrief: times.at(-1) - times[0] < 5 };
 }
 
@@ -58,9 +64,12 @@ function track(call, scale, present) {
     scale.folds.map((fold) => h("span.fold", { style: scale.stretch(fold) })),
     spans(call, present).map(bar),
     call.attempts.slice(1).map((a) => mark("retry", a.began_at, `Attempt ${a.number}`)),
-    last && !["queued", "running"].includes(last.state) &&
+    last &&
+      !["queued", "running"].includes(last.state) &&
       mark("end", last.at, `${capital(last.state)}: ${last.reason}`, ending(tone(last.state))),
-    call.repeats.map((at) => mark("replay", at, "A later caller got this answer. It did not run again")),
+    call.repeats.map((at) =>
+      mark("replay", at, "A later caller got this answer. It did not run again"),
+    ),
   );
 }
 
@@ -68,7 +77,11 @@ export function timeline(calls, label = toolName) {
   const present = now();
   const scale = axis(calls, present);
   const tick = (share) =>
-    h("span", { style: { left: percent(share) } }, clock(scale.timeAt(share), { exact: scale.isBrief }));
+    h(
+      "span",
+      { style: { left: percent(share) } },
+      clock(scale.timeAt(share), { exact: scale.isBrief }),
+    );
   const lane = (call) =>
     h(
       "a.lane.row",

@@ -17,7 +17,11 @@ export const sentence = (text) => (/[.!?…]$/.test(text) ? text : `${text}.`);
 
 export function duration(seconds) {
   if (seconds == null) return "–";
-  for (const [unit, size] of [["d", 86400], ["h", 3600], ["min", 60]]) {
+  for (const [unit, size] of [
+    ["d", 86400],
+    ["h", 3600],
+    ["min", 60],
+  ]) {
     if (seconds >= 2 * size) return `${Math.round(seconds / size)} ${unit}`;
   }
   if (seconds >= 1) return `${seconds.toFixed(seconds < 10 ? 1 : 0)} s`;
@@ -29,10 +33,13 @@ export const ago = (time) => (now() - time < 10 ? "just now" : `${duration(now()
 export function clock(time, { exact = false } = {}) {
   const moment = new Date(time * 1000);
   const isToday = moment.toDateString() === new Date().toDateString();
-  const day = isToday ? "" : `${moment.toLocaleDateString("en", { month: "short", day: "numeric" })} `;
+  const day = isToday
+    ? ""
+    : `${moment.toLocaleDateString("en", { month: "short", day: "numeric" })} `;
   const fraction = exact ? `.${String(moment.getMilliseconds()).padStart(3, "0")}` : "";
   return day + moment.toTimeString().slice(0, 8) + fraction;
 }
 
 export const isActive = (call) => ["queued", "waiting", "running"].includes(call.state);
-export const took = (call) => duration((isActive(call) ? now() : call.updated_at) - call.created_at);
+export const took = (call) =>
+  duration((isActive(call) ? now() : call.updated_at) - call.created_at);
