@@ -1,11 +1,22 @@
 """Starts the console as a user would, and asks it what its page would."""
 
+import asyncio
+import contextlib
 import http.client
 import json
+import socket
 import subprocess
+import threading
 from urllib.parse import urlsplit
 
+import pytest
+import uvicorn
+from planning import step, undoable
 from waiting import PATIENCE
+
+import onceward
+from onceward.console import Console
+from onceward.ledger import open_ledger
 
 
 class Visitor:
@@ -47,3 +58,48 @@ def start(rig, *flags):
     address, _, token = process.stdout.readline().strip().partition("#token=")
     assert token, rig.stderr()
     return Visitor(address, token)
+
+
+@contextlib.contextmanager
+def mounted(rig, prefix, viewers):
+    """Serves the application under a prefix, and gives a visitor for each viewer's token."""
+
+    async def authorize(token):
+        return viewers.get(token)
+
+    async def serve():
+        async with contextlib.aclosing(await open_ledger(rig.ledger)) as ledger:
+            server.config.app = Console(ledger, authorize, prefix=prefix)
+            await server.serve([listener])
+
+    server = uvicorn.Server(uvicorn.Config(None, lifespan="off", log_config=None))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address = f"http://127.0.0.1:{listener.getsockname()[1]}{prefix}/"
+        thread = threading.Thread(target=asyncio.run, args=[serve()])
+        thread.start()
+        try:
+            yield [Visitor(address, token) for token in viewers]
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def run_a_plan_and_an_agent(rig, words="hello"):
+    """The plan's last step fails, and its first is undone. `words` pass through both runs."""
+    steps = [
+        {**undoable("first"), "needs": []},
+        {"id": "second", "tool": "echo", "arguments": {"text": words}, "needs": []},
+        {**step("last", fault="error"), "needs": ["first", "second"]},
+    ]
+    call = onceward.ToolCall("1", "echo", json.dumps({"text": words, "onceward_purpose": words}))
+
+    async def run():
+        async with onceward.Gateway(rig.config, ledger=rig.ledger) as gateway:
+            with pytest.raises(onceward.PlanFailed):
+                await gateway.run_plan({"name": "bills", "steps": steps})
+            async with gateway.context(words) as context:
+                for turn in [onceward.Turn(words, (call,)), onceward.Turn("All done")]:
+                    await context.prompt()
+                    await context.record(turn)
+
+    asyncio.run(run())

@@ -1,16 +1,166 @@
 """What the console's server gives, and to whom."""
 
+import json
+import signal
+import socket
+from urllib.parse import quote
+
 import consoles
-from rig import code
+from rig import code, operation, until, words
+from turns import start_running, start_waiting
+
+from onceward.console import Viewer
+from onceward.ledger import overview
+
+NO_SUCH_ID = "01900000-0000-7000-8000-000000000000"
+VIEWERS = {
+    "1": Viewer("local", is_operator=False),
+    "2": Viewer("stranger", is_operator=False),
+    "3": Viewer("on-call", is_operator=True),
+}
 
 
-def test_settling_is_recorded_under_the_local_user_and_frees_the_retry(rig):
-    client, payment = rig.stdio(), {"ref": "rent", "fault": "die_before"}
+def lose(client, ref):
+    assert code(client.call("pay", {"ref": ref, "fault": "die_before"})) == "OUTCOME_UNKNOWN"
+
+
+def test_data_needs_the_token_and_the_consoles_own_origin_and_host(rig):
     console = consoles.start(rig)
-    assert code(client.call("pay", payment)) == "OUTCOME_UNKNOWN"
+    lose(rig.stdio(), "rent")
     (lost,) = console.get("attention")["calls"]
-    assert console.decide(lost, "not_done", note="Not in the books")[0] == 200
-    last = console.get(f"calls/{lost['id']}")["history"][-1]
-    assert last["reason"] == "Resolved as not done by dana: Not in the books"
-    assert code(client.call("pay", payment)) is None and rig.effects() == ["rent"]
-    assert len(console.get("calls?q=rent")["calls"]) == console.get("health")["calls"] == 2
+    requests = [("calls", None), (f"calls/{lost['id']}", {"action": "done", "version": 2})]
+    for status, headers in [
+        (401, {"authorization": None}),
+        (401, {"authorization": f"Bearer {console.token[:-1]}"}),
+        (401, {"authorization": "Bearer é"}),
+        (403, {"origin": "https://elsewhere.example"}),
+        (403, {"origin": "http://127.0.0.1:1"}),
+        (403, {"origin": "null"}),
+        (403, {"sec_fetch_site": "same-site"}),
+        (403, {"host": "elsewhere.example"}),
+        (403, {"host": "["}),
+    ]:
+        assert [console.ask(*each, **headers)[0] for each in requests] == [status] * 2, headers
+    assert console.ask("attention", origin=console.address.rstrip("/"))[1]["calls"] == [lost]
+    status, headers, _ = console.fetch("", authorization=None)
+    policy = set(headers["content-security-policy"].split("; "))
+    assert status == 200 and {"default-src 'none'", "trusted-types 'none'"} < policy
+    assert console.fetch("", host="elsewhere.example")[0] == 403
+    assert console.fetch("../app.py")[0] == 404
+
+    process = rig.processes[0]
+    process.send_signal(signal.SIGINT)
+    process.wait(15)
+    assert "Traceback" not in rig.stderr() and console.token not in rig.stderr()
+
+
+def test_a_port_in_use_is_named(rig):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        run = rig.cli("console", "--port", str(port))
+    assert run.returncode == 1 and f"{port}: Address already in use" in run.stderr
+
+
+def test_someone_elses_work_looks_like_none_and_an_operator_settles_it(rig):
+    consoles.run_a_plan_and_an_agent(rig)
+    lose(rig.stdio(), "rent")
+    with consoles.mounted(rig, "/console", VIEWERS) as (owner, stranger, operator):
+        for kind in ["calls", "plans", "agents"]:
+            first, *_ = listed = owner.get(kind)[kind]
+            assert operator.get(kind)[kind] == listed and stranger.get(kind)[kind] == []
+            path = f"{kind}/{first['id']}"
+            assert owner.get(path) == operator.get(path)
+            assert stranger.ask(path) == stranger.ask(f"{kind}/{NO_SUCH_ID}")
+            assert stranger.ask(path)[0] == 404
+        (lost,) = owner.get("attention")["calls"]
+        assert stranger.get("attention") == {"calls": [], "plans": []}
+        assert stranger.get("calls?q=rent")["calls"] == stranger.get("servers")["servers"] == []
+        assert set(stranger.get("pulse")["counts"].values()) == {0}
+        health = stranger.get("health")
+        assert (health["calls"], health["servers"], health["nodes"]) == (0, [], None)
+        assert stranger.decide(lost, "done") == stranger.decide({**lost, "id": NO_SUCH_ID}, "done")
+        assert operator.decide(lost, "done")[0] == 200
+        assert owner.get(f"calls/{lost['id']}")["history"][-1]["actor"] == "on-call"
+
+
+def test_a_decision_that_is_faulty_or_out_of_date_changes_nothing(rig):
+    lose(rig.stdio(), "rent")
+    with consoles.mounted(rig, "", VIEWERS) as (console, *_):
+        (lost,) = console.get("attention")["calls"]
+        for body in ["{", b"\xff", "[]", {"action": "erase", "version": 2}, {"action": "done"}]:
+            assert console.ask(f"calls/{lost['id']}", body)[0] == 400, body
+        for query in ["state=lost", "before=-1", f"before={2**64}", "limit=0", "q=%00", "x=1"]:
+            assert console.ask(f"calls?{query}")[0] == 400, query
+        assert console.decide(lost, "done", note="x" * 70_000)[0] == 413
+        assert console.ask("calls/%00")[0] == 404
+        assert console.decide({**lost, "version": lost["version"] - 1}, "done")[0] == 409
+        assert [console.decide(lost, action)[0] for action in ["approve", "cancel"]] == [409] * 2
+        assert console.get("attention")["calls"] == [lost]
+        assert [console.decide(lost, action)[0] for action in ["done", "not_done"]] == [200, 409]
+        assert console.get(f"calls/{lost['id']}")["state"] == "succeeded"
+
+
+def test_denying_and_cancelling_reach_the_caller_and_a_dead_node_is_noticed(rig):
+    rig.configure("[servers.bank.tools.pay]\napprove = 'args.ref == \"rent\"'\n")
+    client = rig.stdio()
+    with consoles.mounted(rig, "", VIEWERS) as (console, *_):
+        rent = start_waiting(client, "pay", {"ref": "rent"})
+        console.decide(console.get("attention")["calls"][0], "deny", note="Too much")
+        assert "Denied by local: Too much" in words(client.finish(rent))
+        gas = start_running(rig, client, "pay", {"ref": "gas", "gate": "never"})
+        console.decide(console.get("calls?state=running")["calls"][0], "cancel")
+        assert code(client.finish(gas)) == "OUTCOME_UNKNOWN"
+        start_running(rig, client, "pay", {"ref": "water", "gate": "never"})
+        client.kill()
+        until(lambda: console.get("pulse")["counts"]["unknown"] == 2)
+    assert rig.effects() == ["gas", "water"]
+
+
+def test_a_search_finds_each_match_once_across_steps_and_pages(rig, monkeypatch):
+    def found(query):
+        ids, before = [], 2**40
+        while before:
+            piece = console.get(f"calls?{query}&limit=3&before={before}")
+            ids, before = ids + [call["id"] for call in piece["calls"]], piece["before"]
+        return ids[::-1]
+
+    monkeypatch.setattr(overview, "STEP", 4)
+    monkeypatch.setattr(overview, "TEXT_STEP", 2)
+    client = rig.stdio()
+    refs = ["Zoë", "100%", 'a "b"', *(f"bill-{number}" for number in range(8))]
+    paid = [operation(client.call("pay", {"ref": ref}, key=f"k{ref}"))["id"] for ref in refs]
+    failed = [operation(client.call("pay", {"ref": n, "fault": "error"}))["id"] for n in "abcdef"]
+    read = operation(client.call("echo", {"text": "Zoë"}, key="read"))["id"]
+    with consoles.mounted(rig, "", VIEWERS) as (console, *_):
+        assert found("server=bank") == [*paid, *failed, read] and found("server=ban") == []
+        assert found("state=succeeded&effect=write") == paid
+        assert found("state=failed") == found("q=DECLINED") == failed
+        assert found("q=bill-") == paid[3:] and found(f"q={read[-8:]}") == [read]
+        assert found(f"q={quote('ZOë')}") == [paid[0], read]
+        assert found("q=%25") == [paid[1]] and found("q=" + quote('a "b"')) == [paid[2]]
+
+
+def test_redacted_values_are_nowhere_and_a_large_result_is_cut(rig):
+    card = "4111-1111-1111-1111"
+    rig.configure('[servers.bank.tools.pay]\nredact = ["card"]\nlocks = ["{{ args.card }}"]\n')
+    paid = rig.stdio().call("pay", {"ref": "rent", "card": card, "size": 1_500_000})
+    with consoles.mounted(rig, "", VIEWERS) as (console, *_):
+        call = console.get(f"calls/{operation(paid)['id']}")
+        everything = json.dumps([call, console.get("calls"), console.get("health")])
+        assert "[redacted]" in everything and card not in everything
+        assert console.get(f"calls?q={card}")["calls"] == []
+    result = call["payloads"]["result"]
+    assert result["is_cut"] and result["size"] > 1_500_000 > len(everything)
+
+
+def test_health_counts_failures_and_answers_that_were_replayed(rig):
+    client, payment = rig.stdio(), {"ref": "rent", "gate": "open"}
+    with consoles.mounted(rig, "", VIEWERS) as (*_, console):
+        client.cancel(start_running(rig, client, "pay", payment), "timed out")
+        client.call("pay", {"ref": "gas", "fault": "error", "hold": 0.2})
+        rig.mark("open")
+        until(lambda: console.get("calls?state=succeeded")["calls"])
+        assert operation(client.call("pay", payment))["replayed"]
+        (bank,) = console.get("health")["servers"]
+    assert (bank["calls"], bank["failed"], bank["repeats"]) == (2, 1, 1)
+    assert bank["health"][0].startswith("up") and 0.1 < bank["p50"] <= bank["p95"]

@@ -1,0 +1,73 @@
+"""How quickly the console answers on a large ledger: `python -m bench.console [OPERATIONS]`."""
+
+import json
+import statistics
+import subprocess
+import sys
+import time
+from urllib.request import ProxyHandler, Request, build_opener
+
+from bench import ledgers
+from bench.checks import check
+from bench.report import table
+from bench.rig import ONCEWARD, scratch
+
+ROUNDS = 21
+
+
+def measure(ask, operations):
+    newest = ask("calls")["calls"]
+    check(len(newest) == 50, "the list is short")
+    requests = {
+        "Counts, and what needs a person": ["pulse", "attention"],
+        "The newest 50 calls": ["calls"],
+        "The oldest 50 calls": ["calls?before=51"],
+        "One call": [f"calls/{newest[0]['id']}"],
+        "A filter by state that matches nothing": ["calls?state=failed"],
+        "Health and latency": ["health"],
+        "A search that matches recent calls": ["calls?q=write"],
+    }
+    for name, paths in requests.items():
+        yield name, median(lambda paths=paths: list(map(ask, paths)), ROUNDS)
+    for name, query in (("filter by server", "server=none"), ("search", "q=nowhere")):
+        took = median(lambda query=query: search_all(ask, query, operations), 3)
+        yield f"A {name} that matches nothing, to the end", took
+
+
+def search_all(ask, query, operations):
+    before = operations + 1
+    while before:
+        piece = ask(f"calls?{query}&before={before}")
+        check(piece["calls"] == [], "something matched")
+        before = piece["before"]
+
+
+def median(work, rounds):
+    def once():
+        began = time.perf_counter()
+        work()
+        return 1000 * (time.perf_counter() - began)
+
+    return statistics.median(once() for _ in range(rounds))
+
+
+def main(operations):
+    def ask(path):
+        request = Request(f"{address}api/{path}", headers={"Authorization": f"Bearer {token}"})
+        with opener.open(request) as response:
+            return json.load(response)
+
+    opener = build_opener(ProxyHandler({}))
+    with scratch() as folder:
+        ledgers.fill(folder / "ledger.db", operations)
+        command = [ONCEWARD, "console", "--ledger", folder / "ledger.db"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as console:
+            try:
+                address, token = console.stdout.readline().strip().split("#token=")
+                table([f"On {operations:,} operations", "ms"], measure(ask, operations))
+            finally:
+                console.terminate()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if sys.argv[1:] else 1_000_000)
