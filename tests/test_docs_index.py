@@ -120,9 +120,11 @@ def test_query_text_is_never_search_syntax(start):
 @pytest.mark.parametrize("budget", [5000, 2], ids=["every match", "rare words first"])
 def test_more_and_rarer_words_rank_higher(start, monkeypatch, budget):
     monkeypatch.setattr(words, "_MOST_MATCHES", budget)
+    monkeypatch.setattr(words, "_LEADERS", 2)
     content = {f"{n}.txt": "the usual" if n < 3 else "the rest" for n in range(30)}
     shelf = start({**content, "a.txt": "rare thing", "b.txt": "rare usual"})
     assert sources(shelf.query("the usual rare"))[:2] == ["b.txt", "a.txt"]
+    assert len(sources(shelf.query("thing usual"))) == 5
     assert len(sources(shelf.query("the", top_k=100))) == 30
     assert sources(shelf.query("the usual rare", filters={"source": "9.txt"})) == ["9.txt"]
 

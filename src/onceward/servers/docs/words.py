@@ -53,7 +53,8 @@ def search(
         if scores and seen > _MOST_MATCHES:
             if count == too_common or seen > _MOST_PASSED_OVER:
                 break
-            among = among or json.dumps(nlargest(_LEADERS, scores, key=scores.__getitem__))
+            if not among and len(scores) >= _LEADERS:
+                among = json.dumps(nlargest(_LEADERS, scores, key=scores.__getitem__))
         if count == too_common:
             count = _rows(db, _COUNT, term, -1)[0][0]
         # FTS5 gives a word in half of the chunks no weight, which in a tiny index is every word.
