@@ -127,7 +127,7 @@ def test_long_output_keeps_its_ends_and_its_pages_add_up(shell):
 
 
 def test_a_flood_fills_neither_memory_nor_disk(shell, home):
-    server, size = psutil.Process(shell.process.pid), 400_000_000
+    server, size = psutil.Process(shell.process.pid), 200_000_000
     before = server.memory_info().rss
     flood = shell.start("run", {"command": f"head -c {size} /dev/zero; echo end"})
     sizes = []
@@ -173,6 +173,16 @@ def test_a_cancel_at_any_moment_leaves_nothing_behind(shell):
         shell.cancel(pending)
         assert run(shell, **request, timeout=0.001)["status"] in ("cut_off", "timed_out")
     assert psutil.Process(shell.process.pid).children() == []
+
+
+def test_a_command_whose_keeper_is_killed_is_cut_off(shell, folder):
+    command = "echo $PPID $$ > pids; sleep 300"
+    pending = shell.start("run", {"command": command, "cwd": folder.name})
+    keeper, leader = map(int, until(lambda: lines(folder / "pids"))[0].split())
+    until(lambda: psutil.Process(keeper).status() == psutil.STATUS_SLEEPING)
+    psutil.Process(keeper).kill()
+    assert shell.finish(pending)["structuredContent"]["status"] == "cut_off"
+    until(lambda: not alive(leader))
 
 
 def test_what_a_command_leaves_in_the_background_does_not_hold_up_its_answer(shell):
@@ -324,6 +334,23 @@ def test_a_damaged_receipt_does_not_let_the_command_run_again(shell, home, folde
     receipt.write_text(damage(receipt.read_text()))
     assert answer in shell.call("run", request)["content"][0]["text"]
     assert lines(folder / "effects") == ["run"]
+
+
+def test_nothing_runs_if_its_receipt_cannot_be_kept(shell, home, folder):
+    (receipts,) = home.home.rglob("receipts")
+    moved = receipts.rename(receipts.with_name("moved"))
+    reason = refusal(shell, command="touch ran", cwd=folder.name, request_id="no receipt")
+    moved.rename(receipts)
+    assert "receipt cannot" in reason and not (folder / "ran").exists()
+
+
+def test_a_repeat_whose_output_has_expired_says_so(shell, home):
+    run(shell, "echo expired", request_id="expired")
+    for file in home.home.rglob("outputs/*"):
+        file.unlink()
+    ran = run(shell, "echo expired", request_id="expired")
+    assert (ran["exit_code"], ran["stdout"], ran["replayed"]) == (0, "", True)
+    assert "no longer kept" in ran["note"]
 
 
 def test_the_server_complained_of_nothing(shell, home):

@@ -29,6 +29,8 @@ def test_only_what_is_on_the_allow_list_runs(rig):
         assert "not on the allow list: echo, cat" in refusal(shell, argv=argv)
     listed = shell.call("list_commands")["structuredContent"]["commands"]
     assert [command["name"] for command in listed] == ["cat", "echo"]
+    program(root / "man", f": > {root}/ran")
+    assert not shell.call("describe_command", {"name": "cat"})["isError"]
     assert not (root / "ran").exists()
 
 
@@ -37,13 +39,12 @@ def test_the_sandbox_confines_writes_and_the_network(rig):
     if not shutil.which("bwrap") or subprocess.run(trial).returncode:
         pytest.skip("bwrap is missing, or cannot work here")
     root = root_of(rig)
-    rig.env["XDG_STATE_HOME"] = str(root / "state")
     shell = start(rig, "--sandbox")
     ran = run(shell, "cat > inside; echo $WHO; exit 4", stdin="kept", env={"WHO": "me"})
     assert (ran["stdout"], ran["exit_code"], (root / "inside").read_text()) == ("me\n", 4, "kept")
 
-    run(shell, "touch ../outside; rm -rf state/*/*/*/*/receipts/*", request_id="kept")
-    assert not (rig.home / "outside").exists() and list(root.rglob("receipts/*"))
+    run(shell, "touch ../outside")
+    assert not (rig.home / "outside").exists()
     assert run(shell, "test -w /var/tmp")["exit_code"] == 1
     assert run(shell, "grep CapEff /proc/self/status")["stdout"].split()[1] == "0" * 16
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -68,6 +69,13 @@ def test_a_sandbox_that_cannot_hold_stops_the_server(rig, bwrap, cause):
         program(rig.home / bwrap / "bwrap", "echo no namespaces >&2; exit 1")
     ran = rig.cli(*arguments(rig, "--sandbox"))
     assert ran.returncode == 2 and cause in ran.stderr and "Traceback" not in ran.stderr
+
+
+def test_the_sandbox_refuses_a_root_that_holds_the_receipts(rig):
+    program(rig.home / "bin" / "bwrap", "exit 0")
+    rig.env = {"PATH": str(rig.home / "bin"), "XDG_STATE_HOME": str(root_of(rig) / "state")}
+    ran = rig.cli(*arguments(rig, "--sandbox"))
+    assert ran.returncode == 2 and f"could rewrite {root_of(rig)}/state" in ran.stderr
 
 
 def test_a_bad_flag_stops_the_server(rig):

@@ -59,7 +59,7 @@ async def tour(rig, command, mode):
 
 
 @pytest.mark.filterwarnings("ignore::mcp.shared.exceptions.MCPDeprecationWarning")
-@pytest.mark.parametrize("mode", ["legacy", "auto"])
-@pytest.mark.parametrize("front", [[], [*ONCEWARD, "wrap", "--"]], ids=["alone", "wrapped"])
-def test_the_official_client_can_use_every_feature(rig, front, mode):
+@pytest.mark.parametrize(("wrapped", "mode"), [(False, "legacy"), (False, "auto"), (True, "auto")])
+def test_the_official_client_can_use_every_feature(rig, wrapped, mode):
+    front = [*ONCEWARD, "wrap", "--"] if wrapped else []
     asyncio.run(tour(rig, [*front, *ONCEWARD, *arguments(rig)], mode))

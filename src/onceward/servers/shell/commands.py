@@ -79,9 +79,10 @@ def _interpreter(path: Path) -> str | None:
 
 
 def _manual(name: str) -> str:
-    if not (man := find("man")):
+    # Not from PATH, where a command may have put a `man` to get past the sandbox or allow list.
+    if not (man := shutil.which("man", path=os.defpath)):
         return ""
-    env = {**os.environ, "MANPAGER": "cat", "MANWIDTH": "100"}
+    env = {**os.environ, "PATH": os.defpath, "MANPAGER": "cat", "MANWIDTH": "100"}
     with suppress(OSError, subprocess.SubprocessError):
         argv = [man, "--", name]
         shown = subprocess.run(

@@ -118,7 +118,7 @@ def _start_keeper(
         ours, (orders, reports, stdin, stdout, stderr) = zip(*map(pipe, "wrwrr"), strict=True)
         descriptors = [orders, reports, *locks]
         child = subprocess.Popen(
-            [sys.executable, "-I", "-S", keeper.__file__, *map(str, descriptors)],
+            [sys.executable, "-I", "-S", "-Xutf8", keeper.__file__, *map(str, descriptors)],
             stdin=stdin,
             stdout=stdout,
             stderr=stderr,

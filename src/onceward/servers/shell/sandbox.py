@@ -16,11 +16,14 @@ class Sandbox:
         bwrap = commands.find("bwrap")
         if not bwrap:
             raise ValueError("--sandbox needs bwrap (bubblewrap, for Linux), which is not on PATH")
-        for trusted in (bwrap, sys.prefix, sys.base_prefix, __file__):
-            if Path(trusted).resolve().is_relative_to(root.path):
+        for trusted in (*map(Path, (bwrap, sys.prefix, sys.base_prefix, __file__)), state):
+            # Each step on the way counts, since a command could put a link there.
+            if any(
+                step.resolve().is_relative_to(root.path) for step in (trusted, *trusted.parents)
+            ):
                 raise ValueError(
                     f"--sandbox cannot hold: a command could rewrite {trusted}, "
-                    "which is under the root and runs outside the sandbox"
+                    "which is under the root and is used outside the sandbox"
                 )
         self._argv = [
             bwrap,
@@ -29,7 +32,7 @@ class Sandbox:
             *("--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"),
             *("--tmpfs", "/tmp", "--tmpfs", "/run"),  # Where the sockets of services are.
             *("--bind", str(root.path), str(root.path)),
-            *("--tmpfs", str(state.resolve())),
+            *("--tmpfs", str(state.resolve())),  # What other commands printed.
         ]
         self._try(root)
 

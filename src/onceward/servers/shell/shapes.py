@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -18,7 +17,7 @@ class Refusal(Exception):
 
 def printable(name: str) -> str:
     """A name from the file system may hold bytes that JSON cannot carry."""
-    return os.fsencode(name).decode(errors="replace")
+    return name.encode(errors="surrogateescape").decode(errors="replace")
 
 
 class Arguments(BaseModel):
