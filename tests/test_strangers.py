@@ -1,0 +1,196 @@
+"""Every route and method, as nobody and as the wrong principal.
+
+The routes are read from the running gateway's own table, so a new one is tried without being named
+here. One that is public must be added to PUBLIC.
+"""
+
+import contextlib
+import json
+import sys
+import uuid
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from callers import STATIC, Bearer, grant
+from clients import ASKABLE, TAKES_TASKS, Exchange
+from planning import step
+from rig import NEW, OLD, Rig, free_port, operation, until, words
+
+PUBLIC = {"/healthz", "/.well-known/"}
+# What may follow a prefix. Each of ann's ids is put in turn where the braces are.
+TAILS = ["", "{}", "operations/{}", "operations/{}/cancel"]
+VERBS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
+SECRET = "anns-own-words"
+CAPABILITIES = ASKABLE | TAKES_TASKS
+
+
+@pytest.fixture(scope="module")
+def scene(tmp_path_factory):
+    """A gateway at which ann has one of everything."""
+    rig = Rig(tmp_path_factory.mktemp("strangers"))
+    with contextlib.closing(rig):
+        rig.configure("[servers.bank.tools.put]\napprove = true", top=f"plan_tool = true\n{STATIC}")
+        tokens, port = {name: grant(rig, name) for name in ("ann", "bob")}, free_port()
+        script = Path(__file__).with_name("telling_routes.py")
+        process = rig.launch([sys.executable, str(script), "serve", "--http", str(port)])
+        rig.await_port(process, port)
+        gateway = process, port
+        ann = Bearer(gateway, tokens["ann"], OLD)
+        stream = ann.open("GET", "/sse")
+        anns = anns_things(rig, ann, Bearer(gateway, tokens["ann"], capabilities=ASKABLE), stream)
+        routes = json.loads((rig.home / "routes.json").read_text())
+        yield SimpleNamespace(
+            rig=rig, gateway=gateway, ann=ann, bob=tokens["bob"], anns=anns, routes=routes
+        )
+
+
+def anns_things(rig, ann, modern_ann, stream):
+    lost = ann.call("pay", {"ref": f"{SECRET}-lost", "fault": "die_after"})
+    events = list(ann.events(ann.start("pay", {"ref": SECRET}, "key", {"progressToken": "p"})))
+    held = {"name": "pay", "arguments": {"ref": f"{SECRET}-task", "gate": "go"}, "task": {}}
+    task = ann.request("tools/call", held)["task"]["taskId"]
+    until(lambda: len(rig.effects()) == 3)
+    stored = ann.call("onceward_plan", {"action": "store", "name": SECRET, "steps": [step("s")]})
+    address = next(frame["data"] for frame in stream.frames() if "data" in frame)
+    return {
+        "session": ann.session,
+        "duplex": address.partition("=")[2],
+        "cursor": events[0][0],
+        "done": operation(events[-1][1]["result"])["id"],
+        "lost": operation(lost)["id"],
+        "task": task,
+        "run": stored["structuredContent"]["run"],
+        "question": modern_ann.call("put", {"ref": "asked"})["requestState"],
+    }
+
+
+def made_up(ids):
+    """Ids of the same forms, which nobody has."""
+    fresh = {name: str(uuid.uuid4()) for name in ids}
+    return fresh | {"cursor": f"{uuid.uuid4().hex}-0", "question": f"onceward:{uuid.uuid4().hex}"}
+
+
+def masked(text, ids):
+    assert SECRET not in text
+    for name, value in ids.items():
+        text = text.replace(value, name)
+    return text
+
+
+def paths(route, ids):
+    named = [ids[name] for name in ("done", "lost", "task", "run")]
+    tails = TAILS if route.endswith("/") else [""]
+    return list(dict.fromkeys(route + tail.format(each) for tail in tails for each in named))
+
+
+def visit(scene, token, verb, path, ids):
+    headers = {
+        "Authorization": token and f"Bearer {token}",
+        "Content-Type": "application/json",
+        "Accept": "application/json, text/event-stream",
+        "Mcp-Session-Id": ids["session"],
+        "Last-Event-ID": ids["cursor"],
+    }
+    ping = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "ping"}) if verb[0] == "P" else None
+    address = f"{path}?session={ids['duplex']}"
+    with contextlib.closing(Exchange(scene.gateway[1], verb, address, ping, headers)) as exchange:
+        response = exchange.response()
+        is_stream = "event-stream" in response.getheader("Content-Type", "")
+        body = "a stream" if is_stream else masked(response.read().decode(), ids)
+        return response.status, body, response.getheader("WWW-Authenticate", "")
+
+
+def assert_untouched(scene):
+    ann, anns = scene.ann, scene.anns
+    listed = {e["id"]: e["state"] for e in map(json.loads, words(ann.manage("list")).splitlines())}
+    states = [listed[anns[name]] for name in ("done", "lost", "task")]
+    assert states == ["succeeded", "unknown", "running"] and "waiting" in listed.values()
+    run = ann.call("onceward_plan", {"action": "show", "run": anns["run"]})["structuredContent"]
+    assert run["state"] == "stored" and not {"s", "asked"} & set(scene.rig.effects())
+
+
+def test_only_the_listed_routes_are_public(scene):
+    assert {route for route, is_public in scene.routes.items() if is_public} == PUBLIC
+    assert {"/mcp", "/sse", "/messages", "/servers/bank/mcp", "/"} <= scene.routes.keys()
+
+
+@pytest.mark.parametrize("token", [None, "onceward_made-up"])
+def test_every_closed_route_refuses_nobody(scene, token):
+    for route in scene.routes.keys() - PUBLIC:
+        for path in paths(route, scene.anns):
+            for verb in VERBS:
+                status, _, challenge = visit(scene, token, verb, path, scene.anns)
+                assert (status, challenge[:7]) == (401, "Bearer "), (verb, path)
+    assert_untouched(scene)
+
+
+def test_on_every_route_anothers_ids_look_like_none(scene):
+    ghosts = made_up(scene.anns)
+    for route in scene.routes:
+        for hers, nobodys in zip(paths(route, scene.anns), paths(route, ghosts), strict=True):
+            for verb in VERBS:
+                seen = visit(scene, scene.bob, verb, hers, scene.anns)
+                assert seen[0] == visit(scene, scene.bob, verb, nobodys, ghosts)[0], (verb, hers)
+    assert_untouched(scene)
+    for path, status in [("/mcp", 200), ("/messages", 202)]:  # The ids are good, in her hands.
+        assert visit(scene, scene.ann.token, "POST", path, scene.anns)[0] == status
+        assert (
+            visit(scene, scene.bob, "POST", path, scene.anns)[:2]
+            == (visit(scene, scene.bob, "POST", path, ghosts)[:2])
+        )
+
+
+def test_anothers_cursor_is_no_good_in_ones_own_session(scene):
+    bob = Bearer(scene.gateway, scene.bob, OLD)
+    hers, nobodys = (bob.resume(ids["cursor"]).response() for ids in (scene.anns, made_up({})))
+    assert (hers.status, hers.read()) == (400, nobodys.read())
+    assert SECRET in scene.ann.resume(scene.anns["cursor"]).response().read().decode()
+
+
+def requests_naming(ids):
+    def tool(name, **arguments):
+        return "tools/call", {"name": name, "arguments": arguments}
+
+    for verb in ("get", "result", "cancel", "update"):
+        yield f"tasks/{verb}", {"taskId": ids["task"], "inputResponses": {}}
+    yield "tasks/list", {"cursor": ids["task"]}
+    yield "tasks/list", {}
+    for name in ("done", "lost", "task"):
+        for action in ("wait", "cancel", "resolve"):
+            verdict = {"outcome": "done", "note": "seen"}
+            yield tool("onceward_operation", action=action, operation=ids[name], **verdict)
+    for action in ("show", "run", "amend", "cancel", "list"):
+        yield tool("onceward_plan", action=action, run=ids["run"], revision=1, steps=[])
+    approval = {"inputResponses": {"approval": {"action": "accept"}}}
+    yield "tools/call", tool("put", ref="asked")[1] | approval | {"requestState": ids["question"]}
+
+
+@pytest.mark.parametrize("era", [OLD, NEW])
+def test_in_every_method_anothers_ids_look_like_none(scene, era):
+    bob = Bearer(scene.gateway, scene.bob, era, capabilities=CAPABILITIES)
+
+    def answers(ids):
+        for method, params in requests_naming(ids):
+            answer = bob.answer(bob.send(bob.message(method, params)))
+            answer.get("result", {}).pop("_meta", None)  # The id of his own call.
+            yield method, masked(json.dumps(answer.get("result") or answer["error"]), ids)
+
+    assert list(answers(scene.anns)) == list(answers(made_up(scene.anns)))
+    assert not any(each in words(bob.manage("list")) for each in scene.anns.values())
+    assert_untouched(scene)
+
+
+def test_anothers_task_cannot_be_listened_to(scene):
+    for token, granted in [(scene.bob, None), (scene.ann.token, [scene.anns["task"]])]:
+        client = Bearer(scene.gateway, token, capabilities=CAPABILITIES)
+        wanted = {"notifications": {"taskIds": [scene.anns["task"]]}}
+        stream = client.events(client.send(client.message("subscriptions/listen", wanted)))
+        assert next(stream)[1]["params"]["notifications"].get("taskIds") == granted
+
+
+def test_anothers_key_and_anothers_doubt_mean_nothing(scene):
+    bob, before = Bearer(scene.gateway, scene.bob), scene.rig.effects(f"{SECRET}-lost")
+    assert words(bob.call("pay", {"ref": "bobs"}, "key")) == "paid bobs"
+    assert not bob.call("pay", {"ref": f"{SECRET}-lost", "fault": "die_after"})["isError"]
+    assert scene.rig.effects(f"{SECRET}-lost") == before + 1
