@@ -32,7 +32,7 @@ def test_http_hops_show_messages_statuses_and_headers(rig, over, era):
 
 def test_wrap_traces_stdio_and_changes_no_message(rig):
     client = rig.stdio(args=("wrap", "--trace", "--name", "bank", "--config", str(rig.config)))
-    assert PIN in json.dumps(client.call("echo", {"password": PIN}))
+    assert PIN in json.dumps(client.call("echo", {"password": PIN, "text": PIN}))
     until(lambda: traced(rig, " client <- ", "onceward/operation"))
     assert traced(rig, " client -> ", "tools/call") and traced(rig, " bank <- ", "tools/call")
     assert PIN not in rig.stderr()
