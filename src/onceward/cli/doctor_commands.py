@@ -1,18 +1,46 @@
 """`doctor`, `login` and `logout`."""
 
 import re
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from onceward.cli import serving
-from onceward.cli.flags import Config
+from onceward.cli.flags import Config, Json, Location, Trace
 
 app = typer.Typer(rich_markup_mode=None)
 
 Server = Annotated[
     str, typer.Argument(metavar="SERVER", help="A configured server's name, or a URL.")
 ]
+
+
+@app.command()
+def doctor(
+    client: Annotated[
+        list[str] | None,
+        typer.Option("--client", metavar="NAME", help="Check only this client's files."),
+    ] = None,
+    file: Annotated[
+        list[Path] | None,
+        typer.Option("--file", metavar="PATH", help="Check only this file of a client."),
+    ] = None,
+    http: Annotated[
+        str | None,
+        typer.Option("--http", metavar="[HOST:]PORT", help="Check that a gateway can listen here."),
+    ] = None,
+    config: Config = None,
+    ledger: Location = None,
+    as_json: Json = False,
+    trace: Trace = False,
+) -> None:
+    """Check the set-up, and give the cause and the fix of each fault."""
+    from onceward.cli import doctoring
+    from onceward.doctor.examination import Scope
+
+    scope = Scope(config=config, ledger=ledger, clients=client or (), files=file or (), http=http)
+    raise typer.Exit(serving.run(doctoring.doctor(scope, as_json, trace)))
 
 
 @app.command()

@@ -18,11 +18,11 @@ def has_own_credentials(settings: ServerSettings) -> bool:
     return "authorization" in names or URL(settings.url or "").user is not None
 
 
-def login_command(settings: ServerSettings) -> str:
+def login_command(settings: ServerSettings, *flags: str) -> str:
     """A URL works in any folder, and with no configuration, but it may hold a secret."""
     url = settings.url or ""
     server = url if masked(url, settings.secrets) == url else settings.name
-    return f"onceward login {shlex.quote(server)}"
+    return shlex.join(["onceward", "login", server, *flags])
 
 
 def missing_scope(challenge: str) -> str | None:

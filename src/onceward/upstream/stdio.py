@@ -8,7 +8,7 @@ import os
 import shutil
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from onceward import system
@@ -41,8 +41,11 @@ class _Lines(asyncio.Protocol):
 
 
 class Stdio(Transport):
-    def __init__(self, settings: ServerSettings, max_message: int) -> None:
+    def __init__(
+        self, settings: ServerSettings, max_message: int, inherited: Mapping[str, str] = os.environ
+    ) -> None:
         super().__init__(settings, max_message)
+        self._inherited = inherited
         self._stderr_tail: collections.deque[str] = collections.deque(maxlen=5)
         self._loop = asyncio.get_running_loop()
         self._exited: asyncio.Future[None] = self._loop.create_future()
@@ -69,7 +72,7 @@ class Stdio(Transport):
 
     def _spawn(self) -> system.ProcessTree:
         settings = self._settings
-        command, env = settings.command or "", {**os.environ, **settings.env}
+        command, env = settings.command or "", {**self._inherited, **settings.env}
         path = env.get("PATH", os.defpath)
         if settings.cwd and not Path(settings.cwd).is_dir():
             raise Unavailable(f"its working folder {settings.cwd} does not exist")

@@ -44,6 +44,7 @@ class Streamable(WebTransport):
         self._session = string(bookmark.get("session"))
         self._owns_session = not bookmark
         self._streams: dict[Exchange, asyncio.Task[None]] = {}
+        self.has_heard_get = asyncio.Event()  # A GET has been answered, in whatever way.
 
     def send(self, message: Message, exchange: Exchange | None) -> None:
         body = jsonrpc.serialize(message)
@@ -57,10 +58,9 @@ class Streamable(WebTransport):
 
     async def confirm(self, message: Message) -> None:
         await self._tell(jsonrpc.serialize(message), None)
-        opened = asyncio.Event()
-        self._tasks.start(self._listen(opened))
+        self._tasks.start(self._listen())
         with contextlib.suppress(TimeoutError):  # What is said before it opens would be lost.
-            await asyncio.wait_for(opened.wait(), 0.25)
+            await asyncio.wait_for(self.has_heard_get.wait(), 0.25)
 
     def hang_up(self, exchange: Exchange) -> bool:
         if task := self._streams.get(exchange):
@@ -168,14 +168,14 @@ class Streamable(WebTransport):
                 )
         place.retry = reader.retry or place.retry
 
-    async def _get(self, exchange: Exchange | None, place: _Place, opened: asyncio.Event) -> int:
+    async def _get(self, exchange: Exchange | None, place: _Place) -> int:
         """Reads a GET stream until it ends. Gives its status, or 0 if there was no response."""
         headers = self._headers() | ({"Last-Event-ID": place.cursor} if place.cursor else {})
         status = 0
         with contextlib.suppress(*FAULTS):
             async with await self._request("GET", self._url, headers) as response:
                 status = 405 if response.ok and not is_stream(response) else response.status
-                opened.set()
+                self.has_heard_get.set()
                 if is_stream(response):
                     await self._read(response, exchange, place)
         return status
@@ -184,7 +184,7 @@ class Streamable(WebTransport):
         failures = status = 0
         while failures < RESUME_TRIES and not 400 <= status < 500:
             count = place.count
-            status = await self._get(exchange, place, asyncio.Event())
+            status = await self._get(exchange, place)
             if exchange.outcome is not None:
                 return
             # A server that polls closes its streams at will, and says when to come back.
@@ -194,12 +194,12 @@ class Streamable(WebTransport):
         await self._test_session(status)
         self._receiver.end(exchange, MaybeSent("its stream broke and could not be resumed"))
 
-    async def _listen(self, opened: asyncio.Event) -> None:
+    async def _listen(self) -> None:
         """Keeps the stream for the server's unprompted messages open, whatever cuts it."""
         place, failures, has_worked = _Place(), 0, False
         while True:
             began = asyncio.get_running_loop().time()
-            status = await self._get(None, place, opened)
+            status = await self._get(None, place)
             if status != 200 and 400 <= status < 500 and status not in (409, 429):
                 if not has_worked:
                     return  # It offers none.

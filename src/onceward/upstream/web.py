@@ -1,6 +1,6 @@
 """What the two HTTP transports share: a client, and what its faults and statuses prove."""
 
-import shlex
+import contextlib
 from collections.abc import AsyncIterator, Mapping
 
 import aiohttp
@@ -75,24 +75,23 @@ class WebTransport(Transport):
             token = {"Authorization": f"Bearer {login.grant.access_token}"}
             return await self._send(verb, url, {**headers, **token}, body)
 
+        is_call = exchange is not None and exchange.method == "tools/call"
         try:
             login = await bearer.current()
-        except LoginError as fault:
-            raise self._withheld(fault) from None
-        response = await send_with(login)
-        if response.status != 401:
-            return response
-        response.release()
-        is_call = exchange is not None and exchange.method == "tools/call"
-        may_have_run = is_call and not self._settings.trust_refusals
-        try:
-            login = await bearer.replace(login)
-        except LoginError as fault:
-            if may_have_run:
+            response = await send_with(login)
+            if response.status != 401:
                 return response
+            if is_call and not self._settings.trust_refusals:  # It may have run all the same.
+                with contextlib.suppress(LoginError):
+                    await bearer.replace(login)  # For the next call.
+                return response
+            with contextlib.ExitStack() as unwanted:
+                unwanted.callback(response.release)
+                if (login := await bearer.replace(login)) is None:
+                    unwanted.pop_all()
+                    return response
+        except LoginError as fault:
             raise self._withheld(fault) from None
-        if login is None or may_have_run:
-            return response
         response = await send_with(login)
         if response.status == 401:
             bearer.give_up_on(login)
@@ -175,7 +174,7 @@ class WebTransport(Transport):
         if response.status == 401:
             return f", so it needs a login. Run `{login_command(self._settings)}`"
         if scope := missing_scope(response.headers.get("WWW-Authenticate", "")):
-            command = f"{login_command(self._settings)} --scope {shlex.quote(scope)}"
+            command = login_command(self._settings, "--scope", scope)
             return f", so its login needs a wider scope. Run `{command}`"
         return ""
 

@@ -1,0 +1,167 @@
+"""Decides what is to be checked, and checks it all at once."""
+
+import asyncio
+import collections
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from pathlib import Path
+
+from msgspec import Struct, structs
+
+from onceward import config
+from onceward.adopt.clients import CLIENTS
+from onceward.adopt.entries import Entry, read_entries
+from onceward.adopt.files import ClientFile, find_files, identify
+from onceward.config import ConfigError, Settings
+from onceward.config.errors import nearest
+from onceward.config.locations import find_config
+from onceward.core.text import masked
+from onceward.doctor import entries, launches, ledgers, ports, servers
+from onceward.doctor.findings import Finding, Level, Section, fault, ok
+from onceward.doctor.launches import Launch
+from onceward.upstream.masking import Masker
+
+AT_ONCE = 8  # Commands that may be starting at the same time.
+
+
+class Scope(Struct, frozen=True, kw_only=True):
+    config: Path | None
+    ledger: str | None
+    clients: Sequence[str]
+    files: Sequence[Path]
+    http: str | None
+
+
+class _Check(Struct, frozen=True):
+    """What is known of a subject, and what is still to be tried."""
+
+    subject: str
+    findings: Sequence[Finding] = ()
+    launch: Launch | None = None
+    ledger: str | None = None
+
+
+async def examine(
+    scope: Scope, before: Callable[[Settings], None]
+) -> AsyncGenerator[Section, None]:
+    """Raises ConfigError for a wrong scope. `before` is shown every server that will be started."""
+    checks = list(_plan(scope))
+    before(Settings(servers=tuple(check.launch.server for check in checks if check.launch)))
+    slots = asyncio.Semaphore(AT_ONCE)
+    # Two copies of one server could fight over a port or a file, and neither be at fault.
+    turns: dict[object, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
+
+    async def run(check: _Check) -> Section:
+        findings = list(check.findings)
+        if check.ledger:
+            findings += await ledgers.examine(check.ledger)
+        if (launch := check.launch) and launch.server.url:
+            findings += await _examine_server(launch)
+        elif launch:
+            async with turns[launch.server.command, launch.server.args], slots:
+                findings += await _examine_server(launch)
+        return Section(check.subject, findings)
+
+    running = [asyncio.create_task(run(check)) for check in checks]
+    try:
+        for task in running:
+            yield await task
+    finally:
+        for task in running:
+            task.cancel()
+        await asyncio.gather(*running, return_exceptions=True)
+
+
+async def _examine_server(launch: Launch) -> list[Finding]:
+    path = {launch.server.env.get("PATH"), launch.inherited.get("PATH")}  # The cause must show it.
+    secrets = [secret for secret in launch.server.secrets if secret not in path]
+    found = await servers.examine(launch)
+    by_look = Masker().text  # What a server prints may hold secrets that we were never told.
+    return [structs.replace(each, cause=by_look(masked(each.cause, secrets))) for each in found]
+
+
+def _plan(scope: Scope) -> Iterator[_Check]:
+    for name in set(scope.clients) - CLIENTS.keys():
+        raise ConfigError(f"There is no client `{name}`. The nearest is `{nearest(name, CLIENTS)}`")
+    ours = launches.canonical(config.ledger_location(scope.ledger))
+    if scope.http is not None:
+        yield _Check("Port", [ports.check(scope.http)])
+    if scope.config or not (scope.clients or scope.files):
+        yield from _configuration(scope.config)
+    used = {ours: None}
+    for check in _clients(scope, ours):
+        if check.ledger:  # Many entries share one, which is checked once.
+            used[check.ledger] = None
+        yield structs.replace(check, ledger=None)
+    for location in used:
+        yield _Check(f"Ledger {ledgers.shown(location)}", ledger=location)
+
+
+def _configuration(given: Path | None) -> Iterator[_Check]:
+    if (path := find_config(given, search_cwd=True)) is None:
+        yield _Check("Configuration", [ok("configuration", "There is none, and `wrap` needs none")])
+        return
+    try:
+        settings = config.load(path)
+    except ConfigError as error:
+        yield _Check(f"Configuration {path}", [fault("configuration", str(error), "Correct that")])
+        return
+    yield _Check(f"Configuration {path}", [ok("configuration", "It is valid")])
+    for launch in launches.from_settings(settings):
+        yield _Check(f"Server {launch.server.name}", launch=launch)
+
+
+def _clients(scope: Scope, ours: str) -> Iterator[_Check]:
+    client = CLIENTS[scope.clients[0]] if scope.clients else None
+    for path in scope.files:
+        try:
+            file = identify(path, client)
+        except ConfigError as error:
+            yield _unreadable(f"File {path}", error)
+        else:
+            yield from _file(file, ours, may_start=True)
+    if scope.files:
+        return
+    files = find_files(Path.cwd(), scope.clients)
+    if not files:
+        cause = "No client's file was found. --file names one in another place"
+        yield _Check("Clients", [Finding(Level.NOTE, "client_file", cause)])
+    for file in files:
+        # A project's file came with the project. Its client would ask before running it, too.
+        yield from _file(file, ours, may_start=file.project is None)
+
+
+def _file(file: ClientFile, ours: str, *, may_start: bool) -> Iterator[_Check]:
+    subject = f"{file.title}: {file.path}"
+    try:
+        found = [entry.filled() for entry in read_entries(file) if entries.is_server(entry)]
+    except ConfigError as error:
+        yield _unreadable(subject, error)
+        return
+    wrapped = sum(entry.is_wrapped for entry in found)
+    summary = ok("client_file", f"Servers switched on: {len(found)}. Behind Onceward: {wrapped}")
+    if found and not may_start:
+        cause = "It belongs to a project, so what it names was not started"
+        fix = "If you trust it, name it with --file"
+        yield _Check(subject, [summary, Finding(Level.NOTE, "not_started", cause, fix)])
+        return
+    yield _Check(subject, [summary])
+    for entry in found:
+        yield from _entry(entry, ours)
+
+
+def _entry(entry: Entry, ours: str) -> Iterator[_Check]:
+    subject = f"Server {entry.name} in {entry.file.title}"
+    findings, started, ledger = entries.inspect(entry)
+    if ledger and ledger != ours:
+        findings.append(ledgers.split(ledger, ours, is_named=entry.ledger is not None))
+    if started and not started[0].is_merged:
+        yield _Check(subject, findings, started[0], ledger)
+        return
+    yield _Check(subject, findings or [ok("configuration", "It is valid")], ledger=ledger)
+    for launch in started:
+        yield _Check(f"{subject}, its server {launch.server.name}", launch=launch)
+
+
+def _unreadable(subject: str, error: ConfigError) -> _Check:
+    fix = "Correct that. Until then the client may start none of its servers"
+    return _Check(subject, [fault("client_file", str(error), fix)])

@@ -1,0 +1,140 @@
+"""Works out how a server would be started: by whom, with which settings and which variables."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from msgspec import Struct, structs
+
+from onceward import config
+from onceward.adopt.entries import Entry
+from onceward.config import ServerSettings, Settings
+from onceward.config.commands import own_command
+from onceward.config.secrets import find_secrets
+
+# All that the official SDKs hand on to a server.
+_PASSED = ("HOME", "LOGNAME", "SHELL", "TERM", "USER")
+
+
+class Launch(Struct, frozen=True, kw_only=True):
+    server: ServerSettings
+    max_message: int
+    inherited: Mapping[str, str]  # The variables under the server's own `env`.
+    entry: Entry | None = None  # None if it is started from a shell.
+    is_merged: bool = False  # It stands behind `serve`.
+
+    @property
+    def is_protected(self) -> bool:
+        return self.entry is None or self.entry.is_wrapped
+
+    @property
+    def starter(self) -> str:
+        return self.entry.file.title if self.entry else "this shell"
+
+
+def from_settings(settings: Settings) -> list[Launch]:
+    return [
+        Launch(server=s, max_message=settings.max_message, inherited=os.environ, is_merged=True)
+        for s in settings.servers
+    ]
+
+
+def from_entry(entry: Entry) -> tuple[list[Launch], str | None]:
+    """Its servers, and its ledger if it has one. Raises ConfigError.
+
+    A wrapped entry is not run as it is written, since a gateway may pick up unfinished writes.
+    """
+    inherited, folder = environment(entry), working_folder(entry)
+    settings, ledger = Settings(servers=(_bare(entry),)), None
+    words = own_command(entry.argv) or []
+    if words:
+        with _environment_of(inherited), contextlib.chdir(folder):
+            settings, ledger = _gateway_settings(entry, words[0])
+    launches = [
+        Launch(
+            server=structs.replace(server, cwd=server.cwd or str(folder)),
+            max_message=settings.max_message,
+            inherited=inherited,
+            entry=entry,
+            is_merged=words[:1] == ["serve"],
+        )
+        for server in settings.servers
+    ]
+    return launches, ledger
+
+
+def environment(entry: Entry) -> dict[str, str]:
+    """The least that the entry can count on, from any of its file's clients."""
+    client = max(entry.file.clients, key=lambda each: each.is_desktop)
+    if (client.is_desktop or client.name == "codex") and sys.platform != "win32":
+        asked = entry.whole.get("env_vars")
+        names = [*_PASSED, *(asked if isinstance(asked, list) else ())]
+    else:
+        names = [name for name in os.environ if not name.startswith(("ONCEWARD_", "XDG_"))]
+    passed = {name: value for name, value in os.environ.items() if name in names}
+    return {**passed, "PATH": client.search_path(), **entry.env}
+
+
+def working_folder(entry: Entry) -> Path:
+    if entry.place[0] == "projects":  # Claude Code keeps a project's servers in the user's file.
+        usual = Path(str(entry.place[1]))
+    else:
+        is_desktop = all(client.is_desktop for client in entry.file.clients)
+        usual = entry.file.project or (Path.home() if is_desktop else Path.cwd())
+    return usual / os.path.expanduser(entry.cwd or "")  # noqa: PTH111
+
+
+def _bare(entry: Entry) -> ServerSettings:
+    values = [*entry.env.values(), *entry.headers.values()]
+    return ServerSettings(
+        name=entry.name,
+        prefix="",
+        command=entry.command,
+        args=entry.args,
+        url=None if entry.command else entry.url,
+        headers=entry.headers,
+        secrets=find_secrets(args=entry.args, url=entry.url, values=values),
+    )
+
+
+def _gateway_settings(entry: Entry, command: str) -> tuple[Settings, str]:
+    wrapping = entry.wrapping
+    assert wrapping
+    options = wrapping.options
+    file = Path(options["--config"]) if "--config" in options else None
+    if command == "serve":
+        settings = config.load(file)
+        if not settings.servers:
+            raise config.ConfigError("`onceward serve` finds no server there: give it --config")
+    else:
+        settings = config.load_wrapped(
+            file,
+            target=wrapping.target,
+            name=options.get("--name"),
+            headers=[f"{name}: {value}" for name, value in wrapping.headers.items()],
+            answer_within=options.get("--answer-within"),
+            deadline=options.get("--deadline"),
+        )
+    hidden = find_secrets(values=entry.env.values())
+    servers = tuple(structs.replace(s, secrets=(*s.secrets, *hidden)) for s in settings.servers)
+    ledger = config.ledger_location(options.get("--ledger"))
+    return structs.replace(settings, servers=servers), canonical(ledger)
+
+
+def canonical(ledger: str) -> str:
+    return ledger if "://" in ledger else os.path.realpath(ledger)
+
+
+@contextlib.contextmanager
+def _environment_of(variables: Mapping[str, str]) -> Iterator[None]:
+    """The configuration reads the process's own variables. Nothing else runs meanwhile."""
+    ours = dict(os.environ)
+    try:
+        os.environ.clear()
+        os.environ.update(variables)
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(ours)

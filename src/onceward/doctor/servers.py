@@ -1,0 +1,71 @@
+"""Starts one server, shakes hands with it and lists its tools."""
+
+from onceward.concurrency import Background
+from onceward.doctor import local, remote, streams, tools
+from onceward.doctor.findings import Finding, Level, fault, ok
+from onceward.doctor.launches import Launch
+from onceward.engine.target import Target
+from onceward.protocol.jsonrpc import RpcError
+from onceward.protocol.rawjson import Fields
+from onceward.upstream.audience import Audience
+from onceward.upstream.catalog import Catalog, read_pages
+from onceward.upstream.exchange import Unavailable
+from onceward.upstream.handshake import Dialer
+from onceward.upstream.link import Link
+from onceward.upstream.server import HOUSEKEEPER, Server
+from onceward.upstream.transport import Transport
+
+
+class _Dialer(Dialer):
+    def __init__(self, launch: Launch) -> None:
+        super().__init__(launch.server, launch.max_message)
+        self._launch = launch
+        self.heard: local.Overheard | None = None  # None for a server with a URL.
+
+    def transport(self, way: str, bookmark: Fields | None = None) -> Transport:
+        if self._launch.server.url:
+            return super().transport(way, bookmark)
+        self.heard = local.Overheard(self._launch)
+        return self.heard
+
+
+async def examine(launch: Launch) -> list[Finding]:
+    server, dialer = launch.server, _Dialer(launch)
+    if server.protocol != "mcp":
+        return [Finding(Level.NOTE, "not_started", "Only MCP servers are checked")]
+    if server.command:
+        path = local.search_path(launch)
+        if found := local.cannot_start(server.command, path, server.cwd, launch.starter):
+            return [found]
+    try:
+        link = await dialer.dial(HOUSEKEEPER.client, Audience(Background(), lambda: None))
+    except (Unavailable, TimeoutError) as failure:
+        if dialer.heard is None:
+            return [await remote.explain(launch, failure)]
+        return _found(
+            local.explain(launch, failure, dialer.heard), local.noise(launch, dialer.heard)
+        )
+    try:
+        findings = await _list_tools(launch, dialer, link)
+        if dialer.heard is None:
+            return findings + _found(remote.mismatch(launch, link), await streams.buffering(link))
+        return findings + _found(local.noise(launch, dialer.heard))
+    finally:
+        await link.close()
+
+
+async def _list_tools(launch: Launch, dialer: Dialer, link: Link) -> list[Finding]:
+    try:
+        pages = await read_pages(link, "tools/list", {}) if link.greeting.offers("tools") else {}
+    except (Unavailable, RpcError) as failure:
+        said = failure.answer.error_message if isinstance(failure, RpcError) else failure
+        return [fault("tool_list", f"Its tools cannot be listed: {said}", "See the server's log")]
+    listed = Catalog(pages).tools
+    target = Target(Server(launch.server, dialer, lambda _: None), b"")
+    count = f"{len(listed)} tool{'s' * (len(listed) != 1)}"
+    works = ok("server", f"It answers, with revision {link.revision} and {count}")
+    return [works, *tools.judge(launch, target, listed)]
+
+
+def _found(*findings: Finding | None) -> list[Finding]:
+    return [finding for finding in findings if finding]

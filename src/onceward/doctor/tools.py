@@ -1,0 +1,70 @@
+"""What a server's tool list means: which tools write, and which rules and names will not work."""
+
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+
+from onceward.config.errors import nearest
+from onceward.core.operation import Effect
+from onceward.doctor.findings import Finding, Level, fault, warning
+from onceward.doctor.launches import Launch
+from onceward.engine.target import Target
+from onceward.front.names import MAX_LENGTH, public_name
+from onceward.upstream.catalog import Tool
+
+
+def judge(launch: Launch, target: Target, tools: Mapping[str, Tool]) -> Iterator[Finding]:
+    yield from _long_names(launch, tools)
+    yield from _idle_rules(target, tools)
+    effects = {name: target.effect(name, tool) for name, tool in tools.items()}
+    writes = tuple(name for name, effect in effects.items() if effect is not Effect.READ)
+    if not writes:
+        return
+    if not launch.is_protected:
+        cause = "It is not behind Onceward, so a retry may repeat these writes"
+        yield Finding(Level.NOTE, "unprotected", cause, "Run `onceward install`", writes)
+        return
+    yield Finding(Level.NOTE, "writes", "These count as writes", None, writes)
+    blind = tuple(
+        name
+        for name in writes
+        if effects[name] is Effect.WRITE
+        and not (target.policy(name).reconcile or target.policy(name).key_argument)
+    )
+    if blind:
+        cause = "These have no way to reconcile, so a lost answer leaves them unknown"
+        fix = "Give each a `reconcile` rule or a `key_argument`, or its true `effect`"
+        yield Finding(Level.NOTE, "no_reconcile", cause, fix, blind)
+
+
+def _long_names(launch: Launch, tools: Mapping[str, Tool]) -> Iterator[Finding]:
+    server, entry, offered = launch.server, launch.entry, list(tools)
+    if launch.is_merged:
+        offered = [public_name(server.name, server.prefix, name, ()) for name in tools]
+        if cut := tuple(name for name in tools if len(server.prefix + name) > MAX_LENGTH):
+            cause = f"With the prefix these pass {MAX_LENGTH} characters, so `serve` shortens them"
+            yield Finding(Level.WARNING, "name_too_long", cause, "Set a shorter `prefix`", cut)
+    if entry is None:
+        return
+    for client in entry.file.clients:
+        limit, spell = client.name_limit, client.tool_name.format
+        lengths = {name: len(spell(server=entry.name, tool=name)) for name in offered}
+        if limit and (long := tuple(name for name in offered if lengths[name] > limit)):
+            cause = f"{client.title} may cut or drop these, as their names pass {limit} characters"
+            excess = max(lengths.values()) - limit
+            fix = f"Shorten the entry's name, or the tools' names, by {excess} characters"
+            yield Finding(Level.FAULT, "name_too_long", cause, fix, long)
+
+
+def _idle_rules(target: Target, tools: Mapping[str, Tool]) -> Iterator[Finding]:
+    def correction(name: str) -> str:
+        return f"The nearest is `{nearest(name, tools)}`" if tools else "It lists no tools at all"
+
+    for glob in dict(target.settings.tools):
+        if not any(name == glob or fnmatchcase(name, glob) for name in tools):
+            cause = f"The settings for `{glob}` match none of its tools, so they protect nothing"
+            yield warning("unknown_tool", cause, f"Correct the name. {correction(glob)}")
+    policies = [target.policy(name) for name in tools]
+    read = {check.tool for each in policies for check in (each.reconcile, each.require) if check}
+    for name in sorted(read - tools.keys()):
+        cause = f"A `reconcile` or `require` rule reads `{name}`, which it does not have"
+        yield fault("unknown_tool", cause, f"Correct the name. {correction(name)}")
