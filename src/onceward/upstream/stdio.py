@@ -69,6 +69,9 @@ class Stdio(Transport):
         self._pipes.append(
             (await self._loop.connect_read_pipe(lambda: self._stderr, process.stderr))[0]
         )
+        if self._exited.done() or self._stdout.closed.done():
+            # It ended before a request could wait for the cause, which is known only afterwards.
+            await asyncio.shield(self._supervisor)
 
     def _spawn(self) -> system.ProcessTree:
         settings = self._settings
