@@ -65,3 +65,20 @@ def test_a_command_given_to_wrap_replaces_the_bundled_server(file):
 def test_a_wrong_bundled_server_is_explained(file, table, cause):
     with pytest.raises(ConfigError, match=cause):
         load(file(f"[servers.x]\n{table}"))
+
+
+def test_the_users_settings_win_over_a_presets(file):
+    git = '[servers.git]\ncommand = "git"\npreset = "git"\n'
+    mine = '[servers.git.tools."git_c*"]\nreconcile = { tool = "mine", done = "result.ok" }'
+    (plain,) = load(file(git)).servers
+    (server,) = load(file(f"{git}locks = []\n{mine}")).servers
+    assert [lock.source for lock in plain.policy("git_commit").locks] == ["git"]
+    assert plain.policy("git_commit").reconcile.tool == "git_log"
+    assert server.policy("git_commit").locks == ()
+    assert server.policy("git_commit").reconcile.tool == "mine"
+    assert server.policy("git_reset").reconcile.tool == "git_diff_staged"
+
+
+def test_a_wrapped_server_takes_its_preset_by_name(file):
+    server = wrapped(file('[servers.notes]\npreset = "memory"'), "npx", "any", name="notes")
+    assert server.policy("create_entities").reconcile.tool == "open_nodes"

@@ -30,7 +30,7 @@ _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
 def run(verb: str, clients: list[str], paths: list[Path], *, dry_run: bool, yes: bool) -> Exit:
     status, pending = Exit.OK, []
-    for file in _files(clients, paths):
+    for file in chosen_files(clients, paths):
         try:
             change = _PLANNERS[verb](file)
         except ConfigError as fault:
@@ -58,7 +58,7 @@ def run(verb: str, clients: list[str], paths: list[Path], *, dry_run: bool, yes:
     return status if written == pending else Exit.FAILURE
 
 
-def _files(names: list[str], paths: list[Path]) -> list[ClientFile]:
+def chosen_files(names: list[str], paths: list[Path]) -> list[ClientFile]:
     for name in names:
         if name not in CLIENTS:
             hint = f"the nearest is `{nearest(name, CLIENTS)}`, of {', '.join(CLIENTS)}"

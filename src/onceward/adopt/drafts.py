@@ -1,0 +1,103 @@
+"""A server that `onceward init` has found, as a table that is safe to commit."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from onceward.adopt.entries import Entry
+from onceward.config import ServerSettings
+from onceward.config.locations import expand_home
+from onceward.config.secrets import find_secrets
+
+# What only a client fills in: `${input:id}`, `${{ secrets.NAME }}` and `{env:NAME}`.
+_CLIENTS_OWN = r"\$\{input:([^}]+)\}|\$\{\{\s*secrets\.(\w+)\s*\}\}|\$?\{env:(\w+)\}"
+
+
+class Draft(Struct, frozen=True):
+    server: ServerSettings  # To start it with now.
+    table: dict[str, Any]  # To write, with a variable in the place of each secret.
+
+
+def from_server(server: ServerSettings) -> Draft:
+    """For a command line, where a `${` is just text."""
+    table = _each_text(_table(server), lambda text: text.replace("${", "$${"))
+    return Draft(server, _without_secrets(server.name, table))
+
+
+def from_entry(entry: Entry) -> Draft | None:
+    """The server behind an entry, whether or not it is wrapped. None if there is none."""
+    if (written := _server(entry)) is None:
+        return None
+    folders = {"${workspaceFolder}": entry.file.project or Path.cwd(), "${userHome}": Path.home()}
+
+    def translate(text: str) -> str:
+        for variable, folder in folders.items():
+            text = text.replace(variable, str(folder))
+        return re.sub(_CLIENTS_OWN, lambda m: f"${{{m[2] or m[3] or _variable(m[1])}}}", text)
+
+    table = _without_secrets(entry.name, _each_text(_table(written), translate))
+    return Draft(_server(entry.filled()) or written, table)
+
+
+def variables_in(table: dict[str, Any]) -> list[str]:
+    """Those that must be set for it to load."""
+    return list(dict.fromkeys(re.findall(r"(?<!\$)\$\{(\w+)\}", str(table))))
+
+
+def _server(entry: Entry) -> ServerSettings | None:
+    target: Sequence[str] = entry.argv or [entry.url or ""]
+    headers, is_remote = entry.headers, not entry.argv
+    if wrapping := entry.wrapping:
+        target, headers, is_remote = wrapping.target, wrapping.headers, wrapping.is_remote
+    if not (target and target[0]):
+        return None
+    fields: dict[str, Any] = {"url": target[0], "headers": headers}
+    if not is_remote:
+        fields = {"command": expand_home(target[0]), "args": tuple(target[1:])}
+        fields |= {"env": entry.env, "cwd": entry.cwd}
+    values = [*entry.env.values(), *headers.values()]
+    secrets = find_secrets(args=target, values=values)
+    return ServerSettings(name=entry.name, prefix="", secrets=secrets, **fields)
+
+
+def _table(server: ServerSettings) -> dict[str, Any]:
+    names = ("command", "args", "cwd", "env", "url", "headers")
+    return {name: value for name in names if (value := getattr(server, name))}
+
+
+def _without_secrets(name: str, table: dict[str, Any]) -> dict[str, Any]:
+    """A secret in `env` takes that variable's name, and any other one from its server."""
+    variables: dict[str, str] = {}
+    for part, prefix in (("env", ""), ("headers", f"{name}_")):
+        for key, value in table.get(part, {}).items():
+            if _secrets([f"{key}={value}"]):
+                secret = re.sub(r"(?i)^(bearer|basic|token) +", "", value)
+                variables[secret] = _variable(prefix + key)
+    words = [*table.get("args", ()), table.get("url", "")]
+    for number, secret in enumerate(_secrets(words), 1):
+        variables.setdefault(secret, _variable(f"{name}_secret_{number}"))
+    if not variables:
+        return table
+    pattern = "|".join(map(re.escape, sorted(variables, key=len, reverse=True)))
+    hidden = _each_text(table, lambda t: re.sub(pattern, lambda m: f"${{{variables[m[0]]}}}", t))
+    return {**hidden, **{key: table[key] for key in ("command", "cwd") if key in table}}
+
+
+def _secrets(words: Sequence[str]) -> list[str]:
+    """A value that is made of a variable has its secret elsewhere."""
+    return list(find_secrets(args=["" if "${" in word else word for word in words]))
+
+
+def _variable(text: str) -> str:
+    return re.sub(r"^(?=\d)|[^A-Za-z0-9]", "_", text).upper()
+
+
+def _each_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _each_text(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_each_text(item, change) for item in value]
+    return change(value)
