@@ -26,7 +26,8 @@ class Source(Document):
         if suffix in (".yaml", ".yml"):
             self.syntax = "yaml"
             return self._parse_yaml()
-        data = super()._parse(suffix) if self._text.strip() else {}
+        is_blank = re.fullmatch(r"(?s)(?:\s|//[^\n]*|/\*.*?\*/)*+", self._text)
+        data = {} if is_blank else super()._parse(suffix)
         self.syntax = "json" if self.is_json else "toml"
         return data
 

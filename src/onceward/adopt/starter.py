@@ -20,7 +20,7 @@ def program(entry: Entry) -> list[str]:
     if entry.file.project:
         if clash:
             raise LeftAlone(f"its {clash} would also apply to Onceward")
-        if not shutil.which("onceward"):
+        if not shutil.which("onceward", path=entry.filled().env.get("PATH")):
             raise LeftAlone(
                 "a shared file can name no path of this machine, and `onceward` is not on PATH"
             )

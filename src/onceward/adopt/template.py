@@ -24,7 +24,7 @@ EXAMPLE = """
 # args = ["-y", "@modelcontextprotocol/server-filesystem", "."]
 # preset = "filesystem"
 """
-_LEGEND = """\
+_LEGEND = """
 # Each write below has the settings that are worth a thought:
 #   effect     Only a read or an idempotent call is sent again when its answer is lost.
 #   approve    The call waits for a person. It may be a condition on `args`.

@@ -45,7 +45,7 @@ def uninstall(
 def init(
     target: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[-- COMMAND… | URL]", help="A server to ask for its tools."),
+        typer.Argument(metavar="SERVER", help="Its URL, or its command line after `--`."),
     ] = None,
     name: Annotated[
         str | None, typer.Option("--name", metavar="NAME", help="The name of that server.")

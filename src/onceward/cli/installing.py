@@ -1,17 +1,19 @@
 """`onceward install` and `onceward uninstall`: show, ask, and write."""
 
 import difflib
+import json
 import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from rich.text import Text
 
 from onceward.adopt import changes
 from onceward.adopt.changes import Change
 from onceward.adopt.clients import CLIENTS
-from onceward.adopt.entries import Entry, read_entries
+from onceward.adopt.entries import Entry
 from onceward.adopt.files import ClientFile, find_files, identify
 from onceward.cli import output, screen
 from onceward.cli.exits import Exit, Failure
@@ -100,19 +102,25 @@ def _tool_filter(entry: Entry) -> str | None:
 
 def _diff(change: Change) -> Iterator[Text]:
     sources = (change.before, change.after)
-    entries = [entry for source in sources for entry in read_entries(change.file, source)]
-    secrets = [s for s in find_secrets(args=_words(entries)) if not re.search(r"\$\{|\{env:", s)]
     old, new = (re.split(r"\r\n|\r|\n", source.text.lstrip("\ufeff")) for source in sources)
-    for line in list(difflib.unified_diff(old, new, n=1, lineterm=""))[2:]:
-        yield screen.text(masked(line, tuple(secrets)).expandtabs(4), _COLOURS.get(line[0], "dim"))
+    lines = list(difflib.unified_diff(old, new, n=1, lineterm=""))[2:]
+    secrets = _secrets([source.data for source in sources]) if lines else []
+    for line in lines:
+        yield screen.text(masked(line, secrets).expandtabs(4), _COLOURS.get(line[0], "dim"))
 
 
-def _words(entries: list[Entry]) -> list[str]:
-    words = []
-    for entry in entries:
-        named = [*entry.env.items(), *entry.headers.items()]
-        words += [*entry.args, entry.url or "", *(f"{name}={value}" for name, value in named)]
-    return words
+def _secrets(data: Any) -> list[str]:
+    """Of the whole file, since a diff shows an entry's neighbours too. Each as it may be spelt."""
+    words, seen, pending = [], set(), [data]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, dict | list) and id(value) not in seen:
+            seen.add(id(value))
+            pairs = value.items() if isinstance(value, dict) else [("", item) for item in value]
+            words += [f"{k}={v}" if k else v for k, v in pairs if isinstance(v, str)]
+            pending += [item for _, item in pairs]
+    found = [s for s in find_secrets(args=words) if not re.search(r"\$\{|\{env:", s)]
+    return [spelling for secret in found for spelling in (secret, json.dumps(secret)[1:-1])]
 
 
 def _agrees(question: str) -> bool:
