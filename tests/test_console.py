@@ -6,6 +6,7 @@ import socket
 from urllib.parse import quote
 
 import consoles
+import pytest
 from rig import code, operation, until, words
 from turns import start_running, start_waiting
 
@@ -18,6 +19,9 @@ VIEWERS = {
     "2": Viewer("stranger", is_operator=False),
     "3": Viewer("on-call", is_operator=True),
 }
+on_both_databases = pytest.mark.parametrize(
+    "_", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ["sqlite", "postgres"]]
+)
 
 
 def lose(client, ref):
@@ -61,7 +65,8 @@ def test_a_port_in_use_is_named(rig):
     assert run.returncode == 1 and f"{port}: Address already in use" in run.stderr
 
 
-def test_someone_elses_work_looks_like_none_and_an_operator_settles_it(rig):
+@on_both_databases
+def test_someone_elses_work_looks_like_none_and_an_operator_settles_it(rig, _):
     consoles.run_a_plan_and_an_agent(rig)
     lose(rig.stdio(), "rent")
     with consoles.mounted(rig, "/console", VIEWERS) as (owner, stranger, operator):
@@ -116,7 +121,8 @@ def test_denying_and_cancelling_reach_the_caller_and_a_dead_node_is_noticed(rig)
     assert rig.effects() == ["gas", "water"]
 
 
-def test_a_search_finds_each_match_once_across_steps_and_pages(rig, monkeypatch):
+@on_both_databases
+def test_a_search_finds_each_match_once_across_steps_and_pages(rig, monkeypatch, _):
     def found(query):
         ids, before = [], 2**40
         while before:
