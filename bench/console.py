@@ -7,6 +7,8 @@ import sys
 import time
 from urllib.request import ProxyHandler, Request, build_opener
 
+import psutil
+
 from bench import ledgers
 from bench.checks import check
 from bench.report import table
@@ -15,7 +17,7 @@ from bench.rig import ONCEWARD, scratch
 ROUNDS = 21
 
 
-def measure(ask, operations):
+def measure(ask, process, operations):
     newest = ask("calls")["calls"]
     check(len(newest) == 50, "the list is short")
     requests = {
@@ -28,10 +30,10 @@ def measure(ask, operations):
         "A search that matches recent calls": ["calls?q=write"],
     }
     for name, paths in requests.items():
-        yield name, median(lambda paths=paths: list(map(ask, paths)), ROUNDS)
+        yield name, *timed(lambda paths=paths: list(map(ask, paths)), process, ROUNDS)
     for name, query in (("filter by server", "server=none"), ("search", "q=nowhere")):
-        took = median(lambda query=query: search_all(ask, query, operations), 3)
-        yield f"A {name} that matches nothing, to the end", took
+        took = timed(lambda query=query: search_all(ask, query, operations), process, 1)
+        yield f"A {name} that matches nothing, to the end", *took
 
 
 def search_all(ask, query, operations):
@@ -42,13 +44,17 @@ def search_all(ask, query, operations):
         before = piece["before"]
 
 
-def median(work, rounds):
+def timed(work, process, rounds):
+    """The median wait, and the console's mean processor time, which a busy machine alters less."""
+
     def once():
         began = time.perf_counter()
         work()
         return 1000 * (time.perf_counter() - began)
 
-    return statistics.median(once() for _ in range(rounds))
+    before = sum(process.cpu_times())
+    wait = statistics.median(once() for _ in range(rounds))
+    return wait, 1000 * (sum(process.cpu_times()) - before) / rounds
 
 
 def main(operations):
@@ -64,7 +70,8 @@ def main(operations):
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as console:
             try:
                 address, token = console.stdout.readline().strip().split("#token=")
-                table([f"On {operations:,} operations", "ms"], measure(ask, operations))
+                rows = measure(ask, psutil.Process(console.pid), operations)
+                table([f"On {operations:,} operations", "Wait, ms", "Processor, ms"], rows)
             finally:
                 console.terminate()
 
