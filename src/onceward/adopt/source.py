@@ -1,5 +1,6 @@
 """A client's file in JSON, TOML or YAML: its exact text, and the data that it holds."""
 
+import re
 from functools import cached_property
 from typing import Any, Literal
 
