@@ -21,6 +21,7 @@ from mcp import Client, StdioServerParameters
 
 SEED = 1
 SAMPLED = 100
+LARGEST_FOR_TY = 1_000_000
 
 
 def copy(folders, root, wanted):
@@ -160,7 +161,7 @@ async def accuracy(server, root, symbols):
     return figures
 
 
-async def measure(folders, wanted, exact, scratch):
+async def measure(folders, wanted, scratch):
     root = scratch / "code"
     files, lines = copy(folders, root, wanted)
     figures = {"Code": f"{lines:,} lines, {len(files):,} files"}
@@ -184,7 +185,7 @@ async def measure(folders, wanted, exact, scratch):
     figures["Index on disk"] = f"{stored / 1e6:.0f} MB"
     async with started(root) as (server, figures["Warm start"]):
         figures["Python and the SDK's import alone"] = sdk_import()
-        if exact:
+        if wanted <= LARGEST_FOR_TY:
             for tool in ("find_definition", "find_references"):
                 figures[f"`{tool}`, exact"] = await server.timed(tool, positions)
             figures["Peak memory of `ty`"] = peak(*server.process.children())
@@ -200,15 +201,13 @@ def main():
         nargs="+",
         type=int,
         default=[400_000],
-        help="a column for each size; `ty` and grep are measured at the first",
+        help="a column for each size; `ty` and grep are measured up to a million",
     )
     options = parser.parse_args()
     columns = []
     for wanted in options.lines:
         with tempfile.TemporaryDirectory() as scratch:
-            columns.append(
-                asyncio.run(measure(options.folders, wanted, not columns, Path(scratch)))
-            )
+            columns.append(asyncio.run(measure(options.folders, wanted, Path(scratch))))
     for number, label in enumerate(columns[0]):
         print("|", " | ".join([label, *(column.get(label, "") for column in columns)]), "|")
         if number == 0:

@@ -34,5 +34,6 @@ def serve(root: str | Path, language_servers: Sequence[str] = (), exact: bool = 
         from onceward.servers.code.server import run
 
         gc.freeze()
+        gc.set_threshold(50_000)  # Parsing makes millions of objects, and no cycles.
         gc.enable()
         asyncio.run(run(index, servers))

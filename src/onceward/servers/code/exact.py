@@ -208,8 +208,9 @@ class LanguageServers:
         return self._servers.get(language.name) or next(kin, None)
 
     def note_change(self, path: str, change: Change) -> None:
+        """Folders and project files concern every server."""
         for name, server in self._servers.items():
-            if FAMILIES[name] == family_of(path):
+            if family_of(path) in (FAMILIES[name], None):
                 server.note_change(path, change)
 
     async def close(self) -> None:

@@ -22,6 +22,8 @@ from onceward.servers.text import NotText
 
 Change = Literal["created", "changed", "deleted"]
 
+# These are not indexed, but language servers are set up by them.
+_PROJECT_FILES = (".gitignore", ".toml", "config.json", "compile_commands.json", "go.mod")
 _BATCH_SECONDS = 0.5
 _POLL_SECONDS = 0.5
 _log = logging.getLogger(__name__)
@@ -76,7 +78,9 @@ class Index:
 
     def scan(self) -> None:
         with self._lock:
-            self._listing = walk(self.root)
+            before, self._listing = self._listing.folders, walk(self.root)
+            for folder in sorted(before.keys() ^ self._listing.folders.keys()):
+                self._on_change(folder, "deleted" if folder in before else "created")
             found = self._listing.stamps
             changed = [path for path, now in found.items() if self._stamps.get(path) != now]
             self._update([*changed, *(self._stamps.keys() - found.keys())])
@@ -126,6 +130,9 @@ class Index:
         folders = set(self._listing.folders)
         try:
             for turn, paths in enumerate(self._events(folders)):
+                for path in paths:
+                    if path.endswith(_PROJECT_FILES):
+                        self._on_change(path, "changed" if stamp(self.root, path) else "deleted")
                 if any(self._listing.is_reshaped_by(self.root, path) for path in paths):
                     break
                 if turn == 0:

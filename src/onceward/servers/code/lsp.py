@@ -33,6 +33,7 @@ class Connection:
         self._ids = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[dict[str, Any] | None]] = {}
         self._jobs: set[str | int] = set()
+        self._jobs_begun = 0
         self._reader = asyncio.create_task(self._read(process.stdout))
 
     @classmethod
@@ -54,16 +55,21 @@ class Connection:
         self._send({"method": method, "params": params})
 
     async def request(self, method: str, params: object) -> Any:
-        """What a server says while it is still indexing is partial, so then we ask again."""
+        """What a server says while it is indexing is partial, so then we ask again after that."""
+        before = None
         while True:
-            was_busy = bool(self._jobs)
+            was_busy, begun = bool(self._jobs), self._jobs_begun
             answer = await self._ask(method, params)
-            error = answer.get("error") or {}
-            is_partial = (was_busy or self._jobs) and method != "initialize"
-            if not is_partial and error.get("code") != _CONTENT_MODIFIED:
+            error, result = answer.get("error") or {}, answer.get("result")
+            # Some servers report each request as a job. An answer that repeats is whole.
+            is_partial = (was_busy or begun != self._jobs_begun) and before != [result]
+            if error.get("code") != _CONTENT_MODIFIED and (
+                method == "initialize" or not is_partial
+            ):
                 if error:
                     raise Unanswered(f"refused: {str(error.get('message'))[:500]}")
-                return answer.get("result")
+                return result
+            before = [result]
             await asyncio.sleep(0.05)
             while self._jobs and self.is_open:
                 await asyncio.sleep(0.05)
@@ -108,6 +114,7 @@ class Connection:
         elif method == "$/progress":
             if params["value"].get("kind") == "begin":
                 self._jobs.add(params["token"])
+                self._jobs_begun += 1
             elif params["value"].get("kind") == "end":
                 self._jobs.discard(params["token"])
         elif method == "workspace/configuration":

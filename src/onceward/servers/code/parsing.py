@@ -17,7 +17,9 @@ from onceward.servers.code.symbols import ALIASED, CALL, DEFINITION, LABEL, MEMB
 _UTF16 = "utf-16-le"
 _CHUNK = 8192
 _CPU_SECONDS = 5
-_DEEPEST = 400  # A query's time grows with the square of the depth.
+# A query's time grows with the square of each of these.
+_DEEPEST = 400
+_MOST_STRAY_TOKENS = 10_000
 _ROLES = {"aliased": ALIASED, "call": CALL, "label": LABEL, "member": MEMBER}
 _HELPERS = {"name", "owner", "receiver"}
 _TYPES = {"class", "enum", "extension", "interface", "struct", "type"}
@@ -25,7 +27,8 @@ _BODIES = {"block", "function", "method"}
 _DATA = {"constant", "declaration", "field", "variable"}
 _WRAPPERS = {"decorated_definition", "export_statement", "template_declaration"}
 _MACRO_TOKEN = re.compile(
-    r"""/\*.*?\*/|//.*|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\b([^\W\d]\w*)(\s*\()?""", re.DOTALL
+    r"""/\*.*?(?:\*/|$)|//.*|"(?:\\.|[^"\\])*"?|'(?:\\.|[^'\\])*'?|\b([^\W\d]\w*)(\s*\()?""",
+    re.DOTALL,
 )
 
 
@@ -52,6 +55,7 @@ class _Scope(NamedTuple):
     end: int
     kind: str
     names: list[str]
+    statement: tuple[str, int] | None = None
 
 
 def parse(path: str, text: str, language: Language) -> Parsed:
@@ -76,9 +80,19 @@ def _tree(parser: Parser, source: bytes) -> Tree:
         return chunk[:-2] if ends_in_half_a_pair else chunk
 
     tree = parser.parse(read, encoding="utf16le")
-    if time.thread_time() >= deadline:
+    if time.thread_time() >= deadline or _is_rubble(tree.root_node):
         raise TooSlow
     return tree
+
+
+def _is_rubble(top: Node) -> bool:
+    faulty = [top]
+    while faulty:
+        node = faulty.pop()
+        if node.is_error and node.child_count - node.named_child_count > _MOST_STRAY_TOKENS:
+            return True
+        faulty += [child for child in node.children if child.has_error] if node.has_error else []
+    return False
 
 
 def _text(node: Node, source: bytes) -> str:
@@ -122,11 +136,12 @@ def _nest(path: str, found: list[_Found], source: bytes) -> Iterator[tuple[int, 
     """Gives each definition its container, and leaves out local variables."""
     scopes = [_Scope(len(source) + 1, "module", [])]
     fields: set[tuple[str, ...]] = set()
-    previous = None
     for kind, node, name_node, owners, on_self in found:
-        if node == previous:  # One statement defines several names.
-            scopes.pop()
-        while scopes[-1].end <= node.start_byte:
+        # In `a, b = ...` and in `a = b = ...`, neither name holds the other.
+        while scopes[-1].end <= node.start_byte or scopes[-1].statement == (
+            node.type,
+            node.end_byte,
+        ):
             scopes.pop()
         outer = scopes[-1]
         if on_self:
@@ -141,8 +156,8 @@ def _nest(path: str, found: list[_Found], source: bytes) -> Iterator[tuple[int, 
         if outer.kind in _TYPES or owners:
             kind = {"function": "method", "variable": "field"}.get(kind, kind)
         fields.add(tuple(names))
-        scopes.append(_Scope(node.end_byte, kind, names))
-        previous = node
+        statement = (node.type, node.end_byte) if kind in _DATA or kind == "type" else None
+        scopes.append(_Scope(node.end_byte, kind, names, statement))
         if kind != "extension":
             row, offset = name_node.start_point
             where = row + 1, offset // 2 + 1, *_extent(node)

@@ -104,7 +104,13 @@ def _carry_out(
     rewrites = [_rewrite(resolver.source(path), list(group)) for path, group in by_file]
     left = [use.place for use in resolver.uses(target)[1] if use.place not in edited]
     quoted = [place for rewrite in rewrites for place in _quoted(target.name, rewrite)]
-    notes = [*_left_alone("matches by name alone", left), *_left_alone("strings", quoted)]
+    paths = {place.path for place in edited}
+    clashes = [use.place for use in resolver.store.uses(asked.new_name) if use.place.path in paths]
+    notes = [
+        *_warning("Not renamed, though they match by name", left),
+        *_warning("Not renamed, as they are strings", quoted),
+        *_warning("The new name is already in use", clashes),
+    ]
     digest = _digest(rewrites)
     if asked.confirm:
         if asked.confirm != digest:
@@ -167,10 +173,10 @@ def _quoted(name: str, rewrite: Rewrite) -> Iterator[Place]:
             yield Place(rewrite.source.path, number, 1)
 
 
-def _left_alone(what: str, places: Sequence[Place]) -> Iterator[str]:
+def _warning(what: str, places: Sequence[Place]) -> Iterator[str]:
     if lines := list(dict.fromkeys(f"{path}:{line}" for path, line, _ in places)):
         more = f" and {len(lines) - 10} more" if len(lines) > 10 else ""
-        yield f"Not renamed, so check these {what}: {', '.join(lines[:10])}{more}."
+        yield f"{what}: {', '.join(lines[:10])}{more}."
 
 
 def _digest(rewrites: Sequence[Rewrite]) -> str:

@@ -171,7 +171,7 @@ class Resolver:
     async def _exact(self, server: LanguageServer, place: Place, name: str) -> set[Place]:
         documents = await asyncio.to_thread(self.documents, place, name)
         if places := (await server.references(place, documents)).places:
-            return set(places)
+            return {each for each in places if not self.index.why_absent(each.path)}
         raise Unanswered("does not know this symbol")
 
     def _aliases(self, name: str, uses: list[Use], places: set[Place]) -> list[tuple[Place, str]]:

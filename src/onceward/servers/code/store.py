@@ -137,7 +137,9 @@ class Store:
                         kind IN ('declaration', 'field', 'variable'), path, line, col"""
         query = f"SELECT {_SYMBOL} {matching} ORDER BY {best_first} LIMIT ? OFFSET ?"
         rows = self._rows(query, *values, words[-1], words[-1].lower(), limit, offset)
-        ((total,),) = self._rows(f"SELECT count(*) {matching}", *values)
+        total = offset + len(rows)
+        if len(rows) == limit or (offset and not rows):
+            ((total,),) = self._rows(f"SELECT count(*) {matching}", *values)
         return list(map(Symbol._make, rows)), total
 
     def uses(self, name: str) -> list[Use]:
