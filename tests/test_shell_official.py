@@ -4,7 +4,7 @@ import asyncio
 
 import official
 import pytest
-from rig import ONCEWARD
+from rig import NEW, ONCEWARD
 from shells import arguments, lines, root_of, survivors
 from waiting import PATIENCE
 
@@ -58,8 +58,9 @@ async def tour(rig, command, mode):
         assert template.uri_template.replace("{+path}", "note") == uri
 
 
+# Not "auto", which falls back to the old era if a server is slow to start.
 @pytest.mark.filterwarnings("ignore::mcp.shared.exceptions.MCPDeprecationWarning")
-@pytest.mark.parametrize(("wrapped", "mode"), [(False, "legacy"), (False, "auto"), (True, "auto")])
+@pytest.mark.parametrize(("wrapped", "mode"), [(False, "legacy"), (False, NEW), (True, NEW)])
 def test_the_official_client_can_use_every_feature(rig, wrapped, mode):
     front = [*ONCEWARD, "wrap", "--"] if wrapped else []
     asyncio.run(tour(rig, [*front, *ONCEWARD, *arguments(rig)], mode))
