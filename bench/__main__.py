@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from bench import peers, report
-from bench.scenarios import faults, growth, locks, plans, sizes, speed
+from bench.scenarios import faults, growth, locks, plans, postgres, sizes, speed
 
 SCENARIOS = {
     "writes": speed.writes,
@@ -18,6 +18,7 @@ SCENARIOS = {
     "replays": speed.replays,
     "stdio": speed.stdio,
     "slow-disk": speed.slow_disk,
+    "postgres": postgres.writes,
     "large": sizes.large,
     "streams": sizes.streams,
     "lock-cost": locks.cost,

@@ -35,6 +35,8 @@ def megabytes(pids, field):
     return sum(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
 
 
-def cpu_seconds(pids):
-    ticks = sum(int(field) for pid in pids for field in _stat(pid)[11:13])
+def cpu_seconds(pids, with_ended=False):
+    """`with_ended` adds the time of their children that have ended."""
+    fields = slice(11, 15 if with_ended else 13)
+    ticks = sum(int(field) for pid in pids for field in _stat(pid)[fields])
     return ticks / os.sysconf("SC_CLK_TCK")

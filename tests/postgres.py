@@ -11,7 +11,18 @@ from pathlib import Path
 
 from waiting import until
 
-USER = "postgres" if os.name == "posix" and os.geteuid() == 0 else None  # It refuses root.
+
+def _not_as_root():
+    """PostgreSQL refuses root. Gives another user, or else words to put before the command."""
+    if os.geteuid() != 0:
+        return None, []
+    uid_map = Path("/proc/self/uid_map")
+    if uid_map.exists() and uid_map.read_text().split()[2:] == ["1"]:  # As in the benchmark.
+        return None, ["unshare", "--map-user=1000", "--map-group=1000"]
+    return "postgres", []
+
+
+USER, PREFIX = _not_as_root()
 
 
 class Missing(Exception):
@@ -40,13 +51,14 @@ def _is_listening(port):
 class Cluster:
     """Use it in a `with`. `settings` are those of postgresql.conf, such as fsync="off"."""
 
-    def __init__(self, **settings):
+    def __init__(self, parent=None, **settings):
+        self._parent = parent
         self._initdb, self._pg_ctl = find("initdb"), find("pg_ctl")
         self.port, self.settings = _free_port(), settings
         self._numbers = itertools.count(1)
 
     def __enter__(self):
-        self.home = Path(tempfile.mkdtemp(prefix="onceward-postgres-"))
+        self.home = Path(tempfile.mkdtemp(prefix="onceward-postgres-", dir=self._parent))
         self._data = self.home / "data"
         try:
             if USER:
@@ -65,7 +77,7 @@ class Cluster:
         shutil.rmtree(self.home)
 
     def _run(self, program, *args):
-        command = [program, "-D", self._data, *args]
+        command = [*PREFIX, program, "-D", self._data, *args]
         subprocess.run(command, user=USER, cwd=self.home, check=True, stdout=subprocess.DEVNULL)
 
     @property
@@ -111,7 +123,7 @@ class Cluster:
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
             "auth_type = any\npool_mode = transaction\nserver_round_robin = 1\n"
         )
-        process = subprocess.Popen([program, "-q", config], user=USER, cwd=self.home)
+        process = subprocess.Popen([*PREFIX, program, "-q", config], user=USER, cwd=self.home)
         try:
             until(lambda: _is_listening(port))
             yield url.replace(f":{self.port}/", f":{port}/")

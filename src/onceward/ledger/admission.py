@@ -11,6 +11,8 @@ from onceward.ledger import delivery, locks, records, transitions
 from onceward.ledger.database import Lookup, Tx, looks_up
 from onceward.ledger.records import Stored
 
+_STALE_STEP = Change(State.ABORTED, "Its plan's run was taken over", Code.CANCELLED)
+
 
 class Application(Struct, frozen=True):
     operation: Operation  # Queued, and not yet in the ledger.
@@ -32,6 +34,8 @@ def _earlier(application: Application) -> list[Lookup]:
 def admit(tx: Tx, application: Application) -> tuple[Verdict, Stored]:
     call = application.operation
     verdict, earlier = _judge(tx, call, application.repeat_window)
+    if verdict is Verdict.RUN and call.parent and not _has_plan_run(tx, call.parent):
+        return verdict, Stored(apply(call, _STALE_STEP, tx.now))  # Its key is left to the owner.
     if verdict is Verdict.RUN:
         return verdict, Stored(_record(tx, application, earlier))
     if verdict is Verdict.REPLAY:
@@ -54,6 +58,12 @@ def as_repeat(tx: Tx, call: Operation, repeat_window: float) -> tuple[Verdict, S
     if verdict in (Verdict.RUN, Verdict.AWAIT_DELIVERY) or is_its_own:
         return None
     return verdict, records.with_answer(tx, earlier)
+
+
+def _has_plan_run(tx: Tx, run_id: str) -> bool:
+    """A node that thaws goes on with its plan, which may have been undone meanwhile."""
+    sql = "SELECT 1 FROM plan_runs WHERE id = ?1 AND owner = ?2"
+    return tx.row(sql, run_id, tx.node) is not None
 
 
 def _judge(tx: Tx, call: Operation, repeat_window: float) -> tuple[Verdict, Operation]:

@@ -258,9 +258,9 @@ def stop(tx: Tx, run_id: str, cause: str, culprit: str | None, is_cancel: bool) 
 
 
 def fail(tx: Tx, seen: PlanRun, cause: str, culprit: str) -> None:
-    """Unless the plan was amended meanwhile, perhaps to mend this very step."""
+    """Unless the plan was amended meanwhile, perhaps to mend this very step, or taken over."""
     run = get(tx, seen.id)
-    if run and run.revision == seen.revision:
+    if run and (run.owner, run.revision) == (tx.node, seen.revision):
         stop(tx, seen.id, cause, culprit, False)
 
 

@@ -16,6 +16,7 @@ from psycopg.pq.abc import PGresult
 
 from onceward.ledger.database import Connection, LedgerError, Lookup, Narrow, Row, T
 from onceward.ledger.postgres import dialect
+from onceward.ledger.postgres.backlog import Backlog
 from onceward.ledger.postgres.wire import Rejected, Statement, Wire, rows_of, statement
 from onceward.protocol.rawjson import encode
 
@@ -62,7 +63,9 @@ class Transaction:
     def __init__(self, wire: Wire, opening: Iterable[Statement]) -> None:
         self.was_evicted = False
         self.is_careful = False  # Sends each statement by itself, to see which one is at fault.
-        self._wire, self._held_back = wire, list(opening)
+        self._wire, self._backlog = wire, Backlog()
+        for each in opening:
+            self._backlog.add(each)
         self._foresight = Foresight()
         self._live: set[str] | None = None
 
@@ -71,10 +74,10 @@ class Transaction:
         wanted: dict[str, list[tuple[str, ...]]] = defaultdict(list)
         for sql, parameters in dict.fromkeys(lookups):
             wanted[sql].append(parameters)
-        opened = len(self._held_back)
+        opened = self._backlog.size
         for sql, each in wanted.items():
             texts = [list(map(dialect.escape, parameters)) for parameters in each]
-            self._held_back.append(statement(_for_each(sql), encode(texts).decode()))
+            self._backlog.add(statement(_for_each(sql), encode(texts).decode()))
         results = await self._flush()
         for (sql, each), result in zip(wanted.items(), results[opened:], strict=True):
             found: list[list[Row]] = [[] for _ in each]
@@ -99,12 +102,11 @@ class Transaction:
         return result
 
     async def commit(self) -> None:
-        self._held_back.append(statement("COMMIT"))
+        self._backlog.add(statement("COMMIT"))
         await self._flush()
 
     async def _flush(self) -> list[PGresult]:
-        statements, self._held_back = self._held_back, []
-        return await self._wire.exchange(statements)
+        return await self._wire.exchange(self._backlog.take())
 
     def _last_result(self) -> PGresult:
         loop = greenlet.getcurrent().parent
@@ -113,15 +115,15 @@ class Transaction:
         return result
 
     def run(self, sql: str, *parameters: Any) -> None:
-        self._held_back.append(statement(sql, *parameters))
+        self._backlog.add(statement(sql, *parameters))
         self._foresight.forget(sql, parameters)
-        if self.is_careful or len(self._held_back) >= MAX_HELD_BACK:
+        if self.is_careful or self._backlog.size >= MAX_HELD_BACK:
             self._last_result()
 
     def rows(self, sql: str, *parameters: Any) -> Sequence[Row]:
         if (foreseen := self._foresight.rows.get((sql, parameters))) is not None:
             return foreseen
-        self._held_back.append(statement(sql, *parameters))
+        self._backlog.add(statement(sql, *parameters))
         self._foresight.forget(sql, parameters)
         return rows_of(self._last_result())
 

@@ -13,7 +13,7 @@ from onceward.ledger.database import Busy, LedgerError, Row
 from onceward.ledger.postgres import dialect
 from onceward.ledger.postgres.address import Address
 
-Statement = tuple[str, list[bytes | None], list[int] | None]  # SQL, values and their formats.
+Statement = tuple[str, list[bytes | None], Sequence[int]]  # SQL, values and their formats.
 
 PATIENCE = 10.0  # For a database that has gone silent.
 MAX_PREPARED = 300
@@ -32,8 +32,7 @@ class Rejected(LedgerError):
 
 
 def statement(sql: str, *parameters: Any) -> Statement:
-    formats = [type(value) is bytes for value in parameters]
-    return sql, list(map(dialect.encode, parameters)), [*formats] if any(formats) else None
+    return sql, list(map(dialect.encode, parameters)), [type(each) is bytes for each in parameters]
 
 
 def rows_of(result: PGresult) -> list[Row]:
