@@ -48,6 +48,8 @@ class Disk:
     def is_alive(self, node):
         return not self.hosts[node].is_dead
 
+    is_present = is_alive
+
     def evict(self, node):
         return not self.is_alive(node)
 

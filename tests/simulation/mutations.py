@@ -51,7 +51,7 @@ MUTATIONS = {
     ),
     "take a dead node's caller for present": (
         "ledger/admission.py",
-        "not tx.is_alive(node)",
+        "not tx.is_present(node)",
         "False",
         "P1",
     ),

@@ -85,7 +85,7 @@ def _twins(tx: Tx, call: Operation) -> list[Operation]:
 def _as_it_is(tx: Tx, twin: Operation) -> Operation:
     """Until a dead node is taken over, its callers still seem to be there."""
     node = twin.courier if twin.delivery is Delivery.AWAITED else None
-    if node and node != tx.node and not tx.is_alive(node):
+    if node and node != tx.node and not tx.is_present(node):
         return structs.replace(twin, delivery=Delivery.MISSED)
     return twin
 

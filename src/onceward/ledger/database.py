@@ -53,6 +53,9 @@ class Connection(Protocol):
 
     def is_alive(self, node: str) -> bool: ...
 
+    def is_present(self, node: str) -> bool:
+        """A guess that notices a death sooner than a lease does. It gives no right to take over."""
+
     def evict(self, node: str) -> bool:
         """False if the node lives after all. Otherwise it can send nothing more that it owns."""
 
@@ -69,7 +72,8 @@ class Tx:
 
     def __init__(self, connection: Connection, node: str, now: float) -> None:
         self.run, self.rows, self.expect = connection.run, connection.rows, connection.expect
-        self.is_alive, self.evict = connection.is_alive, connection.evict
+        self.is_alive, self.is_present = connection.is_alive, connection.is_present
+        self.evict = connection.evict
         self.node, self.now = node, now
         self.topics: dict[str, None] = {}
         self.insisted: Insisted | None = None  # Of the change that is running.

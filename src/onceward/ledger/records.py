@@ -22,9 +22,9 @@ _DESCRIBED, _CHANGING = _FIELDS.index("effect"), _FIELDS.index("deadline_at")
 
 
 def _update_of(names: Sequence[str]) -> str:
-    """It names the likeness too, since it may bring the row into the lookup of twins."""
+    """It sets the likeness too, since it may bring the row into the lookup of twins."""
     settings = ", ".join(f"{name} = ?{number}" for number, name in enumerate(names, 3))
-    return Narrow(f"UPDATE operations SET {settings} WHERE id = ?1 AND likeness = ?2")
+    return Narrow(f"UPDATE operations SET likeness = ?2, {settings} WHERE id = ?1")
 
 
 COLUMNS = ", ".join(_FIELDS)

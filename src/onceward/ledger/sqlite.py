@@ -73,6 +73,8 @@ class _Connection:
     def is_alive(self, node: str) -> bool:
         return system.is_held(_nodes_folder(self._path) / node)
 
+    is_present = is_alive
+
     def evict(self, node: str) -> bool:
         return not self.is_alive(node)
 

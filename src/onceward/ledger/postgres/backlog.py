@@ -1,4 +1,4 @@
-"""Statements that have yet to be sent. Inserts into one table are merged, which halves their cost."""
+"""Statements that have yet to be sent. Inserts into one table are merged, to cost less."""
 
 import functools
 import re
@@ -53,13 +53,15 @@ class Backlog:
         return None
 
     def take(self) -> list[Statement]:
-        statements = []
+        statements: list[Statement] = []
         for group in self._groups:
             while len(group) > 1:
                 size = next(size for size in _SIZES if size <= len(group))
                 sql = _repeated(group[0][0], len(group[0][1]), size)
                 values = [value for each in group[:size] for value in each[1]]
-                statements.append((sql, values, [form for each in group[:size] for form in each[2]]))
+                statements.append(
+                    (sql, values, [form for each in group[:size] for form in each[2]])
+                )
                 del group[:size]
             statements += group
         self.size, self._groups, self._open = 0, [], {}

@@ -139,7 +139,7 @@ class Postgres:
 
                 def renew_and_work(connection: Connection) -> T:
                     if due:
-                        connection.run(lease.TAKE, due.node, due.duration)
+                        connection.run(lease.TAKE, due.node, due.duration, wire.is_pooled)
                     return work(connection)
 
                 result = await transaction.perform(renew_and_work)

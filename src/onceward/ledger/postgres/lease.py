@@ -4,16 +4,21 @@ import asyncio
 import contextlib
 import math
 import time
+import zlib
 from collections.abc import Callable
 
 from onceward.ledger.database import LedgerError
 from onceward.ledger.postgres.address import Address
+from onceward.ledger.postgres.preparing import WRITE_LOCK
 from onceward.ledger.postgres.wire import Wire
 
 CHECK = "SELECT 1 FROM leases WHERE node = ?1"
-TAKE = """INSERT INTO leases VALUES (?1, clock_timestamp(), make_interval(secs => ?2))
+TAKE = """INSERT INTO leases VALUES (?1, clock_timestamp(), make_interval(secs => ?2), ?3)
           ON CONFLICT (node) DO UPDATE SET renewed_at = excluded.renewed_at"""
 _RENEW = "UPDATE onceward.leases SET renewed_at = clock_timestamp() WHERE node = ?1 RETURNING 1"
+_SHOW_PRESENCE = f"SELECT pg_try_advisory_lock({WRITE_LOCK}, ?1)"
+IS_PRESENT = f"""SELECT 1 FROM leases WHERE node = ?1
+                 AND (is_pooled OR NOT pg_try_advisory_xact_lock_shared({WRITE_LOCK}, ?2))"""
 
 Moment = tuple[float, float]
 
@@ -21,6 +26,10 @@ Moment = tuple[float, float]
 def moment() -> Moment:
     """By two clocks, since one stops while the machine sleeps, and the other can be set back."""
     return time.monotonic(), time.time()
+
+
+def number_of(node: str) -> int:
+    return zlib.crc32(node.encode()) >> 1
 
 
 class Lease:
@@ -52,11 +61,15 @@ class Lease:
 
     async def _keep_on(self, wire: Wire, on_news: Callable[[], None]) -> None:
         wire.on_notice = lambda sender: on_news() if sender != self.node else None
+        is_shown = wire.is_pooled
         try:
             if not wire.is_pooled:
                 await wire.query("LISTEN onceward")
                 self.is_listening = True
             while True:
+                is_shown = (
+                    is_shown or (await wire.query(_SHOW_PRESENCE, number_of(self.node)))[0][0]
+                )
                 asked_at = moment()
                 if await wire.query(_RENEW, self.node):
                     self.renewed(asked_at)

@@ -15,7 +15,7 @@ from greenlet import greenlet
 from psycopg.pq.abc import PGresult
 
 from onceward.ledger.database import Connection, LedgerError, Lookup, Narrow, Row, T
-from onceward.ledger.postgres import dialect
+from onceward.ledger.postgres import dialect, lease
 from onceward.ledger.postgres.backlog import Backlog
 from onceward.ledger.postgres.wire import Rejected, Statement, Wire, rows_of, statement
 from onceward.protocol.rawjson import encode
@@ -134,6 +134,11 @@ class Transaction:
         if self._live is None:
             self._live = {live for (live,) in self.rows("SELECT node FROM live_nodes")}
         return node in self._live
+
+    def is_present(self, node: str) -> bool:
+        return self.is_alive(node) and bool(
+            self.rows(lease.IS_PRESENT, node, lease.number_of(node))
+        )
 
     def evict(self, node: str) -> bool:
         """A renewal locks the same row, so either it counts or it finds the row gone."""

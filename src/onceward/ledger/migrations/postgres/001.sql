@@ -5,7 +5,8 @@ INSERT INTO format VALUES (0);
 CREATE TABLE leases (
     node       TEXT PRIMARY KEY,
     renewed_at TIMESTAMPTZ NOT NULL,
-    duration   INTERVAL NOT NULL
+    duration   INTERVAL NOT NULL,
+    is_pooled  BOOLEAN NOT NULL  -- If not, it holds an advisory lock while it is connected.
 );
 -- Nobody could renew while the database was down, so its start counts as a renewal.
 CREATE VIEW live_nodes AS SELECT node FROM leases

@@ -1,0 +1,210 @@
+"""The same changes and queries give the same results on SQLite and on PostgreSQL.
+
+The changes come in batches that crowd on a few keys, so a lookup that PostgreSQL fetched early and
+kept too long would show.
+"""
+
+import asyncio
+import contextlib
+import random
+from types import SimpleNamespace
+
+import pytest
+from msgspec import structs
+
+from onceward.core.agent_run import AgentRun, AgentState, Due, ToolCall, Turn
+from onceward.core.operation import (
+    AttemptResult,
+    Change,
+    Delivery,
+    Effect,
+    Lock,
+    Operation,
+    Pause,
+    State,
+)
+from onceward.ledger import (
+    admission,
+    agent_runs,
+    delivery,
+    locks,
+    nodes,
+    open_ledger,
+    overview,
+    plan_locks,
+    plan_runs,
+    questions,
+    records,
+    reports,
+    retention,
+    sessions,
+    streams,
+    transitions,
+)
+from onceward.ledger.postgres import wire
+
+SEND = Change(State.RUNNING, "Sent", process="server")
+ANSWER = Change(State.SUCCEEDED, "Answered", attempt=AttemptResult.ANSWERED)
+LOSE = Change(State.UNKNOWN, "Lost", attempt=AttemptResult.MAYBE_SENT)
+ASK = Change(State.WAITING, "Asked", pause=Pause.ROUND)
+LOCK = Lock("lock", "a file", declared=True)
+BOUNDS = streams.Bounds(3, 100)
+
+
+def name(number):
+    return f"{number:036x}"
+
+
+def apply_for(number, key=None, likeness="like", first=SEND, **more):
+    operation = Operation(
+        **dict.fromkeys(["principal", "server", "setup", "tool", "digest", "run"], "x"),
+        **dict.fromkeys(["key_argument", "definition", "source"]),
+        **dict.fromkeys(["created_at", "updated_at", "keep_for", "deadline_at"], number / 7),
+        **{"id": name(number), "key": key, "likeness": likeness, "redacted": False},
+        **{"effect": Effect.WRITE, "locks": (), "after": (), "state": State.QUEUED},
+        **{"owner": "node", "courier": "node", "delivery": Delivery.AWAITED},
+    )
+    return admission.Application(structs.replace(operation, **more), b'{"a":1}', 60, True, first)
+
+
+def play(location, batches):
+    async def main():
+        async with contextlib.aclosing(await open_ledger(location)) as ledger:
+            ledger.node, results = "node", []
+            for now, batch in enumerate(batches, 100):
+                ledger.world = SimpleNamespace(now=(now + 0.1).__float__)
+                results += await asyncio.gather(*(ledger.write(*change) for change in batch))
+            return results
+
+    return asyncio.run(main())
+
+
+def assert_alike(tmp_path, database, batches):
+    changes = [change for batch in batches for change in batch]
+    results = play(str(tmp_path / "ledger.db"), batches), play(database, batches)
+    for change, on_sqlite, on_postgres in zip(changes, *results, strict=True):
+        assert on_postgres == on_sqlite, change
+
+
+def random_change(dice, number):
+    recent, key = name(number - dice.randrange(1, 25)), f"k\0{number // 30}{dice.randrange(3)}"
+    likeness, stream = f"like{number // 30}{dice.randrange(2)}", f"s{number // 15}"
+    return dice.choice(
+        [
+            (admission.admit, apply_for(number, key, likeness)),
+            (admission.admit, apply_for(number, None, likeness)),
+            (admission.admit, apply_for(number, None, likeness, locks=(LOCK,))),
+            (admission.note, apply_for(number, effect=Effect.READ, delivery=Delivery.DONE)),
+            (transitions.advance, recent, "x", Change(State.ABORTED, "Refused")),
+            (transitions.advance, recent, "x", LOSE),
+            (answer_if_sent, recent),
+            (answer_if_sent, recent),
+            (dice.choice([delivery.delivered, delivery.missed]), recent),
+            (dice.choice([delivery.crossed, delivery.claim, transitions.make_task]), recent),
+            (transitions.checkpoint, recent, "x", "{}", str(number)),
+            (streams.create, stream, "session", None, None),
+            (streams.append, stream, [(dice.choice(list(streams.Kind)), b"event")], BOUNDS),
+        ]
+    )
+
+
+def answer_if_sent(tx, operation_id):
+    operation = records.get(tx, operation_id)
+    is_sent = operation and operation.attempts and operation.state is not State.QUEUED
+    return is_sent and transitions.record_answer(tx, operation_id, "x", ANSWER, "result", b"{}")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_crowded_batches(tmp_path, database, seed):
+    dice = random.Random(seed)
+    changes = [random_change(dice, number) for number in range(25, 825)]
+    batches = [changes[start : start + 20] for start in range(0, len(changes), 20)]
+    looks = [(records.select, "TRUE ORDER BY position"), (reports.page, [], 0, 10**6)]
+    assert_alike(tmp_path, database, [*batches, looks])
+
+
+def test_a_batch_of_writes_takes_two_round_trips(database, monkeypatch):
+    exchange, trips = wire.Wire.exchange, []
+
+    async def counted(self, statements):
+        trips.append(len(statements))
+        return await exchange(self, statements)
+
+    def count(_):
+        return len(trips)
+
+    monkeypatch.setattr(wire.Wire, "exchange", counted)
+    admit = [(admission.admit, apply_for(n, str(n) if n % 2 else None, str(n))) for n in range(64)]
+    answer = [(transitions.record_answer, name(n), "x", ANSWER, "result", b"{}") for n in range(64)]
+    deliver = [(delivery.delivered, name(n)) for n in range(32)]
+    results = play(
+        database, [[(count,)], admit[:32], answer[:32], deliver + admit[32:], [(count,)]]
+    )
+    assert results[-1] - results[0] == 2 * 4
+
+
+def test_every_other_query(tmp_path, database):
+    one, two, three = map(name, (1, 2, 3))
+    queued = apply_for(3, "c", locks=(LOCK,), after=("a",))
+    plan = plan_runs.PlanRun(
+        **dict.fromkeys(["principal", "name", "digest", "inputs", "plan"], "x"),
+        **dict.fromkeys(["created_at", "updated_at", "keep_for"], 1.0),
+        **{"id": "abcdef", "key": None, "is_whole": True, "is_amendable": True},
+        **{"locks": (Lock("other", "other", True),), "tools": {}},
+    )
+    agent = AgentRun("abc", "x", "key", "goal", 1.0, 1.0, AgentState.IDLE, 1.0)
+    turn = Turn("text", (ToolCall("id", "tool", "{}"),), 5)
+    changes = [
+        (nodes.register, "role", "{}"),
+        (nodes.report, '{"bank":"up"}'),
+        (admission.admit, apply_for(1, "a", locks=(LOCK,))),
+        (admission.admit, apply_for(2, "b", is_task=True)),
+        (admission.admit, queued),
+        (reports.waits_for, queued.operation),
+        (locks.was_overtaken, apply_for(1, locks=(LOCK,)).operation),
+        (questions.ask, two, "x", ASK, "token", b'{"inputRequests":{"q":{}}}', "state"),
+        (questions.by_server_state, "like", None, "state"),
+        (questions.by_server_state, "like", "b", None),
+        (questions.respond, "token", {"q": 1}, False),
+        (questions.latest, two),
+        (transitions.advance, one, "x", LOSE),
+        (plan_locks.fenced_by, [LOCK]),
+        (nodes.unknown, "x"),
+        (nodes.casual_reads, 1e9),
+        (plan_runs.create, plan),
+        (plan_runs.take, plan.id),
+        (plan_locks.acquire, plan),
+        (plan_runs.note_start, plan, "s"),
+        (admission.admit, apply_for(4, plan_runs.step_key(plan.id, "s"), parent=plan.id)),
+        (plan_locks.cycle_through, plan.id),
+        *[(plan_runs.pause, plan, "why", one, "s"), (plan_runs.is_held_up, plan.id)],
+        *[(plan_runs.decide_undo, plan.id, False), (plan_runs.load, plan.id)],
+        *[(plan_runs.find, part, "x") for part in ("abc", "def", "cd", "", "0abcdef")],
+        *[(plan_runs.latest, None, 5), (plan_runs.unattended,), (nodes.orphaned_runs,)],
+        *[(agent_runs.begin, agent), (agent_runs.claim, "abc", "{}")],
+        *[(agent_runs.add_turn, "abc", 1, turn, [1]), (agent_runs.due, "abc")],
+        (agent_runs.add_result, "abc", Due(1, 1, "tool", "{}", True, 0), "result", True),
+        *[(agent_runs.turns, "abc"), (agent_runs.find, "x", "bc"), (agent_runs.latest, "x", 5)],
+        *[(sessions.save, "s", "x", "/", b"{}"), (sessions.update, "s", b"[]")],
+        *[(sessions.touch, "s", 500.5), (sessions.load, "s", "x", "/", 0)],
+        *[(sessions.post, "s", b"\0mail"), (sessions.mail, "s", 0)],
+        *[(streams.create, "t", "s", b"[]", None), (streams.link, "t", two)],
+        *[
+            (streams.append, "t", [(streams.Kind.MESSAGE, b"m")] * 5, BOUNDS),
+            (streams.read, "t", 0),
+        ],
+        *[(reports.find, "02"), (reports.span, [State.UNKNOWN], 1), (reports.touched, 0)],
+        *[(reports.for_principal, "x", ["x", "y"], 5), (reports.for_principal, "x", [], 5)],
+        *[(reports.tasks, "x", None, 5), (reports.tasks, "x", three, 5), (reports.history, two)],
+        *[(reports.all_nodes,), (reports.oldest, State.UNKNOWN, 5), (reports.counts,)],
+        (overview.search_step, overview.Search("x", State.UNKNOWN, text='"a"'), 2**53, 5),
+        (overview.search_step, overview.Search(effect=Effect.WRITE), 2**53, 2),
+        *[(overview.excerpts, one, 3), (overview.unsettled, "x"), (overview.undecided, None, 5)],
+        *[(overview.sample, None), (overview.servers, "x"), (overview.agent_spending, "abc")],
+        *[(nodes.take_over, "node", "It stopped"), (nodes.orphans,), (streams.adopt, "t")],
+        *[(streams.expire, 1e9, 0), (sessions.expire, "/", 1e9), (streams.get, "t")],
+        *[(retention.drop_payloads, 1e9, 0), (retention.forget_keyless, 1e9, 0)],
+        *[(retention.forget_old, 1e9, 0), (retention.forget_plan_runs, 1e9, 0)],
+        (reports.page, [], 0, 10),
+    ]
+    assert_alike(tmp_path, database, [[change] for change in changes])
