@@ -157,8 +157,10 @@ def test_added_documents_are_shared_replaced_and_paged(start):
     second = start()
     assert second.add_document("a", "new", metadata={"n": 1})["replaced"]
     assert first.query("new")["results"][0]["metadata"] == {"source": "a", "n": 1}
+    assert len(sources(second.query("old"))) == 2
     assert [first.remove_document("c")["removed"] for _ in range(2)] == [True, False]
     assert sources(second.query("old")) == ["d"]
+    assert second.query("old file") == first.query("old file")
     page = second.list_documents(limit=2)
     last = second.list_documents(limit=2, cursor=page["next_cursor"])
     assert [e["source"] for e in page["documents"] + last["documents"]] == ["a", "b.txt", "d"]

@@ -15,6 +15,7 @@ _CANDIDATES = 100  # From each side. No fewer than the largest `top_k`.
 class Searcher:
     def __init__(self, store: Store) -> None:
         self._store, self._lock = store, threading.Lock()
+        self._words = words.Words(store.db)
         self._embeddings: tuple[Model, Vectors] | None = None
 
     @property
@@ -36,9 +37,8 @@ class Searcher:
     ) -> dict[str, Any]:
         with self._lock, self._store.snapshot():
             allowed = self._store.matching(filters) if filters else None
-            total, _ = self._store.totals()
             among = None if allowed is None else set(allowed)
-            scores = words.search(self._store.db, query, total, among)
+            scores = self._words.search(query, self._store.totals(), among)
             answer: dict[str, Any] = {"results": [], "ranking": "bm25", "notices": []}
             vector = None
             if self._embeddings:

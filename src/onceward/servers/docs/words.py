@@ -5,7 +5,8 @@ import math
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Callable, Container
+from functools import lru_cache
 from heapq import nlargest
 from operator import add
 from typing import Any
@@ -35,37 +36,48 @@ def spaced(text: str) -> str:
     )
 
 
-def search(
-    db: apsw.Connection, query: str, total: int, allowed: Container[int] | None
-) -> dict[int, float]:
-    """Scores from 0 to 1 by chunk. A usual chunk that has each word once gets about 0.76.
+class Words:
+    def __init__(self, db: apsw.Connection) -> None:
+        self._db = db
+        # Common words are slow to count and recur. The totals differ after any change.
+        self._count: Callable[[str, int, tuple[int, int]], int] = lru_cache(10_000)(
+            lambda term, most, totals: _rows(db, _COUNT, term, most)[0][0]
+        )
 
-    The rarest words choose the chunks. Commoner ones only reorder the leaders, and the commonest,
-    which would add little at the highest price, are left out.
-    """
-    too_common = max(_MOST_MATCHES, total // 5) + 1
-    counts = {term: _rows(db, _COUNT, term, too_common)[0][0] for term in _terms(db, query)}
-    scores: defaultdict[int, float] = defaultdict(float)
-    ideal, seen, among = 0.0, 0, None
-    for term in sorted(counts, key=counts.__getitem__):
-        count = counts[term]
-        seen += count
-        if scores and seen > _MOST_MATCHES:
-            if count == too_common or seen > _MOST_PASSED_OVER:
-                break
-            if not among and len(scores) >= _LEADERS:
-                among = json.dumps(nlargest(_LEADERS, scores, key=scores.__getitem__))
-        if count == too_common:
-            count = _rows(db, _COUNT, term, -1)[0][0]
-        # FTS5 gives a word in half of the chunks no weight, which in a tiny index is every word.
-        odds = (total - count + 0.5) / (count + 0.5)
-        weight, built_in = math.log1p(odds), math.log(odds) if odds > 1 else 1e-6
-        ideal += weight
-        matches = _rows(db, _MATCHES + _AMONG, term, among) if among else _rows(db, _MATCHES, term)
-        for chunk, score in matches:
-            if allowed is None or chunk in allowed:
-                scores[chunk] -= score * weight / built_in
-    return {chunk: math.tanh(score / ideal) for chunk, score in scores.items()}
+    def search(
+        self, query: str, totals: tuple[int, int], allowed: Container[int] | None
+    ) -> dict[int, float]:
+        """Scores from 0 to 1 by chunk. A usual chunk that has each word once gets about 0.76.
+
+        The rarest words choose the chunks. Commoner ones only reorder the leaders, and the
+        commonest, which would add little at the highest price, are left out.
+        """
+        db, total = self._db, totals[0]
+        too_common = max(_MOST_MATCHES, total // 5) + 1
+        counts = {term: self._count(term, too_common, totals) for term in _terms(db, query)}
+        scores: defaultdict[int, float] = defaultdict(float)
+        ideal, seen, among = 0.0, 0, None
+        for term in sorted(counts, key=counts.__getitem__):
+            count = counts[term]
+            seen += count
+            if scores and seen > _MOST_MATCHES:
+                if count == too_common or seen > _MOST_PASSED_OVER:
+                    break
+                if not among and len(scores) >= _LEADERS:
+                    among = json.dumps(nlargest(_LEADERS, scores, key=scores.__getitem__))
+            if count == too_common:
+                count = self._count(term, -1, totals)
+            # FTS5 gives no weight to a word in half of the chunks: in a tiny index, every word.
+            odds = (total - count + 0.5) / (count + 0.5)
+            weight, built_in = math.log1p(odds), math.log(odds) if odds > 1 else 1e-6
+            ideal += weight
+            matches = (
+                _rows(db, _MATCHES + _AMONG, term, among) if among else _rows(db, _MATCHES, term)
+            )
+            for chunk, score in matches:
+                if allowed is None or chunk in allowed:
+                    scores[chunk] -= score * weight / built_in
+        return {chunk: math.tanh(score / ideal) for chunk, score in scores.items()}
 
 
 def _terms(db: apsw.Connection, query: str) -> list[str]:
