@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from client_files import FILES, TOKEN, USUAL
 from clients import Stdio
-from rig import OLD, ONCEWARD, WITNESS, operation, words
+from rig import OLD, WITNESS, Rig, operation, words
 
 from onceward.adopt import changes
 from onceward.adopt.clients import CLIENTS
@@ -82,8 +82,6 @@ def start(rig, entry):
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
     """All twelve clients on one machine, after one `onceward install`."""
-    from rig import Rig
-
     rig = Rig(tmp_path_factory.mktemp("home"))
     remote = rig.remote()
     paths = {client: sample(rig, client, "bom-crlf", remote) for client in FILES}
@@ -142,6 +140,7 @@ def test_every_server_is_wrapped_once_and_comments_and_line_ends_stay(rig, clien
     text = Source(path).text
     comments = r"(?m)(?:^|(?<=\s))(?://|#|/\*) [^\r\n]*"
     assert re.findall(comments, text) == re.findall(comments, original.text)
+    assert not re.search(r"(?m)^\s*,", text)
     assert not re.search(r"(?<!\r)\n" if "crlf" in saved else r"\r", text)
     assert not change(changes.install, path).changed
     change(changes.uninstall, path)
@@ -292,6 +291,14 @@ def test_nothing_is_written_without_a_yes(rig, flags, answer, status):
     assert '-      "command": "b"' in shown and "\x1b" not in shown
 
 
+def test_the_diff_masks_the_secrets_of_an_entrys_neighbours_too(rig):
+    servers = {"a": {"command": "a", "args": ["--token", 'hunter2"one']}}
+    put(rig, ".claude.json", json.dumps({"primaryApiKey": "hunter2-two", "mcpServers": servers}))
+    put(rig, ".config/zed/settings.json", "// Nothing yet\n")
+    run = rig.cli("install", "--dry-run")
+    assert run.returncode == 0 and "primaryApiKey" in run.stdout and "hunter2" not in run.stdout
+
+
 def test_client_and_file_narrow_the_work(rig):
     one, other = cursor(rig, a={"command": "a"}), sample(rig, "zed")
     originals = one.read_bytes(), other.read_bytes()
@@ -299,4 +306,4 @@ def test_client_and_file_narrow_the_work(rig):
     assert entries(one)["a"].is_wrapped and other.read_bytes() == originals[1]
     assert rig.cli("uninstall", "--file", ".cursor/mcp.json", "--yes").returncode == 0
     assert one.read_bytes() == originals[0]
-    assert "nearest is `cursor`" in rig.run([*ONCEWARD, "install", "--client", "curser"]).stderr
+    assert "nearest is `cursor`" in rig.cli("install", "--client", "curser").stderr

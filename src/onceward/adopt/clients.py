@@ -224,4 +224,4 @@ _KNOWN = (
 )
 CLIENTS: Mapping[str, Client] = {client.name: client for client in _KNOWN}
 # Reads a file with an `mcpServers` table, whose name does not tell its client.
-OTHER = Client(name="other", title="An MCP client", form=Form(urls=("url", "serverUrl", "httpUrl")))
+OTHER = Client(name="other", title="MCP client", form=Form(urls=("url", "serverUrl", "httpUrl")))

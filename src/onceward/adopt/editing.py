@@ -103,18 +103,16 @@ class _Editor:
 
     def _remove(self, table: Node, keys: list[str]) -> Iterator[Splice]:
         """Each member goes with what separates it from a neighbour, but a comment stays."""
-        members = list(table.children.items())
-        has_kept_one = False
-        for position, (key, node) in enumerate(members):
-            if key not in keys:
-                has_kept_one = True
-                continue
+        names, nodes = list(table.children), list(table.children.values())
+        last_kept = max(position for position, name in enumerate(names) if name not in keys)
+        for position in map(names.index, keys):
+            node = nodes[position]
             yield node.key_start, node.end, ""
-            if has_kept_one:
-                start, end = members[position - 1][1].end, node.key_start
+            if position < last_kept:
+                start, end = node.end, nodes[position + 1].key_start
             else:
-                start, end = node.end, members[position + 1][1].key_start
-            between = self._text[start:end]  # It may hold the start of a dotted key.
+                start, end = nodes[position - 1].end, node.key_start
+            between = self._text[start:end]  # In TOML, with the start of a dotted key.
             if re.fullmatch(r"[\s,]*", between) or between == self._gap(node, False):
                 yield start, end, ""
             elif table.style == "flow":

@@ -75,6 +75,8 @@ def _by_name(path: Path) -> Client | None:
 
 
 def _by_tables(source: Source) -> Client:
+    if source.syntax == "json" and "projects" in source.data:
+        return CLIENTS["claude-code"]
     if "mcpServers" in source.data:
         return CLIENTS["continue"] if source.syntax == "yaml" else OTHER
     return next((c for c in CLIENTS.values() if c.tables[0][0] in source.data), OTHER)

@@ -104,23 +104,29 @@ def _diff(change: Change) -> Iterator[Text]:
     sources = (change.before, change.after)
     old, new = (re.split(r"\r\n|\r|\n", source.text.lstrip("\ufeff")) for source in sources)
     lines = list(difflib.unified_diff(old, new, n=1, lineterm=""))[2:]
-    secrets = _secrets([source.data for source in sources]) if lines else []
+    secrets = _secrets([source.data for source in sources], "\n".join(lines))
     for line in lines:
         yield screen.text(masked(line, secrets).expandtabs(4), _COLOURS.get(line[0], "dim"))
 
 
-def _secrets(data: Any) -> list[str]:
-    """Of the whole file, since a diff shows an entry's neighbours too. Each as it may be spelt."""
+def _secrets(data: Any, shown: str) -> list[str]:
+    """From anywhere in the file, since a diff shows an entry's neighbours too."""
     words, seen, pending = [], set(), [data]
     while pending:
         value = pending.pop()
         if isinstance(value, dict | list) and id(value) not in seen:
             seen.add(id(value))
             pairs = value.items() if isinstance(value, dict) else [("", item) for item in value]
-            words += [f"{k}={v}" if k else v for k, v in pairs if isinstance(v, str)]
+            texts = [(name, item) for name, item in pairs if isinstance(item, str)]
+            if any(spelt in shown for _, text in texts for spelt in _spellings(text)):
+                words += [f"{name}={text}" if name else text for name, text in texts]
             pending += [item for _, item in pairs]
     found = [s for s in find_secrets(args=words) if not re.search(r"\$\{|\{env:", s)]
-    return [spelling for secret in found for spelling in (secret, json.dumps(secret)[1:-1])]
+    return [spelt for secret in found for spelt in _spellings(secret)]
+
+
+def _spellings(text: str) -> tuple[str, str]:
+    return text, json.dumps(text)[1:-1]
 
 
 def _agrees(question: str) -> bool:
