@@ -55,7 +55,8 @@ def test_a_name_may_be_plain_or_qualified(code):
     assert defined(code, "total") == ["shop/bill.py:2", "shop/cart.py:14"]
     for name in ("Cart.total", "Cart::total", "shop.cart.Cart.total", "shop.Cart.total()"):
         assert defined(code, name) == ["shop/cart.py:14"]
-    assert defined(code, "Till.total") == []
+    missed = code.ask("find_definition", name="Till.total")
+    assert (missed["total"], missed["notes"]) == (0, ["The plain name total has 2 definitions."])
 
 
 def test_a_position_finds_the_one_definition_that_it_means(code):

@@ -114,6 +114,8 @@ class Resolver:
 
     async def definitions(self, asked: Lookup) -> Found[Symbol]:
         target = await asyncio.to_thread(self.target, asked)
+        if not target.places and (count := len(self.store.named(target.name))):
+            return Found([], notes=[f"The plain name {target.name} has {count} definitions."])
         if not (target.position and (server := self._server(target.position, asked))):
             return Found(target.symbols)
         try:
