@@ -294,6 +294,7 @@ def test_log_lists_every_page_in_order_and_a_limit_keeps_the_last(rig):
     assert len(table.stdout.splitlines()) == 51 and "--limit" in table.stderr
 
 
+@pytest.mark.sqlite
 def test_a_log_stuck_on_a_full_pipe_holds_no_snapshot_and_ends_quietly(rig):
     fill(rig.stdio(), 100, size=10_000)
     stuck = [rig.spawn("log", "--json", **PIPES) for _ in range(2)]
@@ -328,6 +329,7 @@ def test_follow_prints_new_operations_and_changes_to_old_ones(rig):
     assert follower.wait(PATIENCE) == 0 and follower.stderr.read() == ""
 
 
+@pytest.mark.sqlite
 def test_a_follower_that_fell_far_behind_misses_no_change(rig):
     lost = lose(rig)
     follower = rig.spawn("log", "--follow", "--json", **PIPES)

@@ -85,6 +85,7 @@ def test_a_callers_token_is_never_passed_upstream(rig, era, server_era):
     assert SECRET not in str(rig.calls()) and leaks(rig) == []
 
 
+@pytest.mark.sqlite
 def test_ledger_files_are_for_their_owner_only(rig):
     rig.stdio().call("pay", {"ref": "a"})
     modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in rig.ledger_files()}
