@@ -18,13 +18,14 @@ ROUNDS = 21
 
 
 def measure(ask, process, operations):
-    newest = ask("calls")["calls"]
-    check(len(newest) == 50, "the list is short")
+    oldest = ask("calls?before=51")["calls"]
+    check(len(oldest) == 50, "the list is short")
     requests = {
         "Counts, and what needs a person": ["pulse", "attention"],
         "The newest 50 calls": ["calls"],
         "The oldest 50 calls": ["calls?before=51"],
-        "One call": [f"calls/{newest[0]['id']}"],
+        "One call": [f"calls/{oldest[0]['id']}"],
+        "A search for an old call's id": [f"calls?q={oldest[0]['id']}"],
         "A filter by state that matches nothing": ["calls?state=failed"],
         "Health and latency": ["health"],
         "A search that matches recent calls": ["calls?q=write"],

@@ -80,6 +80,7 @@ def test_someone_elses_work_looks_like_none_and_an_operator_settles_it(rig, _):
         (lost,) = owner.get("attention")["calls"]
         assert stranger.get("attention") == {"calls": [], "plans": []}
         assert stranger.get("calls?q=rent")["calls"] == stranger.get("servers")["servers"] == []
+        assert stranger.get(f"calls?q={lost['id']}")["calls"] == []
         assert set(stranger.get("pulse")["counts"].values()) == {0}
         health = stranger.get("health")
         assert (health["calls"], health["servers"], health["nodes"]) == (0, [], None)
@@ -142,6 +143,7 @@ def test_a_search_finds_each_match_once_across_steps_and_pages(rig, monkeypatch,
         assert found("state=succeeded&effect=write") == paid
         assert found("state=failed") == found("q=DECLINED") == failed
         assert found("q=bill-") == paid[3:] and found(f"q={read[-8:]}") == [read]
+        assert found(f"q={paid[0]}") == [paid[0]] and found(f"q={paid[0]}&state=failed") == []
         assert found(f"q={quote('ZOë')}") == [paid[0], read]
         assert found("q=%25") == [paid[1]] and found("q=" + quote('a "b"')) == [paid[2]]
 

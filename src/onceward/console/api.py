@@ -68,8 +68,10 @@ async def _attention(request: Request) -> Fields:
 async def _calls(request: Request) -> Fields:
     ledger, loop = request.ledger, asyncio.get_running_loop()
     query = msgspec.convert(request.query, _Query, strict=False)
+    text = query.q.strip()
+    sought = ("", text) if _ID.fullmatch(text) else (text, None)  # An id has an index.
     search = overview.Search(
-        request.viewer.principal, query.state, query.server, query.effect, query.q.strip()
+        request.viewer.principal, query.state, query.server, query.effect, *sought
     )
     first, last = await ledger.read(overview.extent)
     found: list[str] = []

@@ -27,6 +27,7 @@ class Search(Struct, frozen=True):
     server: str | None = None
     effect: Effect | None = None
     text: str = ""
+    id: str | None = None
 
 
 class Excerpt(Struct, frozen=True):
@@ -70,9 +71,11 @@ def search_step(tx: Tx, search: Search, before: int, limit: int) -> tuple[list[s
     """The ids that match, newest first, and where to go on. None once all has been searched."""
     scope = f"{_indexed(search.state)} AND operations.position < ?1"
     sql = f"SELECT position FROM operations WHERE {scope} ORDER BY position DESC LIMIT 1 OFFSET ?2"
-    floor = next(iter(tx.column(sql, before, TEXT_STEP if search.text else STEP)), None)
+    step = TEXT_STEP if search.text else STEP
+    floor = None if search.id else next(iter(tx.column(sql, before, step)), None)
     wanted, values = _equal(
         3,
+        id=search.id,
         principal=search.principal,
         state=search.state if search.state is State.SUCCEEDED else None,
         server=search.server,
@@ -92,19 +95,23 @@ def _holding(tx: Tx, text: str, condition: str, parameters: Sequence[Any]) -> li
     """Compared here, since the two databases fold case and read bytes as text differently."""
     spellings = (json.dumps(text, ensure_ascii=escaped)[1:-1] for escaped in (False, True))
     needles = {spelling.casefold() for spelling in (text, *spellings)}
-    found = {}
-    for position, operation_id, words, body in tx.rows(
+
+    def holds(words: str, body: bytes | None) -> bool:
+        haystack = f"{words} {str(body or b'', errors='replace')}".casefold()
+        return any(needle in haystack for needle in needles)
+
+    rows = tx.rows(
         f"""SELECT operations.position, id,
                    id || ' ' || server || '/' || tool || ' ' || principal || ' '
                       || coalesce(key, '') || ' ' || coalesce(code, '') || ' ' || detail,
                    substr(body, 1, {SEARCHED_BYTES})
             FROM operations LEFT JOIN payloads ON operation = id AND part = 0 WHERE {condition}""",
         *parameters,
-    ):
-        haystack = f"{words} {str(body or b'', errors='replace')}".casefold()
-        if any(map(haystack.__contains__, needles)):
-            found[position] = operation_id
-    return sorted(found.items(), reverse=True)
+    )
+    # Most steps of a long search hold no match, which one look at all of it shows sooner.
+    if not holds(" ".join(row[2] for row in rows), b" ".join(row[3] or b"" for row in rows)):
+        return []
+    return sorted({row[:2] for row in rows if holds(*row[2:])}, reverse=True)
 
 
 def excerpts(tx: Tx, operation_id: str, length: int) -> dict[str, Excerpt]:

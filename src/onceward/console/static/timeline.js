@@ -58,6 +58,12 @@ function track(call, scale, present) {
   const mark = (kind, at, title, ...inside) =>
     h(`span.mark.${kind}`, { style: scale.start(at), title }, inside);
   const last = call.history.at(-1);
+  function replay(at) {
+    const element = mark("replay", at, "A later caller got this answer. It did not run again");
+    const pastEnding = `calc(${scale.start(last.at).left} + 22px)`; // Or it would hide that mark.
+    if (at >= last.at) element.style.left = `max(${element.style.left}, ${pastEnding})`;
+    return element;
+  }
   const ending = (shade) => h("span", { "data-tone": shade }, icon(shade));
   return h(
     "span.track",
@@ -67,9 +73,7 @@ function track(call, scale, present) {
     last &&
       !["queued", "running"].includes(last.state) &&
       mark("end", last.at, `${capital(last.state)}: ${last.reason}`, ending(tone(last.state))),
-    call.repeats.map((at) =>
-      mark("replay", at, "A later caller got this answer. It did not run again"),
-    ),
+    call.repeats.map(replay),
   );
 }
 
