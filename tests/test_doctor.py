@@ -11,8 +11,11 @@ import psutil
 import pytest
 from broken import Site, always, proxy
 from rig import BESIDE_PYTHON, NEW, OLD, RECONCILE, Rig, free_port
+from waiting import let_pass
 
-from onceward.doctor import ledgers
+from onceward.config import ServerSettings, Settings
+from onceward.doctor import ledgers, servers
+from onceward.doctor.launches import from_settings
 from onceward.upstream.logins import Grant, Login, LoginFile, Registration
 
 SECRET = "hunter2-0123456789"
@@ -314,3 +317,17 @@ def test_a_ledger_on_a_network_drive_is_found(tmp_path, monkeypatch):
     assert examine_ledger("/my nas/ledger.db") == [("fault", "network_drive")]
     for local in ("/my nas/disk/ledger.db", "/my nasty/ledger.db"):
         assert ("fault", "network_drive") not in examine_ledger(local)
+
+
+def test_a_crash_keeps_its_cause_when_it_comes_before_the_first_request():
+    server = ServerSettings(name="a", prefix="", command="sh", args=("-c", "echo no >&2; exit 47"))
+
+    async def examine_on_a_busy_loop():
+        work = asyncio.create_task(servers.examine(from_settings(Settings(servers=(server,)))[0]))
+        while not work.done():
+            let_pass(0.03)
+            await asyncio.sleep(0)
+        return work.result()
+
+    (finding,) = asyncio.run(examine_on_a_busy_loop())
+    assert "status 47. Its last words: no" in finding.cause
