@@ -14,7 +14,7 @@ from rig import BESIDE_PYTHON, NEW, OLD, RECONCILE, Rig, free_port
 from waiting import let_pass
 
 from onceward.config import ServerSettings, Settings
-from onceward.doctor import ledgers, servers
+from onceward.doctor import ledgers, ports, servers
 from onceward.doctor.launches import from_settings
 from onceward.upstream.logins import Grant, Login, LoginFile, Registration
 
@@ -144,6 +144,7 @@ def client_files(rig, remote):
         "own-login": remote["401"],
         "bad-url": {"url": "127.0.0.1/mcp"},
         "bad-args": {"command": "sh", "args": "-c"},
+        "misspelt": {"comand": "sh", "args": []},
         "nul": command("sh", "\0"),
     }
     write(rig.home / ".cursor" / "mcp.json", {"mcpServers": cursor})
@@ -218,6 +219,7 @@ FINDINGS = [
     ("typed in Cursor", "fault", "wrong_transport", "speaks Streamable HTTP"),
     ("bad-url in Cursor", "fault", "wrong_url", "Its URL is wrong"),
     ("bad-args in Cursor", "fault", "client_file", "arguments as a list"),
+    ("misspelt in Cursor", "fault", "client_file", "Give `command`"),
     ("nul in Cursor", "fault", "client_file", "NUL"),
     ("far in Claude Desktop", "fault", "wrong_transport", "onceward wrap URL"),
 ]
@@ -240,6 +242,7 @@ def test_each_fault_is_found_with_its_cause_and_fix_and_nothing_else_is(ward):
     assert "onceward install" in said(ward["Server noisy in Cursor"])
 
 
+@pytest.mark.sqlite
 def test_a_sound_set_up_passes_and_its_writes_are_listed(rig):
     rig.configure(f'[servers.bank.tools.bill]\nkey_argument = "ref"\n{RECONCILE}')
     status, found = doctor(rig, "--http", str(free_port()))
@@ -263,6 +266,7 @@ def test_a_projects_servers_start_only_when_its_file_is_named(rig):
     assert "It answers" in said(found["Server a in VS Code"])
 
 
+@pytest.mark.sqlite
 def test_a_wrong_configuration_and_a_corrupt_ledger_are_both_named(rig):
     rig.configure("retrys = 1")
     ledger = write(rig.home / "ledger.db", "not a database, " * 100)
@@ -274,6 +278,7 @@ def test_a_wrong_configuration_and_a_corrupt_ledger_are_both_named(rig):
     assert refusal.returncode == 2 and "`cursor`" in refusal.stderr
 
 
+@pytest.mark.sqlite
 def test_a_running_gateway_owns_its_port_and_its_unknown_writes_are_named(rig):
     process, port = rig.gateway("serve")
     rig.cli("call", "pay", '{"ref": "rent", "fault": "die_after"}')
@@ -295,6 +300,25 @@ def test_a_login_that_cannot_be_used_is_found(rig, monkeypatch):
     assert troubles(found["Server a"]) == [("fault", "login_needed")]
     assert troubles(found["Server b"]) == [("fault", "unreachable")]
     assert "is damaged" in said(found["Server a"]) and "issuer" in said(found["Server b"])
+
+
+def test_a_postgres_ledger_is_tried_and_its_password_is_not_shown(database):
+    assert examine_ledger(database) == [("ok", "ledger")]
+    nowhere = f"postgresql://ann:{SECRET}@127.0.0.1:{free_port()}/x"
+    (finding,) = asyncio.run(ledgers.examine(nowhere))
+    assert finding.level == "fault" and SECRET not in finding.cause
+
+
+def test_an_address_that_cannot_be_listened_on_is_found():
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    port = str(free_port())
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))  # No socket can be made.
+    try:
+        finding = ports.check(port)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert (finding.level, finding.code) == ("fault", "cannot_listen")
 
 
 def examine_ledger(path):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from onceward.adopt.clients import OTHER
 from onceward.adopt.entries import Entry
 from onceward.config import ConfigError, values
 from onceward.config.errors import Invalid
@@ -48,13 +49,13 @@ def _without_server(entry: Entry) -> Finding:
         cause = f"{entry.file.title} takes no `url` from its file, and may erase every server"
         return fault("wrong_transport", cause, "Make the entry run `onceward wrap URL` instead")
     cause = "It has no command or URL in a form that this client reads"
-    return fault("client_file", cause, "Give the program as text, and its arguments as a list")
+    return fault("client_file", cause, f"Give `{entry.form.command}`, with its arguments as a list")
 
 
 def is_server(entry: Entry) -> bool:
     """Some clients list their own extensions in the same table."""
-    fields = entry.fields.keys() & {entry.form.command, "url", *entry.form.urls}
-    return entry.is_enabled and bool(fields)
+    signs = {entry.form.command, "args", *entry.form.urls, *OTHER.form.urls}
+    return entry.is_enabled and not signs.isdisjoint(entry.fields)
 
 
 def inspect(entry: Entry) -> tuple[list[Finding], list[Launch], str | None]:
