@@ -1,12 +1,14 @@
 """Clients that carry a token, the tokens that they carry, and an issuer on loopback."""
 
 import json
+import ssl
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl
 
 import jwt
+import trustme
 from clients import NEW, Http
 from cryptography.hazmat.primitives.asymmetric import ec
 
@@ -23,6 +25,16 @@ def grant(rig, principal, *scopes, **more):
         digest = token_file.digest(secret)
         tokens.append(token_file.Token(sha256=digest, principal=principal, scopes=scopes, **more))
     return secret
+
+
+def certify(folder):
+    authority = trustme.CA()
+    issued = authority.issue_cert("127.0.0.1")
+    issued.cert_chain_pems[0].write_to_path(folder / "chain.pem")
+    issued.private_key_pem.write_to_path(folder / "key.pem")
+    authority.private_key_pem.write_to_path(folder / "other.pem")
+    authority.cert_pem.write_to_path(folder / "authority.pem")
+    return ssl.create_default_context(cadata=authority.cert_pem.bytes().decode())
 
 
 class Bearer(Http):

@@ -4,12 +4,10 @@ import contextlib
 import http.client
 import json
 import socket
-import ssl
 from pathlib import Path
 
 import pytest
-import trustme
-from callers import STATIC, Bearer, grant
+from callers import STATIC, Bearer, certify, grant
 from clients import Http
 from rig import NEW, Rig, until, words
 from waiting import PATIENCE
@@ -111,15 +109,6 @@ def test_an_allowed_page_gets_cors_and_no_other_does(rig):
         response = nobody.send(nobody.message("tools/list", {}), {"Origin": APP}).response()
         assert (response.status, response.getheader("Access-Control-Allow-Origin")) == (status, APP)
         assert "WWW-Authenticate" in response.getheader("Access-Control-Expose-Headers")
-
-
-def certify(folder):
-    authority = trustme.CA()
-    issued = authority.issue_cert("127.0.0.1")
-    issued.cert_chain_pems[0].write_to_path(folder / "chain.pem")
-    issued.private_key_pem.write_to_path(folder / "key.pem")
-    authority.private_key_pem.write_to_path(folder / "other.pem")
-    return ssl.create_default_context(cadata=authority.cert_pem.bytes().decode())
 
 
 def test_https_is_served_from_certificate_files(rig):

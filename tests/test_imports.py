@@ -11,7 +11,7 @@ SOURCE = Path(__file__).parent.parent / "src"
 # A package may import from any later row. The bundled servers stand apart.
 LAYERS = [
     {"event_store"},
-    {"__main__"},
+    {"__main__", "packets"},
     {"cli"},
     {"doctor"},
     {"adopt", "agent", "console"},

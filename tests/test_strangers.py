@@ -17,9 +17,9 @@ from clients import ASKABLE, TAKES_TASKS, Exchange
 from planning import step
 from rig import NEW, OLD, Rig, free_port, operation, until, words
 
-PUBLIC = {"/healthz", "/.well-known/"}
+PUBLIC = {"/healthz", "/.well-known/", "/console/"}
 # What may follow a prefix. Each of ann's ids is put in turn where the braces are.
-TAILS = ["", "{}", "operations/{}", "operations/{}/cancel"]
+TAILS = ["", "{}", "operations/{}", "operations/{}/cancel", "api/calls/{}"]
 VERBS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
 SECRET = "anns-own-words"
 CAPABILITIES = ASKABLE | TAKES_TASKS

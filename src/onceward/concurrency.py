@@ -1,8 +1,10 @@
-"""Two small tools that asyncio lacks."""
+"""Small tools that asyncio lacks."""
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -71,3 +73,39 @@ class Background:
         for task in self._tasks:
             task.cancel()
         await self.finish(None)
+
+
+class LoopThread:
+    """A loop for code that blocks. It runs between calls too, since work may outlive its caller."""
+
+    def __init__(self, on_close: Callable[[], Awaitable[None]] | None = None) -> None:
+        started: Future[asyncio.AbstractEventLoop] = Future()
+        self._stop = asyncio.Event()
+
+        async def serve() -> None:
+            started.set_result(asyncio.get_running_loop())
+            await self._stop.wait()
+            if on_close:
+                await on_close()
+
+        self._thread = threading.Thread(
+            target=lambda: asyncio.run(serve()), name="onceward", daemon=True
+        )
+        self._thread.start()
+        self._loop = started.result()
+
+    @property
+    def is_closed(self) -> bool:
+        return self._loop.is_closed()
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # After Ctrl-C. Otherwise it is done already.
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._stop.set)
+        if self._thread is not threading.current_thread():  # A finalizer may run in any thread.
+            self._thread.join()

@@ -10,8 +10,7 @@ from onceward.cli import output, screen, wording
 from onceward.cli.exits import Exit, Failure
 from onceward.cli.opening import ledger_at
 from onceward.core.agent_run import AgentRun, AgentState, ToolCall, Turn, call_key, reference
-from onceward.core.text import one_line, printable
-from onceward.engine.results import timestamp
+from onceward.core.text import one_line, printable, timestamp
 from onceward.ledger import Ledger, agent_runs
 from onceward.ledger.database import Tx
 from onceward.library import own_tools

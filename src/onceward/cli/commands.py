@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Coroutine
 from typing import Annotated, Any
+from uuid import UUID
 
 import typer
 
@@ -120,15 +121,26 @@ def log(
         int | None,
         typer.Option("--limit", "-n", metavar="N", help="Only the last N. A table has 50."),
     ] = None,
+    context_id: Annotated[
+        UUID | None, typer.Option(metavar="ID", help="Only the calls of packets with this id.")
+    ] = None,
+    source: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only the calls of packets from this sender.")
+    ] = None,
     ledger: Location = None,
     as_json: Json = False,
 ) -> None:
     """List what ran, each call beside its result."""
     from onceward.cli import listing
+    from onceward.core.envelope import key_prefix
+    from onceward.core.text import printable
+    from onceward.ledger.reports import Wanted
 
     if limit is not None and not 0 <= limit < 2**63:
         raise typer.BadParameter("it must be a count of operations", param_hint="'--limit'")
-    _run(listing.log(ledger, state or (), limit, follow, as_json))
+    prefix = key_prefix(str(context_id)) if context_id else ""
+    wanted = Wanted(state or (), prefix, source and printable(source))
+    _run(listing.log(ledger, wanted, limit, follow, as_json))
 
 
 @app.command()

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from onceward.core.envelope import context_id_in
 from onceward.core.operation import Operation
-from onceward.engine.results import timestamp
+from onceward.core.text import timestamp
 from onceward.ledger.reports import Attempt, Entry, Node, Report
 from onceward.protocol.rawjson import Fields
 
@@ -15,6 +16,8 @@ def of_operation(operation: Operation) -> Fields:
         "server": operation.server,
         "tool": operation.tool,
         "key": operation.key,
+        "context_id": context_id_in(operation.key),
+        "source": operation.source,
         "effect": operation.effect,
         "principal": operation.principal,
         "created_at": timestamp(operation.created_at),

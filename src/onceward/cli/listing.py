@@ -2,16 +2,15 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 
 from rich.text import Text
 
 from onceward.cli import fields, output, screen, wording
 from onceward.cli.exits import Exit
 from onceward.cli.opening import ledger_at
-from onceward.core.operation import State
 from onceward.ledger import Ledger, LedgerError, nodes, reports
-from onceward.ledger.reports import Report
+from onceward.ledger.reports import Report, Wanted
 
 TABLE_ROWS = 50
 POLL = 0.1
@@ -19,30 +18,36 @@ REMEMBERED = 50_000  # Operations whose last printed version is kept, so that it
 
 
 async def log(
-    location: str | None, states: Sequence[State], limit: int | None, follow: bool, as_json: bool
+    location: str | None, wanted: Wanted, limit: int | None, follow: bool, as_json: bool
 ) -> Exit:
     rows = TABLE_ROWS if limit is None and not as_json else limit
     printer = _Printer(as_json)
     async with ledger_at(location) as ledger:
-        changes = _Changes(ledger, states, await ledger.read(reports.last_signal))
-        start, end = await ledger.read(reports.span, states, rows)
+        changes = _Changes(ledger, wanted, await ledger.read(reports.last_signal))
+        start, end = await ledger.read(reports.span, wanted, rows)
         if start and limit is None:
             output.remark(f"These are the last {rows}. --limit shows more")
-        async for page in _pages(ledger, states, start, end):
+        async for page in _pages(ledger, wanted, start, end):
             printer.print(page)
         if follow:
             async for page in changes.after(end):
                 printer.print(page)
     if not (printer.has_printed or as_json or start):
-        output.remark(f"No operation is {' or '.join(states) or 'in the ledger yet'}")
+        output.remark(_none_found(wanted))
     return Exit.OK
 
 
+def _none_found(wanted: Wanted) -> str:
+    if wanted.key_prefix or wanted.source is not None:
+        return "No operation matches"
+    return f"No operation is {' or '.join(wanted.states) or 'in the ledger yet'}"
+
+
 async def _pages(
-    ledger: Ledger, states: Sequence[State], start: int, end: int, changed_since: float = 0
+    ledger: Ledger, wanted: Wanted, start: int, end: int, changed_since: float = 0
 ) -> AsyncIterator[list[Report]]:
     """Each page is its own short read, since printing it may wait on a full pipe for ever."""
-    while page := await ledger.read(reports.page, states, start, end, changed_since):
+    while page := await ledger.read(reports.page, wanted, start, end, changed_since):
         yield page
         start = page[-1].position
 
@@ -50,8 +55,8 @@ async def _pages(
 class _Changes:
     """Operations as they are admitted or changed, by any node."""
 
-    def __init__(self, ledger: Ledger, states: Sequence[State], signal: int) -> None:
-        self._ledger, self._states, self._signal = ledger, states, signal
+    def __init__(self, ledger: Ledger, wanted: Wanted, signal: int) -> None:
+        self._ledger, self._wanted, self._signal = ledger, wanted, signal
         self._began_at = ledger.world.now()
 
     async def after(self, position: int) -> AsyncIterator[list[Report]]:
@@ -63,22 +68,22 @@ class _Changes:
                 await nodes.reap(ledger)
             now = ledger.world.now()
             self._signal, touched = await ledger.read(reports.touched, self._signal)
-            _, end = await ledger.read(reports.span, (), None)
+            _, end = await ledger.read(reports.span, Wanted(), None)
             if touched is None:  # We fell far behind. A change is stamped just before it commits.
                 since = max(looked_at - 1, self._began_at)
-                async for page in _pages(ledger, self._states, 0, position, since):
+                async for page in _pages(ledger, self._wanted, 0, position, since):
                     yield page
             for operation_id in touched or ():
                 report = await ledger.read(reports.report, operation_id)
                 if report and report.position <= position and self._is_news(report):
                     yield [report]
-            async for page in _pages(ledger, self._states, position, end):
+            async for page in _pages(ledger, self._wanted, position, end):
                 yield page
             position, looked_at = end, now
 
     def _is_news(self, report: Report) -> bool:
         operation = report.operation
-        return operation.updated_at >= self._began_at and operation.state in (self._states or State)
+        return operation.updated_at >= self._began_at and self._wanted.matches(operation)
 
 
 class _Printer:

@@ -9,8 +9,7 @@ from rich.text import Text
 from onceward.cli import output, screen, wording
 from onceward.cli.exits import Exit
 from onceward.cli.opening import ledger_at
-from onceward.core.text import one_line
-from onceward.engine.results import timestamp
+from onceward.core.text import one_line, timestamp
 from onceward.ledger import plan_runs
 from onceward.plans import RunReport, RunState, StepReport, StepState, survey
 

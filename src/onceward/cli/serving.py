@@ -10,6 +10,7 @@ import signal
 import socket
 import sys
 from collections.abc import Coroutine
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -154,10 +155,11 @@ async def _serve(
             planning.keep_house()
         gateway = Gateway(engine, list(engine.targets.values()), merges=command == "serve")
         if listener:
+            from onceward.cli.mounting import mount_console
             from onceward.front.http.server import serve_http
 
             _ease_collector()
-            await serve_http(gateway, listener, stop)
+            await serve_http(gateway, listener, stop, partial(mount_console, ledger))
         else:
             from onceward.front.stdio import serve_stdio
 

@@ -56,14 +56,22 @@ def step(member: str | int) -> str:
     return f".{name}" if name.replace("-", "_").isidentifier() else f"[{encode(name).decode()}]"
 
 
-@functools.lru_cache(256)
-def _validator(schema: bytes) -> Any:
+def compile_schema(schema: bytes) -> Any:
+    """Raises ValueError."""
     import jsonschema_rs  # Most set-ups never validate.
 
     try:
         return jsonschema_rs.validator_for(plain(Raw(schema)), retriever=_refuse, mask="the value")
     except (ValueError, jsonschema_rs.ReferencingError) as fault:
-        log.warning("A tool's schema is unusable, so it is not checked: %s", one_line(str(fault)))
+        raise ValueError(one_line(str(fault))) from None
+
+
+@functools.lru_cache(256)
+def _validator(schema: bytes) -> Any:
+    try:
+        return compile_schema(schema)
+    except ValueError as fault:
+        log.warning("A tool's schema is unusable, so it is not checked: %s", fault)
         return None
 
 

@@ -1,12 +1,12 @@
 """Writes an outcome as a tool result. Onceward's own answers are for a model to act on."""
 
-from datetime import UTC, datetime
 from typing import Any
 
 from msgspec import Raw
 
 from onceward.core import schemas
 from onceward.core.operation import Code, Operation, Pause, Question, State
+from onceward.core.text import timestamp
 from onceward.engine.call import Outcome
 from onceward.protocol import mcp
 from onceward.protocol.jsonrpc import Answer
@@ -27,12 +27,6 @@ _NEXT: dict[Code | None, str] = {
     Code.LEDGER_UNAVAILABLE: "This request was not sent, and may be made again.",
     Code.CANCELLED: "It had no effect.",
 }
-
-
-def timestamp(time: float) -> str:
-    return (
-        datetime.fromtimestamp(time, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-    )
 
 
 class Results:

@@ -31,13 +31,12 @@ from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.rawjson import Fields, members, plain
 from onceward.upstream.attempt import Attempt
 from onceward.upstream.catalog import Tool
-from onceward.upstream.exchange import MaybeSent, NotSent, Outcome, Unavailable
+from onceward.upstream.exchange import OPERATION_ID, MaybeSent, NotSent, Outcome, Unavailable
 from onceward.upstream.link import Link
 
 log = logging.getLogger(__name__)
 
 MAX_ROUNDS = 64
-OPERATION_ID = "onceward/operationId"
 
 
 class Run:

@@ -2,10 +2,11 @@
 
 from onceward.core.callers import Caller
 from onceward.core.operation import ACTIVE, Code, Operation, State
+from onceward.core.text import timestamp
 from onceward.engine import Engine, Outcome, Watch, decisions, rounds
 from onceward.engine.decisions import Refused
 from onceward.engine.following import outcome_of
-from onceward.engine.results import OPERATION, OPERATION_TOOL, Results, timestamp
+from onceward.engine.results import OPERATION, OPERATION_TOOL, Results
 from onceward.front.router import Router
 from onceward.front.session import Inbound
 from onceward.ledger import nodes, questions, records, reports

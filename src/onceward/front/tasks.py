@@ -3,8 +3,9 @@
 from msgspec import Raw
 
 from onceward.core.operation import ACTIVE, Code, Operation, Question, State
+from onceward.core.text import timestamp
 from onceward.engine import Engine, Outcome, Watch, decisions
-from onceward.engine.results import OPERATION, Results, timestamp
+from onceward.engine.results import OPERATION, Results
 from onceward.front.session import Inbound
 from onceward.ledger import questions, records, reports
 from onceward.protocol import jsonrpc, mcp

@@ -76,26 +76,51 @@ def _in_states(states: Sequence[State]) -> str:
     return condition if State.SUCCEEDED in states else f"{condition} AND state != 'succeeded'"
 
 
-def span(tx: Tx, states: Sequence[State], limit: int | None) -> tuple[int, int]:
+class Wanted(Struct, frozen=True):
+    """Which operations a listing is of. What is left out narrows nothing."""
+
+    states: Sequence[State] = ()
+    key_prefix: str = ""
+    source: str | None = None
+
+    def matches(self, operation: Operation) -> bool:
+        return (
+            operation.state in (self.states or State)
+            and (operation.key or "").startswith(self.key_prefix)
+            and self.source in (None, operation.source)
+        )
+
+    def where(self, *earlier: object) -> tuple[str, list[object]]:
+        """The condition, and its parameters after those that the query has already."""
+        conditions, parameters = [_in_states(self.states)], list(earlier)
+        prefix = f"substr(key, 1, {len(self.key_prefix)})"
+        for column, value in [(prefix, self.key_prefix or None), ("source", self.source)]:
+            if value is not None:
+                parameters.append(value)
+                conditions.append(f"{column} = ?{len(parameters)}")
+        return " AND ".join(conditions), parameters
+
+
+def span(tx: Tx, wanted: Wanted, limit: int | None) -> tuple[int, int]:
     """Two positions: the last `limit` matches come after the first, and up to the second."""
     end = tx.column("SELECT coalesce(max(position), 0) FROM operations")[0]
     if limit is None:
         return 0, end
-    sql = f"""SELECT position FROM operations WHERE {_in_states(states)}
+    condition, parameters = wanted.where(limit)
+    sql = f"""SELECT position FROM operations WHERE {condition}
               ORDER BY position DESC LIMIT 1 OFFSET ?1"""
-    return next(iter(tx.column(sql, limit)), 0), end
+    return next(iter(tx.column(sql, *parameters)), 0), end
 
 
-def page(
-    tx: Tx, states: Sequence[State], after: int, end: int, changed_since: float = 0
-) -> list[Report]:
+def page(tx: Tx, wanted: Wanted, after: int, end: int, changed_since: float = 0) -> list[Report]:
     """The next matches after a position. Large payloads make for a short page."""
     found: list[Report] = []
     size = 0
+    condition, parameters = wanted.where(after, end, changed_since)
     for operation_id in tx.column(
-        f"""SELECT id FROM operations WHERE {_in_states(states)} AND position > ?1
+        f"""SELECT id FROM operations WHERE {condition} AND position > ?1
             AND position <= ?2 AND updated_at >= ?3 ORDER BY position LIMIT {PAGE}""",
-        *(after, end, changed_since),
+        *parameters,
     ):
         if size < PAGE_BYTES and (one := report(tx, operation_id)):
             found.append(one)

@@ -88,6 +88,16 @@ def append(tx: Tx, stream_id: str, events: Sequence[tuple[Kind, bytes]], bounds:
     return int(last)
 
 
+def note(tx: Tx, stream_id: str, operation_id: str | None, body: bytes, bounds: Bounds) -> None:
+    """Adds to a stream that has no owner and no end. It lasts as long as its operation is open."""
+    tx.run(
+        """INSERT INTO streams (id, session, operation, updated_at) VALUES (?1, '', ?2, ?3)
+           ON CONFLICT (id) DO NOTHING""",
+        *(stream_id, operation_id, tx.now),
+    )
+    append(tx, stream_id, [(Kind.MESSAGE, body)], bounds)
+
+
 def _trim(tx: Tx, stream_id: str, last: int, extra_events: int, extra_size: int) -> None:
     for kind in (Kind.PROGRESS, Kind.MESSAGE):
         sql = """SELECT number, length(body) FROM events

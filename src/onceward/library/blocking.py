@@ -1,12 +1,10 @@
 """The library for code without an event loop. The gateway runs in a thread of its own."""
 
-import asyncio
 import contextlib
-import threading
 from collections.abc import Coroutine, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
+from onceward.concurrency import LoopThread
 from onceward.core.agent_run import Turn
 from onceward.library.context import Context
 from onceward.library.errors import UsageError
@@ -18,32 +16,12 @@ from onceward.library.results import Result, Tool
 T = TypeVar("T")
 
 
-class _LoopThread:
-    """The loop keeps running between calls, since a write outlives a caller who was interrupted."""
-
-    def __init__(self) -> None:
-        started: Future[asyncio.AbstractEventLoop] = Future()
-        self._stop = asyncio.Event()
-
-        async def serve() -> None:
-            started.set_result(asyncio.get_running_loop())
-            await self._stop.wait()
-
-        self._thread = threading.Thread(
-            target=lambda: asyncio.run(serve()), name="onceward", daemon=True
-        )
-        self._thread.start()
-        self._loop = started.result()
-
+class _LoopThread(LoopThread):
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        if self._loop.is_closed():
+        if self.is_closed:
             work.close()
             raise UsageError("The gateway is closed")
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # After Ctrl-C. Otherwise it is done already.
+        return super().run(work)
 
     @contextlib.contextmanager
     def entered(self, manager: contextlib.AbstractAsyncContextManager[T]) -> Iterator[T]:
@@ -52,10 +30,6 @@ class _LoopThread:
             yield self.run(stack.enter_async_context(manager))
         finally:
             self.run(stack.aclose())
-
-    def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._stop.set)
-        self._thread.join()
 
 
 class BlockingContext:

@@ -10,12 +10,11 @@ from msgspec import Struct
 from onceward import system
 from onceward.concurrency import Background
 from onceward.config import ServerSettings
-from onceward.engine.run import OPERATION_ID
 from onceward.ledger import LedgerError
 from onceward.protocol import jsonrpc, mcp
 from onceward.protocol.jsonrpc import Answer, Message, Notification, Request
 from onceward.protocol.rawjson import Fields, members, plain, string
-from onceward.upstream.exchange import Exchange, MaybeSent, Outcome
+from onceward.upstream.exchange import OPERATION_ID, Exchange, MaybeSent, Outcome
 from onceward.upstream.handshake import OWN_INFO, Dialer
 from onceward.upstream.transport import Receiver, Transport
 

@@ -13,6 +13,7 @@ from onceward.protocol.mcp import Client
 from onceward.protocol.rawjson import Fields
 
 LOCAL = LOCAL_USER.principal
+OPERATION_ID = "onceward/operationId"  # In the `_meta` of each call, the same on every attempt.
 # Passed to a listener like a notification, but never sent as one: the server has closed the
 # request's stream on purpose, and wants to be polled.
 POLLING = "onceward/polling"

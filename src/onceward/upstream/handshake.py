@@ -81,7 +81,7 @@ class Dialer:
 
     def _ways(self, client: Client) -> list[str]:
         """The caller's own era comes first, unless it is known not to work."""
-        revision = self._settings.revision
+        revision = mcp.NEW if self._settings.protocol == "packet" else self._settings.revision
         ways = ["new", "old"] if client.is_new else ["old", "new"]
         if revision:
             ways = ["new" if revision >= mcp.NEW else "old"]
@@ -93,9 +93,12 @@ class Dialer:
         if not self._settings.url:
             return Stdio(self._settings, self._max_message)
         # aiohttp takes longer to import than all the rest, and most servers are local.
+        from onceward.upstream.packets import Packets
         from onceward.upstream.sse import Sse
         from onceward.upstream.streamable import Streamable
 
+        if self._settings.protocol == "packet":
+            return Packets(self._settings, self._max_message)
         if way == "sse":
             return Sse(self._settings, self._max_message)
         return Streamable(self._settings, self._max_message, bookmark or {})

@@ -81,7 +81,8 @@ def _draw_books(books: Path) -> int:
 
 async def _draw_ledger(location: Path) -> None:
     async with ledger_at(str(location)) as ledger:
-        page = await ledger.read(reports.page, (), *await ledger.read(reports.span, (), None))
+        span = await ledger.read(reports.span, everything := reports.Wanted(), None)
+        page = await ledger.read(reports.page, everything, *span)
     screen.draw(screen.heading("And it is on record"))
     for report in page:
         operation = report.operation

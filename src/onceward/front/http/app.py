@@ -4,12 +4,14 @@ from collections.abc import Mapping
 
 import onceward
 from onceward.config import Settings
+from onceward.core import envelope
 from onceward.front.gateway import Gateway
 from onceward.front.http.authenticator import METADATA, Authenticator
 from onceward.front.http.browsers import Browsers
 from onceward.front.http.endpoint import Endpoint
 from onceward.front.http.routes import Route, Routes
 from onceward.front.http.wire import Asgi, Gone, HttpError, Receive, Send, Wire
+from onceward.front.packets.api import PacketApi
 from onceward.ledger import LedgerError
 from onceward.protocol import jsonrpc
 from onceward.protocol.rawjson import encode
@@ -33,6 +35,7 @@ class App:
             routes.add(f"{base}/mcp", Route(endpoint.streamable, resource=f"{base}/mcp"))
             routes.add(f"{base}/sse", Route(endpoint.sse, resource=f"{base}/sse"))
             routes.add(f"{base}/messages", Route(endpoint.messages, resource=f"{base}/sse"))
+        PacketApi(gateways[""], self.authenticator).add_to(routes)
 
     async def __call__(self, scope: Asgi, receive: Receive, send: Send) -> None:
         wire = Wire(scope, receive, send)
@@ -84,4 +87,6 @@ async def _refuse(wire: Wire, route: Route, fault: HttpError) -> None:
 
 
 async def _health(wire: Wire) -> None:
-    await wire.reply(200, encode({"status": "ok", "version": onceward.__version__}))
+    wire.response_headers.append((b"x-mcp-version", envelope.VERSION.encode()))
+    health = {"status": "ok", "version": onceward.__version__, "mcp_compatible": True}
+    await wire.reply(200, encode(health))

@@ -4,16 +4,18 @@ import asyncio
 import contextlib
 import logging
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, cast
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from onceward.core.contract import ENVELOPE_ROOM
 from onceward.core.hosts import is_loopback
 from onceward.front.gateway import Gateway
-from onceward.front.http import tls
+from onceward.front.http import tls, versions
 from onceward.front.http.app import App
-from onceward.front.http.sockets import KEEP_IDLE, watched
+from onceward.front.http.sockets import KEEP_IDLE
 from onceward.front.http.tracing import traced
 
 log = logging.getLogger(__name__)
@@ -25,7 +27,13 @@ class _Server(uvicorn.Server):
         yield  # The node decides when to stop, since writes must finish first.
 
 
-async def serve_http(gateway: Gateway, listener: socket.socket, stop: asyncio.Event) -> None:
+async def serve_http(
+    gateway: Gateway,
+    listener: socket.socket,
+    stop: asyncio.Event,
+    mount: Callable[[App, str], None],
+) -> None:
+    """`mount` is given the application and its address, to add routes of its own."""
     engine = gateway.engine
     gateways = {"": gateway} | {
         f"/servers/{name}": Gateway(engine, [target], merges=False)
@@ -38,9 +46,11 @@ async def serve_http(gateway: Gateway, listener: socket.socket, stop: asyncio.Ev
         uvicorn.Config(
             traced(app, engine.settings.max_message),
             interface="asgi3",
-            http=watched(HttpToolsProtocol, engine.settings.request_within),
+            http=cast(Any, partial(versions.Opening, engine.settings.request_within)),
             ssl_context_factory=(lambda *_: context) if context else None,
-            ws="none",
+            ws=cast(Any, versions.websocket),
+            ws_max_size=2 * (engine.settings.max_payload + ENVELOPE_ROOM),
+            ws_per_message_deflate=False,
             lifespan="off",
             log_config=None,
             access_log=False,
@@ -55,7 +65,9 @@ async def serve_http(gateway: Gateway, listener: socket.socket, stop: asyncio.Ev
     for endpoint in app.endpoints.values():
         endpoint.gateway.helpers.start(endpoint.sessions.expire_for_ever())
     scheme, host = "https" if context else "http", f"[{host}]" if ":" in host else host
-    log.info("Listening on %s://%s:%d/mcp", scheme, host, port)
+    address = f"{scheme}://{host}:{port}"
+    log.info("Listening on %s/mcp", address)
+    mount(app, address)
     await stop.wait()
     server.should_exit = True
     for each in gateways.values():

@@ -20,7 +20,7 @@ class Socket:
         self.is_closed, self.request_within = False, request_within
         self.on_close: list[Callable[[], None]] = []
         self.is_closing, self.resume_reading = transport.is_closing, transport.resume_reading
-        self.requests = 0  # Those that the application is at work on.
+        self._requests = 0  # Those that the application is at work on.
         self.unread = 0  # Bytes that have come since it last took any.
         self._transport = transport
         self._held: list[bytes] | None = None
@@ -33,8 +33,15 @@ class Socket:
         return getattr(self._transport, name)
 
     def begin_request(self) -> None:
-        self.requests += 1
+        self._requests += 1
         self._is_new, self.unread, self._late_looks = False, 0, 0
+
+    def end_request(self) -> None:
+        self._requests -= 1
+
+    def took_data(self) -> None:
+        """A client that is still sending is not stuck, though it reads nothing yet."""
+        self.unread = self._stuck_looks = 0
 
     def hold(self) -> None:
         """Keeps what is written until `release`, so that a head and its body share a packet."""
@@ -76,7 +83,7 @@ class Socket:
             return
         flushed, self._flushed = self._flushed, self._written - unsent
         self._stuck_looks = self._stuck_looks + 1 if unsent and flushed == self._flushed else 0
-        is_awaited = not (self.requests or unsent) and (self._is_new or self.unread)
+        is_awaited = not (self._requests or unsent) and (self._is_new or self.unread)
         self._late_looks = self._late_looks + 1 if is_awaited else 0
         if max(self._late_looks, self._stuck_looks) > LOOKS:
             transport.abort()

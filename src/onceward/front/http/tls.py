@@ -21,6 +21,7 @@ def context(tls: Tls) -> ssl.SSLContext:
             raise ConfigError("tls.key: it is not the key of this certificate") from None
         cause = "it needs a certificate and its key, both in PEM form"
         raise ConfigError(f"tls: {cause} ({fault.reason or 'one is not'})") from None
+    made.set_alpn_protocols(["h2", "http/1.1"])
     return made
 
 

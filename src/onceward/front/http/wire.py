@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Mapping, MutableMapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from onceward.core.callers import Caller
@@ -21,11 +21,7 @@ KEEP_ALIVE = 15.0  # Proxies cut a stream that is silent for long.
 CHUNK = 1 << 18
 
 JSON = b"application/json"
-_STREAM = [
-    (b"content-type", b"text/event-stream"),
-    (b"cache-control", b"no-cache, no-transform"),
-    (b"x-accel-buffering", b"no"),
-]
+_UNBUFFERED = [(b"cache-control", b"no-cache, no-transform"), (b"x-accel-buffering", b"no")]
 
 
 class HttpError(Exception):
@@ -101,9 +97,20 @@ class Wire:
     async def _piece(self) -> bytes:
         if (event := await self.receive())["type"] != "http.request":
             raise Gone
-        self._socket.unread, self._is_read = 0, not event["more_body"]
+        self._socket.took_data()
+        self._is_read = not event["more_body"]
         piece: bytes = event["body"]
         return piece
+
+    async def pieces(self) -> AsyncIterator[bytes]:
+        """A body of any length, which may pause for `request_within` at most."""
+        while not self._is_read:
+            try:
+                async with asyncio.timeout(self._socket.request_within):
+                    piece = await self._piece()
+            except TimeoutError:
+                raise Gone from None
+            yield piece
 
     async def _skip_body(self) -> None:
         """Many clients look at no answer until they have sent it all."""
@@ -126,7 +133,7 @@ class Wire:
             callback()
 
     def finish(self) -> None:
-        self._socket.requests -= 1
+        self._socket.end_request()
         if self._on_close:
             self._socket.on_close.remove(self._on_close)
             self._on_close = None
@@ -159,9 +166,12 @@ class Wire:
         headers += [(b"content-type", media_type)] if body else []
         return {"type": "http.response.start", "status": status, "headers": headers}
 
-    async def open_stream(self) -> None:
-        headers = _STREAM + self.response_headers
+    async def open_body(self, media_type: bytes) -> None:
+        headers = [(b"content-type", media_type), *_UNBUFFERED, *self.response_headers]
         await self.send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    async def open_stream(self) -> None:
+        await self.open_body(b"text/event-stream")
         await self.keep_alive()  # Some proxies hold the headers back until a body begins.
 
     async def keep_alive(self) -> None:
@@ -175,6 +185,12 @@ class Wire:
 
     async def end_stream(self) -> None:
         await self.send({"type": "http.response.body"})
+
+    async def cut(self) -> None:
+        """Ends a response so that the client knows it is not whole."""
+        self._socket.close()
+        while (await self.receive())["type"] != "http.disconnect":
+            pass
 
     async def stream(self, outbox: Outbox) -> None:
         """Sends an outbox's letters as events, until it closes."""

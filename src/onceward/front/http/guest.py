@@ -1,0 +1,31 @@
+"""Serves another ASGI application under a prefix, with the gateway's limits on a request."""
+
+from collections.abc import Awaitable, Callable
+from functools import cached_property
+
+from onceward.front.http.wire import Asgi, HttpError, Receive, Send, Wire
+from onceward.protocol.framing import Oversized
+
+Application = Callable[[Asgi, Receive, Send], Awaitable[None]]
+
+MAX_BODY = 1 << 16
+
+
+class Guest:
+    """`load` is called at the first request, so a guest that nobody visits costs nothing."""
+
+    def __init__(self, load: Callable[[], Application]) -> None:
+        self._load = load
+
+    @cached_property
+    def _application(self) -> Application:
+        return self._load()
+
+    async def __call__(self, wire: Wire) -> None:
+        if isinstance(body := await wire.body(MAX_BODY), Oversized):
+            raise HttpError(413, f"A request here may have {MAX_BODY // 1024} KiB")
+
+        async def receive() -> Asgi:
+            return {"type": "http.request", "body": body, "more_body": False}
+
+        await self._application(wire.scope, receive, wire.send)

@@ -1,0 +1,165 @@
+"""One packet's way through the engine, whichever transport brought it."""
+
+import logging
+from typing import Any
+
+from onceward.core import contract, envelope
+from onceward.core.callers import Caller
+from onceward.core.contract import Refusal
+from onceward.core.envelope import Envelope
+from onceward.core.operation import Operation, State
+from onceward.core.schemas import Fault
+from onceward.core.text import one_line
+from onceward.engine import Call, Engine, Target, Watch
+from onceward.engine.turnstile import Ticket
+from onceward.front.packets import tools
+from onceward.front.packets.answers import Reply, reply_to
+from onceward.ledger import LedgerError, nodes, records
+from onceward.protocol import jsonrpc, mcp
+from onceward.protocol.jsonrpc import Answer
+from onceward.protocol.mcp import Client
+from onceward.protocol.rawjson import Fields
+from onceward.upstream.catalog import Tool
+from onceward.upstream.exchange import Origin
+from onceward.upstream.handshake import OWN_INFO
+
+log = logging.getLogger(__name__)
+
+
+class Sender:
+    """Whoever sent a packet, as a server meets them: they can be asked nothing."""
+
+    client = Client(mcp.OLD, {}, OWN_INFO)
+    wants_progress = False
+
+    def __init__(self, caller: Caller) -> None:
+        self.origin = Origin(caller, self.client)
+
+    def follows(self, operation_id: str) -> None:
+        pass
+
+    def notify(self, method: str, params: Fields) -> None:
+        pass
+
+    async def ask(self, method: str, params: Fields) -> Answer:
+        return jsonrpc.error(jsonrpc.METHOD_NOT_FOUND, "The sender of a packet cannot be asked")
+
+
+class Calls:
+    """A call goes on if its connection closes. The same packet finds it again."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    async def call(
+        self,
+        endpoint: str,
+        fields: Fields,
+        sender: Sender,
+        patience: float | None,
+        ticket: Ticket | None = None,
+    ) -> Reply:
+        """`patience` is how long it waits before it answers STILL_RUNNING. Never raises."""
+        packet, faults = envelope.read(fields)
+        try:
+            server, _, name = endpoint.partition("/")
+            target, watch = tools.target_named(self._engine, server), self._watch(sender)
+            await self._vet(target, name, packet, faults, sender.origin)
+            watch.answer_within(patience)
+            call = _call_for(target, name, packet, sender)
+            outcome = await self._engine.call(call, watch, ticket)
+            assert outcome is not None  # A sender never leaves.
+            return reply_to(packet, outcome, _output_schema(target, name, sender.origin), watch)
+        except Exception as fault:
+            return Reply(packet, refusal_for(fault))
+        finally:
+            if ticket:
+                ticket.pass_through()
+
+    async def poll(self, endpoint: str, context_id: str, sender: Sender, patience: float) -> Reply:
+        is_id = envelope.fault_in_id(context_id) is None
+        asked, (server, _, name) = Envelope(context_id if is_id else ""), endpoint.partition("/")
+        try:
+            target = tools.target_named(self._engine, server)
+            operation = await self._earlier(target, name, asked, sender.origin)
+            if operation is None:
+                raise Refusal("NOT_FOUND", "No packet with this context_id came to this tool")
+            watch = self._watch(sender)
+            watch.answer_within(patience)
+            outcome = await self._engine.attend(operation, watch)
+            assert outcome is not None
+            return reply_to(asked, outcome, _output_schema(target, name, sender.origin), watch)
+        except Exception as fault:
+            return Reply(asked, refusal_for(fault))
+
+    def _watch(self, sender: Sender) -> Watch:
+        watch = Watch(self._engine.ledger, sender, 0 if sender.wants_progress else None)
+        watch.on_operation = sender.follows
+        return watch
+
+    async def _vet(
+        self, target: Target, name: str, packet: Envelope, faults: list[Fault], origin: Origin
+    ) -> None:
+        max_payload = self._engine.settings.max_payload
+        try:
+            try:
+                tool = await _listed(target, name, origin)
+            except Refusal as refusal:
+                if refusal.status != 404:  # What can be told without the server is told.
+                    contract.vet(packet, faults, None, max_payload)
+                raise
+            # A tool that is denied is refused by the engine, and its schema stays unseen.
+            schema = tool.fields.get("inputSchema") if tools.may_see(target, tool, origin) else None
+            contract.vet(packet, faults, schema, max_payload)
+        except Refusal:
+            # "Nothing ran" would be false of a repeat, whatever became of its tool since.
+            if faults or not await self._is_repeat(target, name, packet, origin):
+                raise
+
+    async def _is_repeat(self, target: Target, name: str, packet: Envelope, origin: Origin) -> bool:
+        earlier = await self._earlier(target, name, packet, origin) if packet.payload else None
+        return earlier is not None and earlier.state is not State.ABORTED
+
+    async def _earlier(
+        self, target: Target, name: str, packet: Envelope, origin: Origin
+    ) -> Operation | None:
+        if not (packet.context_id and name.isprintable()):
+            return None
+        ledger, key = self._engine.ledger, envelope.key_of(packet.context_id, target.name, name)
+        await nodes.reap(ledger)
+        return await ledger.read(records.by_key, origin.principal, key)
+
+
+def refusal_for(fault: Exception) -> Refusal:
+    if isinstance(fault, Refusal):
+        return fault
+    if isinstance(fault, LedgerError):
+        return Refusal("LEDGER_UNAVAILABLE", str(fault))
+    log.error("Internal error in a packet's call", exc_info=fault)
+    return Refusal("INTERNAL_ERROR", "Internal error in Onceward: its log has more")
+
+
+async def _listed(target: Target, name: str, origin: Origin) -> Tool:
+    catalog = target.server.connection(origin).current_catalog
+    if catalog is None or catalog.fault:
+        catalog = await tools.catalog_of(target, origin)
+    if (tool := catalog.tools.get(name)) is None:
+        raise Refusal("NOT_FOUND", f"Server {target.name} has no tool {one_line(name, 100)!r}")
+    return tool
+
+
+def _output_schema(target: Target, name: str, origin: Origin) -> Any:
+    catalog = target.server.connection(origin).catalog
+    tool = catalog.tools.get(name) if catalog else None
+    return tool.fields.get("outputSchema") if tool else None
+
+
+def _call_for(target: Target, name: str, packet: Envelope, sender: Sender) -> Call:
+    meta: Fields = dict(packet.trace_context)
+    if packet.metadata:
+        meta[envelope.METADATA] = packet.metadata
+    if sender.wants_progress:
+        meta["progressToken"] = 0
+    params = {"name": name, "arguments": packet.payload} | ({"_meta": meta} if meta else {})
+    key = envelope.key_of(packet.context_id, target.name, name)
+    return Call(target, name, params, sender.origin, key=key, source=packet.source)

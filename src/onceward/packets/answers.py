@@ -1,0 +1,85 @@
+"""Reads what came back, and decides whether to ask again."""
+
+import random
+from typing import Any
+
+from onceward.core import contract, envelope
+from onceward.core.contract import Refusal
+from onceward.core.envelope import Envelope
+from onceward.packets.errors import ConnectError, OutcomeUnknown, PacketError, ValidationError
+from onceward.protocol.rawjson import Fields, plain
+
+FIRST_PAUSE, LONGEST_PAUSE = 0.2, 5.0
+
+_INVALID = ("INVALID_PACKET", "INVALID_PAYLOAD_SCHEMA", "INVALID_ARGUMENTS", "INVALID_RESULT")
+_PASSING = ("SERVER_UNAVAILABLE", "LEDGER_UNAVAILABLE", "OVERLOADED")
+# These say nothing of an earlier try, since they come before the ledger is asked.
+_AT_THE_DOOR = (*_PASSING, "UNAUTHENTICATED", "DENIED", None)
+
+
+def read(status: int | None, body: bytes, context_id: str) -> Envelope:
+    """The packet in an answer, which has a payload. Anything else is raised."""
+    try:
+        packet, faults = envelope.read(contract.parse(body))
+    except Refusal:
+        raise not_a_packet(status or 200) from None
+    if packet.error is not None:
+        raise error_of(packet.error, status)
+    if not packet.context_id or (status or 200) >= 300:
+        raise not_a_packet(status or 200)
+    if packet.context_id.lower() != context_id.lower():
+        raise OutcomeUnknown("The answer has another context_id", status=status)
+    if faults:
+        raise error_of(contract.invalid_result(faults).error, status)
+    return packet
+
+
+def error_of(error: Fields, status: int | None) -> PacketError:
+    code, message, details = (plain(error.get(name)) for name in ("code", "message", "details"))
+    kind = PacketError
+    if code in _INVALID:
+        kind = ValidationError
+    elif code == "OUTCOME_UNKNOWN":
+        kind = OutcomeUnknown
+    return kind(f"{code}: {message}", code=code, status=status, details=details)
+
+
+def not_a_packet(status: int) -> PacketError:
+    """From a proxy, most likely. One that says 5xx may have passed the packet on."""
+    kind = PacketError if 300 <= status < 500 else OutcomeUnknown
+    return kind(f"The answer, HTTP {status}, is no packet", status=status)
+
+
+def check_payload(schema: Any, packet: Envelope) -> ValidationError | None:
+    if faults := contract.payload_faults(schema, packet.payload):
+        error = error_of(contract.invalid_result(faults).error, 200)
+        assert isinstance(error, ValidationError)
+        return error
+    return None
+
+
+class Tries:
+    """One call's failures so far."""
+
+    def __init__(self, retries: int) -> None:
+        self._retries, self._failures = retries, 0
+        self._doubt: OutcomeUnknown | None = None
+
+    def got_through(self) -> None:
+        self._failures = 0
+
+    def pause_after(self, fault: PacketError, *, may_resend: bool) -> float:
+        """How long to wait before the next try. Raises if there is to be none."""
+        is_lost = isinstance(fault, OutcomeUnknown) and fault.code is None
+        if is_lost:
+            assert isinstance(fault, OutcomeUnknown)
+            self._doubt = fault
+        may_pass = is_lost or fault.code in _PASSING or fault.status == 429
+        self._failures += 1
+        if self._failures > self._retries or not (
+            isinstance(fault, ConnectError) or (may_pass and may_resend)
+        ):
+            # A later try that was turned away does not show that an earlier one had no effect.
+            raise self._doubt if self._doubt and fault.code in _AT_THE_DOOR else fault
+        longest = min(FIRST_PAUSE * 2.0 ** (self._failures - 1), LONGEST_PAUSE)
+        return random.uniform(longest / 2, longest)

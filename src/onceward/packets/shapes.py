@@ -1,0 +1,71 @@
+"""What a route takes or gives: a Pydantic model, a JSON Schema, or a file that holds one."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from msgspec import Raw
+
+from onceward.core import contract, schemas
+from onceward.core.schemas import Fault, step
+from onceward.core.text import one_line
+from onceward.packets.double import read_schema
+from onceward.protocol.rawjson import encode, plain
+
+
+class Schema:
+    def __init__(self, schema: Mapping[str, Any]) -> None:
+        self.schema = Raw(encode(schema))
+
+    def load(self, payload: Raw) -> tuple[Any, list[Fault]]:
+        """A payload that fits the schema, as the route takes it."""
+        return plain(payload), []
+
+    def dump(self, result: Any) -> tuple[Raw, list[Fault]]:
+        is_model = hasattr(result, "model_dump_json")
+        payload = Raw(result.model_dump_json(by_alias=True) if is_model else encode(result))
+        if result is None:
+            return payload, [Fault("$.payload", "is required")]
+        return payload, contract.payload_faults(self.schema, payload)
+
+
+class Model(Schema):
+    """A model's own validators may refuse more than its schema can say."""
+
+    def __init__(self, model: Any, side: Literal["input", "output"]) -> None:
+        mode = "validation" if side == "input" else "serialization"
+        super().__init__(model.model_json_schema(mode=mode))
+        self._model = model
+
+    def load(self, payload: Raw) -> tuple[Any, list[Fault]]:
+        return self._validate(self._model.model_validate_json, bytes(payload))
+
+    def dump(self, result: Any) -> tuple[Raw, list[Fault]]:
+        """Through the model, so that a field which it does not name is not sent."""
+        model, faults = self._validate(self._model.model_validate, result)
+        return (Raw(), faults) if faults else super().dump(model)
+
+    def _validate(self, validate: Any, value: Any) -> tuple[Any, list[Fault]]:
+        import pydantic
+
+        try:
+            return validate(value), []
+        except pydantic.ValidationError as invalid:
+            return None, [
+                Fault("$.payload" + "".join(map(step, error["loc"])), one_line(error["msg"]))
+                for error in invalid.errors()
+            ]
+
+
+def shape_of(given: Any, side: Literal["input", "output"]) -> Schema:
+    if hasattr(given, "model_json_schema"):
+        return Model(given, side)
+    schema = read_schema(Path(given)) if isinstance(given, str | os.PathLike) else given
+    if not isinstance(schema, Mapping):
+        raise TypeError(f"`{side}` must be a Pydantic model, a JSON Schema or the path of one")
+    try:
+        schemas.compile_schema(encode(schema))
+    except ValueError as fault:
+        raise ValueError(f"The {side} schema is unusable: {fault}") from None
+    return Schema(schema)

@@ -1,0 +1,211 @@
+"""Makes a service that speaks context packets look like an MCP server of the new era."""
+
+import asyncio
+import time
+from collections import Counter
+from typing import Any
+from urllib.parse import quote
+
+import aiohttp
+from msgspec import Raw
+from yarl import URL
+
+from onceward.config import ServerSettings
+from onceward.core import contract, envelope
+from onceward.core.contract import Refusal
+from onceward.core.envelope import Envelope
+from onceward.core.text import masked, one_line, timestamp
+from onceward.protocol import jsonrpc, mcp
+from onceward.protocol.jsonrpc import Answer, Message, Request
+from onceward.protocol.rawjson import Fields, as_object, encode, items, members, plain, string
+from onceward.upstream.exchange import (
+    OPERATION_ID,
+    Exchange,
+    MaybeSent,
+    NotSent,
+    Outcome,
+    Unavailable,
+)
+from onceward.upstream.transport import Receiver
+from onceward.upstream.web import FAULTS, REFUSALS, WebTransport
+
+CHECK_EVERY = 2.0
+CHECK_WITHIN = 5.0
+POLL_EVERY = 0.5
+
+_HEADERS = {"Accept": "application/json", contract.VERSION_HEADER: envelope.VERSION}
+_HINTS = {"read": {"readOnlyHint": True}, "idempotent": {"idempotentHint": True}}
+
+
+class Packets(WebTransport):
+    def __init__(self, settings: ServerSettings, max_message: int) -> None:
+        super().__init__(settings, max_message)
+        self._endpoints: dict[str, str] = {}  # By the tool's name.
+
+    async def open(self, receiver: Receiver) -> None:
+        await super().open(receiver)
+        await self._check_health()
+        self._tasks.start(self._watch_health())
+
+    def send(self, message: Message, exchange: Exchange | None) -> None:
+        """A packet cannot be cancelled, so a call that is given up may still be answered."""
+        if isinstance(message, Request) and exchange:
+            self._tasks.start(self._answer(message, exchange))
+
+    async def _answer(self, request: Request, exchange: Exchange) -> None:
+        try:
+            outcome = await self._outcome(request)
+        except Unavailable as fault:
+            outcome = NotSent(str(fault))
+        self._receiver.end(exchange, outcome)
+
+    async def _outcome(self, request: Request) -> Outcome:
+        match request.method:
+            case "server/discover":
+                return Answer({"supportedVersions": [mcp.NEW], "capabilities": {"tools": {}}})
+            case "tools/list":
+                return Answer({"tools": await self._list_tools()})
+            case "tools/call":
+                return await self._call(request.params)
+        return jsonrpc.error(jsonrpc.METHOD_NOT_FOUND, f"Method not found: {request.method}")
+
+    async def _check_health(self) -> None:
+        health = members(await self._read("/healthz"))
+        if plain(health.get("mcp_compatible")) is not True:
+            raise Unavailable("its /healthz does not say mcp_compatible: true")
+
+    async def _watch_health(self) -> None:
+        """Calls that are under way may finish. New ones need a new link, which checks again."""
+        try:
+            while True:
+                await asyncio.sleep(CHECK_EVERY)
+                await self._check_health()
+        except Unavailable as fault:
+            self._receiver.retire(str(fault))
+
+    async def _list_tools(self) -> list[Fields]:
+        index = members(await self._read(contract.INDEX))
+        entries = {
+            name: entry
+            for entry in map(members, items(index.get("endpoints")))
+            if "/" in (name := string(entry.get("name")) or "")
+        }
+        uses = Counter(name.partition("/")[2] for name in entries)
+        tools, endpoints = [], {}
+        for name, entry in entries.items():
+            server, _, tool = name.partition("/")
+            own_name = tool if uses[tool] == 1 else f"{server}__{tool}"
+            endpoints[own_name] = name
+            tools.append({"name": own_name, **await self._describe(server, tool, entry)})
+        self._endpoints = endpoints
+        return tools
+
+    async def _describe(self, server: str, tool: str, entry: Fields) -> Fields:
+        given, returned = [
+            await self._read(f"/schemas/{contract.schema_name(server, tool, side)}")
+            for side in ("input", "output")
+        ]
+        described: Fields = {"inputSchema": {"type": "object", **members(given)}}
+        if string(members(returned).get("type")) == "object":  # Older clients take no other.
+            described["outputSchema"] = returned
+        if description := string(entry.get("description")):
+            described["description"] = description
+        if hints := _HINTS.get(string(entry.get("effect")) or ""):
+            described["annotations"] = hints
+        return described
+
+    async def _read(self, path: str) -> Raw:
+        try:
+            async with (
+                asyncio.timeout(CHECK_WITHIN),
+                await self._request("GET", self._at(path), _HEADERS) as response,
+            ):
+                if response.status != 200:
+                    raise Unavailable(f"at {one_line(path)} {self._judge_status(response).reason}")
+                body = await self._body(response)
+        except TimeoutError:
+            raise Unavailable(f"it did not answer at {one_line(path)} in time") from None
+        except FAULTS as fault:
+            raise Unavailable(self._judge_fault(fault).reason) from None
+        if (fields := _object_in(body)) is None:
+            raise Unavailable(f"what it serves at {one_line(path)} is no JSON object")
+        return Raw(encode(fields))
+
+    async def _call(self, params: Fields) -> Outcome:
+        name = string(params["name"]) or ""
+        if name not in self._endpoints:
+            await self._list_tools()
+        if name not in self._endpoints:
+            return jsonrpc.error(jsonrpc.INVALID_PARAMS, f"Unknown tool: {name}")
+        url, body = self._at(f"/v1/{self._endpoints[name]}"), envelope.write(_packet_for(params))
+        try:
+            async with await self._request("POST", url, _HEADERS, body) as response:
+                if response.status != 202:
+                    return await self._judge(response)
+                location = response.headers.get("Location", "")
+        except FAULTS as fault:
+            return self._judge_fault(fault)
+        return await self._poll(url, location)
+
+    async def _poll(self, posted_to: URL, location: str) -> Outcome:
+        """The service has the call by now, so no fault here shows that it had no effect."""
+        try:
+            url = posted_to.join(URL(location))
+            if not location or url.origin() != posted_to.origin():  # Headers never leave it.
+                return MaybeSent("it answered HTTP 202 with no Location of its own to poll")
+            while True:
+                await asyncio.sleep(POLL_EVERY)
+                async with await self._request("GET", url, _HEADERS) as response:
+                    if response.status in (*REFUSALS, 404, 503):
+                        return MaybeSent(f"a poll got HTTP {response.status}")
+                    if response.status != 202:
+                        return await self._judge(response)
+        except FAULTS as fault:
+            return MaybeSent(f"it could not be polled: {self._judge_fault(fault).reason}")
+
+    async def _judge(self, response: aiohttp.ClientResponse) -> Outcome:
+        fields = _object_in(await self._body(response))
+        packet = envelope.read(fields or {})[0]
+        if response.status in REFUSALS or not packet.context_id:
+            return self._judge_status(response)
+        if packet.error is None:
+            is_answer = response.status < 300 and packet.payload is not None
+            return _result(packet.payload) if is_answer else self._judge_status(response)
+        code, message = (string(packet.error.get(name)) for name in ("code", "message"))
+        if code == "OUTCOME_UNKNOWN":
+            said = one_line(masked(message or code, self._settings.secrets))
+            return MaybeSent(f"it said: {said}")
+        details = members(packet.error.get("details"))
+        text = f"{code}: {message}" + (f"\n{encode(details).decode()}" if details else "")
+        return Answer({"content": [mcp.text_block(text)], "isError": True})
+
+    def _at(self, path: str) -> URL:
+        whole = self._url.raw_path.rstrip("/") + quote(path, errors="replace")
+        return self._url.with_path(whole, encoded=True, keep_query=True)
+
+
+def _packet_for(params: Fields) -> Envelope:
+    meta = members(params.get("_meta"))
+    trace = {name: value for name in envelope.TRACE_FIELDS if (value := string(meta.get(name)))}
+    return Envelope(
+        context_id=string(meta.get(OPERATION_ID)) or "",
+        timestamp=timestamp(time.time()),
+        source=envelope.OWN_SOURCE,
+        payload=params.get("arguments", {}),
+        metadata=members(meta.get(envelope.METADATA)),
+        trace_context=trace,
+    )
+
+
+def _result(payload: Any) -> Answer:
+    result: Fields = {"content": [mcp.text_block(encode(payload).decode())]}
+    if as_object(payload) is not None:
+        result["structuredContent"] = payload
+    return Answer(result)
+
+
+def _object_in(body: object) -> Fields | None:
+    try:
+        return contract.parse(body) if isinstance(body, bytes) else None
+    except Refusal:
+        return None

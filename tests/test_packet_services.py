@@ -1,0 +1,117 @@
+"""Decorated routes, called directly and as the gateway's tools, and the examples."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from packeting import get, packet, paths, post, start_service
+from rig import code, operation, words
+from waiting import until
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+ORDER = "/v1/shop/order"
+PARENT = "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01"
+
+
+@pytest.mark.parametrize("framework", ["fastapi", "flask"])
+def test_a_decorated_route_checks_answers_and_leaks_nothing(rig, framework):
+    _, port = start_service(rig, framework)
+    sent = packet({"ref": "a"}, metadata={"tenant": 1})
+    placed = post(port, sent, ORDER)
+    assert (placed.json["context_id"], placed.json["payload"]) == (sent["context_id"], {"ref": "a"})
+    assert placed.headers["X-MCP-Version"] == "1.2"
+    assert rig.events("effect")[0]["metadata"] == {"tenant": 1}
+
+    invalid = post(port, packet({"lines": [{"count": "x"}]}, source=""), ORDER)
+    assert sorted(paths(invalid)) == ["$.payload.lines[0].count", "$.payload.ref", "$.source"]
+    assert paths(post(port, packet({"ref": "A"}), ORDER)) == ["$.payload.ref"]
+    assert paths(post(port, packet({"n": 0}), "/v1/shop/double")) == ["$.payload.n"]
+    assert post(port, b"{", ORDER).code == "INVALID_JSON"
+    assert post(port, sent, ORDER, {"Content-Type": "text/plain"}).status == 415
+    assert post(port, packet({"ref": "x" * 1_000_001}), ORDER).status == 413
+    assert rig.effects() == ["a"]
+
+    for fault, wanted in [
+        ("raise", (500, "INTERNAL_ERROR")),
+        ("refuse", (422, "SOLD_OUT")),
+        ("wrong", (502, "INVALID_RESULT")),
+    ]:
+        failed = post(port, packet({"ref": "b", "fault": fault}), ORDER)
+        assert (failed.status, failed.code) == wanted and b"hunter2" not in failed.data
+    assert "hunter2" in rig.stderr()
+    assert get(port, "/healthz").json == {"status": "ok", "mcp_compatible": True}
+    assert get(port, "/schemas/shop_order_input.json").json["required"] == ["ref"]
+
+
+def in_front_of(rig, port):
+    table = f'[servers.shop]\nprotocol = "packet"\nprefix = ""\nurl = "http://127.0.0.1:{port}"\n'
+    rig.config.write_text(table)
+
+
+def test_a_services_routes_are_tools(rig, era):
+    in_front_of(rig, start_service(rig, "fastapi")[1])
+    client = rig.stdio(era)
+    tools = client.tools()
+    assert tools["order"]["description"] == "Places an order."
+    assert tools["order"]["outputSchema"]["required"] == ["ref"]
+    assert tools["double"]["annotations"] == {"readOnlyHint": True}
+
+    meta = {"onceward/key": "k", "traceparent": PARENT}
+    placed, again = [client.call("order", {"ref": "a"}, meta=meta) for _ in range(2)]
+    assert placed["structuredContent"] == again["structuredContent"] == {"ref": "a"}
+    (effect,) = rig.events("effect")
+    assert effect["context_id"] == operation(placed)["id"]
+    assert effect["trace_context"] == {"traceparent": PARENT}
+    assert words(client.call("double", {"n": 1})) == "[1,1]"
+    refused = client.call("order", {"ref": "b", "fault": "refuse"})
+    assert refused["isError"] and words(refused).startswith("SOLD_OUT: There are none left")
+
+    for _ in range(2):
+        assert code(client.call("order", {"ref": "c", "fault": "die"})) == "OUTCOME_UNKNOWN"
+    assert rig.effects() == ["a", "b", "c"]
+
+
+def test_a_service_is_routed_to_only_while_it_is_healthy(rig):
+    in_front_of(rig, start_service(rig, "flask")[1])
+    _, port = rig.gateway("serve")
+    assert post(port, packet({"ref": "a"}), ORDER).json["payload"] == {"ref": "a"}
+    rig.mark("sick")
+    until(lambda: post(port, packet({"n": 1}), "/v1/shop/double").status == 503)
+    assert post(port, packet({"ref": "b"}), ORDER).code == "SERVER_UNAVAILABLE"
+    (rig.home / "sick.mark").unlink()
+    until(lambda: post(port, packet({"ref": "c"}), ORDER).status == 200)
+    assert rig.effects() == ["a", "c"]
+
+
+def test_one_gateway_can_stand_behind_another(rig):
+    rig.configure(top='answer_within = "0.3s"')
+    _, inner = rig.gateway("serve", "--ledger", str(rig.home / "inner.db"))
+    in_front_of(rig, inner)
+    client = rig.stdio()
+    assert "paid slow" in words(client.call("pay", {"ref": "slow", "hold": 1}))
+    assert code(client.call("pay", {"ref": "lost", "fault": "die_after"})) == "OUTCOME_UNKNOWN"
+    assert rig.effects() == ["slow", "lost"]
+
+
+def test_the_services_example(rig):
+    folder = EXAMPLES / "services"
+    for framework, module in [("fastapi", "billing"), ("flask", "stock")]:
+        _, port = start_service(rig, framework, folder, module)
+        rig.env[f"{module.upper()}_URL"] = f"http://127.0.0.1:{port}"
+    run = rig.run([sys.executable, str(folder / "call.py")])
+    assert run.stdout.splitlines() == ["lamps: 3", "balance: 70", "balance: 70"], run.stderr
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="curl is missing")
+def test_the_retrieval_example(rig):
+    folder = shutil.copytree(EXAMPLES / "retrieval", rig.home / "retrieval")
+    config = folder / "onceward.toml"
+    config.write_text(config.read_text() + 'args = ["--model", "none"]\n')  # Nothing to download.
+    rig.env["GATEWAY"] = f"http://127.0.0.1:{rig.gateway('serve', '--config', str(config))[1]}"
+    for flag, version in [("--http1.1", "1.1"), ("--http2-prior-knowledge", "2")]:
+        run = rig.run([str(folder / "ask.sh"), flag, "--write-out", "\n%{http_version}"])
+        answer, spoken = run.stdout.splitlines()
+        (found,) = json.loads(answer)["payload"]["results"]
+        assert "five working days" in found["content"] and spoken == version
