@@ -34,12 +34,13 @@ def request(port, verb, path, body=None, headers=None):
     connection.close()
     is_json = response.headers.get_content_type() == "application/json"
     parsed = json.loads(data) if is_json else {}
+    error = parsed.get("error")
     return SimpleNamespace(
         status=response.status,
         headers=response.headers,
         data=data,
         json=parsed,
-        code=parsed.get("error", {}).get("code"),
+        code=error.get("code") if isinstance(error, dict) else None,
     )
 
 

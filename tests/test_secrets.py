@@ -2,6 +2,7 @@
 
 import stat
 
+import pytest
 from rig import RECONCILE, code, free_port, until, words
 
 SECRET = "s3cr3t-4111111111111111"
