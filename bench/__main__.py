@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from bench import peers, report
-from bench.scenarios import faults, growth, locks, plans, postgres, sizes, speed
+from bench.scenarios import faults, growth, locks, packets, plans, postgres, sizes, speed
 
 SCENARIOS = {
     "writes": speed.writes,
@@ -19,6 +19,8 @@ SCENARIOS = {
     "stdio": speed.stdio,
     "slow-disk": speed.slow_disk,
     "postgres": postgres.writes,
+    "packets": packets.rate,
+    "batch": packets.batch,
     "large": sizes.large,
     "streams": sizes.streams,
     "lock-cost": locks.cost,

@@ -5,6 +5,8 @@ import http.client
 import itertools
 import json
 import select
+import uuid
+from typing import NamedTuple
 
 from bench.checks import Failed, check, check_done
 
@@ -17,6 +19,15 @@ NEW_META = {
     "io.modelcontextprotocol/clientInfo": INFO,
 }
 ids = itertools.count(1)
+
+
+class Form(NamedTuple):
+    """A call as load.lua fills it in."""
+
+    path: str
+    headers: dict
+    body: str
+    id_pattern: str
 
 
 def notification(method, **params):
@@ -63,6 +74,11 @@ class Http:
             return self._headers
         return self._headers | {"Mcp-Method": "tools/call", "Mcp-Name": message["params"]["name"]}
 
+    def form(self, tool, meta, **arguments):
+        message = tool_call(tool, "@REF@", self.meta | meta, **arguments) | {"id": "@ID@"}
+        body = json.dumps(message).replace('"@ID@"', "@ID@")
+        return Form("/mcp", self.headers(message), body, '"id":%s*(%d+)')
+
     def _connect(self):
         return http.client.HTTPConnection("127.0.0.1", self.port, timeout=self._patience)
 
@@ -105,6 +121,38 @@ class Http:
         response = connection.getresponse()
         check(response.status == 200, f"opening a stream got HTTP {response.status}")
         return response
+
+
+def packet(ref, context_id=None):
+    return {
+        "context_id": context_id or str(uuid.uuid4()),
+        "timestamp": "2026-05-06T14:23:18Z",
+        "source": "bench-1",
+        "payload": tool_call("write", ref)["params"]["arguments"],
+    }
+
+
+class Packets:
+    def __init__(self, gateway):
+        self.port, self._headers = gateway.port, {"Content-Type": "application/json"}
+
+    def form(self, tool, meta):
+        body = json.dumps(packet("@REF@", "@UUID@"))
+        return Form(f"/v1/bench/{tool}", self._headers, body, '"context_id":"[^"]*%-0*(%d+)"')
+
+    def post(self, path, body):
+        """A body that is an iterator goes in chunks."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+        connection.request("POST", f"/v1/bench/{path}", body, self._headers)
+        return connection.getresponse()
+
+    def call(self, tool, ref):
+        with self.post(tool, json.dumps(packet(ref))) as response:
+            self.check(response.read(), ref)
+
+    def check(self, answer, ref):
+        is_done = json.loads(answer).get("payload") == [{"type": "text", "text": f"done {ref}"}]
+        check(is_done, f"packet {ref} got {answer[:300]}")
 
 
 class Stdio:

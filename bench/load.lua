@@ -1,7 +1,8 @@
 -- Sends distinct calls, and checks that each answer is the right one for a call in flight.
--- Arguments: the body, with @ID@ and @REF@ to fill in; the first id; how many refs there are.
+-- Arguments: the body, with @ID@, @UUID@ and @REF@ to fill in; the first id; how many refs there
+-- are; and the pattern that finds the id in an answer.
 
-local template, refs
+local template, refs, id_pattern
 local threads = {}
 
 function setup(thread)
@@ -9,18 +10,25 @@ function setup(thread)
 end
 
 function init(args)
-  template, next_id, refs = args[1], tonumber(args[2]), tonumber(args[3])
+  template, next_id, refs, id_pattern = args[1], tonumber(args[2]), tonumber(args[3]), args[4]
   in_flight, wrong, example = {}, 0, ""
+end
+
+-- It begins at random, as a real one does, and ends with the id.
+local function uuid(id)
+  local start = string.format("%04x%04x", math.random(0, 0xffff), math.random(0, 0xffff))
+  return start .. "-7c1e-4b9a-8d52-" .. string.rep("0", 12 - #id) .. id
 end
 
 function request()
   local id, ref = string.format("%d", next_id), string.format("%d", next_id % refs)
   next_id, in_flight[id] = next_id + 1, ref
-  return wrk.format("POST", nil, nil, (template:gsub("@(%u+)@", { ID = id, REF = ref })))
+  local values = { ID = id, REF = ref, UUID = template:find("@UUID@", 1, true) and uuid(id) }
+  return wrk.format("POST", nil, nil, (template:gsub("@(%u+)@", values)))
 end
 
 function response(status, _, body)
-  local id = body:match('"id":%s*(%d+)') or ""
+  local id = body:match(id_pattern) or ""
   local ref = in_flight[id]
   in_flight[id] = nil
   local is_done = ref and body:find('"done ' .. ref .. '"', 1, true)

@@ -6,7 +6,6 @@ import subprocess
 from typing import NamedTuple
 
 from bench.checks import check
-from bench.clients import tool_call
 from bench.peers import BENCH
 
 SPAN = 10**8  # Each load has its own range of ids, so that none is used twice in a session.
@@ -22,14 +21,12 @@ class Load(NamedTuple):
 
 def load(rig, client, connections, seconds, tool="write", keys=None, **arguments):
     """With `keys`, it asks again for the calls that had the keys 0 to `keys` - 1."""
-    meta = client.meta | ({"onceward/key": "@REF@"} if keys else {})
-    message = tool_call(tool, "@REF@", meta, **arguments) | {"id": "@ID@"}
-    body = json.dumps(message).replace('"@ID@"', "@ID@")
+    form = client.form(tool, {"onceward/key": "@REF@"} if keys else {}, **arguments)
     first, mark = next(first_ids), rig.mark()
     command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "20s"]
-    command += [f"-H{name}: {value}" for name, value in client.headers(message).items()]
-    command += ["-s", BENCH / "load.lua", f"http://127.0.0.1:{client.port}/mcp"]
-    command += ["--", body, str(first), str(keys or 2**52)]
+    command += [f"-H{name}: {value}" for name, value in form.headers.items()]
+    command += ["-s", BENCH / "load.lua", f"http://127.0.0.1:{client.port}{form.path}"]
+    command += ["--", form.body, str(first), str(keys or 2**52), form.id_pattern]
     wrk = subprocess.run(command, capture_output=True, text=True, errors="replace")
     check(wrk.returncode == 0 and not wrk.stderr, f"wrk failed: {wrk.stderr[-300:]}")
     *_, example, summary = wrk.stdout.splitlines()

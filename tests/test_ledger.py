@@ -159,9 +159,12 @@ def test_events_are_added_once_although_their_commit_reported_an_error(location,
         monkeypatch.setattr(ledger.database, "write", lying)
         kinds = [streams.Kind.MESSAGE, streams.Kind.ANSWER]
         numbers = [await ledger.insist(partial(append, kind)) for kind in kinds]
-        return numbers, (await ledger.read(streams.read, "s", 0))[1]
+        lies.append(True)
+        ledger.later_once(streams.note, "t", None, b"y", streams.Bounds(10, 10))
+        await ledger.insist(lambda: ledger.write(lambda _: None))
+        return numbers, [(await ledger.read(streams.read, name, 0))[1] for name in "st"]
 
-    assert with_ledger(location, use) == ([1, 2], [(1, b"x"), (2, b"x")])
+    assert with_ledger(location, use) == ([1, 2], [[(1, b"x"), (2, b"x")], [(1, b"y")]])
 
 
 def test_the_size_falls_as_payloads_go(location):

@@ -202,14 +202,21 @@ def test_a_stream_whose_node_was_killed_ends_honestly(rig):
     assert rig.effects() == ["a"]
 
 
-def test_one_socket_carries_several_calls_and_their_output(rig):
+def test_a_calls_output_comes_before_its_answer(rig):
+    peer = Socket(rig.gateway("serve")[1])
+    peer.init(packet({}), "bank/chatter")
+    assert numbered(peer.rest()) == [*((n, "output") for n in range(1, 8)), (8, "answer")]
+
+
+def test_one_socket_carries_several_calls_and_output_that_may_be_anothers_is_dropped(rig):
     peer = Socket(rig.gateway("serve")[1])
     slow, quick = packet({"ref": "a", "steps": 0, "before_gate": "open"}), packet({})
     peer.init(slow)
+    until(rig.calls)
     peer.init(quick, "bank/chatter")
     said = peer.rest()
     assert {message["context_id"] for message in said} == {quick["context_id"]}
-    assert numbered(said) == [*((n, "output") for n in range(1, 8)), (8, "answer")]
+    assert numbered(said) == [(1, "answer")]
     rig.mark("open")
     assert peer.next()["context_id"] == slow["context_id"]
 

@@ -95,6 +95,11 @@ class Ledger:
         if self._linger is None:
             self._linger = self._loop.call_later(LINGER, self._stop_lingering)
 
+    def later_once(self, change: Callable[[Tx, *Args], object], *arguments: *Args) -> None:
+        """The same, for a change that must be told when an earlier try may have been stored."""
+        self.later(change, *arguments)
+        self._queue[-1].insisted = self._new_insistence()
+
     def enrol(self, change: Callable[[Tx, *Args], object], *arguments: *Args) -> None:
         """Opens every transaction with `change` until one is stored, and again after an eviction.
 
@@ -105,7 +110,7 @@ class Ledger:
 
     async def insist(self, attempt: Callable[[], asyncio.Future[T]]) -> T:
         """Hands in a change again and again, until the ledger takes it."""
-        delay, insisted = 0.05, Insisted(f"{self.node} {next(self._insistences)}", False)
+        delay, insisted = 0.05, self._new_insistence()
         while True:
             self._insisted = insisted
             try:
@@ -131,6 +136,9 @@ class Ledger:
             await self._committer
             self._start()
         await self.database.close()
+
+    def _new_insistence(self) -> Insisted:
+        return Insisted(f"{self.node} {next(self._insistences)}", False)
 
     def _tx(self, connection: Connection) -> Tx:
         return Tx(connection, self.node, self.world.now())
@@ -187,6 +195,7 @@ class Ledger:
             for item in batch:
                 item.fail(fault)
                 item.failures += 1
+                item.insisted = item.insisted and Insisted(item.insisted.name, True)
             self._queue[:0] = [i for i in batch if i.done is None and i.failures < TRIES]
         else:
             if enrolment is self._enrolment:

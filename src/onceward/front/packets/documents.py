@@ -110,7 +110,7 @@ def _paths(endpoint: Endpoint, asked: Fields, answered: Fields) -> Fields:
     }
     bulk = {
         "description": "Packets, one a line. The answers come in the same order.",
-        "requestBody": {"required": True, "content": lines},
+        "requestBody": {"required": True, "content": lines | _json(asked)["content"]},
         "responses": {
             "200": {"description": "An answer for each line.", "content": lines},
             "default": responses["default"],

@@ -61,7 +61,7 @@ class Following(Sender):
             body = encode({"kind": _KINDS[method], "packet": Raw(Reply(self.asked, said).body)})
             settings = self._shared.gateway.engine.settings
             bounds = Bounds(settings.max_stream_events, settings.max_stream_size)
-            self._ledger.later(streams.note, self._stream_id, self._operation_id, body, bounds)
+            self._ledger.later_once(streams.note, self._stream_id, self._operation_id, body, bounds)
 
     async def check(self, after: int) -> None:
         stream = await self._ledger.read(streams.get, self._stream_id)
