@@ -59,14 +59,16 @@ def test_slow_requests_are_cut_off_but_slow_calls_are_not(hasty):
     kept.getresponse().read()
     silent, half_a_head = connect(hasty.port), connect(hasty.port, POST)
     half_a_body = connect(hasty.port, POST + b"Content-Length: 100\r\n\r\n{")
+    bodies = (b"Content-Length: %d\r\n\r\n{" % size for size in (1, 100))
+    behind_another = connect(hasty.port, b"".join(POST + body for body in bodies))
     with connect(hasty.port, b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n") as dripping:
         assert dripping.recv(4096).startswith(b"HTTP/1.1 200")
         dripping.sendall(POST + b"X-Slow: ")
         until(lambda: is_cut(dripping, b"x"))
+    assert rest(behind_another).count(b"HTTP/1.1 408") == 1
     assert rest(silent) == rest(half_a_head) == b""
-    assert (refusal := rest(half_a_body)).startswith(
-        b"HTTP/1.1 408"
-    ) and b"request_within" in refusal
+    refusal = rest(half_a_body)
+    assert refusal.startswith(b"HTTP/1.1 408") and b"request_within" in refusal
     assert words(hasty.finish(slow_call)) == "paid a"
     kept.request("GET", "/healthz")  # Idle for longer than a request may take, and still open.
     assert kept.getresponse().status == 200
@@ -81,7 +83,7 @@ def test_a_client_that_reads_nothing_is_cut_off(hasty):
 
 
 def test_an_oversized_head_is_refused_and_an_endless_one_cut_off(rig):
-    client = rig.http()
+    client = rig.http()  # A patient one, so that only the size can end the connection.
     long = client.open("GET", "/healthz", headers={"X-Long": "x" * 70_000}).response()
     assert long.status == 431 and b"64 KiB" in long.read()
     with connect(client.port, POST + b"X-Endless: ") as endless:

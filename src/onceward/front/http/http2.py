@@ -24,6 +24,10 @@ class Stream:
         self.took_data, self.hold, self.release = socket.took_data, socket.hold, socket.release
         self.id, self.has_room, self._connection = stream_id, Bell(), connection
 
+    def has_whole_body(self) -> bool:
+        cycle = self._connection.cycles.get(self.id)
+        return cycle is not None and not cycle.more_body
+
     def close(self) -> None:
         if cycle := self._connection.cycles.get(self.id):
             cycle.abort_stream()

@@ -16,13 +16,13 @@ LOOKS = 10  # How often a connection is looked at, in the time that a request ma
 class Socket:
     """Stands between uvicorn and its transport. The application finds it in the scope's state."""
 
-    def __init__(self, transport: asyncio.Transport, request_within: float) -> None:
+    def __init__(self, transport: asyncio.Transport, protocol: Any, request_within: float) -> None:
         self.is_closed, self.request_within = False, request_within
         self.on_close: list[Callable[[], None]] = []
         self.is_closing, self.resume_reading = transport.is_closing, transport.resume_reading
         self._requests = 0  # Those that the application is at work on.
         self.unread = 0  # Bytes that have come since it last took any.
-        self._transport = transport
+        self._transport, self._protocol = transport, protocol
         self._held: list[bytes] | None = None
         self._written = self._flushed = 0
         self._is_new = True
@@ -38,6 +38,10 @@ class Socket:
 
     def end_request(self) -> None:
         self._requests -= 1
+
+    def has_whole_body(self) -> bool:
+        """Of the latest request, and so of any that came before it."""
+        return self.is_closed or not self._protocol.cycle.more_body
 
     def took_data(self) -> None:
         """A client that is still sending is not stuck, though it reads nothing yet."""
@@ -64,7 +68,7 @@ class Socket:
         self._transport.close()
 
     def lost(self) -> None:
-        self.is_closed = True
+        self.is_closed, self._protocol = True, None
         self._timer.cancel()
         for callback in list(self.on_close):
             callback()
@@ -96,7 +100,7 @@ def watched(protocol: type[asyncio.Protocol], request_within: float) -> type[asy
 
     class Watched(protocol):  # type: ignore[valid-type, misc]
         def connection_made(self, transport: asyncio.Transport) -> None:
-            self._socket = Socket(transport, request_within)
+            self._socket = Socket(transport, self, request_within)
             self.app_state = {"socket": self._socket}
             super().connection_made(cast(asyncio.Transport, self._socket))
 

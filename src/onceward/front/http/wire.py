@@ -54,7 +54,7 @@ class Wire:
         self.path: str = scope["path"]
         self.query: bytes = scope["query_string"]
         self.headers: Mapping[str, str] = {
-            name.decode("latin-1"): value.decode(errors="replace").strip(" \t")
+            name.decode("latin-1"): value.decode("utf-8", "replace").strip(" \t")
             for name, value in scope["headers"]
         }
         self.response_headers: list[tuple[bytes, bytes]] = []
@@ -79,14 +79,17 @@ class Wire:
         return await self.body(limit)
 
     async def body(self, limit: int) -> bytes | Oversized:
+        piece = b""
+        if self._socket.has_whole_body() and not self._is_read:  # Most do, and need no timer.
+            piece = await self._piece()
+            if self._is_read and len(piece) <= limit:
+                return piece
         body = Collector(limit)
+        body.add(piece)
         try:
             async with asyncio.timeout(within := self._socket.request_within):
                 while not (self._is_read or body.overflowed):
-                    piece = await self._piece()
-                    if self._is_read and not body and len(piece) <= limit:
-                        return piece
-                    body.add(piece)
+                    body.add(await self._piece())
         except TimeoutError:
             self._is_read = True  # No more of it is waited for.
             closing = [(b"connection", b"close")] if self.scope["http_version"] < "2" else []
