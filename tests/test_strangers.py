@@ -17,7 +17,7 @@ from clients import ASKABLE, TAKES_TASKS, Exchange
 from planning import step
 from rig import NEW, OLD, Rig, free_port, operation, until, words
 
-PUBLIC = {"/healthz", "/.well-known/", "/console/"}
+PUBLIC = {"/healthz", "/readyz", "/.well-known/", "/console/"}
 # What may follow a prefix. Each of ann's ids is put in turn where the braces are.
 TAILS = ["", "{}", "operations/{}", "operations/{}/cancel", "api/calls/{}"]
 VERBS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]

@@ -164,6 +164,7 @@ GATEWAY = {
     "lease": Setting(values.TIME_LIMIT, "How long a silent node keeps its work on PostgreSQL."),
     "max_message": Setting(values.SIZE, "The largest message."),
     "max_payload": Setting(values.SIZE, "The largest payload of a packet."),
+    "stop_delay": Setting(values.DURATION, "How long `/readyz` fails before a stop begins."),
     "stop_within": Setting(values.DURATION, "How long running writes get at a stop."),
     "model_may_resolve": Setting(values.BOOLEAN, "Lets the model settle an unknown outcome."),
     "operation_tool": Setting(values.BOOLEAN, "Offers the `onceward_operation` tool."),

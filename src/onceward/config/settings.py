@@ -72,6 +72,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     lease: float = 15.0
     max_message: int = 64 * MIB
     max_payload: int = 1_000_000
+    stop_delay: float = 0.0
     stop_within: float = 10.0
     model_may_resolve: bool = True
     operation_tool: bool = True

@@ -28,8 +28,9 @@ class App:
         self._browsers = Browsers(settings, is_local=is_local)
         self.authenticator = Authenticator(settings)
         self.endpoints = {base: Endpoint(gateway, base) for base, gateway in gateways.items()}
+        self.keeps_connections = True
         routes = self.routes = Routes()
-        routes.add("/healthz", Route(_health, is_public=True))
+        routes.add("/healthz", Route(_health, is_public=True, takes_any_host=True))
         routes.add_prefix("/.well-known", Route(self._metadata, is_public=True))
         for base, endpoint in self.endpoints.items():
             routes.add(f"{base}/mcp", Route(endpoint.streamable, resource=f"{base}/mcp"))
@@ -40,6 +41,8 @@ class App:
     async def __call__(self, scope: Asgi, receive: Receive, send: Send) -> None:
         wire = Wire(scope, receive, send)
         route = self.routes.find(wire.path)
+        if not (self.keeps_connections or wire.is_websocket) and scope["http_version"] < "2":
+            wire.response_headers.append((b"connection", b"close"))
         try:
             await self._serve(wire, route)
         except HttpError as fault:
@@ -54,7 +57,7 @@ class App:
     async def _serve(self, wire: Wire, route: Route) -> None:
         if _head_size(wire) > MAX_HEAD:
             raise HttpError(431, f"The address and the headers may have {MAX_HEAD // 1024} KiB")
-        self._browsers.check(wire)
+        self._browsers.check(wire, route.takes_any_host)
         if self._browsers.is_preflight(wire):
             return await self._browsers.answer_preflight(wire)
         if not route.is_public:

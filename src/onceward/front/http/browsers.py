@@ -21,11 +21,12 @@ class Browsers:
         if self._own_origin:
             self._hosts.add(_host_of(self._own_origin))
 
-    def check(self, wire: Wire) -> None:
+    def check(self, wire: Wire, takes_any_host: bool) -> None:
         """Keeps web pages out, even one whose name has been pointed at this machine."""
         host, origin = wire.headers.get("host", "").lower(), wire.headers.get("origin")
         name = _host_of(f"//{host}")
-        if self._checks_host and not (is_loopback(name) or {host, name} & self._hosts):
+        checks_host = self._checks_host and not takes_any_host
+        if checks_host and not (is_loopback(name) or {host, name} & self._hosts):
             raise HttpError(403, "This Host is not allowed. The setting is allowed_hosts")
         if origin is None:
             return

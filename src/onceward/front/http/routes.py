@@ -16,6 +16,7 @@ class Route(Struct, frozen=True):
 
     handle: Callable[[Wire], Awaitable[None]]
     is_public: bool = False  # No token is asked for, and so there is no `wire.caller`.
+    takes_any_host: bool = False  # Probes ask by a replica's own address.
     takes_websocket: bool = False
     # The JSON body of any refusal here, a 401 or 403 too. It may add to `wire.response_headers`.
     refusal: Callable[[Wire, HttpError], bytes] = as_json_rpc

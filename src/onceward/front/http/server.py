@@ -15,6 +15,8 @@ from onceward.core.hosts import is_loopback
 from onceward.front.gateway import Gateway
 from onceward.front.http import tls, versions
 from onceward.front.http.app import App
+from onceward.front.http.readiness import Readiness
+from onceward.front.http.routes import Route
 from onceward.front.http.sockets import KEEP_IDLE
 from onceward.front.http.tracing import traced
 
@@ -41,6 +43,8 @@ async def serve_http(
     }
     host, port = listener.getsockname()[:2]
     app = App(engine.settings, gateways, is_local=is_loopback(host))
+    readiness = Readiness(engine.ledger)
+    app.routes.add("/readyz", Route(readiness.answer, is_public=True, takes_any_host=True))
     context = tls.context(engine.settings.tls) if engine.settings.tls else None
     server = _Server(
         uvicorn.Config(
@@ -69,6 +73,8 @@ async def serve_http(
     log.info("Listening on %s/mcp", address)
     mount(app, address)
     await stop.wait()
+    readiness.is_stopping, app.keeps_connections = True, False
+    await _linger(engine.settings.stop_delay, stop)
     server.should_exit = True
     for each in gateways.values():
         each.stopping.set()
@@ -81,3 +87,13 @@ async def serve_http(
     await serving
     for each in gateways.values():
         await each.helpers.cancel()
+
+
+async def _linger(delay: float, stop: asyncio.Event) -> None:
+    """A balancer sends calls here until it has seen `/readyz` fail. A second signal ends this."""
+    if delay:
+        log.info("Stopping in %g s (stop_delay), or at a second signal", delay)
+        stop.clear()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(stop.wait(), delay)
+        stop.set()
