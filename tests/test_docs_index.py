@@ -1,10 +1,13 @@
 """What the docs server reads, skips, keeps and finds."""
 
+import contextlib
 import json
 import os
 import random
 import shutil
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 from documents import model_folder, pdf, sources, write
@@ -171,11 +174,31 @@ def test_changes_are_followed_where_the_system_cannot_watch(start, root, monkeyp
     def refuse(*_, **__):
         raise OSError("the limit of watches is reached")
 
-    monkeypatch.setattr(workers.watchfiles, "watch", refuse)
+    monkeypatch.setattr(workers, "watch", refuse)
     monkeypatch.setattr(workers, "_RETRY_SECONDS", 0.05)
     shelf = start()
     write(root, {"a.txt": "owl"})
     until(lambda: sources(shelf.query("owl")))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only here does each folder cost a watch")
+def test_nothing_outside_the_root_or_passed_over_is_watched(start, root):
+    def watched():
+        lines = ""
+        for path in Path("/proc/self/fdinfo").iterdir():
+            with contextlib.suppress(OSError):
+                lines += path.read_text()
+        folders = [root / "sub", root / "node_modules", root / "link"]
+        return [each.name for each in folders if f" ino:{each.stat().st_ino:x} " in lines]
+
+    (root / "link").symlink_to(write(root.parent / "outside", {"a.txt": "a"}))
+    shelf = start({"sub/b.txt": "b", "node_modules/c.txt": "c"})
+    until(lambda: watched() == ["sub"])
+    for word in ("owl", "lark"):  # A folder that is made again needs a new watch.
+        shutil.rmtree(root / "sub")
+        write(root, {"sub/b.txt": word})
+        until(lambda word=word: sources(shelf.query(word)))
+        until(lambda: watched() == ["sub"])
 
 
 def test_an_index_that_cannot_be_used_is_named_and_left_alone(tmp_path):
@@ -242,6 +265,8 @@ def test_chunks_are_bounded_and_lose_nothing():
             "<nav>x</nav><script>y</script><h2>A <b>b</b></h2>c &amp;\n d",
             [("A b", "c & d")],
         ),
+        ("html", "AT&T", [(None, "AT&T")]),
+        pytest.param("html", "a" + "<!--" * 200_000, [(None, "a")], id="unfinished"),
         ("text", "\x1b[32mgreen\x1b[0m", [(None, "green")]),
         ("html", "<tr><td>a<td>b<tr><td>c<pre>d\n  e", [(None, "a\tb\nc\n\nd\n  e")]),
     ],
@@ -250,8 +275,19 @@ def test_sections_follow_the_markup(form, text, expected):
     assert [(c.heading, c.text) for c in formats.parse(text, form).chunks] == expected
 
 
+def test_markdown_that_takes_too_long_is_still_searched(monkeypatch):
+    monkeypatch.setattr(formats, "_MARKDOWN_SECONDS", 0.01)
+    chunks = formats.parse("# Title\n" + "> # a\nb\n" * 10_000, "markdown").chunks
+    assert chunks[0].text.startswith("# Title") and {chunk.heading for chunk in chunks} == {None}
+
+
+def test_a_title_is_whole():
+    assert formats.parse("<title>a < b</title>", "html").metadata == {"title": "a < b"}
+
+
 def test_front_matter_cannot_grow_or_pass_for_the_place():
     text = f"---\nsource: x\nlong: {'x' * 3000}\nn: !!float .nan\nkept: [1, no, 1.10]\n---\nbody"
     assert formats.parse(text, "markdown").metadata == {"n": "nan", "kept": [1, "no", "1.10"]}
     laughs = "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
     assert formats.parse(f"---\na0: &a0 x\n{laughs}---\nbody", "markdown").metadata == {}
+    assert formats.parse("---\na: !!bool x\n---\nbody", "markdown").metadata == {}

@@ -88,6 +88,7 @@ def test_the_schemas_hold_their_examples_and_refuse_the_rest(rig, root):
         ("add_document", {"source": "a", "content": " \n"}, "no text"),
         ("add_document", {"source": "a", "content": "b", "metadata": {"page": 1}}, "metadata"),
         ("add_document", {"source": "billing.md", "content": "b"}, "is a file"),
+        ("add_document", {"source": "a.html", "content": f"&#{'1' * 5000};"}, "cannot be parsed"),
         ("remove_document", {"source": "billing.md"}, "is a file"),
         ("list_documents", {"cursor": "页"}, "cursor"),
     ]
@@ -109,6 +110,9 @@ def test_the_schemas_hold_their_examples_and_refuse_the_rest(rig, root):
             assert (await call(peer, "list_documents"))["total"] == len(FILES)
             answer = await call(peer, "query", query="refund " * 285, top_k=1.0, debug=True)
             assert (sources(answer), answer["query_vector"]) == (["billing.md"], [])
+            nested = f"---\na: {'[' * 280}{']' * 280}\n---\nwalrus"
+            await call(peer, "add_document", source="nested.md", content=nested)
+            assert sources(await call(peer, "query", query="walrus")) == ["nested.md"]
 
     asyncio.run(scenario())
 

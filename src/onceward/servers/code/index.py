@@ -1,24 +1,21 @@
 """Keeps the store in step with the files, from a thread of its own."""
 
 import logging
-import os
-import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Literal
 
-import watchfiles
-
 from onceward.servers.code.languages import language_of
-from onceward.servers.code.parsing import TooSlow, parse
+from onceward.servers.code.parsing import parse
 from onceward.servers.code.sources import Source
 from onceward.servers.code.store import DAMAGE, Entry, Store
 from onceward.servers.code.walking import Listing, stamp, walk
 from onceward.servers.root import OutsideRoot, Root, TooLarge
 from onceward.servers.text import NotText
+from onceward.servers.watching import watch
 
 Change = Literal["created", "changed", "deleted"]
 
@@ -129,7 +126,8 @@ class Index:
         """Follows edits until the set of folders changes."""
         folders = set(self._listing.folders)
         try:
-            for turn, paths in enumerate(self._events(folders)):
+            for turn, events in enumerate(watch(self.root, folders, self._stop)):
+                paths = {path for _, path in events}
                 for path in paths:
                     if path.endswith(_PROJECT_FILES):
                         self._on_change(path, "changed" if stamp(self.root, path) else "deleted")
@@ -145,22 +143,6 @@ class Index:
             self._stop.wait(_POLL_SECONDS)
         if not self._stop.is_set():
             self.scan()
-
-    def _events(self, folders: Collection[str]) -> Iterator[set[str]]:
-        # On Linux each folder costs a watch, so ignored ones are left out.
-        singly = sys.platform == "linux"
-        top = os.path.join(self.root.path, "")  # noqa: PTH118
-        for events in watchfiles.watch(
-            *([top + folder for folder in folders] if singly and folders else [top]),
-            recursive=not singly,
-            watch_filter=None,
-            debounce=200,
-            step=25,
-            rust_timeout=200,
-            yield_on_timeout=True,
-            stop_event=self._stop,
-        ):
-            yield {path.removeprefix(top).replace(os.sep, "/") for _, path in events}
 
     def _update(self, paths: list[str]) -> None:
         was_settled = bool(paths) and self.settled.is_set()
@@ -213,6 +195,6 @@ class Index:
             why = "unreadable"
         except NotText:
             why = "binary"
-        except (TooSlow, UnicodeError):
+        except Exception:  # Whatever a parser makes of one file, the others are indexed.
             why = "broken"
         return Entry(path, now, skipped=why)

@@ -30,6 +30,7 @@ class File:
 @dataclass(slots=True)
 class Listing:
     files: dict[str, File] = field(default_factory=dict)
+    folders: set[str] = field(default_factory=set)
     other_types: int = 0
 
 
@@ -48,6 +49,7 @@ def walk(root: Root) -> Listing:
         folder = folders.pop()
         try:
             with os.scandir(folder) as entries:
+                listing.folders.add(root.relative(folder))
                 for entry in entries:
                     if ignored(entry.name):
                         continue

@@ -1,6 +1,7 @@
 """Turns the content of a file into metadata and chunks."""
 
 import re
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from html.parser import HTMLParser
@@ -20,6 +21,7 @@ _TEXT_NAMES = {"README", "LICENSE", "NOTICE", "CHANGELOG", "CHANGES", "INSTALL",
 _TERMINAL_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _LONGEST_TITLE = 120
 _MOST_LINES = 200_000  # The Markdown parser can take a kilobyte of memory for each.
+_MARKDOWN_SECONDS = 10  # Of CPU. Some runs of quotations take it quadratic time.
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +37,10 @@ class _Section:
     text: str = ""
 
 
+class _TooCostly(Exception):
+    pass
+
+
 def format_of(name: str) -> str | None:
     return "text" if name in _TEXT_NAMES else _SUFFIXES.get(PurePath(name).suffix.lower())
 
@@ -44,13 +50,18 @@ def parse(text: str, form: str) -> Document:
     text = _TERMINAL_COLOUR.sub("", text)
     if form == "markdown":
         metadata, body = front_matter.separate(text)
-        sections = _markdown(body) if body.count("\n") < _MOST_LINES else [_Section(text=body)]
+        try:
+            sections = _markdown(body)
+        except _TooCostly:  # It is still searched, without its headings.
+            sections = [_Section(text=body)]
         return Document(list(_chunks(sections)), metadata)
     if form == "html":
         page = _Page()
-        page.feed(text)
-        page.close()
+        # The tag ends the last text. `close` would take quadratic time over an unfinished one.
+        page.feed(f"{text}<br>")
         page.end_section()
+        if title := " ".join("".join(page.title).split()):
+            page.metadata["title"] = title
         return Document(list(_chunks(page.sections)), front_matter.bounded(page.metadata))
     return Document([Chunk(piece) for piece in split(text)])
 
@@ -76,7 +87,16 @@ def _chunks(sections: list[_Section]) -> Iterator[Chunk]:
 def _markdown(text: str) -> list[_Section]:
     from markdown_it import MarkdownIt
 
-    tokens = MarkdownIt().disable("inline").parse(text)
+    def check_time(*_: object) -> bool:
+        if time.thread_time() > deadline:
+            raise _TooCostly
+        return False
+
+    if text.count("\n") > _MOST_LINES:
+        raise _TooCostly
+    parser, deadline = MarkdownIt().disable("inline"), time.thread_time() + _MARKDOWN_SECONDS
+    parser.block.ruler.before("table", "check_time", check_time)
+    tokens = parser.parse(text)
     lines, sections, start = text.split("\n"), [_Section()], 0
     for at, token in enumerate(tokens):
         if token.type == "heading_open" and token.level == 0 and token.map:
@@ -101,6 +121,7 @@ class _Page(HTMLParser):
         super().__init__()
         self.sections = [_Section()]
         self.metadata: dict[str, str] = {}
+        self.title: list[str] = []
         self._pieces: list[str] = []
         self._unseen: list[str] = []
         self._in_title = self._in_heading = self._in_pre = False
@@ -132,7 +153,7 @@ class _Page(HTMLParser):
 
     def handle_data(self, data: str) -> None:
         if self._in_title:
-            self.metadata["title"] = " ".join(data.split())
+            self.title.append(data)
         elif not self._unseen:
             data = data if self._in_pre else re.sub(r"\s+", " ", data)
             after_space = self._pieces and self._pieces[-1][-1].isspace() and not self._in_pre

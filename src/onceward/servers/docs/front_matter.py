@@ -5,6 +5,7 @@ import json
 import math
 import re
 import tomllib
+from contextlib import suppress
 from typing import Any
 
 import yaml
@@ -12,6 +13,7 @@ import yaml
 from onceward.servers.docs.chunks import storable
 
 LARGEST = 2000  # Characters of JSON. Every result repeats its document's metadata.
+_DEEPEST = 16  # Clients give up on JSON that is nested a few hundred deep.
 RESERVED = ("source", "heading", "page")
 _BLOCK = re.compile(
     r"(---|\+\+\+)[ \t]*\n(.{0,20000}?)^\1[ \t]*(?:\n|\Z)", re.DOTALL | re.MULTILINE
@@ -36,12 +38,10 @@ for _kind, _shape in {
 def separate(text: str) -> tuple[dict[str, Any], str]:
     """The fields and the rest. A block that cannot be read stays part of the text."""
     if block := _BLOCK.match(text):
-        try:
+        with suppress(Exception):  # PyYAML refuses a bad tag with errors of many kinds.
             fields = _yaml(block[2]) if block[1] == "---" else tomllib.loads(block[2])
             if isinstance(fields, dict):
                 return bounded(fields), text[block.end() :]
-        except (yaml.YAMLError, ValueError, RecursionError):
-            pass
     return {}, text
 
 
@@ -65,12 +65,12 @@ def _yaml(block: str) -> Any:
     return yaml.load(block, _Loader)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, depth: int = 0) -> Any:
     match value:
-        case dict():
-            return {storable(str(name)): _plain(item) for name, item in value.items()}
-        case list() | tuple():
-            return [_plain(item) for item in value]
+        case dict() if depth < _DEEPEST:
+            return {storable(str(name)): _plain(item, depth + 1) for name, item in value.items()}
+        case list() | tuple() if depth < _DEEPEST:
+            return [_plain(item, depth + 1) for item in value]
         case datetime.date():
             return value.isoformat()
         case None | int():

@@ -84,7 +84,10 @@ class Shelf:
         format: str | None = None,
         metadata: dict[str, Any] | None = None,
     ) -> dict[str, Any]:
-        parsed = formats.parse(content, format or formats.format_of(source) or "text")
+        try:
+            parsed = formats.parse(content, format or formats.format_of(source) or "text")
+        except (AssertionError, ValueError) as fault:  # Python's HTML parser raises both.
+            raise Refusal(f"The content cannot be parsed: {str(fault)[:200]}") from None
         if not parsed.chunks:
             raise Refusal("The content has no text to search.")
         given = metadata or {}

@@ -5,16 +5,18 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from itertools import starmap
+from pathlib import PurePosixPath
 
 import apsw
-import watchfiles
+from watchfiles import Change
 
 from onceward.servers.docs import files
 from onceward.servers.docs.formats import format_of
 from onceward.servers.docs.models import Model
 from onceward.servers.docs.store import Store
 from onceward.servers.root import Root
+from onceward.servers.watching import watch
 
 log = logging.getLogger("onceward.docs")
 
@@ -27,6 +29,7 @@ class Scanner(threading.Thread):
         super().__init__(name="scanner", daemon=True)
         self._root, self._store, self._stopping = root, store, stop
         self.busy_since: float | None = time.monotonic()
+        self._folders: set[str] = set()
         self.left = self.done = self.other_types = 0
         self.fault: str | None = None
 
@@ -45,7 +48,7 @@ class Scanner(threading.Thread):
     def _scan(self) -> None:
         known = self._store.stamps()
         listing = files.walk(self._root)
-        self.other_types = listing.other_types
+        self._folders, self.other_types = listing.folders, listing.other_types
         for source in known.keys() - listing.files.keys():
             self._store.remove(source, "file")
         changed = [item for item in listing.files.items() if known.get(item[0]) != item[1].stamp]
@@ -60,30 +63,29 @@ class Scanner(threading.Thread):
     def _occasions(self) -> Iterator[None]:
         """Yields whenever the files may differ from the index."""
         yield
-        due = 0.0  # At once, for what changed before the watch began.
-        try:
-            for changes in watchfiles.watch(
-                self._root.path,
-                watch_filter=self._matters,
-                stop_event=self._stopping,
-                debounce=500,
-                rust_timeout=250,
-                yield_on_timeout=True,
-                ignore_permission_denied=True,
-            ):
-                if changes or self.fault or time.monotonic() > due:
+        while not self._stopping.is_set():
+            folders, due = self._folders, 0.0  # At once, for what changed before the watch began.
+            try:
+                for events in watch(self._root, folders, self._stopping):
+                    if self.fault or time.monotonic() > due or any(starmap(self._matters, events)):
+                        yield
+                        due = time.monotonic() + _RESCAN_SECONDS
+                    # A folder that was deleted and made again has lost its watch.
+                    gone = {path for change, path in events if change == Change.deleted}
+                    if self._folders != folders or folders & gone:
+                        break
+            except (OSError, RuntimeError):
+                if not self._stopping.wait(_RETRY_SECONDS):
                     yield
-                    due = time.monotonic() + _RESCAN_SECONDS
-        except (OSError, RuntimeError) as fault:
-            log.warning("Changes are looked for every %d s, because: %s", _RETRY_SECONDS, fault)
-        while not self._stopping.wait(_RETRY_SECONDS):
-            yield
 
-    def _matters(self, change: watchfiles.Change, name: str) -> bool:
-        path = Path(name)
-        if any(map(files.ignored, path.parts[len(self._root.path.parts) :])):
+    def _matters(self, change: Change, path: str) -> bool:
+        if any(map(files.ignored, PurePosixPath(path).parts)):
             return False
-        return bool(format_of(path.name)) or change != change.modified or path.is_dir()
+        return (
+            bool(format_of(path.rpartition("/")[2]))
+            or change != Change.modified
+            or path in self._folders
+        )
 
 
 class Embedder(threading.Thread):
