@@ -1,6 +1,7 @@
 """Measures the code server on a copy of real Python code, and prints a Markdown table.
 
-Run it as `python -m bench.code_server FOLDER...`. Linux only.
+Run it as `python -m bench.code_server`. Linux only. The code is this Python's standard library,
+then the packages of this environment, and then the standard library's tests.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import random
 import re
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from contextlib import asynccontextmanager
@@ -24,23 +26,28 @@ SAMPLED = 100
 LARGEST_FOR_TY = 1_000_000
 
 
-def copy(folders, root, wanted):
-    """Whole packages in the order of their names, until there are enough lines."""
+def packages():
+    library, installed = (Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib"))
+    tops = [top for folder in (library, installed) for top in sorted(folder.iterdir())]
+    return sorted(
+        (top for top in tops if top.name != "site-packages"), key=lambda top: top.name == "test"
+    )
+
+
+def copy(root, wanted):
+    """Whole packages, until there are enough lines or no more packages."""
     files, lines = [], 0
-    for top in (top for folder in folders for top in sorted(folder.iterdir())):
+    for top in packages():
         if lines >= wanted:
             break
         for path in [top] if top.is_file() else sorted(top.rglob("*")):
             name = path.relative_to(top.parent)
-            is_new = path.suffix in (".py", ".pyi") and not (root / name).exists()
-            if is_new and path.is_file() and top.name != "site-packages":
+            if path.suffix in (".py", ".pyi") and path.is_file() and not (root / name).exists():
                 data = path.read_bytes()
                 (root / name).parent.mkdir(parents=True, exist_ok=True)
                 (root / name).write_bytes(data)
                 files.append(name.as_posix())
                 lines += data.count(b"\n")
-    if lines < wanted:
-        sys.exit(f"The folders hold only {lines:,} lines of Python.")
     return files, lines
 
 
@@ -161,9 +168,9 @@ async def accuracy(server, root, symbols):
     return figures
 
 
-async def measure(folders, wanted, scratch):
+async def measure(wanted, scratch):
     root = scratch / "code"
-    files, lines = copy(folders, root, wanted)
+    files, lines = copy(root, wanted)
     figures = {"Code": f"{lines:,} lines, {len(files):,} files"}
     async with started(root) as (server, figures["Cold index"]):
         symbols = await sample(server, files)
@@ -195,19 +202,18 @@ async def measure(folders, wanted, scratch):
 
 def main():
     parser = argparse.ArgumentParser("python -m bench.code_server", description=__doc__)
-    parser.add_argument("folders", nargs="+", type=Path, help="each holds Python packages")
     parser.add_argument(
         "--lines",
         nargs="+",
         type=int,
-        default=[400_000],
+        default=[400_000, 4_000_000],
         help="a column for each size; `ty` and grep are measured up to a million",
     )
     options = parser.parse_args()
     columns = []
     for wanted in options.lines:
         with tempfile.TemporaryDirectory() as scratch:
-            columns.append(asyncio.run(measure(options.folders, wanted, Path(scratch))))
+            columns.append(asyncio.run(measure(wanted, Path(scratch))))
     for number, label in enumerate(columns[0]):
         print("|", " | ".join([label, *(column.get(label, "") for column in columns)]), "|")
         if number == 0:

@@ -5,7 +5,7 @@ import pytest
 pytest.importorskip("tree_sitter", reason="the extra `code` is missing")
 
 from onceward.servers.code.languages import language_of
-from onceward.servers.code.parsing import TooSlow, parse
+from onceward.servers.code.parsing import TooCostly, parse
 from onceward.servers.code.symbols import CALL
 
 ECMASCRIPT = """\
@@ -154,5 +154,10 @@ def test_letters_beyond_16_bits_are_not_split_between_reads():
 
 
 def test_a_file_that_would_stall_the_queries_is_given_up():
-    with pytest.raises(TooSlow):
+    with pytest.raises(TooCostly):
         parsed("a.py", "(" * 200_000)
+
+
+def test_a_file_whose_names_would_fill_the_memory_is_given_up():
+    with pytest.raises(TooCostly):
+        parsed("a.py", f"class {'A' * 100_000}:\n" + "    a = 1\n" * 200)

@@ -38,8 +38,11 @@ def test_a_rename_shows_its_diff_and_applies_it_on_request(code):
     (code.root / "main.py").chmod(0o751)
     shown = code.ask("rename_symbol", **asked)
     assert (shown["applied"], shown["files"], shown["edits"]) == (False, 2, 3)
+    check = ["git", "apply", "--check", "-"]
+    subprocess.run(check, input=shown["diff"].encode(), cwd=code.root, check=True)
     assert "-method = Cart.total\n+method = Cart.amount\n" in shown["diff"]
-    assert [note.rpartition(" ")[2] for note in shown["notes"]] == ["main.py:7.", "main.py:6."]
+    assert [note.rpartition(" ")[2] for note in shown["notes"]] == ["shop/bill.py:2.", "main.py:6."]
+    assert "main.py:7" in shown["notes"][0]
     assert contents(code.root) == before
 
     assert code.ask("rename_symbol", **asked, confirm=shown["confirm"])["applied"]
@@ -73,6 +76,30 @@ def test_a_local_is_renamed_by_position_with_a_warning_if_it_would_hide_a_name(c
     assert shown["notes"] == ["The new name is already in use: shop/cart.py:1, shop/cart.py:16."]
 
 
+def test_a_rename_by_name_takes_in_each_branch_and_the_stub(code):
+    def files(name):
+        branch = f"    def {name}(): pass\n"
+        return {
+            "split.py": f"import sys\nif sys.platform == 'win32':\n{branch}else:\n{branch}",
+            "split.pyi": f"def {name}(): ...\n",
+            "split_user.py": f"from split import {name} as alias\nalias()\n",
+        }
+
+    write(code.root, files("forked"))
+    one = code.ask("rename_symbol", path="split.py", line=3, new_name="joined")
+    assert "split.py:5, split.pyi:1" in one["notes"][0]
+    asked = {"name": "forked", "new_name": "joined"}
+    code.ask("rename_symbol", **asked, confirm=code.ask("rename_symbol", **asked)["confirm"])
+    assert {name: (code.root / name).read_text() for name in files("")} == files("joined")
+    assert code.ask("rename_symbol", path="split_user.py", line=2, new_name="a")["edits"] == 2
+
+
+def test_a_diff_shows_only_the_lines_around_a_change(code):
+    write(code.root, {"many.py": "def many(): pass\n" + "0\n0\n0\nmany()\n" * 200})
+    shown = code.ask("rename_symbol", name="many", new_name="lots", offset=6, limit=5)
+    assert shown["diff"] == "@@ -4,3 +4,3 @@\n 0\n-many()\n+lots()\n 0\n"
+
+
 def test_a_rename_keeps_encodings_marks_and_line_ends(code):
     def files(name):
         user = f"from home import {name}\n\f\nx = 'déjà 😀', {name}\n"
@@ -97,6 +124,8 @@ def test_a_rename_keeps_encodings_marks_and_line_ends(code):
         ({"name": "nowhere"}, "No such definition"),
         ({"name": "twin"}, "2 symbols have this name"),
         ({"name": "print", "path": "main.py", "line": 6}, "outside the root"),
+        ({"path": "imports.py", "line": 1}, "is a module"),
+        ({"path": "imports.py", "line": 3}, "cannot be found"),
         ({"name": "Bill", "new_name": "class"}, "not a valid name"),
         ({"name": "Bill", "new_name": "a b"}, "not a valid name"),
         ({"name": "Cart", "new_name": "RATE"}, "already defined at shop/cart.py:1"),
@@ -104,6 +133,7 @@ def test_a_rename_keeps_encodings_marks_and_line_ends(code):
 )
 def test_a_rename_that_cannot_be_trusted_is_refused(code, arguments, cause):
     write(code.root, {"twins.py": "def twin(): pass\nclass Twins:\n    twin = 1\n"})
+    write(code.root, {"imports.py": "import twins\nfrom absent import lost\nlost()\n"})
     assert cause in code.refusal("rename_symbol", **{"new_name": "other", **arguments})
 
 

@@ -70,6 +70,25 @@ def test_a_position_finds_the_one_definition_that_it_means(code):
     assert (builtin["results"], builtin["notes"]) == ([], ["It is defined outside the root."])
 
 
+def test_a_module_is_not_taken_for_what_its_first_line_defines(code):
+    write(code.root, {"importer.py": "import shop.cart as basket\nbasket\n"})
+    (found,) = code.ask("find_definition", path="importer.py", line=2)["results"]
+    assert (found["path"], found["kind"], found["end_line"]) == ("shop/cart.py", "module", 16)
+
+
+def test_a_position_is_found_in_any_script_and_on_a_crowded_line(code):
+    write(code.root, {"hindi.js": "function नमस्ते() {}\nनमस्ते()\n" + "नमस्ते();" * 20_000})
+    for line in (2, 3):
+        assert places(code.ask("find_definition", path="hindi.js", line=line)) == ["hindi.js:1"]
+
+
+def test_an_answer_that_may_lack_something_says_so(code):
+    assert code.ask("outline", path="main.py")["exact"]
+    broken = code.ask("outline", path="broken.py")
+    assert not broken["exact"] and "could not be parsed" in broken["notes"][0]
+    assert "do not spell its name" in code.ask("callers", name="Cart.__init__")["notes"][0]
+
+
 def test_exact_references_leave_out_namesakes_and_none_match_comments_or_strings(code):
     exact = code.ask("find_references", name="Cart.total")
     assert exact["exact"] and places(exact) == ["main.py:6", "main.py:10", "shop/cart.py:14"]

@@ -22,7 +22,7 @@ def _serve(name: str, root: Path, **options: Any) -> None:
     except ModuleNotFoundError as fault:
         if name == "shell" or (fault.name or "onceward").startswith("onceward"):
             raise
-        missing = f"The {name} server needs {fault.name}: pip install 'onceward[{name}]'"
+        missing = f"The {name} server needs {fault.name}: install Onceward with the extra `{name}`"
         raise Failure(missing, Exit.USAGE) from None
     except ValueError as fault:
         raise Failure(str(fault), Exit.USAGE) from None

@@ -32,6 +32,7 @@ _T = TypeVar("_T")
 class Located(NamedTuple):
     places: list[Place]
     outside: int  # How many more lie outside the root.
+    files: list[str]  # Those that are meant as a whole, as a module is.
 
 
 class Edit(NamedTuple):
@@ -170,8 +171,10 @@ class LanguageServer:
     def _locations(self, result: Any) -> Located:
         found = [result] if isinstance(result, dict) else result or []
         paths = {uri: self._path(uri) for uri in {each["uri"] for each in found}}
-        inside = [_place(p, each["range"]["start"]) for each in found if (p := paths[each["uri"]])]
-        return Located(sorted(set(inside)), len(found) - len(inside))
+        inside = [(path, each["range"]) for each in found if (path := paths[each["uri"]])]
+        places = {_place(path, span["start"]) for path, span in inside}
+        files = [path for path, span in inside if _place(path, span["end"]) == (path, 1, 1)]
+        return Located(sorted(places), len(found) - len(inside), files)
 
     def _edits(self, result: Any) -> list[Edit]:
         changes = list(((result or {}).get("changes") or {}).items())

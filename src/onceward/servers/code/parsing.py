@@ -11,7 +11,16 @@ from typing import NamedTuple, cast
 from tree_sitter import Node, Parser, QueryCursor, Tree
 
 from onceward.servers.code.languages import Language, grammar
-from onceward.servers.code.symbols import ALIASED, CALL, DEFINITION, LABEL, MEMBER, Kind, Symbol
+from onceward.servers.code.symbols import (
+    ALIASED,
+    CALL,
+    DEFINITION,
+    IMPORTED,
+    LABEL,
+    MEMBER,
+    Kind,
+    Symbol,
+)
 
 # Text is parsed as UTF-16, so that half of a byte offset is a column.
 _UTF16 = "utf-16-le"
@@ -20,7 +29,8 @@ _CPU_SECONDS = 5
 # A query's time grows with the square of each of these.
 _DEEPEST = 400
 _MOST_STRAY_TOKENS = 10_000
-_ROLES = {"aliased": ALIASED, "call": CALL, "label": LABEL, "member": MEMBER}
+_MOST_NAME_CHARACTERS = 16_000_000  # Each definition repeats the names of its containers.
+_ROLES = {"aliased": ALIASED, "call": CALL, "imported": IMPORTED, "label": LABEL, "member": MEMBER}
 _HELPERS = {"name", "owner", "receiver"}
 _TYPES = {"class", "enum", "extension", "interface", "struct", "type"}
 _BODIES = {"block", "function", "method"}
@@ -32,8 +42,8 @@ _MACRO_TOKEN = re.compile(
 )
 
 
-class TooSlow(ValueError):
-    """The parser got lost in the file."""
+class TooCostly(ValueError):
+    """The file would take too much time or memory."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +91,7 @@ def _tree(parser: Parser, source: bytes) -> Tree:
 
     tree = parser.parse(read, encoding="utf16le")
     if time.thread_time() >= deadline or _is_rubble(tree.root_node):
-        raise TooSlow
+        raise TooCostly
     return tree
 
 
@@ -136,6 +146,7 @@ def _nest(path: str, found: list[_Found], source: bytes) -> Iterator[tuple[int, 
     """Gives each definition its container, and leaves out local variables."""
     scopes = [_Scope(len(source) + 1, "module", [])]
     fields: set[tuple[str, ...]] = set()
+    characters = 0
     for kind, node, name_node, owners, on_self in found:
         # In `a, b = ...` and in `a = b = ...`, neither name holds the other.
         while scopes[-1].end <= node.start_byte or scopes[-1].statement == (
@@ -151,6 +162,8 @@ def _nest(path: str, found: list[_Found], source: bytes) -> Iterator[tuple[int, 
         if kind == "block" or (kind in _DATA and outer.kind in _BODIES):
             continue
         names = [*outer.names, *(_text(each, source) for each in (*owners, name_node))]
+        if (characters := characters + sum(map(len, names))) > _MOST_NAME_CHARACTERS:
+            raise TooCostly
         if on_self and tuple(names) in fields:
             continue
         if outer.kind in _TYPES or owners:

@@ -111,8 +111,10 @@ async def search_symbols(resolver: Resolver, asked: requests.Search) -> answers.
 
 async def outline(resolver: Resolver, asked: requests.Outline) -> answers.Definitions:
     path = await asyncio.to_thread(resolver.indexed, asked.path)
-    found = Found(await asyncio.to_thread(resolver.store.defined_in, path), exact=True)
-    symbols, fields = _page(found, asked)
+    symbols = await asyncio.to_thread(resolver.store.defined_in, path)
+    is_whole = not await asyncio.to_thread(resolver.store.has_errors, path)
+    notes = [] if is_whole else ["Parts of the file could not be parsed, so some may be missing."]
+    symbols, fields = _page(Found(symbols, is_whole, notes), asked)
     return answers.Definitions(results=await _describe(resolver, symbols), **fields)
 
 

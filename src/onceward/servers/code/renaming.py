@@ -5,7 +5,6 @@ ahead only if every file's bytes, before and after, give the same digest.
 """
 
 import asyncio
-import difflib
 import hashlib
 import keyword
 import os
@@ -22,6 +21,7 @@ from typing import NamedTuple
 import apsw
 
 from onceward.servers.code import answers, requests
+from onceward.servers.code.diffing import unified
 from onceward.servers.code.exact import Edit
 from onceward.servers.code.languages import family_of, language_of
 from onceward.servers.code.lsp import Unanswered
@@ -29,7 +29,7 @@ from onceward.servers.code.parsing import parse
 from onceward.servers.code.reading import page_of_lines, paging
 from onceward.servers.code.resolving import Resolver, Target
 from onceward.servers.code.sources import LARGEST, Source, split_lines
-from onceward.servers.code.symbols import Place, Refused, distinct
+from onceward.servers.code.symbols import DEFINITION, IMPORTED, Place, Refused, distinct, relatives
 from onceward.servers.root import Root
 
 _CHANGED = "A file has changed since that diff, so nothing was written. Ask for the diff again."
@@ -47,12 +47,15 @@ async def rename_symbol(resolver: Resolver, asked: requests.Rename) -> answers.R
     try:
         target = await asyncio.to_thread(resolver.target, asked)
         _check(target, asked.new_name)
-        edits = await _edits(resolver, target, asked.new_name)
+        edits: set[Edit] = set()
+        for place in _homes(target):
+            if place not in {edit.start for edit in edits}:
+                edits.update(await _edits(resolver, place, target.name, asked.new_name))
     except Refused as refusal:
         if asked.confirm:
             raise Refused(f"Nothing was written by this call. {refusal}") from None
         raise
-    return await asyncio.to_thread(_carry_out, resolver, asked, target, edits)
+    return await asyncio.to_thread(_carry_out, resolver, asked, target, sorted(edits))
 
 
 def _check(target: Target, new_name: str) -> None:
@@ -72,24 +75,40 @@ def _check(target: Target, new_name: str) -> None:
         raise Refused(f"It is already named {new_name}.")
 
 
-async def _edits(resolver: Resolver, target: Target, new_name: str) -> list[Edit]:
+def _homes(target: Target) -> list[Place]:
+    """To a language server, the branches of an `if` may each define a symbol of their own."""
+    if target.position:
+        return [target.position]
+    return [each.place for each in target.symbols if each.identity == target.symbols[0].identity]
+
+
+async def _edits(resolver: Resolver, place: Place, name: str, new_name: str) -> list[Edit]:
     """Asks until the server has been sent every file that it edits, so no place is stale."""
-    place = target.places[0]
     if not (server := resolver.servers.serving(place.path)):
         raise Refused(f"A rename must be exact, and no language server is set for {place.path}.")
-    sent = await asyncio.to_thread(resolver.documents, place, target.name)
+    sent = await asyncio.to_thread(resolver.documents, place, name)
     try:
-        homes, outside = await server.definition(place, sent)
+        homes, outside, _ = await server.definition(place, sent)
         if outside or any(resolver.index.why_absent(home.path) for home in homes):
-            raise Refused(f"{target.name} is defined outside the root, or in an ignored file.")
+            raise Refused(f"{name} is defined outside the root, or in an ignored file.")
         while edits := await server.rename(place, sent, new_name):
             unsent = {edit.start.path for edit in edits} - {source.path for source in sent}
             if not unsent:
+                await asyncio.to_thread(_check_imports, resolver, name, set(homes), edits)
                 return edits
             sent += await asyncio.to_thread(list, map(resolver.source, sorted(unsent)))
         raise Unanswered("cannot rename this symbol")
     except Unanswered as fault:
         raise Refused(f"A rename must be exact, and {server.name} {fault}.") from None
+
+
+def _check_imports(resolver: Resolver, name: str, homes: set[Place], edits: list[Edit]) -> None:
+    """`ty` would respell an import and leave the module, or what it cannot find, as it is."""
+    uses, edited = resolver.store.uses(name), {edit.start for edit in edits}
+    imports = {place for place, roles in uses if roles & IMPORTED}
+    definitions = (homes | {place for place, roles in uses if roles & DEFINITION}) - imports
+    if imports & (edited | homes) and not definitions & edited:
+        raise Refused(f"{name} is a module, or comes from one that cannot be found.")
 
 
 def _carry_out(
@@ -102,7 +121,9 @@ def _carry_out(
             raise Refused(f"{rival.qualified} is already defined at {rival.path}:{rival.line}.")
     by_file = groupby(edits, key=lambda edit: edit.start.path)
     rewrites = [_rewrite(resolver.source(path), list(group)) for path, group in by_file]
-    left = [use.place for use in resolver.uses(target)[1] if use.place not in edited]
+    kin = relatives(target.symbols, resolver.store.named(target.name))
+    by_name = {use.place for use in resolver.uses(target)[1]} | {each.place for each in kin}
+    left = sorted(by_name - edited)
     quoted = [place for rewrite in rewrites for place in _quoted(target.name, rewrite)]
     paths = {place.path for place in edited}
     clashes = [use.place for use in resolver.store.uses(asked.new_name) if use.place.path in paths]
@@ -118,7 +139,11 @@ def _carry_out(
         write_all(resolver.index.root, rewrites)
         with suppress(apsw.Error):  # The rename has happened, whatever ails the index.
             resolver.index.scan()
-    diff = [line for rewrite in rewrites for line in _diff(rewrite)]
+    diff = [
+        line
+        for source, text, _ in rewrites
+        for line in unified(source.path, source.lines, split_lines(text))
+    ]
     page = page_of_lines(diff[asked.offset :], asked.limit)
     return answers.Renamed(
         exact=True,
@@ -152,6 +177,8 @@ def _rewrite(source: Source, edits: Sequence[Edit]) -> Rewrite:
         pieces += old.text[done : offset(edit.start)], edit.text
         done = offset(edit.end)
     text = "".join(pieces) + old.text[done:]
+    if len(split_lines(text)) != len(source.lines):
+        raise Refused(f"The language server would add or remove lines in {path}.")
     language = language_of(path)
     if (
         language
@@ -185,12 +212,6 @@ def _digest(rewrites: Sequence[Rewrite]) -> str:
         for part in (source.path.encode(), source.data, data):
             digest.update(hashlib.sha256(part).digest())
     return digest.hexdigest()[:16]
-
-
-def _diff(rewrite: Rewrite) -> Iterator[str]:
-    path, before, after = rewrite.source.path, rewrite.source.lines, split_lines(rewrite.text)
-    for line in difflib.unified_diff(before, after, f"a/{path}", f"b/{path}", n=1):
-        yield line.rstrip("\r\n")
 
 
 def write_all(root: Root, rewrites: Sequence[Rewrite]) -> None:

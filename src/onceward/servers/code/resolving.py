@@ -1,6 +1,7 @@
 """Finds what a request means: exactly where a language server can tell, and else by name."""
 
 import asyncio
+import re
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -15,6 +16,7 @@ from onceward.servers.code.symbols import ALIASED, DEFINITION, MEMBER, Place, Re
 
 _MOST_NAMESAKES = 10  # Each costs the language server a search of the whole root.
 _MOST_ALIASES = 20
+_IMPLICIT = re.compile(r"__\w+__|constructor")
 _T = TypeVar("_T")
 
 
@@ -87,11 +89,12 @@ class Resolver:
             words = [(at, word) for at, word in words if at <= column <= at + len(word)]
         if name:
             words = [(at, word) for at, word in words if word == rules.split_name(name)[-1]]
+        columns = {at for at, _ in words}
         found = [
             (word, use)
             for word in dict.fromkeys(word for _, word in words)
             for use in self.store.uses_in(path, word)
-            if use.place.line == line and (use.place.column, word) in words
+            if use.place.line == line and use.place.column in columns
         ]
         found = [each for each in found if each[1].roles & DEFINITION and not name][:1] or found
         if not found:
@@ -120,21 +123,22 @@ class Resolver:
             return Found(target.symbols)
         try:
             documents = await asyncio.to_thread(self.documents, target.position, target.name)
-            places, outside = await server.definition(target.position, documents)
+            places, outside, files = await server.definition(target.position, documents)
             if not (places or outside):
                 raise Unanswered("does not know this symbol")
         except Unanswered as fault:
             return Found(target.symbols, notes=[f"{server.name} {fault}."])
-        symbols = await asyncio.to_thread(lambda: [self._symbol(p, target.name) for p in places])
-        return Found(symbols, True, ["It is defined outside the root."] if outside else [])
+        symbols = (self._symbol(place, target.name, place.path in files) for place in places)
+        notes = ["It is defined outside the root."] if outside else []
+        return Found(await asyncio.to_thread(list, symbols), True, notes)
 
-    def _symbol(self, place: Place, name: str) -> Symbol:
+    def _symbol(self, place: Place, name: str, is_file: bool) -> Symbol:
         """Locals, modules and what ignored files define are not in the index."""
         for symbol in self.store.defined_in(place.path):
-            if symbol.place == place:
+            if symbol.place == place and not is_file:
                 return symbol
         source = self.source(place.path)
-        if place[1:] == (1, 1) and (1, name) not in source.words(1):
+        if is_file or (place[1:] == (1, 1) and (1, name) not in source.words(1)):
             return Symbol(place.path, name, "", "module", 1, 1, 1, max(1, len(source.lines)))
         return Symbol(place.path, name, "", "variable", *place[1:], place.line, place.line)
 
@@ -148,6 +152,8 @@ class Resolver:
             notes.append(f"No definition of {asked.name} is indexed. These use its last name.")
         elif (count := len(rules.distinct(target.symbols))) > 1 and not target.position:
             notes.append(f"{count} symbols have this name. Qualify it, or give a position.")
+        if _IMPLICIT.fullmatch(target.name) and any(s.kind == "method" for s in target.symbols):
+            notes.append("Calls that do not spell its name are left out, such as those of a class.")
         uses, by_name = await asyncio.to_thread(self.uses, target)
         by_name = [use for use in by_name if use.roles & role == role]
         servers = {p: server for p in target.places if (server := self._server(p, asked))}

@@ -10,7 +10,7 @@ from onceward.servers.text import Decoded, decode
 LARGEST = 2 * 1024 * 1024
 _WIDEST = 200
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
-_WORD = re.compile(r"#?[\w$]+")
+_WORD = re.compile(r"#?(?:[\w$]|[^\s\x00-\x7f])+")  # Names hold marks that `\w` leaves out.
 
 
 @dataclass(frozen=True)

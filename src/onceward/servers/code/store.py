@@ -23,7 +23,7 @@ PRAGMA journal_size_limit = 8000000;
 PRAGMA wal_autocheckpoint = 8000;
 CREATE TABLE IF NOT EXISTS files (
     id INTEGER PRIMARY KEY, path TEXT NOT NULL UNIQUE, stamp TEXT NOT NULL,
-    skipped TEXT, is_plain INTEGER NOT NULL
+    skipped TEXT, is_plain INTEGER NOT NULL, has_errors INTEGER NOT NULL
 );
 CREATE TABLE IF NOT EXISTS symbols (
     file INTEGER NOT NULL REFERENCES files ON DELETE CASCADE, folded TEXT NOT NULL,
@@ -88,8 +88,8 @@ class Store:
             stale = [*removed, *(entry.path for entry in entries)]
             db.executemany("DELETE FROM files WHERE path = ?", [(path,) for path in stale])
             for path, stamp, parsed, skipped, is_plain in entries:
-                row = path, stamp, skipped, is_plain
-                db.execute("INSERT INTO files VALUES (NULL, ?, ?, ?, ?)", row)
+                row = path, stamp, skipped, is_plain, bool(parsed and parsed.has_errors)
+                db.execute("INSERT INTO files VALUES (NULL, ?, ?, ?, ?, ?)", row)
                 if parsed:
                     file = db.last_insert_rowid()
                     db.executemany(
@@ -110,6 +110,9 @@ class Store:
 
     def skipped(self) -> dict[str, str]:
         return dict(self._rows("SELECT path, skipped FROM files WHERE skipped IS NOT NULL"))
+
+    def has_errors(self, path: str) -> bool:
+        return bool(self._rows("SELECT 1 FROM files WHERE path = ? AND has_errors", path))
 
     def named(self, name: str) -> list[Symbol]:
         order = "kind = 'declaration', path, line, col"

@@ -20,9 +20,11 @@ MEMBER = 2  # It follows a dot, or the like.
 LABEL = 4  # It names an argument or a key.
 DEFINITION = 8
 ALIASED = 16  # It is imported under another name.
+IMPORTED = 32  # It says what to import, so it must be spelled as it is where it comes from.
 
 # In these families a member is never reached by its bare name from outside its class.
 _MEMBERS_NEED_A_DOT = {"python", "js", "go"}
+_MEMBERS = ("method", "field")
 
 
 class Refused(Exception):
@@ -58,6 +60,11 @@ class Symbol(NamedTuple):
     def qualified(self) -> str:
         return f"{self.container}.{self.name}" if self.container else self.name
 
+    @property
+    def identity(self) -> tuple[str, str]:
+        """Overloads, a getter and its setter, and a stub and its source are one to a reader."""
+        return re.sub(r"\.pyi$", ".py", self.path), self.qualified
+
 
 def split_name(name: str) -> list[str]:
     parts = [part for part in re.split(r"\.|::|->|/", name.strip().removesuffix("()")) if part]
@@ -88,11 +95,22 @@ def qualified_by(qualifiers: Sequence[str], symbols: Sequence[Symbol]) -> list[S
 
 
 def distinct(symbols: Iterable[Symbol]) -> list[Symbol]:
-    """Overloads, and a property's getter and setter, are one symbol to a reader."""
     first: dict[tuple[str, str], Symbol] = {}
     for symbol in symbols:
-        first.setdefault((symbol.path, symbol.qualified), symbol)
+        first.setdefault(symbol.identity, symbol)
     return list(first.values())
+
+
+def relatives(targets: Sequence[Symbol], namesakes: Iterable[Symbol]) -> list[Symbol]:
+    """The definitions that could override one of `targets`, or stand in for it."""
+    identities = {target.identity for target in targets}
+    families = {family_of(target.path) for target in targets if target.kind in _MEMBERS}
+    return [
+        each
+        for each in namesakes
+        if each.identity in identities
+        or (each.kind in _MEMBERS and family_of(each.path) in families)
+    ]
 
 
 def enclosing(symbols: Iterable[Symbol], line: int) -> Symbol | None:
@@ -111,7 +129,7 @@ def plausible(
     families = {family_of(path) for path in homes}
     paths = {path for path in {use.place.path for use in uses} if family_of(path) in families}
     only_members = families <= _MEMBERS_NEED_A_DOT and all(
-        target.kind in ("method", "field") for target in targets
+        target.kind in _MEMBERS for target in targets
     )
     shadowed = {each.path for each in namesakes if not each.container} - homes
 

@@ -12,6 +12,10 @@
 (identifier) @word
 (attribute attribute: (_) @member)
 (aliased_import name: (dotted_name (identifier) @aliased .))
+(import_statement (dotted_name (identifier) @imported))
+(import_from_statement (dotted_name (identifier) @imported))
+(relative_import (dotted_name (identifier) @imported))
+(aliased_import name: (dotted_name (identifier) @imported))
 (keyword_argument name: (_) @label)
 (call function: [(identifier) @call (attribute attribute: (_) @call)])
 (decorator [(identifier) @call (attribute attribute: (_) @call)])
