@@ -17,6 +17,7 @@ LAYERS = [
     {"adopt", "agent", "console"},
     {"library"},
     {"front"},
+    {"telemetry"},
     {"plans"},
     {"engine"},
     {"ledger", "upstream"},

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import json
 import logging
 import os
 import queue
@@ -9,7 +10,9 @@ import threading
 import time
 
 from onceward.config import Settings
-from onceward.core.text import printable
+from onceward.core.text import printable, timestamp
+from onceward.engine import Engine
+from onceward.telemetry import request_log
 from onceward.upstream import trace
 
 
@@ -25,26 +28,27 @@ class _Stderr(logging.Handler):
         atexit.register(self._finish)
 
     def emit(self, record: logging.LogRecord) -> None:
-        text = f"onceward: {printable(self.format(record))}\n"
+        text = f"{self.format(record)}\n"
         if self._dropped:
-            text = f"onceward: stderr was not read in time; lines dropped: {self._dropped}\n{text}"
+            notice = f"stderr was not read in time; lines dropped: {self._dropped}"
+            warning = logging.LogRecord(__name__, logging.WARNING, "", 0, notice, None, None)
+            text = f"{self.format(warning)}\n{text}"
         try:
             self._lines.put_nowait(text.encode())
             self._dropped = 0
         except queue.Full:
             self._dropped += 1
 
-    def format(self, record: logging.LogRecord) -> str:
-        text = super().format(record)
-        if record.name != trace.log.name:
-            return text
-        clock = time.strftime("%H:%M:%S", time.localtime(record.created))
-        return f"{clock}.{int(record.msecs):03} {text}"
-
     def _write_all(self) -> None:
-        while (line := self._lines.get()) is not None:
+        """All that waits goes at once, since a busy loop seldom lets this thread run."""
+        while True:
+            lines = [self._lines.get() for _ in range(self._lines.qsize() or 1)]
+            unwritten = b"".join(filter(None, lines))
             with contextlib.suppress(OSError):
-                os.write(2, line)
+                while unwritten:
+                    unwritten = unwritten[os.write(2, unwritten) :]
+            if None in lines:
+                return
 
     def _finish(self) -> None:
         with contextlib.suppress(queue.Full):
@@ -52,10 +56,38 @@ class _Stderr(logging.Handler):
             self._writer.join(0.5)
 
 
-def log_to_stderr(level: int = logging.INFO) -> None:
-    if not logging.getLogger().handlers:
-        logging.basicConfig(format="%(message)s", handlers=[_Stderr()])
+class _Text(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        text = printable(super().format(record))
+        if record.name != trace.log.name:
+            return f"onceward: {text}"
+        clock = time.strftime("%H:%M:%S", time.localtime(record.created))
+        return f"onceward: {clock}.{int(record.msecs):03} {text}"
+
+
+class _Json(logging.Formatter):
+    """Such a log is shipped elsewhere, so what looks like a secret in its free text is masked."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = {"time": timestamp(record.created), "level": record.levelname.lower()}
+        if fields := getattr(record, "fields", None):
+            line |= {"event": record.msg, **fields}
+        else:
+            line |= {"event": "message", "message": trace.masker.text(super().format(record))}
+        return json.dumps(line, separators=(",", ":"))  # All in ASCII, and so safe in a terminal.
+
+
+def log_to_stderr(level: int = logging.INFO, *, as_json: bool = False) -> None:
+    if not (root := logging.getLogger()).handlers:
+        root.addHandler(handler := _Stderr())
+        handler.setFormatter(_Json() if as_json else _Text())
     logging.getLogger("onceward").setLevel(level)
+
+
+def log_requests(engine: Engine) -> None:
+    trace.masker.learn(engine.settings)
+    request_log.log.setLevel(logging.INFO)
+    engine.observers.append(request_log.CallLog())
 
 
 def start_tracing(settings: Settings) -> None:

@@ -15,16 +15,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from onceward import config
-from onceward.cli.logs import log_to_stderr, start_tracing
+from onceward.cli.logs import log_requests, log_to_stderr, start_tracing
 from onceward.config import ConfigError, Settings
 from onceward.config.anchoring import anchored
 from onceward.config.locations import find_config
 from onceward.core.hosts import is_loopback
-from onceward.core.text import printable
 from onceward.engine import Engine
 from onceward.front.gateway import Gateway
 from onceward.front.planning import Planning
 from onceward.ledger import LedgerError, open_ledger
+from onceward.telemetry.tracing import exporting_spans
 
 log = logging.getLogger(__name__)
 
@@ -42,16 +42,16 @@ class _CannotListen(Exception):
 
 def main(command: str, arguments: list[str]) -> int:
     options = _parser(command).parse_args(arguments)
-    log_to_stderr()
+    log_to_stderr(as_json=options.log_json)
     try:
         file = find_config(options.config, search_cwd=command == "serve")
         settings = anchored(_settings(command, options), file)
         if options.trace:
             start_tracing(settings)
         listener = _listen(options.http, settings, options.allow_remote) if options.http else None
-        run(_serve(command, settings, config.ledger_location(options.ledger), listener))
+        run(_serve(command, settings, options, listener))
     except (ConfigError, LedgerError, _CannotListen) as fault:
-        print(f"onceward: {printable(str(fault))}", file=sys.stderr)
+        log.error("%s", fault)
         return 2 if isinstance(fault, ConfigError) else 1
     return 0
 
@@ -76,6 +76,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
     add("--config", metavar="FILE", type=Path, help="onceward.toml, or a client's JSON file")
     add("--ledger", metavar="PATH", help="the ledger, by default in the user's state folder")
     add("--trace", action="store_true", help="log every message to stderr, with secrets masked")
+    add("--log-json", action="store_true", help="log in JSON lines, with one for each call")
     if command == "wrap":
         parser.usage = "onceward wrap [OPTIONS] -- COMMAND…\n       onceward wrap [OPTIONS] URL"
         add("--name", help="the server's name in the ledger; takes the settings of [servers.NAME]")
@@ -137,7 +138,7 @@ def check_exposure(host: str, settings: Settings, *, allow_remote: bool) -> None
 
 
 async def _serve(
-    command: str, settings: Settings, location: str, listener: socket.socket | None
+    command: str, settings: Settings, options: argparse.Namespace, listener: socket.socket | None
 ) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -145,11 +146,15 @@ async def _serve(
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
     role = f"{command} --http {listener.getsockname()[1]}" if listener else command
     async with (
-        contextlib.aclosing(await open_ledger(location)) as ledger,
+        contextlib.aclosing(await open_ledger(config.ledger_location(options.ledger))) as ledger,
+        exporting_spans() as observers,
         Engine(settings, ledger, role).running() as engine,
         contextlib.aclosing(Planning(engine)) as planning,
     ):
         engine.keep_house()
+        engine.observers += observers
+        if options.log_json:
+            log_requests(engine)
         if command == "serve":  # `wrap` may lack the rules that a run's steps are under.
             planning.serve()
             planning.keep_house()

@@ -10,19 +10,17 @@ from msgspec import Struct
 
 from onceward import __version__
 from onceward.core.schemas import Fault, step
+from onceward.core.trace_context import PATTERNS
 from onceward.protocol.rawjson import Fields, as_object, encode, plain, string
 
 VERSION = "1.2"
 SUPPORTED_VERSIONS = ("1.0", "1.1", "1.2")
 OWN_SOURCE = f"onceward-{__version__}"
 MAX_SOURCE = 255
-# Where a packet's metadata and trace go in the `_meta` of a tool call.
+# Where a packet's metadata goes in the `_meta` of a tool call.
 METADATA = "onceward/metadata"
-TRACE_FIELDS = ("traceparent", "tracestate")
 
 UUID = "[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
-TRACEPARENT = "[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}(?:-[!-~]{1,200})?"
-TRACESTATE = "[ -~]{0,4096}"
 
 _UUID = re.compile(UUID)
 _TIME = re.compile(
@@ -30,7 +28,7 @@ _TIME = re.compile(
     r"([Zz]|[+-]([01]\d|2[0-3]):[0-5]\d)",
     re.ASCII,
 )
-_TRACE = {"traceparent": re.compile(TRACEPARENT), "tracestate": re.compile(TRACESTATE)}
+_TRACE = {name: re.compile(pattern) for name, pattern in PATTERNS.items()}
 _STEPS_UP = frozenset([*itertools.pairwise("0123456789abcdef0"), ("9", "0")])
 _STEPS_DOWN = frozenset((high, low) for low, high in _STEPS_UP)
 _RUN = 22  # Of an id's 31 steps from digit to digit. Chance gives that less than once in 10^18.

@@ -18,6 +18,7 @@ from onceward.engine.admission import Admissions, Unrecorded
 from onceward.engine.call import Call, Outcome, Stop
 from onceward.engine.following import Following, outcome_of
 from onceward.engine.housekeeping import Housekeeping
+from onceward.engine.observer import Observer
 from onceward.engine.on_behalf import RecoveryOnBehalf
 from onceward.engine.runs import Runs
 from onceward.engine.target import Target
@@ -64,6 +65,7 @@ class Engine:
             settings, ledger, self.targets, self._runs, self._recovery
         )
         self._watches: dict[Watch, None] = {}
+        self.observers: list[Observer] = []  # Added before the first call.
 
     def add_server(self, settings: ServerSettings, dialer: Dialer) -> None:
         server = Server(settings, dialer, partial(self._report, settings.name))
@@ -92,6 +94,9 @@ class Engine:
     def is_draining(self) -> bool:
         return self._runs.is_draining
 
+    def under_way(self) -> list[Operation]:
+        return [run.stint.operation for run in self._runs.by_id.values()]
+
     def keep_house(self) -> None:
         """For a node that stays: it also picks up others' work, and keeps the ledger small."""
         self._chores.start(self._housekeeping.recover())
@@ -115,7 +120,10 @@ class Engine:
         """Runs a tool, or finds the operation that already did. None if the caller left."""
         deadline = min(call.policy.deadline, call.deadline or call.policy.deadline)
         watch.deadline_at = watch.arrived_at + deadline
+        for observer in self.observers:
+            call = observer.begin(call, watch)
         self._watches[watch] = None
+        outcome = None
         try:
             refusal = None
             if not call.connection.is_ready_for(call.origin.client):
@@ -128,13 +136,17 @@ class Engine:
                 if found := await rounds.find(self.ledger, call, server_is_new=is_new):
                     if ticket:
                         ticket.pass_through()
-                    return await self._continue(call, watch, found[0].token, found[1])
+                    outcome = await self._continue(call, watch, found[0].token, found[1])
+                    return outcome
                 call = call if is_new else rounds.first_round(call)
-            return await self._admit(call, watch, ticket, refusal)
+            outcome = await self._admit(call, watch, ticket, refusal)
         except Unrecorded as unrecorded:
-            return unrecorded.outcome
+            outcome = unrecorded.outcome
         finally:
             del self._watches[watch]
+            for observer in self.observers:
+                observer.end(call, watch, outcome)
+        return outcome
 
     async def _prepare(self, call: Call, watch: Watch) -> Stop | None:
         """Waits for the server, whose hints tell a read from a write."""

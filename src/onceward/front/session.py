@@ -5,6 +5,7 @@ import re
 from collections.abc import Awaitable, Callable, Mapping
 from enum import StrEnum
 
+from onceward.core import trace_context
 from onceward.core.callers import Caller
 from onceward.engine import Watch
 from onceward.front.outbox import Channel
@@ -17,6 +18,7 @@ from onceward.upstream.exchange import POLLING, Origin
 
 REMEMBERED = 256  # Answered writes whose cancel may still cross them.
 _TIMEOUT = re.compile("timed out|timeout", re.IGNORECASE)
+_TRACED = ("tools/call", "prompts/get", "resources/read")
 _STRANGER = Client(mcp.OLD, {})
 
 
@@ -47,6 +49,8 @@ class Inbound:
     ) -> None:
         self.id, self.method = request.id, request.method
         self.meta = members(request.params.get("_meta"))
+        if headers and trace_context.PARENT in headers and self.method in _TRACED:
+            self.meta = trace_context.continued(self.meta, headers)
         self.params = {**request.params, "_meta": self.meta} if self.meta else request.params
         self.session, self.channel, self.headers = session, channel, headers
         self.origin = session.origin

@@ -3,12 +3,14 @@
 import asyncio
 import itertools
 import logging
+import time
 from collections.abc import Callable, Iterator
 from enum import IntEnum
 from typing import Any, TypeVarTuple
 
 from msgspec import Struct
 
+from onceward.core.histogram import Histogram
 from onceward.ledger import signals
 from onceward.ledger.database import (
     LOOKUPS,
@@ -30,6 +32,7 @@ log = logging.getLogger(__name__)
 PATIENCE = 5.0  # How long a change waits while another process holds the write lock.
 TRIES = 3  # For a change that has nobody to report a failed commit to.
 LINGER = 0.002  # How long a change that nobody waits for looks for a commit to share.
+SYNC_BOUNDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
 
 
 class Urgency(IntEnum):
@@ -68,6 +71,7 @@ class Ledger:
         self.database, self.world = database, world
         self.node = world.token(6)
         self.signals = signals.Signals(self.read, database)
+        self.sync_times = Histogram(SYNC_BOUNDS)
         self._loop = asyncio.get_running_loop()
         self._queue: list[_Item] = []
         self._committer: asyncio.Task[None] | None = None
@@ -185,6 +189,7 @@ class Ledger:
 
         enrolment = self._enrolment
         sync = any(item.urgency is Urgency.SYNC for item in batch)
+        began = time.perf_counter()
         try:
             results = await self.database.write(work, sync=sync, lookups=_lookups(batch))
         except _BadItem:
@@ -198,6 +203,8 @@ class Ledger:
                 item.insisted = item.insisted and Insisted(item.insisted.name, True)
             self._queue[:0] = [i for i in batch if i.done is None and i.failures < TRIES]
         else:
+            if sync:
+                self.sync_times.add(time.perf_counter() - began)
             if enrolment is self._enrolment:
                 self._is_enrolled = True
             for item, result in zip(batch, results, strict=True):

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Mapping
 
 from onceward.config import ServerSettings
+from onceward.core import trace_context
 from onceward.core.text import masked, one_line
 from onceward.protocol import headers, jsonrpc, mcp, translate
 from onceward.protocol.framing import Oversized
@@ -63,6 +64,8 @@ class Link:
         if self.is_new:
             meta |= self._stamp(listener.origin.client if listener else self.client)
             routing = {**(passed_headers or {}), **headers.build(method, params, mirrors or {})}
+        if trace_context.PARENT in meta:  # For whatever reads only HTTP, such as a proxy.
+            routing |= trace_context.found_in(meta)
         exchange = self.expect(next(self.ids), method, listener, routing)
         if "progressToken" in meta:
             meta["progressToken"] = exchange.id

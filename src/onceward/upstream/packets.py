@@ -11,7 +11,7 @@ from msgspec import Raw
 from yarl import URL
 
 from onceward.config import ServerSettings
-from onceward.core import contract, envelope
+from onceward.core import contract, envelope, trace_context
 from onceward.core.contract import Refusal
 from onceward.core.envelope import Envelope
 from onceward.core.text import masked, one_line, timestamp
@@ -137,9 +137,10 @@ class Packets(WebTransport):
             await self._list_tools()
         if name not in self._endpoints:
             return jsonrpc.error(jsonrpc.INVALID_PARAMS, f"Unknown tool: {name}")
-        url, body = self._at(f"/v1/{self._endpoints[name]}"), envelope.write(_packet_for(params))
+        url, packet = self._at(f"/v1/{self._endpoints[name]}"), _packet_for(params)
+        headers, body = _HEADERS | packet.trace_context, envelope.write(packet)
         try:
-            async with await self._request("POST", url, _HEADERS, body) as response:
+            async with await self._request("POST", url, headers, body) as response:
                 if response.status != 202:
                     return await self._judge(response)
                 location = response.headers.get("Location", "")
@@ -186,14 +187,13 @@ class Packets(WebTransport):
 
 def _packet_for(params: Fields) -> Envelope:
     meta = members(params.get("_meta"))
-    trace = {name: value for name in envelope.TRACE_FIELDS if (value := string(meta.get(name)))}
     return Envelope(
         context_id=string(meta.get(OPERATION_ID)) or "",
         timestamp=timestamp(time.time()),
         source=envelope.OWN_SOURCE,
         payload=params.get("arguments", {}),
         metadata=members(meta.get(envelope.METADATA)),
-        trace_context=trace,
+        trace_context=trace_context.found_in(meta),
     )
 
 

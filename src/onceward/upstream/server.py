@@ -44,6 +44,11 @@ class Server:
             self._connections[key] = connection
         return connection
 
+    def has_listed(self, tool: str, origin: Origin) -> bool:
+        """Goes by the last list that this caller's connection read, and opens none."""
+        connection = self._connections.get(self._key(origin))
+        return bool(connection and connection.catalog and tool in connection.catalog.tools)
+
     def _key(self, origin: Origin) -> Hashable:
         if self.settings.isolate == "session" and origin.session:
             return origin.session

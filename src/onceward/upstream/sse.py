@@ -59,8 +59,9 @@ class Sse(WebTransport):
         self._receiver.lose(cause)
 
     async def _post(self, body: bytes, exchange: Exchange | None) -> None:
+        url, headers = self._endpoint, exchange.headers if exchange else {}
         try:
-            async with await self._request("POST", self._endpoint, {}, body, exchange) as response:
+            async with await self._request("POST", url, headers, body, exchange) as response:
                 if response.ok:
                     return
                 failure = self._judge_status(response, session_is_dead=response.status == 404)

@@ -17,12 +17,12 @@ SENT, RECEIVED = "<-", "->"  # Each line starts with the peer, so these point to
 LONGEST = 64 * 1024
 
 is_on = False
-_masker = Masker()
+masker = Masker()
 
 
 def switch_on(settings: Settings) -> None:
     global is_on
-    _masker.learn(settings)
+    masker.learn(settings)
     log.setLevel(logging.DEBUG)
     is_on = True
 
@@ -31,18 +31,18 @@ def message(peer: str, way: str, data: bytes | Oversized) -> None:
     if isinstance(data, Oversized):  # Its head could end in the middle of a secret.
         _write(peer, way, "(a message over max_message)")
     elif data.strip():
-        _write(peer, way, _masker.message(data.strip()))
+        _write(peer, way, masker.message(data.strip()))
 
 
 def head(peer: str, way: str, first_line: str, headers: Iterable[tuple[str, str]]) -> None:
     """The start of an HTTP request or response."""
-    shown = [f"{name}: {_masker.header(name, value)}" for name, value in headers]
-    _write(peer, way, " | ".join([_masker.text(first_line), *shown]))
+    shown = [f"{name}: {masker.header(name, value)}" for name, value in headers]
+    _write(peer, way, " | ".join([masker.text(first_line), *shown]))
 
 
 def event(peer: str, way: str, event: Event) -> None:
     if event.id or event.name != "message":
-        _write(peer, way, _masker.text(f"event: {event.name} | id: {event.id or ''}"))
+        _write(peer, way, masker.text(f"event: {event.name} | id: {event.id or ''}"))
     message(peer, way, event.data)
 
 

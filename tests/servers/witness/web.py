@@ -121,7 +121,7 @@ class Handler(BaseHTTPRequestHandler):
             self.take(json.loads(body))
         elif session := SESSIONS.get(self.path.removeprefix("/messages/")):
             self.reply(202)
-            dispatch.receive(session, json.loads(body))
+            dispatch.receive(session, json.loads(body), headers=dict(self.headers))
         else:
             self.reply(404 if self.path.startswith("/messages/") else 405)
 

@@ -15,6 +15,7 @@ from onceward.front.packets.api import PacketApi
 from onceward.ledger import LedgerError
 from onceward.protocol import jsonrpc
 from onceward.protocol.rawjson import encode
+from onceward.telemetry import request_log
 
 MAX_HEAD = 64 * 1024
 
@@ -46,9 +47,9 @@ class App:
         try:
             await self._serve(wire, route)
         except HttpError as fault:
-            await _refuse(wire, route, fault)
+            await self._refuse(wire, route, fault)
         except LedgerError as fault:
-            await _refuse(wire, route, HttpError(503, str(fault), jsonrpc.INTERNAL_ERROR))
+            await self._refuse(wire, route, HttpError(503, str(fault), jsonrpc.INTERNAL_ERROR))
         except Gone:
             pass
         finally:
@@ -66,6 +67,13 @@ class App:
             raise HttpError(404, "There is no WebSocket at this path")
         return await route.handle(wire)
 
+    async def _refuse(self, wire: Wire, route: Route, fault: HttpError) -> None:
+        path = next((path for path, each in self.routes if each is route), None)
+        client, _ = wire.scope.get("client") or (None, None)
+        request_log.refused(fault.status, path, client)
+        wire.response_headers += fault.headers
+        await wire.refuse(fault.status, route.refusal(wire, fault))
+
     async def _metadata(self, wire: Wire) -> None:
         """Says where a token for an endpoint comes from. Clients probe its neighbours too."""
         resource = wire.path.removesuffix("/").removeprefix(METADATA)
@@ -82,11 +90,6 @@ def _head_size(wire: Wire) -> int:
     for name, value in wire.scope["headers"]:
         size += len(name) + len(value)
     return size
-
-
-async def _refuse(wire: Wire, route: Route, fault: HttpError) -> None:
-    wire.response_headers += fault.headers
-    await wire.refuse(fault.status, route.refusal(wire, fault))
 
 
 async def _health(wire: Wire) -> None:

@@ -17,6 +17,7 @@ from onceward.front.http import tls, versions
 from onceward.front.http.app import App
 from onceward.front.http.readiness import Readiness
 from onceward.front.http.routes import Route
+from onceward.front.http.scraping import Scraping
 from onceward.front.http.sockets import KEEP_IDLE
 from onceward.front.http.tracing import traced
 
@@ -45,6 +46,9 @@ async def serve_http(
     app = App(engine.settings, gateways, is_local=is_loopback(host))
     readiness = Readiness(engine.ledger)
     app.routes.add("/readyz", Route(readiness.answer, is_public=True, takes_any_host=True))
+    # Where a token is needed, a web page gains nothing by pointing its own name at this machine.
+    metrics = Route(Scraping(engine).answer, takes_any_host=app.authenticator.is_on)
+    app.routes.add("/metrics", metrics)
     context = tls.context(engine.settings.tls) if engine.settings.tls else None
     server = _Server(
         uvicorn.Config(

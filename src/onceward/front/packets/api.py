@@ -72,7 +72,8 @@ class PacketApi:
         if isinstance(body, Oversized):
             raise contract.too_large(settings.max_payload)
         fields, patience = contract.parse(body), _patience(wire, settings.answer_within)
-        await _send(wire, await self._calls.call(endpoint, fields, Sender(wire.caller), patience))
+        sender = Sender(wire.caller, wire.headers)
+        await _send(wire, await self._calls.call(endpoint, fields, sender, patience))
 
     async def _bulk(self, wire: Wire, endpoint: str) -> None:
         _allow(wire, "POST")

@@ -28,7 +28,7 @@ class Batch:
         self._gateway, self._calls, self._wire = gateway, calls, wire
         self._endpoint, self._patience = endpoint, patience
         self._max_payload = gateway.engine.settings.max_payload
-        self._sender, self._spool = Sender(wire.caller), Spool()
+        self._sender, self._spool = Sender(wire.caller, wire.headers), Spool()
         self._is_whole = False
         self._under_way: asyncio.Queue[asyncio.Task[Reply] | None] = asyncio.Queue(WINDOW)
 

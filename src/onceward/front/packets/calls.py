@@ -1,9 +1,10 @@
 """One packet's way through the engine, whichever transport brought it."""
 
 import logging
+from collections.abc import Mapping
 from typing import Any
 
-from onceward.core import contract, envelope
+from onceward.core import contract, envelope, trace_context
 from onceward.core.callers import Caller
 from onceward.core.contract import Refusal
 from onceward.core.envelope import Envelope
@@ -32,8 +33,8 @@ class Sender:
     client = Client(mcp.OLD, {}, OWN_INFO)
     wants_progress = False
 
-    def __init__(self, caller: Caller) -> None:
-        self.origin = Origin(caller, self.client)
+    def __init__(self, caller: Caller, headers: Mapping[str, str] | None = None) -> None:
+        self.origin, self.headers = Origin(caller, self.client), headers
 
     def follows(self, operation_id: str) -> None:
         pass
@@ -156,6 +157,8 @@ def _output_schema(target: Target, name: str, origin: Origin) -> Any:
 
 def _call_for(target: Target, name: str, packet: Envelope, sender: Sender) -> Call:
     meta: Fields = dict(packet.trace_context)
+    if sender.headers and trace_context.PARENT in sender.headers:
+        meta = trace_context.continued(meta, sender.headers)
     if packet.metadata:
         meta[envelope.METADATA] = packet.metadata
     if sender.wants_progress:

@@ -5,7 +5,7 @@ from typing import Any
 from urllib.parse import quote
 
 import onceward
-from onceward.core import contract, envelope
+from onceward.core import contract, envelope, trace_context
 from onceward.front.packets.tools import Endpoint
 from onceward.protocol.rawjson import Fields, plain, string
 
@@ -26,10 +26,7 @@ _ENVELOPE = {
         "metadata": {"type": ["object", "null"], "propertyNames": {"not": {"pattern": "^mcp_"}}},
         "trace_context": {
             "type": ["object", "null"],
-            "properties": {
-                "traceparent": _text(envelope.TRACEPARENT),
-                "tracestate": _text(envelope.TRACESTATE),
-            },
+            "properties": {name: _text(form) for name, form in trace_context.PATTERNS.items()},
         },
     },
 }
