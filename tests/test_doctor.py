@@ -6,15 +6,21 @@ import json
 import os
 import socket
 import sys
+from datetime import datetime
 
 import psutil
 import pytest
+import trustme
 from broken import Site, always, proxy
+from callers import Issuer, certify, grant
 from rig import BESIDE_PYTHON, NEW, OLD, RECONCILE, Rig, free_port
 from waiting import let_pass
 
-from onceward.config import ServerSettings, Settings
-from onceward.doctor import ledgers, ports, servers
+from onceward.config import ServerSettings, Settings, load
+from onceward.config.anchoring import anchored
+from onceward.config.ready_made import preset
+from onceward.core.contract import INDEX
+from onceward.doctor import configuration, ledgers, ports, servers
 from onceward.doctor.launches import from_settings
 from onceward.upstream.logins import Grant, Login, LoginFile, Registration
 
@@ -76,8 +82,14 @@ def local_servers(rig, busy_port):
         "no-list": witness("--first-list", "fail", "--name", "no-list"),
         "long": witness("--extra-tool", LONG),
         "typo": witness(tools={"pey": {"approve": True}}),
+        "no-root": {"builtin": "shell", "root": "absent"},
         "lost-rule": witness("--name", "lost", tools={"pay": {"reconcile": lost_rule}}),
     }
+
+
+def packet_service(request, body):
+    pages = {"/healthz": {"mcp_compatible": True}, INDEX: {"endpoints": [{"name": "shop/order"}]}}
+    return 200, {}, json.dumps(pages.get(request.path, {})).encode()
 
 
 def remote_servers(rig, site):
@@ -109,6 +121,9 @@ def remote_servers(rig, site):
     return {name: {"url": url} for name, url in urls.items()} | {
         "remote-new": {"url": both, "revision": NEW},
         "bad-key": {"url": locked, "headers": {"Authorization": f"Bearer {SECRET}"}},
+        "packets": {"url": site(packet_service).removesuffix("/mcp"), "protocol": "packet"},
+        "no-packets": {"url": buffered, "protocol": "packet"},
+        "locked-packets": {"url": locked, "protocol": "packet"},
         "buffered-new": {"url": buffered, "revision": NEW},
         "buffered-sse": {"url": site(proxy(sse)).replace("/mcp", "/sse"), "start_within": "4s"},
     }
@@ -151,7 +166,13 @@ def client_files(rig, remote):
     desktop = "Library/Application Support" if sys.platform == "darwin" else ".config"
     claude = rig.home / desktop / "Claude" / "claude_desktop_config.json"
     write(claude, {"mcpServers": {"far": remote["remote"]}})
-    write(rig.home / ".gemini" / "settings.json", '{\n"mcpServers": {\n"a" 1}}')
+    write(rig.home / ".config" / "zed" / "settings.json", '{\n"context_servers": {\n"a" 1}}')
+    rig.env["WHERE"], missing = remote["remote"]["url"], command("no-such-server")
+    gemini = {"bare": {"httpUrl": "$WHERE"}, "off": missing}
+    write(rig.home / ".gemini/settings.json", {"mcpServers": gemini, "mcp": {"excluded": ["off"]}})
+    here = {"mcpServers": {"mine": remote["remote"], "off": missing}, "disabledMcpServers": ["off"]}
+    projects = {str(rig.home): here, str(rig.home / "gone"): {"mcpServers": {"a": missing}}}
+    write(rig.home / ".claude.json", {"projects": projects})
 
 
 @pytest.fixture(scope="module")
@@ -184,6 +205,9 @@ FINDINGS = [
     ("long", "warning", "name_too_long", LONG),
     ("typo", "warning", "unknown_tool", "nearest is `pay`"),
     ("lost-rule", "fault", "unknown_tool", "nearest is `receipt`"),
+    ("no-root", "fault", "crash", "correct its `root`"),
+    ("no-packets", "fault", "wrong_url", "remove `protocol`"),
+    ("locked-packets", "fault", "login_needed", "onceward login"),
     ("down", "fault", "unreachable", "nothing listens there"),
     ("page", "fault", "wrong_url", "text/html"),
     ("no-tls", "fault", "wrong_url", "Try http://"),
@@ -228,7 +252,7 @@ FINDINGS = [
 # One test for all, since each process that runs a part of this file would build the ward anew.
 def test_each_fault_is_found_with_its_cause_and_fix_and_nothing_else_is(ward):
     expected = {f"Server {name}": [(level, code)] for name, level, code, _ in FINDINGS}
-    broken_file = next(subject for subject in ward if subject.startswith("Gemini CLI"))
+    broken_file = next(subject for subject in ward if subject.startswith("Zed"))
     expected |= {"Port": [("fault", "port_in_use")], broken_file: [("fault", "client_file")]}
     for subject in {*ward, *expected}:
         assert troubles(ward[subject]) == expected.get(subject, []), (subject, said(ward[subject]))
@@ -238,6 +262,9 @@ def test_each_fault_is_found_with_its_cause_and_fix_and_nothing_else_is(ward):
     assert f"(process {os.getpid()})" in said(ward["Port"])
     for name in ("remote", "remote-new", "remote-sse", "wrapped in Cursor"):
         assert "It answers" in said(ward[f"Server {name}"])
+    assert "packets and 1 tool" in said(ward["Server packets"])
+    assert "It answers" in said(ward["Server bare in Gemini CLI"])
+    assert "It answers" in said(ward[next(s for s in ward if s.startswith("Server mine of /"))])
     assert "which the client keeps" in said(ward["Server own-login in Cursor"])
     assert "onceward install" in said(ward["Server noisy in Cursor"])
 
@@ -255,6 +282,55 @@ def test_a_sound_set_up_passes_and_its_writes_are_listed(rig):
     run = rig.cli("doctor", "--trace")
     assert run.stdout.endswith("No faults and no warnings.\n") and "count as writes" in run.stdout
     assert 'bank <- {"jsonrpc":"2.0","id":2,"method":"tools/list"}' in run.stderr
+
+
+def test_a_wrapped_official_server_is_pointed_to_its_preset_and_rules_alone_are_valid(rig):
+    rig.config.unlink()
+    tools = [word for name in preset("git").keys() - {"*"} for word in ("--extra-tool", name)]
+    servers = {
+        name: command(BESIDE_PYTHON, "wrap", "--name", name, "--", *rig.witness(*tools))
+        for name in ("plain", "ruled")
+    }
+    write(rig.home / ".claude.json", {"mcpServers": servers})
+    folder = "Library/Application Support" if sys.platform == "darwin" else ".config"
+    rules = '[servers]\nplain.effect = "write"\nruled = { effect = "write", preset = "git" }'
+    file = write(rig.home / folder / "onceward" / "onceward.toml", rules)
+    _, found = doctor(rig)
+    assert troubles(found[f"Configuration {file}"]) == []
+    advice = f'`preset = "git"` under [servers.plain] in {file}'
+    assert advice in said(found["Server plain in Claude Code"])
+    assert "preset" not in said(found["Server ruled in Claude Code"])
+
+
+def test_what_would_stop_serve_or_its_callers_is_found(rig):
+    def examine(top):
+        rig.configure(top=top)
+        findings = asyncio.run(configuration.examine(anchored(load(rig.config), rig.config)))
+        return [(each.code, each.cause) for each in findings]
+
+    certify(rig.home)
+    grant(rig, "ann")
+    expired = trustme.CA().issue_cert("127.0.0.1", not_after=datetime(2020, 1, 2))
+    expired.private_key_and_cert_chain_pem.write_to_path(rig.home / "old.pem")
+    write(rig.home / "plan.yaml", "name: p\nsteps: 1\n")
+    with contextlib.closing(Issuer()) as issuer, Site(always(503)) as down:
+        sound = 'tokens = "tokens.json"\n[tls]\ncertificate = "chain.pem"\nkey = "key.pem"'
+        assert examine(issuer.settings() + sound) == [("configuration", "It is valid")]
+        issuer.keys.clear()
+        for top, code, words in [
+            (
+                'tls = { certificate = "chain.pem", key = "other.pem" }',
+                "certificate",
+                "not the key",
+            ),
+            ('tls.certificate = "old.pem"', "certificate", "expired on 2020-01-02"),
+            ('auth.tokens = "absent.json"', "auth", "onceward token create"),
+            (f'{issuer.settings()}jwks_url = "{down.url}"', "auth", "HTTP 503"),
+            (issuer.settings(), "auth", "no key"),
+            ('plans.p.file = "plan.yaml"', "plan", "plan.yaml:2"),
+        ]:
+            ((found, cause),) = examine(top)
+            assert found == code and words in cause, top
 
 
 def test_a_projects_servers_start_only_when_its_file_is_named(rig):

@@ -30,6 +30,12 @@ def uncommented(text):
     return re.sub(r"(?m)^# (\w+ = |\[)", r"\1", text)
 
 
+def write_drafts(rig, path):
+    taken = {}
+    found = [drafts.from_entry(entry, taken) for entry in read_entries(identify(path))]
+    rig.config.write_text("".join(template.server_text(draft, None) for draft in found))
+
+
 def test_init_from_a_server_calls_nothing_and_writes_a_file_that_serves_it(rig):
     run = rig.cli("init", "--name", "bank", "--", *rig.witness())
     assert run.returncode == 0, run.stderr
@@ -52,6 +58,7 @@ def test_init_from_a_clients_file_unwraps_and_keeps_a_server_that_does_not_start
     (rig.home / "mcp.json").write_text(json.dumps({"mcpServers": servers}))
     run = rig.cli("init", "--file", "mcp.json")
     assert run.returncode == 0 and "gone: it did not list" in run.stdout
+    assert "onceward/onceward.toml instead" in run.stdout
     assert "off is left out" in run.stderr and "missing" in run.stderr
     bank, gone = load(rig.config).servers
     assert (bank.name, bank.command, list(bank.args), gone.name) == (
@@ -62,11 +69,11 @@ def test_init_from_a_clients_file_unwraps_and_keeps_a_server_that_does_not_start
     )
 
 
-def test_init_overwrites_nothing_and_writes_nothing_for_a_server_that_fails(rig):
+def test_init_overwrites_nothing_and_writes_nothing_for_a_server_that_fails(rig, quick_cli):
     run = rig.cli("init", "--", *rig.witness("--crash", "no database"))
     assert run.returncode == 1 and "no database" in run.stderr and not rig.config.exists()
     rig.config.write_text("# mine")
-    assert rig.cli("init").returncode == 2 and rig.config.read_text() == "# mine"
+    assert quick_cli("init").returncode == 2 and rig.config.read_text() == "# mine"
 
 
 def test_secrets_and_a_clients_own_variables_become_variables(rig, monkeypatch):
@@ -75,8 +82,7 @@ def test_secrets_and_a_clients_own_variables_become_variables(rig, monkeypatch):
     remote = {"url": "https://example.com/?key=hunter2-c"}
     remote["headers"] = {"Authorization": "Bearer hunter2-d", "X-Key": "Bearer ${API_KEY}"}
     (rig.home / "mcp.json").write_text(json.dumps({"servers": {"a": local, "b": remote}}))
-    found = map(drafts.from_entry, read_entries(identify(rig.home / "mcp.json")))
-    rig.config.write_text("".join(template.server_text(draft, None) for draft in found))
+    write_drafts(rig, rig.home / "mcp.json")
     assert "hunter2" not in rig.config.read_text()
     values = {"A_SECRET_1": "1", "API_KEY": "2", "B_SECRET_1": "3", "B_AUTHORIZATION": "4"}
     for name, value in {**values, "DB_NAME": "5", "HOME": "6"}.items():
@@ -85,6 +91,31 @@ def test_secrets_and_a_clients_own_variables_become_variables(rig, monkeypatch):
     assert (a.args, a.env) == (("--token", "1", "5", "6"), {"API_KEY": "2", "MODE": "production"})
     assert b.url == "https://example.com/?key=3"
     assert b.headers == {"Authorization": "Bearer 4", "X-Key": "Bearer 2"}
+
+
+def test_each_secret_gets_a_variable_of_its_own_even_beside_another_variable(rig, monkeypatch):
+    monkeypatch.setenv("HOME", str(rig.home))
+    servers = {
+        "a": {"command": "x", "env": {"API_KEY": "hunter2-a"}},
+        "b": {"command": "x", "env": {"API_KEY": "hunter2-b", "TOKEN": "$MY_TOKEN"}},
+        "c": {"url": "https://${HOST}/?key=hunter2-c"},
+    }
+    (path := rig.home / ".gemini" / "settings.json").parent.mkdir()
+    path.write_text(json.dumps({"mcpServers": servers}))
+    write_drafts(rig, path)
+    a, b, c = tomllib.loads(rig.config.read_text())["servers"].values()
+    assert a["env"] == {"API_KEY": "${API_KEY}"}
+    assert b["env"] == {"API_KEY": "${API_KEY_2}", "TOKEN": "${MY_TOKEN}"}
+    assert c["url"] == "https://${HOST}/?key=${C_SECRET_1}"
+
+
+def test_init_starts_nothing_from_a_projects_file_that_was_not_named(rig, quick_cli):
+    command, *args = rig.witness()
+    servers = {"a": {"command": command, "args": args}}
+    (rig.home / ".mcp.json").write_text(json.dumps({"mcpServers": servers}))
+    run = quick_cli("init", "--client", "claude-code")
+    assert run.returncode == 1 and "unless --file names it" in run.stderr
+    assert not rig.events("boot") and not rig.config.exists()
 
 
 def test_a_servers_text_stays_text_in_the_file(rig):
@@ -104,9 +135,9 @@ def test_an_official_server_gets_its_preset_and_the_bare_example_loads(rig):
     assert load(rig.config).servers[0].policy("move_file").reconcile
 
 
-def test_the_published_schema_is_the_one_that_init_prints(rig):
+def test_the_published_schema_is_the_one_that_init_prints(quick_cli):
     published = (ROOT / "docs" / "onceward.schema.json").read_text(encoding="utf-8")
-    is_current = rig.cli("init", "--schema").stdout == published
+    is_current = quick_cli("init", "--schema").stdout == published
     assert is_current, "Run: onceward init --schema > docs/onceward.schema.json"
 
 

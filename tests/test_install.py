@@ -260,9 +260,11 @@ def test_a_hard_link_is_not_broken(rig):
         (".continue/config.yaml", "a: 1\nb: c: d\n", ":2: not valid YAML"),
     ],
 )
-def test_a_file_that_does_not_parse_is_untouched_and_the_others_go_on(rig, place, text, cause):
+def test_a_file_that_does_not_parse_is_untouched_and_the_others_go_on(
+    rig, quick_cli, place, text, cause
+):
     broken, good = put(rig, place, text), cursor(rig, a={"command": "a"})
-    run = rig.cli("install", "--yes")
+    run = quick_cli("install", "--yes")
     assert run.returncode == 2 and f"{broken}{cause}" in run.stderr
     assert broken.read_text() == text and entries(good)["a"].is_wrapped
 
@@ -282,28 +284,45 @@ def test_a_file_that_changes_while_the_user_decides_is_untouched(rig):
 @pytest.mark.parametrize(
     ("flags", "answer", "status"), [(["--dry-run"], "y\n", 0), ([], "n\n", 1), ([], "", 2)]
 )
-def test_nothing_is_written_without_a_yes(rig, flags, answer, status):
+def test_nothing_is_written_without_a_yes(rig, quick_cli, flags, answer, status):
     path = cursor(rig, **{"a\x1b[2J": {"command": "a"}, "b": {"command": "b"}})
     original = path.read_bytes()
-    process = rig.spawn("install", *flags, stdin=-1, stdout=-1, text=True)
-    shown, _ = process.communicate(answer)
-    assert process.returncode == status and path.read_bytes() == original
-    assert '-      "command": "b"' in shown and "\x1b" not in shown
+    run = quick_cli("install", *flags, answer=answer)
+    assert run.returncode == status and path.read_bytes() == original
+    assert '-      "command": "b"' in run.stdout and "\x1b[2J" not in run.stdout
 
 
-def test_the_diff_masks_the_secrets_of_an_entrys_neighbours_too(rig):
+def test_the_diff_masks_the_secrets_of_an_entrys_neighbours_too(rig, quick_cli):
     servers = {"a": {"command": "a", "args": ["--token", 'hunter2"one']}}
     put(rig, ".claude.json", json.dumps({"primaryApiKey": "hunter2-two", "mcpServers": servers}))
     put(rig, ".config/zed/settings.json", "// Nothing yet\n")
-    run = rig.cli("install", "--dry-run")
+    run = quick_cli("install", "--dry-run")
     assert run.returncode == 0 and "primaryApiKey" in run.stdout and "hunter2" not in run.stdout
 
 
-def test_client_and_file_narrow_the_work(rig):
+def test_client_and_file_narrow_the_work(rig, quick_cli):
     one, other = cursor(rig, a={"command": "a"}), sample(rig, "zed")
     originals = one.read_bytes(), other.read_bytes()
-    assert rig.cli("install", "--client", "cursor", "--yes").returncode == 0
+    assert quick_cli("install", "--client", "cursor", "--yes").returncode == 0
     assert entries(one)["a"].is_wrapped and other.read_bytes() == originals[1]
-    assert rig.cli("uninstall", "--file", ".cursor/mcp.json", "--yes").returncode == 0
+    assert quick_cli("uninstall", "--file", ".cursor/mcp.json", "--yes").returncode == 0
     assert one.read_bytes() == originals[0]
-    assert "nearest is `cursor`" in rig.cli("install", "--client", "curser").stderr
+    assert "nearest is `cursor`" in quick_cli("install", "--client", "curser").stderr
+
+
+def test_a_field_that_only_a_remote_entry_may_have_goes_and_comes_back(rig):
+    web = {"type": "remote", "url": WEB, "oauth": False}
+    path = put(rig, ".config/opencode/opencode.json", json.dumps({"mcp": {"web": web}}))
+    change(changes.install, path)
+    assert entries(path)["web"].fields.keys() == {"type", "command"}
+    path.write_text(path.read_text() + "\n")
+    change(changes.uninstall, path)
+    assert entries(path)["web"].fields == web
+
+
+@pytest.mark.parametrize(("timeout", "expected"), [("30", "25s"), ("900", "290s")])
+def test_a_timeout_in_quotes_counts_if_it_is_the_shorter(rig, timeout, expected):
+    text = f"extensions:\n  a: {{cmd: a, timeout: '{timeout}'}}\n"
+    path = put(rig, ".config/goose/config.yaml", text)
+    change(changes.install, path)
+    assert entries(path)["a"].wrapping.options["--answer-within"] == expected

@@ -52,7 +52,7 @@ def pay(client, ref):
     return words(client.call("pay", {"ref": ref}))
 
 
-def test_a_running_gateway_asks_for_a_login_and_follows_login_and_logout(rig, issuer):
+def test_a_running_gateway_asks_for_a_login_and_follows_login_and_logout(rig, quick_cli, issuer):
     client = rig.stdio(args=("serve", "--trace"))
     assert f"it needs a login. Run `onceward login {issuer.url}`" in pay(client, "early")
 
@@ -64,7 +64,7 @@ def test_a_running_gateway_asks_for_a_login_and_follows_login_and_logout(rig, is
     assert [stat.S_IMODE(each.stat().st_mode) for each in (path, path.parent)] == [0o600, 0o700]
     until(lambda: pay(client, "rent") == "paid rent")
 
-    assert rig.cli("logout", issuer.url).stdout == "Logged out of 127.0.0.1.\n"
+    assert quick_cli("logout", issuer.url).stdout == "Logged out of 127.0.0.1.\n"
     assert not path.exists() and not issuer.refresh
     assert "onceward login" in pay(client, "late")
     assert rig.effects() == ["rent"]
@@ -194,7 +194,7 @@ def test_an_issuer_that_registers_nobody_takes_a_client_id(issuer):
     assert file.refresh(file.read()).grant.access_token in issuer.access
 
 
-def test_what_has_no_login_is_refused_with_the_cause(rig, issuer):
+def test_what_has_no_login_is_refused_with_the_cause(rig, quick_cli, issuer):
     with pytest.raises(LoginError, match="names no OAuth issuer"):
         log_in(rig.remote("--name", "plain"))
     with pytest.raises(LoginError, match="is not https"):
@@ -207,5 +207,18 @@ def test_what_has_no_login_is_refused_with_the_cause(rig, issuer):
         "keyed": "credentials of its own",
     }
     for name, cause in causes.items():
-        refusal = rig.cli("login", name)
+        refusal = quick_cli("login", name)
         assert refusal.returncode == 2 and cause in refusal.stderr
+
+
+def test_a_server_that_a_client_wraps_is_known_by_its_name(rig, quick_cli, issuer, monkeypatch):
+    """Its URL may hold a secret, and then its error gives only the name."""
+    args = ["wrap", "--name", "web", "@ONCEWARD_URL"]
+    entry = {"command": "onceward", "args": args, "env": {"ONCEWARD_URL": issuer.url}}
+    (rig.home / ".claude.json").write_text(json.dumps({"mcpServers": {"web": entry}}))
+    rig.config.write_text("[servers.web]\nretries = 1\n")
+    monkeypatch.setattr("webbrowser.open", browse)
+    assert quick_cli("login", "web").stdout == "Logged in to web.\n"
+    assert LoginFile(issuer.url).read().grant.access_token in issuer.access
+    assert quick_cli("logout", "web").stdout == "Logged out of web.\n"
+    assert LoginFile(issuer.url).read() is None

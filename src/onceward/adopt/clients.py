@@ -43,6 +43,8 @@ class Client(Struct, frozen=True, kw_only=True):
     form: Form = Form()
     timeout: Timeout = Timeout()
     fills_env: bool = True  # Whether it fills variables into `env` as it does into headers.
+    fills_bare: bool = False  # Whether `$VAR` is a variable too.
+    off_list: Keys = ()  # The path, from beside a table, to names that are switched off.
     is_desktop: bool = False
     tool_name: str = "{tool}"  # As the model sees it.
     name_limit: int | None = 64
@@ -76,6 +78,7 @@ _KNOWN = (
         form=Form(remote_type="http"),
         # In a terminal it waits for hours, but its desktop app reads the same file.
         timeout=Timeout(field="timeout", unit=0.001),
+        off_list=("disabledMcpServers",),
         tool_name="mcp__{server}__{tool}",
     ),
     Client(
@@ -154,6 +157,8 @@ _KNOWN = (
             tool_filter="includeTools",
         ),
         timeout=Timeout(seconds=600, field="timeout", unit=0.001),
+        fills_bare=True,
+        off_list=("mcp", "excluded"),
         tool_name="mcp_{server}_{tool}",
         name_limit=63,
     ),

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -24,21 +25,25 @@ class Draft(Struct, frozen=True):
 def from_server(server: ServerSettings) -> Draft:
     """For a command line, where a `${` is just text."""
     table = _each_text(_table(server), lambda text: text.replace("${", "$${"))
-    return Draft(server, _without_secrets(server.name, table))
+    return Draft(server, _without_secrets(server.name, table, {}))
 
 
-def from_entry(entry: Entry) -> Draft | None:
-    """The server behind an entry, whether or not it is wrapped. None if there is none."""
+def from_entry(entry: Entry, taken: dict[str, str]) -> Draft | None:
+    """The server behind an entry, whether or not it is wrapped. None if there is none.
+
+    `taken` has the secret that each variable stands for so far, and gets those of this entry.
+    """
     if (written := _server(entry)) is None:
         return None
-    folders = {"${workspaceFolder}": entry.file.project or Path.cwd(), "${userHome}": Path.home()}
+    folders = {"${workspaceFolder}": entry.project or Path.cwd(), "${userHome}": Path.home()}
 
     def translate(text: str) -> str:
+        text = entry.braced(text)
         for variable, folder in folders.items():
             text = text.replace(variable, str(folder))
         return re.sub(_CLIENTS_OWN, lambda m: f"${{{m[2] or m[3] or _variable(m[1])}}}", text)
 
-    table = _without_secrets(entry.name, _each_text(_table(written), translate))
+    table = _without_secrets(entry.name, _each_text(_table(written), translate), taken)
     return Draft(_server(entry.filled()) or written, table)
 
 
@@ -68,17 +73,17 @@ def _table(server: ServerSettings) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(server, name))}
 
 
-def _without_secrets(name: str, table: dict[str, Any]) -> dict[str, Any]:
+def _without_secrets(name: str, table: dict[str, Any], taken: dict[str, str]) -> dict[str, Any]:
     """A secret in `env` takes that variable's name, and any other one from its server."""
     variables: dict[str, str] = {}
     for part, prefix in (("env", ""), ("headers", f"{name}_")):
         for key, value in table.get(part, {}).items():
             if _secrets([f"{key}={value}"]):
                 secret = re.sub(r"(?i)^(bearer|basic|token) +", "", value)
-                variables[secret] = _variable(prefix + key)
+                variables[secret] = _claim(prefix + key, secret, taken)
     words = [*table.get("args", ()), table.get("url", "")]
     for number, secret in enumerate(_secrets(words), 1):
-        variables.setdefault(secret, _variable(f"{name}_secret_{number}"))
+        variables.setdefault(secret, _claim(f"{name}_secret_{number}", secret, taken))
     if not variables:
         return table
     pattern = "|".join(map(re.escape, sorted(variables, key=len, reverse=True)))
@@ -88,7 +93,15 @@ def _without_secrets(name: str, table: dict[str, Any]) -> dict[str, Any]:
 
 def _secrets(words: Sequence[str]) -> list[str]:
     """A value that is made of a variable has its secret elsewhere."""
-    return list(find_secrets(args=["" if "${" in word else word for word in words]))
+    found = find_secrets(args=[re.sub(r"\$\{[^}]*\}", "\0", word) for word in words])
+    return [secret for secret in found if "\0" not in secret and secret.lower() != "bearer"]
+
+
+def _claim(wanted: str, secret: str, taken: dict[str, str]) -> str:
+    """If two secrets shared a variable, one server would be sent the other's."""
+    first = _variable(wanted)
+    names = chain([first], (f"{first}_{number}" for number in count(2)))
+    return next(name for name in names if taken.setdefault(name, secret) == secret)
 
 
 def _variable(text: str) -> str:

@@ -1,5 +1,6 @@
 """Reads the server entries of any client's file into one form. It changes nothing."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -9,10 +10,10 @@ from typing import Any
 from msgspec import Struct, structs
 
 from onceward.adopt.clients import Client, Form, Keys
-from onceward.adopt.files import ClientFile
+from onceward.adopt.files import ClientFile, find_files
 from onceward.adopt.source import Source, dig
 from onceward.config.commands import own_command
-from onceward.config.errors import Place
+from onceward.config.errors import ConfigError, Place
 from onceward.config.wrapping import Wrapping, read_wrapping
 
 # `${VAR}`, `${env:VAR}`, `${VAR:-default}` and OpenCode's `{env:VAR}`.
@@ -38,6 +39,16 @@ class Entry(Struct, frozen=True, kw_only=True):
     timeout: float  # In seconds, for the least patient of the file's clients.
 
     @property
+    def project(self) -> Path | None:
+        """Claude Code keeps a project's servers in the user's file."""
+        return Path(str(self.place[1])) if self.place[0] == "projects" else self.file.project
+
+    @property
+    def label(self) -> str:
+        """What tells it from the other entries of its file."""
+        return self.name if self.project == self.file.project else f"{self.name} of {self.project}"
+
+    @property
     def argv(self) -> list[str]:
         return [self.command, *self.args] if self.command else []
 
@@ -59,6 +70,11 @@ class Entry(Struct, frozen=True, kw_only=True):
             return None
         return wrapping.options.get("--ledger") or self.env.get("ONCEWARD_LEDGER")
 
+    def braced(self, text: str) -> str:
+        """With `$VAR` as `${VAR}`, if its client takes the one for the other."""
+        fills_bare = self.file.clients[0].fills_bare
+        return re.sub(r"\$([A-Za-z_]\w*)", r"${\1}", text) if fills_bare else text
+
     def filled(self) -> "Entry":
         """With the variables that are known here filled in. Any other stays as it is."""
         known = {**os.environ, "userHome": str(Path.home())}
@@ -69,7 +85,7 @@ class Entry(Struct, frozen=True, kw_only=True):
             return known.get(found[1]) or default
 
         def fill(text: str) -> str:
-            return re.sub(_VARIABLE, value, text)
+            return re.sub(_VARIABLE, value, self.braced(text))
 
         return structs.replace(
             self,
@@ -95,6 +111,17 @@ def read_entries(file: ClientFile, source: Source | None = None) -> list[Entry]:
     ]
 
 
+def wrapped_servers(folder: Path) -> dict[str, Entry]:
+    """The entries that run `wrap --name NAME`, by that name. A user's file comes first."""
+    found: dict[str, Entry] = {}
+    for file in find_files(folder):
+        with contextlib.suppress(ConfigError):
+            for entry in read_entries(file):
+                if entry.wrapping and (name := entry.wrapping.options.get("--name")):
+                    found.setdefault(name, entry)
+    return found
+
+
 def _places(data: Any, keys: Keys, place: Place) -> Iterator[Place]:
     if not keys:
         yield place
@@ -114,6 +141,8 @@ def _named(table: Any, place: Place) -> Iterator[tuple[str, Place]]:
 
 def _entry(file: ClientFile, data: dict[str, Any], name: str, place: Place) -> Entry:
     whole, form = dig(data, place), file.clients[0].form
+    off_list = dig(data, (*place[:-2], *file.clients[0].off_list))
+    is_off = whole.get("disabled") is True or whole.get("enabled") is False
     if isinstance(whole.get("transport"), dict):  # Cline.
         place = (*place, "transport")
     elif isinstance(whole.get("command"), dict):  # Zed's older form.
@@ -136,7 +165,7 @@ def _entry(file: ClientFile, data: dict[str, Any], name: str, place: Place) -> E
         cwd=fields["cwd"] if isinstance(fields.get("cwd"), str) else None,
         url=next((url for url in urls if url and isinstance(url, str)), None),
         headers=_texts(dig(fields, form.headers)),
-        is_enabled=whole.get("disabled") is not True and whole.get("enabled") is not False,
+        is_enabled=not (is_off or (isinstance(off_list, list) and name in off_list)),
         timeout=min(_timeout(client, whole, data) for client in file.clients),
     )
 
@@ -165,4 +194,6 @@ def _timeout(client: Client, entry: dict[str, Any], data: dict[str, Any]) -> flo
     for value in (entry.get(timeout.field or ""), dig(data, timeout.shared)):
         if isinstance(value, int | float) and value is not True and 0 < value < 2**53:
             return float(value * timeout.unit)
+        if isinstance(value, str) and re.fullmatch(r"[1-9][0-9]{0,14}", value):
+            return min(int(value) * timeout.unit, timeout.seconds)  # The client may ignore text.
     return timeout.seconds

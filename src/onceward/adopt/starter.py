@@ -26,7 +26,7 @@ def program(entry: Entry) -> list[str]:
             )
         return ["onceward"]
     if "archive-v0" in Path(sys.executable).parts:
-        raise LeftAlone("this Onceward runs from uv's cache; use `uv tool install onceward` first")
+        raise LeftAlone("this Onceward runs from uv's cache; give it to `uv tool install` first")
     script = shutil.which("onceward", path=Path(sys.executable).parent)
     return [script] if script and not clash else [sys.executable, "-E", "-P", "-m", "onceward"]
 

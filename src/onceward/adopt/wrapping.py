@@ -101,7 +101,8 @@ def _check_remote(entry: Entry, url: str) -> None:
     if not entry.file.clients[0].fills_env and re.search(_VARIABLE, texts):
         raise LeftAlone(f"{entry.file.title} would no longer fill in its variables")
     if not _needs_no_sign_in(entry.filled()):
-        raise LeftAlone("it has no token of its own, and the client's sign-in would be lost")
+        cause = "it has no token of its own, and the client's sign-in would be lost"
+        raise LeftAlone(f"{cause}; by hand, use `onceward login URL` and `onceward wrap URL`")
 
 
 def _needs_no_sign_in(entry: Entry) -> bool:
@@ -123,7 +124,7 @@ def _wrap_remote(entry: Entry, url: str) -> Fields:
         argv += ["--header", f"@ONCEWARD_HEADER_{number}"]
     if find_secrets(url=url) or re.search(f"[?@]|{_VARIABLE}", url):
         env["ONCEWARD_URL"], url = url, "@ONCEWARD_URL"
-    remote = (*form.urls, form.headers[0], "transport")
+    remote = (*form.urls, form.headers[0], "transport", *form.own_remote)
     fields = {key: value for key, value in entry.fields.items() if key not in remote}
     if "type" in fields:
         fields["type"] = form.local_type
@@ -147,8 +148,7 @@ def _unwrap_remote(entry: Entry, wrapping: Wrapping, former: Entry | None) -> Fi
     else:
         fields.pop("type", None)
     fields[next((key for key in form.urls if was.get(key)), form.urls[0])] = wrapping.target[0]
-    if "transport" in was:
-        fields["transport"] = was["transport"]
+    fields |= {key: was[key] for key in ("transport", *form.own_remote) if key in was}
     headers: Any = dict(wrapping.headers)
     if headers or dig(was, form.headers) == {}:
         for key in reversed(form.headers[1:]):

@@ -69,4 +69,6 @@ def init(
     from onceward.cli import drafting, installing
 
     files = installing.chosen_files(client or [], file or []) if client or file else []
+    if client and not file:
+        files = drafting.users_files(files)
     raise typer.Exit(serving.run(drafting.init(target or [], name, files)))

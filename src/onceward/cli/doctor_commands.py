@@ -12,7 +12,7 @@ from onceward.cli.flags import Config, Json, Location, Trace
 app = typer.Typer(rich_markup_mode=None)
 
 Server = Annotated[
-    str, typer.Argument(metavar="SERVER", help="A configured server's name, or a URL.")
+    str, typer.Argument(metavar="SERVER", help="A configured or wrapped server's name, or a URL.")
 ]
 
 

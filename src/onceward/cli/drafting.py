@@ -16,7 +16,7 @@ from onceward.cli import output, screen
 from onceward.cli.exits import Exit, Failure
 from onceward.cli.logs import log_to_stderr
 from onceward.config import ServerSettings, Settings
-from onceward.config.locations import FILE_NAME
+from onceward.config.locations import FILE_NAME, user_config
 from onceward.library.errors import OncewardError
 from onceward.library.node import open_node
 from onceward.library.results import Tool
@@ -39,8 +39,20 @@ async def init(target: list[str], name: str | None, files: list[ClientFile]) -> 
     for draft, tools in zip(found, listed, strict=True):
         lines.append(f"  {draft.server.name}: {_summary(draft, tools)}")
     lines += ["`onceward tools` tries it, and `onceward serve` serves it."] if found else []
+    if files and (own := user_config()) != path.absolute():
+        lines.append(f"A server that `onceward install` wraps takes its rules from {own} instead.")
     screen.draw(*map(screen.text, lines), wrap=False)
     return Exit.OK
+
+
+def users_files(files: list[ClientFile]) -> list[ClientFile]:
+    """A project's file came with the project. Its client would ask before running it, too."""
+    for file in files:
+        if file.project:
+            output.remark(f"{file.path} is a project's, and is left out unless --file names it")
+    if not (kept := [file for file in files if not file.project]):
+        raise Failure("No other file was found, so nothing was written")
+    return kept
 
 
 def _from_target(target: list[str], name: str | None) -> Draft:
@@ -52,8 +64,9 @@ def _from_target(target: list[str], name: str | None) -> Draft:
 
 def _from_files(files: list[ClientFile]) -> list[Draft]:
     found: dict[str, Draft] = {}
+    taken: dict[str, str] = {}
     for entry in (entry for file in files for entry in read_entries(file)):
-        draft = drafts.from_entry(entry) if entry.is_enabled else None
+        draft = drafts.from_entry(entry, taken) if entry.is_enabled else None
         if draft is None or not (entry.name and entry.name.isprintable()):
             output.remark(f"{entry.name} is left out: it is switched off, or names no server")
         elif found.setdefault(entry.name, draft).table != draft.table:

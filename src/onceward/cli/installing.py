@@ -80,12 +80,12 @@ def _describe(change: Change) -> Iterator[Text]:
     file, does = change.file, _DOES[change.verb]
     yield Text.assemble(screen.text(file.title, "bold"), "  ", screen.text(str(file.path)))
     for entry in change.changed:
-        yield screen.text(f"  {does} {entry.name}")
+        yield screen.text(f"  {does} {entry.label}")
         if change.verb == "install" and (hidden_by := _tool_filter(entry)):
             advice = f"add onceward_operation to its `{hidden_by}`, for the model to wait with"
             yield screen.text(f"    {advice}", "yellow")
     for entry, reason in change.left:
-        yield screen.text(f"  leave {entry.name}: {reason}", "yellow")
+        yield screen.text(f"  leave {entry.label}: {reason}", "yellow")
     if not (change.changed or change.left):
         yield screen.text(f"  no server to {does}", "dim")
     if change.changed and change.verb == "install" and file.project:

@@ -4,9 +4,13 @@ import asyncio
 import os
 import threading
 import webbrowser
+from collections.abc import Sequence
 from pathlib import Path
 
+from msgspec import structs
+
 from onceward import config
+from onceward.adopt.entries import Entry, wrapped_servers
 from onceward.cli import output
 from onceward.cli.exits import Exit, Failure
 from onceward.config import ServerSettings
@@ -68,14 +72,29 @@ def logout(file: Path | None, named: str) -> None:
 
 
 def _remote_server(file: Path | None, named: str) -> ServerSettings:
+    """By its URL, its name in the configuration, or the name that a client wraps it under."""
     if is_url([named]):
-        return config.load_wrapped(
-            file, target=[named], name=None, headers=(), answer_within=None, deadline=None
-        ).servers[0]
-    servers = {server.name: server for server in config.load(file).servers}
-    if named not in servers:
-        hint = f"The nearest is `{nearest(named, servers)}`" if servers else "Give its URL"
+        return _at(named, file)
+    wrapped = wrapped_servers(Path.cwd())
+    servers = {server.name: server for server in config.load(file, wrapped=wrapped).servers}
+    if named not in (names := [*servers, *wrapped]):
+        hint = f"The nearest is `{nearest(named, names)}`" if names else "Give its URL"
         raise Failure(f"No server `{named}` is configured. {hint}", Exit.USAGE)
-    if not servers[named].url:
+    server = servers.get(named) or _behind(wrapped[named], named, file)
+    if server is None or not server.url:
         raise Failure(f"{named} is a command. Only a server with a URL has a login", Exit.USAGE)
-    return servers[named]
+    return server
+
+
+def _behind(entry: Entry, name: str, file: Path | None) -> ServerSettings | None:
+    wrapping = entry.filled().wrapping
+    if not (wrapping and wrapping.is_remote):
+        return None
+    headers = [f"{key}: {value}" for key, value in wrapping.headers.items()]
+    return structs.replace(_at(wrapping.target[0], file, headers), name=name)
+
+
+def _at(url: str, file: Path | None, headers: Sequence[str] = ()) -> ServerSettings:
+    return config.load_wrapped(
+        file, target=[url], name=None, headers=headers, answer_within=None, deadline=None
+    ).servers[0]

@@ -1,7 +1,7 @@
 """From a file and the command line to Settings."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -22,13 +22,18 @@ from onceward.config.wrapping import variable_in
 PLAN_SERVER = "onceward-plans"
 
 
-def load(path: Path | None, *, search_cwd: bool = True) -> Settings:
-    """Every configured server. With no file there are none. Raises ConfigError."""
+def load(path: Path | None, *, search_cwd: bool = True, wrapped: Container[str] = ()) -> Settings:
+    """Every configured server. With no file there are none. Raises ConfigError.
+
+    `wrapped` names servers whose table may hold only rules for `wrap`. Such a table is skipped.
+    """
     file = _File(find_config(path, search_cwd=search_cwd))
     servers = []
     with file.explained():
         for name in file.entries:
             if (entry := file.entry(name)) is None:
+                continue
+            if name in wrapped and entry.keys().isdisjoint(("command", "url", "builtin")):
                 continue
             server = file.server(name, entry, {})
             own = own_command([server.command, *server.args])

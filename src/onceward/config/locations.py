@@ -13,10 +13,16 @@ def find_config(given: Path | None, *, search_cwd: bool) -> Path | None:
     if named := given or os.environ.get("ONCEWARD_CONFIG"):
         return Path(expand_home(str(named)))
     candidates = [Path(FILE_NAME)] if search_cwd else []
-    if folder := _user_folder("XDG_CONFIG_HOME", ".config", "APPDATA"):
-        candidates.append(folder / FILE_NAME)
+    if own := user_config():
+        candidates.append(own)
     # A broken link counts as found: ignoring it would drop the user's rules in silence.
     return next((path for path in candidates if os.path.lexists(path)), None)
+
+
+def user_config() -> Path | None:
+    """Where the user's own file is, or would be."""
+    folder = _user_folder("XDG_CONFIG_HOME", ".config", "APPDATA")
+    return folder and folder / FILE_NAME
 
 
 def ledger_location(given: str | None) -> str:

@@ -1,5 +1,6 @@
 """What can be said of an entry in a client's file without starting it."""
 
+import os
 import re
 from collections.abc import Iterator
 
@@ -53,9 +54,10 @@ def _without_server(entry: Entry) -> Finding:
 
 
 def is_server(entry: Entry) -> bool:
-    """Some clients list their own extensions in the same table."""
+    """Some clients list their own extensions in the same table, or projects that are gone."""
     signs = {entry.form.command, "args", *entry.form.urls, *OTHER.form.urls}
-    return entry.is_enabled and not signs.isdisjoint(entry.fields)
+    is_gone = entry.project and not os.path.isdir(entry.project)  # noqa: PTH112 (Path may raise.)
+    return entry.is_enabled and not is_gone and not signs.isdisjoint(entry.fields)
 
 
 def inspect(entry: Entry) -> tuple[list[Finding], list[Launch], str | None]:

@@ -9,13 +9,14 @@ from msgspec import Struct, structs
 
 from onceward import config
 from onceward.adopt.clients import CLIENTS
-from onceward.adopt.entries import Entry, read_entries
+from onceward.adopt.entries import Entry, read_entries, wrapped_servers
 from onceward.adopt.files import ClientFile, find_files, identify
 from onceward.config import ConfigError, Settings
+from onceward.config.anchoring import anchored
 from onceward.config.errors import nearest
 from onceward.config.locations import find_config
 from onceward.core.text import masked
-from onceward.doctor import entries, launches, ledgers, ports, servers
+from onceward.doctor import configuration, entries, launches, ledgers, ports, servers
 from onceward.doctor.findings import Finding, Level, Section, fault, ok
 from onceward.doctor.launches import Launch
 from onceward.upstream.masking import Masker
@@ -38,6 +39,7 @@ class _Check(Struct, frozen=True):
     findings: Sequence[Finding] = ()
     launch: Launch | None = None
     ledger: str | None = None
+    settings: Settings | None = None
 
 
 async def examine(
@@ -52,6 +54,8 @@ async def examine(
 
     async def run(check: _Check) -> Section:
         findings = list(check.findings)
+        if check.settings:
+            findings += await configuration.examine(check.settings)
         if check.ledger:
             findings += await ledgers.examine(check.ledger)
         if (launch := check.launch) and launch.server.url:
@@ -101,12 +105,12 @@ def _configuration(given: Path | None) -> Iterator[_Check]:
         yield _Check("Configuration", [ok("configuration", "There is none, and `wrap` needs none")])
         return
     try:
-        settings = config.load(path)
+        settings = config.load(path, wrapped=wrapped_servers(Path.cwd()))
     except ConfigError as error:
         yield _Check(f"Configuration {path}", [fault("configuration", str(error), "Correct that")])
         return
-    yield _Check(f"Configuration {path}", [ok("configuration", "It is valid")])
-    for launch in launches.from_settings(settings):
+    yield _Check(f"Configuration {path}", settings=anchored(settings, path))
+    for launch in launches.from_settings(settings, path):
         yield _Check(f"Server {launch.server.name}", launch=launch)
 
 
@@ -150,7 +154,7 @@ def _file(file: ClientFile, ours: str, *, may_start: bool) -> Iterator[_Check]:
 
 
 def _entry(entry: Entry, ours: str) -> Iterator[_Check]:
-    subject = f"Server {entry.name} in {entry.file.title}"
+    subject = f"Server {entry.label} in {entry.file.title}"
     findings, started, ledger = entries.inspect(entry)
     if ledger and ledger != ours:
         findings.append(ledgers.split(ledger, ours, is_named=entry.ledger is not None))

@@ -12,6 +12,7 @@ from onceward import config
 from onceward.adopt.entries import Entry
 from onceward.config import ServerSettings, Settings
 from onceward.config.commands import own_command
+from onceward.config.locations import find_config, user_config
 from onceward.config.secrets import find_secrets
 
 # All that the official SDKs hand on to a server.
@@ -24,6 +25,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     inherited: Mapping[str, str]  # The variables under the server's own `env`.
     entry: Entry | None = None  # None if it is started from a shell.
     is_merged: bool = False  # It stands behind `serve`.
+    rules_file: Path | None = None  # Where a table for it would be read from.
 
     @property
     def is_protected(self) -> bool:
@@ -34,10 +36,16 @@ class Launch(Struct, frozen=True, kw_only=True):
         return self.entry.file.title if self.entry else "this shell"
 
 
-def from_settings(settings: Settings) -> list[Launch]:
+def from_settings(settings: Settings, file: Path | None = None) -> list[Launch]:
     return [
-        Launch(server=s, max_message=settings.max_message, inherited=os.environ, is_merged=True)
-        for s in settings.servers
+        Launch(
+            server=server,
+            max_message=settings.max_message,
+            inherited=os.environ,
+            is_merged=True,
+            rules_file=file,
+        )
+        for server in settings.servers
     ]
 
 
@@ -47,11 +55,11 @@ def from_entry(entry: Entry) -> tuple[list[Launch], str | None]:
     A wrapped entry is not run as it is written, since a gateway may pick up unfinished writes.
     """
     inherited, folder = environment(entry), working_folder(entry)
-    settings, ledger = Settings(servers=(_bare(entry),)), None
+    settings, ledger, rules_file = Settings(servers=(_bare(entry),)), None, None
     words = own_command(entry.argv) or []
     if words:
         with _environment_of(inherited), contextlib.chdir(folder):
-            settings, ledger = _gateway_settings(entry, words[0])
+            settings, ledger, rules_file = _gateway_settings(entry, words[0])
     launches = [
         Launch(
             server=structs.replace(server, cwd=server.cwd or str(folder)),
@@ -59,6 +67,7 @@ def from_entry(entry: Entry) -> tuple[list[Launch], str | None]:
             inherited=inherited,
             entry=entry,
             is_merged=words[:1] == ["serve"],
+            rules_file=rules_file,
         )
         for server in settings.servers
     ]
@@ -78,11 +87,8 @@ def environment(entry: Entry) -> dict[str, str]:
 
 
 def working_folder(entry: Entry) -> Path:
-    if entry.place[0] == "projects":  # Claude Code keeps a project's servers in the user's file.
-        usual = Path(str(entry.place[1]))
-    else:
-        is_desktop = all(client.is_desktop for client in entry.file.clients)
-        usual = entry.file.project or (Path.home() if is_desktop else Path.cwd())
+    is_desktop = all(client.is_desktop for client in entry.file.clients)
+    usual = entry.project or (Path.home() if is_desktop else Path.cwd())
     return usual / os.path.expanduser(entry.cwd or "")  # noqa: PTH111
 
 
@@ -99,7 +105,7 @@ def _bare(entry: Entry) -> ServerSettings:
     )
 
 
-def _gateway_settings(entry: Entry, command: str) -> tuple[Settings, str]:
+def _gateway_settings(entry: Entry, command: str) -> tuple[Settings, str, Path | None]:
     wrapping = entry.wrapping
     assert wrapping
     options = wrapping.options
@@ -120,7 +126,10 @@ def _gateway_settings(entry: Entry, command: str) -> tuple[Settings, str]:
     hidden = find_secrets(values=entry.env.values())
     servers = tuple(structs.replace(s, secrets=(*s.secrets, *hidden)) for s in settings.servers)
     ledger = config.ledger_location(options.get("--ledger"))
-    return structs.replace(settings, servers=servers), canonical(ledger)
+    rules_file = None
+    if command == "serve" or "--name" in options:
+        rules_file = find_config(file, search_cwd=command == "serve") or user_config()
+    return structs.replace(settings, servers=servers), canonical(ledger), rules_file
 
 
 def canonical(ledger: str) -> str:

@@ -6,6 +6,7 @@ import re
 import shutil
 from pathlib import Path
 
+from onceward.config.commands import own_words
 from onceward.core.text import masked, one_line
 from onceward.doctor import ports
 from onceward.doctor.findings import Finding, Level, fault
@@ -85,9 +86,9 @@ def explain(launch: Launch, failure: Exception, heard: Overheard) -> Finding:
     if missing := _first(_NO_INTERPRETER, lines):
         return _not_on_path(missing[1], search_path(launch), launch.starter)
     if not isinstance(failure, TimeoutError):
-        fix = (
-            "Run its command in a terminal. If it works there, put the variables it needs in `env`"
-        )
+        fix = "Run its command in a terminal. If it works there, put its variables in `env`"
+        if own_words([launch.server.command, *launch.server.args]):
+            fix = "It is a bundled server. Do as it says, or correct its `root` or `args`"
         return fault("crash", f"It failed at its start: {failure}", fix)
     if serving := _first(_SERVES_HTTP, lines):
         cause = f"It does not answer on stdio, and seems to serve HTTP: {serving.string}"

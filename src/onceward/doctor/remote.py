@@ -56,6 +56,8 @@ class Probe(WebTransport):
 async def explain(launch: Launch, failure: Exception) -> Finding:
     url, probe = URL(launch.server.url or ""), Probe(launch.server, launch.max_message)
     try:
+        if launch.server.protocol == "packet":
+            return await _explain_service(launch, probe, url, failure)
         reply = await probe.ask("POST", url)
         if reply.status in (404, 405):
             return await _explain_absence(probe, url, reply, failure)
@@ -64,6 +66,15 @@ async def explain(launch: Launch, failure: Exception) -> Finding:
         return _explain_silence(launch, url, error)
     finally:
         await probe.close(at_once=True)
+
+
+async def _explain_service(launch: Launch, probe: Probe, url: URL, failure: Exception) -> Finding:
+    health = url.with_path(f"{url.path.rstrip('/')}/healthz", keep_query=True)
+    reply = await probe.ask("GET", health)
+    if reply.status >= 300 and reply.status not in (404, 405):
+        return _explain_reply(launch, url, reply, failure)
+    fix = "Give the address under which it has /healthz. For an MCP server, remove `protocol`"
+    return fault("wrong_url", f"It is no service for packets: {failure}", fix)
 
 
 def _explain_silence(launch: Launch, url: URL, error: Exception) -> Finding:

@@ -2,7 +2,7 @@
 
 from onceward.concurrency import Background
 from onceward.doctor import local, remote, streams, tools
-from onceward.doctor.findings import Finding, Level, fault, ok
+from onceward.doctor.findings import Finding, fault, ok
 from onceward.doctor.launches import Launch
 from onceward.engine.target import Target
 from onceward.protocol.jsonrpc import RpcError
@@ -31,8 +31,6 @@ class _Dialer(Dialer):
 
 async def examine(launch: Launch) -> list[Finding]:
     server, dialer = launch.server, _Dialer(launch)
-    if server.protocol != "mcp":
-        return [Finding(Level.NOTE, "not_started", "Only MCP servers are checked")]
     if server.command:
         path = local.search_path(launch)
         if found := local.cannot_start(server.command, path, server.cwd, launch.starter):
@@ -63,7 +61,8 @@ async def _list_tools(launch: Launch, dialer: Dialer, link: Link) -> list[Findin
     listed = Catalog(pages).tools
     target = Target(Server(launch.server, dialer, lambda _: None), b"")
     count = f"{len(listed)} tool{'s' * (len(listed) != 1)}"
-    works = ok("server", f"It answers, with revision {link.revision} and {count}")
+    speech = "packets" if launch.server.protocol == "packet" else f"revision {link.revision}"
+    works = ok("server", f"It answers, with {speech} and {count}")
     return [works, *tools.judge(launch, target, listed)]
 
 

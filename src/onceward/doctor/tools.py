@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 
-from onceward.config.errors import nearest
+from onceward.config.errors import dotted, nearest
+from onceward.config.ready_made import preset, preset_for
 from onceward.core.operation import Effect
 from onceward.doctor.findings import Finding, Level, fault, warning
 from onceward.doctor.launches import Launch
@@ -32,8 +33,15 @@ def judge(launch: Launch, target: Target, tools: Mapping[str, Tool]) -> Iterator
     )
     if blind:
         cause = "These have no way to reconcile, so a lost answer leaves them unknown"
-        fix = "Give each a `reconcile` rule or a `key_argument`, or its true `effect`"
-        yield Finding(Level.NOTE, "no_reconcile", cause, fix, blind)
+        yield Finding(Level.NOTE, "no_reconcile", cause, _remedy(launch, tools, blind), blind)
+
+
+def _remedy(launch: Launch, tools: Mapping[str, Tool], blind: tuple[str, ...]) -> str:
+    name = preset_for(tools)
+    if name and launch.rules_file and preset(name).keys() & blind:
+        table = dotted(("servers", launch.server.name))
+        return f'Set `preset = "{name}"` under [{table}] in {launch.rules_file}'
+    return "Give each a `reconcile` rule or a `key_argument`, or its true `effect`"
 
 
 def _long_names(launch: Launch, tools: Mapping[str, Tool]) -> Iterator[Finding]:

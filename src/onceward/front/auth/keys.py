@@ -47,15 +47,22 @@ class Keys:
     def _matching(self, key_id: str | None) -> list[jwt.PyJWK]:
         return [key for key in self._keys if key_id in (None, key.key_id)]
 
-    async def _refresh(self) -> None:
+    async def fetch(self) -> list[jwt.PyJWK]:
+        """Raises CannotCheck, with a cause that is not for callers to see."""
         try:
             async with asyncio.timeout(FETCH_WITHIN):
-                self._keys = _signing_keys(await _get(self._jwks_url or await self._discover()))
-            self._fetched_at = self._tried_at = time.monotonic()
+                return _signing_keys(await _get(self._jwks_url or await self._discover()))
         except (aiohttp.ClientError, OSError, ValueError, RecursionError) as fault:
-            self._tried_at = time.monotonic()
             cause = one_line(str(fault)) or "it did not answer in time"
-            log.warning("Cannot get the keys of %s: %s", self._issuer, cause)
+            raise CannotCheck(f"Cannot get the keys of {self._issuer}: {cause}") from None
+
+    async def _refresh(self) -> None:
+        try:
+            self._keys = await self.fetch()
+            self._fetched_at = self._tried_at = time.monotonic()
+        except CannotCheck as fault:
+            self._tried_at = time.monotonic()
+            log.warning("%s", fault)
         finally:
             self._fetching = None
 
