@@ -15,7 +15,7 @@ from planning import step, undoable
 from waiting import PATIENCE
 
 import onceward
-from onceward.console import Console
+from onceward.console.app import Console
 from onceward.ledger import open_ledger
 
 
@@ -65,7 +65,7 @@ def mounted(rig, prefix, viewers):
     """Serves the application under a prefix, and gives a visitor for each viewer's token."""
 
     async def authorize(token):
-        return viewers.get(token)
+        return viewers[token]
 
     async def serve():
         async with contextlib.aclosing(await open_ledger(rig.ledger)) as ledger:

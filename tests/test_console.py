@@ -9,15 +9,16 @@ import consoles
 import pytest
 from rig import code, operation, until, words
 from turns import start_running, start_waiting
+from waiting import PATIENCE
 
-from onceward.console import Viewer
+from onceward.core.callers import Caller
 from onceward.ledger import overview
 
 NO_SUCH_ID = "01900000-0000-7000-8000-000000000000"
 VIEWERS = {
-    "1": Viewer("local", is_operator=False),
-    "2": Viewer("stranger", is_operator=False),
-    "3": Viewer("on-call", is_operator=True),
+    "1": Caller("local"),
+    "2": Caller("stranger"),
+    "3": Caller("on-call", is_operator=True),
 }
 on_both_databases = pytest.mark.parametrize(
     "_", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ["sqlite", "postgres"]]
@@ -161,14 +162,32 @@ def test_redacted_values_are_nowhere_and_a_large_result_is_cut(rig):
     assert result["is_cut"] and result["size"] > 1_500_000 > len(everything)
 
 
-def test_health_counts_failures_and_answers_that_were_replayed(rig):
-    client, payment = rig.stdio(), {"ref": "rent", "gate": "open"}
+@on_both_databases
+def test_health_counts_failures_and_each_kind_of_repeat_that_was_prevented(rig, _):
+    client, rent = rig.stdio(), {"ref": "rent", "gate": "open"}
+    client.cancel(start_running(rig, client, "pay", rent), "timed out")
+    joined = client.watch(client.start("pay", rent))
+    for _ in range(3):
+        client.call("pay", {"ref": "gas", "fault": "error"}, key="gas")
+        client.call("echo", key="a read costs nothing")
+    rig.mark("open")
+    client.finish(joined)
+    for _ in range(2):
+        lose(client, "water")
     with consoles.mounted(rig, "", VIEWERS) as (*_, console):
-        client.cancel(start_running(rig, client, "pay", payment), "timed out")
-        client.call("pay", {"ref": "gas", "fault": "error", "hold": 0.2})
-        rig.mark("open")
-        until(lambda: console.get("calls?state=succeeded")["calls"])
-        assert operation(client.call("pay", payment))["replayed"]
+        until(lambda: console.get("health")["repeats"] == 4)
+        client.call("pay", {"ref": "gas", "fault": "error"}, key="gas")
         (bank,) = console.get("health")["servers"]
-    assert (bank["calls"], bank["failed"], bank["repeats"]) == (2, 1, 1)
-    assert bank["health"][0].startswith("up") and 0.1 < bank["p50"] <= bank["p95"]
+        client.process.stdin.close()  # A node that stops stores what it has counted.
+        client.process.wait(PATIENCE)
+        assert [call["repeats"] for call in console.get("calls")["calls"]] == [1, 0, 3, 1]
+    assert (bank["calls"], bank["failed"]) == (4, 1) and 0 < bank["p50"] <= bank["p95"]
+
+
+def test_only_an_operator_reads_the_last_words_of_a_server(rig):
+    dying = ["-c", "echo whose-secret >&2; exit 1"]
+    rig.config.write_text(f'[servers.bank]\ncommand = "sh"\nargs = {json.dumps(dying)}\n')
+    assert code(rig.stdio().call("bank__pay")) == "SERVER_UNAVAILABLE"
+    with consoles.mounted(rig, "", VIEWERS) as (owner, _, operator):
+        until(lambda: "whose-secret" in str(operator.get("health")))
+        assert owner.get("health")["servers"][0]["health"] == ["down"]

@@ -5,11 +5,12 @@ import shutil
 
 import consoles
 import pytest
+from callers import STATIC, Bearer, grant
 from rig import code, operation, words
 from turns import start_running, start_waiting
 from waiting import PATIENCE
 
-from onceward.console import Viewer
+from onceward.core.callers import Caller
 
 playwright = pytest.importorskip("playwright.sync_api", reason="playwright is missing")
 expect = playwright.expect
@@ -42,7 +43,8 @@ def page(browser):
 
 @pytest.fixture
 def console(rig):
-    with consoles.mounted(rig, "/console", {"token": Viewer("on-call", True)}) as (visitor,):
+    viewers = {"token": Caller("on-call", is_operator=True)}
+    with consoles.mounted(rig, "/console", viewers) as (visitor,):
         yield visitor
 
 
@@ -149,19 +151,35 @@ def test_markup_stays_text_in_calls_plans_and_agent_runs(rig, page, console):
     visit("calls/nonsense", "No call has this id")
 
 
-def test_a_token_is_asked_for_and_then_serves_a_new_tab_too(page, console):
-    page.goto(console.address)
-    page.get_by_label("Token").fill("wrong")
-    press(page, "Open the console")
-    expect(page.get_by_role("alert")).to_contain_text("not accepted")
-    page.get_by_label("Token").fill(console.link)
-    press(page, "Open the console")
+def test_callers_sign_in_with_their_tokens_and_out_of_every_tab(rig, page):
+    def sign_in(token):
+        page.get_by_label("Token").fill(token)
+        press(page, "Open the console")
+
+    rig.configure(top=STATIC)
+    ann, olga = grant(rig, "ann"), grant(rig, "olga", operator=True)
+    gateway = rig.gateway("serve")
+    address = f"http://127.0.0.1:{gateway[1]}/console/"
+    Bearer(gateway, grant(rig, "bob")).call("pay", {"ref": "bobs"})
+    page.goto(f"{address}#/calls")
+    sign_in("wrong")
+    expect(page.get_by_role("alert")).to_contain_text("unknown, or was revoked")
+    sign_in(f"{address}#token={olga}")
+    expect(page.get_by_role("cell", name="bob", exact=True)).to_be_visible()
     press(page, "Switch light and dark")
     tab = page.context.new_page()
-    tab.goto(f"{console.address}#/plans")
+    tab.goto(f"{address}#/plans")
     expect(tab.get_by_text("No plan has run yet")).to_be_visible()
     expect(tab.locator("html")).to_have_css("color-scheme", "dark")
+    press(page, "Sign out")
+    expect(tab.get_by_label("Token")).to_be_visible()
+    sign_in(ann)
+    expect(page.get_by_text("No calls yet")).to_be_visible()
+    whole = (rig.home / "tokens.json").read_text()
+    (rig.home / "tokens.json").write_text("")  # The token may be good, so it is kept.
+    expect(page.get_by_role("alert")).to_contain_text("cannot read its file of tokens. Trying")
     page.context.set_offline(True)
-    expect(tab.get_by_role("alert")).to_contain_text("cannot be reached")
+    expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
+    (rig.home / "tokens.json").write_text(whole)
     page.context.set_offline(False)
-    expect(tab.get_by_role("alert")).to_have_count(0)
+    expect(page.get_by_text("Live, your calls")).to_be_visible()

@@ -13,6 +13,7 @@ import pytest
 from msgspec import structs
 
 from onceward.core.agent_run import AgentRun, AgentState, Due, ToolCall, Turn
+from onceward.core.callers import Caller
 from onceward.core.operation import (
     AttemptResult,
     Change,
@@ -119,7 +120,7 @@ def test_crowded_batches(tmp_path, database, seed):
     dice = random.Random(seed)
     changes = [random_change(dice, number) for number in range(25, 825)]
     batches = [changes[start : start + 20] for start in range(0, len(changes), 20)]
-    looks = [(records.select, "TRUE ORDER BY position"), (reports.page, [], 0, 10**6)]
+    looks = [(records.select, "TRUE ORDER BY position"), (reports.page, reports.Wanted(), 0, 10**6)]
     assert_alike(tmp_path, database, [*batches, looks])
 
 
@@ -193,9 +194,11 @@ def test_every_other_query(tmp_path, database):
             (streams.append, "t", [(streams.Kind.MESSAGE, b"m")] * 5, BOUNDS),
             (streams.read, "t", 0),
         ],
-        *[(reports.find, "02"), (reports.span, [State.UNKNOWN], 1), (reports.touched, 0)],
+        *[(reports.find, "02"), (reports.touched, 0)],
+        (reports.span, reports.Wanted([State.UNKNOWN]), 1),
         *[(reports.for_principal, "x", ["x", "y"], 5), (reports.for_principal, "x", [], 5)],
-        *[(reports.tasks, "x", None, 5), (reports.tasks, "x", three, 5), (reports.history, two)],
+        *[(reports.tasks, Caller("x"), before, 5) for before in (None, three)],
+        *[(reports.history, two), (reports.find, two, "x", "bank")],
         *[(reports.all_nodes,), (reports.oldest, State.UNKNOWN, 5), (reports.counts,)],
         (overview.search_step, overview.Search("x", State.UNKNOWN, text='"a"'), 2**53, 5),
         (overview.search_step, overview.Search(effect=Effect.WRITE), 2**53, 2),
@@ -205,6 +208,6 @@ def test_every_other_query(tmp_path, database):
         *[(streams.expire, 1e9, 0), (sessions.expire, "/", 1e9), (streams.get, "t")],
         *[(retention.drop_payloads, 1e9, 0), (retention.forget_keyless, 1e9, 0)],
         *[(retention.forget_old, 1e9, 0), (retention.forget_plan_runs, 1e9, 0)],
-        (reports.page, [], 0, 10),
+        (reports.page, reports.Wanted(), 0, 10),
     ]
     assert_alike(tmp_path, database, [[change] for change in changes])

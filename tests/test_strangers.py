@@ -5,7 +5,9 @@ here. One that is public must be added to PUBLIC.
 """
 
 import contextlib
+import itertools
 import json
+import re
 import sys
 import uuid
 from pathlib import Path
@@ -14,21 +16,41 @@ from types import SimpleNamespace
 import pytest
 from callers import STATIC, Bearer, grant
 from clients import ASKABLE, TAKES_TASKS, Exchange
+from conftest import ON_POSTGRES
+from packeting import packet, post
 from planning import step
 from rig import NEW, OLD, Rig, free_port, operation, until, words
 
 PUBLIC = {"/healthz", "/readyz", "/.well-known/", "/console/"}
-# What may follow a prefix. Each of ann's ids is put in turn where the braces are.
-TAILS = ["", "{}", "operations/{}", "operations/{}/cancel", "api/calls/{}"]
-VERBS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
+# What follows each prefix, with the names of ann's things in braces. A new prefix must be added.
+TAILS = {
+    "/": ["{done}"],
+    "/.well-known/": ["{done}"],
+    "/schemas/": ["bank_pay_input.json"],
+    "/v1/": ["bank/pay", "bank/pay/bulk", "bank/pay/{packet}"],
+    "/console/": [
+        *(f"api/calls/{{{name}}}" for name in ("done", "lost", "task", "asking")),
+        *("api/plans/{run}", "api/calls?q={lost}", "api/calls?q=own-words"),
+        *(f"api/{name}" for name in ("attention", "calls", "plans", "agents", "servers")),
+    ],
+}
+VERBS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "SOCKET"]
+HANDSHAKE = {
+    "Connection": "Upgrade",
+    "Upgrade": "websocket",
+    "Sec-WebSocket-Version": "13",
+    "Sec-WebSocket-Key": "A" * 22 + "==",
+}
+PING = {"jsonrpc": "2.0", "id": 1, "method": "ping"}
 SECRET = "anns-own-words"
 CAPABILITIES = ASKABLE | TAKES_TASKS
 
 
 @pytest.fixture(scope="module")
-def scene(tmp_path_factory):
+def scene(request, tmp_path_factory):
     """A gateway at which ann has one of everything."""
-    rig = Rig(tmp_path_factory.mktemp("strangers"))
+    url = request.getfixturevalue("cluster").new_database() if ON_POSTGRES else None
+    rig = Rig(tmp_path_factory.mktemp("strangers"), url)
     with contextlib.closing(rig):
         rig.configure("[servers.bank.tools.put]\napprove = true", top=f"plan_tool = true\n{STATIC}")
         tokens, port = {name: grant(rig, name) for name in ("ann", "bob")}, free_port()
@@ -53,7 +75,12 @@ def anns_things(rig, ann, modern_ann, stream):
     until(lambda: len(rig.effects()) == 3)
     stored = ann.call("onceward_plan", {"action": "store", "name": SECRET, "steps": [step("s")]})
     address = next(frame["data"] for frame in stream.frames() if "data" in frame)
+    sent = packet({"ref": f"{SECRET}-packet"})
+    post(ann.port, sent, headers={"Authorization": f"Bearer {ann.token}"})
+    asking = modern_ann.call("put", {"ref": "asked"})
     return {
+        "packet": sent["context_id"],
+        "asking": operation(asking)["id"],
         "session": ann.session,
         "duplex": address.partition("=")[2],
         "cursor": events[0][0],
@@ -61,7 +88,7 @@ def anns_things(rig, ann, modern_ann, stream):
         "lost": operation(lost)["id"],
         "task": task,
         "run": stored["structuredContent"]["run"],
-        "question": modern_ann.call("put", {"ref": "asked"})["requestState"],
+        "question": asking["requestState"],
     }
 
 
@@ -72,19 +99,18 @@ def made_up(ids):
 
 
 def masked(text, ids):
-    assert SECRET not in text
+    """Without what differs between any two answers: the ids that were asked for, and new ones."""
     for name, value in ids.items():
         text = text.replace(value, name)
-    return text
+    return re.sub(r'"(timestamp|context_id|now)":[^,}]*', "", text)
 
 
-def paths(route, ids):
-    named = [ids[name] for name in ("done", "lost", "task", "run")]
-    tails = TAILS if route.endswith("/") else [""]
-    return list(dict.fromkeys(route + tail.format(each) for tail in tails for each in named))
+def places(scene):
+    for route in scene.routes:
+        yield from (route + tail for tail in (TAILS[route] if route.endswith("/") else [""]))
 
 
-def visit(scene, token, verb, path, ids):
+def visit(scene, token, verb, place, ids, message=PING):
     headers = {
         "Authorization": token and f"Bearer {token}",
         "Content-Type": "application/json",
@@ -92,9 +118,11 @@ def visit(scene, token, verb, path, ids):
         "Mcp-Session-Id": ids["session"],
         "Last-Event-ID": ids["cursor"],
     }
-    ping = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "ping"}) if verb[0] == "P" else None
-    address = f"{path}?session={ids['duplex']}"
-    with contextlib.closing(Exchange(scene.gateway[1], verb, address, ping, headers)) as exchange:
+    if verb == "SOCKET":
+        verb, headers = "GET", headers | HANDSHAKE
+    sent = json.dumps(message) if verb[0] == "P" else None
+    address = (f"{place}?session={{duplex}}" if "messages" in place else place).format_map(ids)
+    with contextlib.closing(Exchange(scene.gateway[1], verb, address, sent, headers)) as exchange:
         response = exchange.response()
         is_stream = "event-stream" in response.getheader("Content-Type", "")
         body = "a stream" if is_stream else masked(response.read().decode(), ids)
@@ -104,8 +132,8 @@ def visit(scene, token, verb, path, ids):
 def assert_untouched(scene):
     ann, anns = scene.ann, scene.anns
     listed = {e["id"]: e["state"] for e in map(json.loads, words(ann.manage("list")).splitlines())}
-    states = [listed[anns[name]] for name in ("done", "lost", "task")]
-    assert states == ["succeeded", "unknown", "running"] and "waiting" in listed.values()
+    states = [listed[anns[name]] for name in ("done", "lost", "task", "asking")]
+    assert states == ["succeeded", "unknown", "running", "waiting"]
     run = ann.call("onceward_plan", {"action": "show", "run": anns["run"]})["structuredContent"]
     assert run["state"] == "stored" and not {"s", "asked"} & set(scene.rig.effects())
 
@@ -116,29 +144,33 @@ def test_only_the_listed_routes_are_public(scene):
 
 
 @pytest.mark.parametrize("token", [None, "onceward_made-up"])
-def test_every_closed_route_refuses_nobody(scene, token):
-    for route in scene.routes.keys() - PUBLIC:
-        for path in paths(route, scene.anns):
-            for verb in VERBS:
-                status, _, challenge = visit(scene, token, verb, path, scene.anns)
-                assert (status, challenge[:7]) == (401, "Bearer "), (verb, path)
+def test_every_route_with_data_refuses_nobody(scene, token):
+    for place, verb in itertools.product(places(scene), VERBS):
+        if place.startswith("/console/api/"):
+            status = visit(scene, token, verb, place, scene.anns)[0]
+            assert status == 401 or (status == 404 and verb != "GET"), (verb, place)
+        elif not place.startswith(tuple(PUBLIC)):
+            status, _, challenge = visit(scene, token, verb, place, scene.anns)
+            assert (status, challenge[:7]) == (401, "Bearer "), (verb, place)
     assert_untouched(scene)
 
 
 def test_on_every_route_anothers_ids_look_like_none(scene):
     ghosts = made_up(scene.anns)
-    for route in scene.routes:
-        for hers, nobodys in zip(paths(route, scene.anns), paths(route, ghosts), strict=True):
-            for verb in VERBS:
-                seen = visit(scene, scene.bob, verb, hers, scene.anns)
-                assert seen[0] == visit(scene, scene.bob, verb, nobodys, ghosts)[0], (verb, hers)
+    for place, verb in itertools.product(places(scene), VERBS):
+        seen = visit(scene, scene.bob, verb, place, scene.anns)
+        assert seen == visit(scene, scene.bob, verb, place, ghosts), (verb, place)
+        assert SECRET not in seen[1], (verb, place)
+    for name, action in [("lost", "done"), ("asking", "approve"), ("task", "cancel")]:
+        place, decision = f"/console/api/calls/{{{name}}}", {"action": action, "version": 2}
+        assert visit(scene, scene.bob, "POST", place, scene.anns, decision)[0] == 404
     assert_untouched(scene)
-    for path, status in [("/mcp", 200), ("/messages", 202)]:  # The ids are good, in her hands.
-        assert visit(scene, scene.ann.token, "POST", path, scene.anns)[0] == status
-        assert (
-            visit(scene, scene.bob, "POST", path, scene.anns)[:2]
-            == (visit(scene, scene.bob, "POST", path, ghosts)[:2])
-        )
+
+
+def test_those_ids_are_good_in_their_owners_hands(scene):
+    named = [place for place in places(scene) if "{" in place and place.startswith(("/v1", "/con"))]
+    for verb, place in [("POST", "/mcp"), ("POST", "/messages"), *(("GET", p) for p in named)]:
+        assert visit(scene, scene.ann.token, verb, place, scene.anns)[0] in (200, 202), place
 
 
 def test_anothers_cursor_is_no_good_in_ones_own_session(scene):
@@ -156,7 +188,7 @@ def requests_naming(ids):
         yield f"tasks/{verb}", {"taskId": ids["task"], "inputResponses": {}}
     yield "tasks/list", {"cursor": ids["task"]}
     yield "tasks/list", {}
-    for name in ("done", "lost", "task"):
+    for name in ("done", "lost", "task", "asking"):
         for action in ("wait", "cancel", "resolve"):
             verdict = {"outcome": "done", "note": "seen"}
             yield tool("onceward_operation", action=action, operation=ids[name], **verdict)
@@ -176,7 +208,8 @@ def test_in_every_method_anothers_ids_look_like_none(scene, era):
             answer.get("result", {}).pop("_meta", None)  # The id of his own call.
             yield method, masked(json.dumps(answer.get("result") or answer["error"]), ids)
 
-    assert list(answers(scene.anns)) == list(answers(made_up(scene.anns)))
+    seen = list(answers(scene.anns))
+    assert seen == list(answers(made_up(scene.anns))) and SECRET not in str(seen)
     assert not any(each in words(bob.manage("list")) for each in scene.anns.values())
     assert_untouched(scene)
 
@@ -187,6 +220,17 @@ def test_anothers_task_cannot_be_listened_to(scene):
         wanted = {"notifications": {"taskIds": [scene.anns["task"]]}}
         stream = client.events(client.send(client.message("subscriptions/listen", wanted)))
         assert next(stream)[1]["params"]["notifications"].get("taskIds") == granted
+
+
+@pytest.mark.parametrize("era", [OLD, NEW])
+def test_what_a_server_says_unprompted_reaches_only_its_principal(scene, era):
+    ann, bob = (Bearer(scene.gateway, token, era) for token in (scene.ann.token, scene.bob))
+    for client in (ann, bob):
+        client.listen("notes://ann", "notes://bob")
+    for client, uri in [(ann, "notes://ann"), (bob, "notes://bob")]:  # His would come after hers.
+        client.call("announce", {"uris": [uri]})
+        heard = until(lambda client=client: client.heard("notifications/resources/updated"))
+        assert [update["uri"] for update in heard] == [uri]
 
 
 def test_anothers_key_and_anothers_doubt_mean_nothing(scene):

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 from callers import PUBLIC_URL, STATIC, Bearer, Issuer, grant
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
-from rig import ONCEWARD, free_port
+from rig import OLD, ONCEWARD, free_port, operation, words
 
 from onceward import config
 from onceward.config import token_file
@@ -179,6 +179,20 @@ def test_a_bad_token_gets_401_and_a_challenge(rig, issuer):
         assert document["resource"] == PUBLIC_URL + resource
         assert document["authorization_servers"] == [issuer.url]
     assert client.open("GET", f"{METADATA}/servers/absent/mcp").response().status == 404
+
+
+def test_a_token_for_one_server_finds_no_work_on_another(rig, issuer):
+    rig.configure(top=issuer.settings() + rig.table("shop"))
+    gateway, path = rig.gateway("serve"), "/servers/bank/mcp"
+    whole = Bearer(gateway, issuer.sign(), OLD)
+    narrow = Bearer(gateway, issuer.sign(aud=PUBLIC_URL + path), OLD, path=path)
+    calls = ({"name": name, "task": {}} for name in ("echo", "shop__echo"))
+    here, there = (whole.request("tools/call", call)["task"]["taskId"] for call in calls)
+    assert operation(narrow.manage("wait", here))["id"] == here
+    assert "No operation's id" in words(narrow.manage("wait", there))
+    assert "No task has" in narrow.error("tasks/result", {"taskId": there})["message"]
+    assert [task["taskId"] for task in narrow.request("tasks/list")["tasks"]] == [here]
+    assert len(whole.request("tasks/list")["tasks"]) == 2
 
 
 def test_the_official_client_finds_the_issuer_and_gets_in(rig, issuer):

@@ -3,6 +3,9 @@
 import logging
 import secrets
 
+from onceward.console import access
+from onceward.console.refusals import Rejected
+from onceward.core.callers import Caller
 from onceward.front.http.app import App
 from onceward.front.http.guest import Application, Guest
 from onceward.front.http.routes import Route
@@ -18,21 +21,18 @@ def mount_console(ledger: Ledger, app: App, address: str) -> None:
     """It takes the callers' tokens. Where there are none, it gets one of its own."""
     authenticator, own_token = app.authenticator, secrets.token_urlsafe(32)
 
+    async def as_caller(token: str) -> Caller:
+        try:
+            return await authenticator.caller({"authorization": f"Bearer {token}"})
+        except HttpError as fault:
+            # Another token mends a missing scope, so the page is to ask for one.
+            raise Rejected(401 if fault.status == 403 else fault.status, str(fault)) from None
+
     def load() -> Application:
         from onceward.cli.deciding import actor
         from onceward.console.app import Console
-        from onceward.console.viewer import Viewer
 
-        async def authorize(token: str) -> Viewer | None:
-            if not authenticator.is_on:
-                is_right = secrets.compare_digest(token.encode(), own_token.encode())
-                return Viewer(actor(), is_operator=True) if is_right else None
-            try:
-                caller = await authenticator.caller({"authorization": f"Bearer {token}"})
-            except HttpError:
-                return None
-            return Viewer(caller.principal, caller.is_operator)
-
+        authorize = as_caller if authenticator.is_on else access.only(own_token, actor())
         # The gateway has checked the Host by then.
         return Console(ledger, authorize, prefix=PREFIX, allows_host=lambda _: True)
 

@@ -9,9 +9,9 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from onceward import __version__
 from onceward.console import calls, health, runs
-from onceward.console.viewer import Missing, Viewer
+from onceward.console.refusals import Missing
+from onceward.core.callers import Caller
 from onceward.core.operation import Effect, State
 from onceward.engine import decisions
 from onceward.ledger import Ledger, LedgerError, nodes, overview, plan_runs
@@ -27,7 +27,7 @@ _Text = Annotated[str, Meta(max_length=500, pattern=r"^[^\x00]*$")]
 
 class Request(Struct, frozen=True):
     ledger: Ledger
-    viewer: Viewer
+    viewer: Caller
     subject: str  # The id in the path.
     query: dict[str, str]
     body: bytes
@@ -53,8 +53,9 @@ async def _pulse(request: Request) -> Fields:
     ledger, viewer = request.ledger, request.viewer
     with contextlib.suppress(LedgerError):  # A ledger that takes no writes can still be read.
         await nodes.reap(ledger)
-    counts = await ledger.read(overview.unsettled, viewer.principal)
-    return {"viewer": viewer, "counts": counts, "now": ledger.world.now(), "version": __version__}
+    counts = await ledger.read(overview.unsettled, viewer.confined_to)
+    shown = {"name": viewer.principal, "is_operator": viewer.is_operator}
+    return {"viewer": shown, "counts": counts, "now": ledger.world.now()}
 
 
 async def _attention(request: Request) -> Fields:
@@ -71,7 +72,7 @@ async def _calls(request: Request) -> Fields:
     text = query.q.strip()
     sought = ("", text) if _ID.fullmatch(text) else (text, None)  # An id has an index.
     search = overview.Search(
-        request.viewer.principal, query.state, query.server, query.effect, *sought
+        request.viewer.confined_to, query.state, query.server, query.effect, *sought
     )
     first, last = await ledger.read(overview.extent)
     found: list[str] = []
@@ -96,7 +97,7 @@ async def _call(request: Request) -> Fields:
 
 
 async def _decide(request: Request) -> Fields:
-    ledger, actor = request.ledger, request.viewer.name
+    ledger, actor = request.ledger, request.viewer.principal
     decision = msgspec.json.decode(request.body.decode(errors="replace"), type=_Decision)
     action, note = decision.action, decision.note
     operation = await ledger.read(calls.visible, request.viewer, request.subject)
@@ -118,7 +119,7 @@ async def _health(request: Request) -> Fields:
 
 
 async def _servers(request: Request) -> Fields:
-    return {"servers": await request.ledger.read(overview.servers, request.viewer.principal)}
+    return {"servers": await request.ledger.read(overview.servers, request.viewer.confined_to)}
 
 
 async def _plans(request: Request) -> Fields:

@@ -8,7 +8,8 @@ from urllib.parse import parse_qsl, urlsplit
 from msgspec import DecodeError, Struct
 
 from onceward.console import api
-from onceward.console.viewer import Authorize, Missing
+from onceward.console.access import Authorize
+from onceward.console.refusals import Rejected
 from onceward.core.hosts import is_loopback
 from onceward.engine.decisions import Refused
 from onceward.ledger import Ledger, LedgerError
@@ -42,7 +43,6 @@ _HEADERS = {
 }
 _STATUSES: dict[type[Exception], int] = {
     DecodeError: 400,
-    Missing: 404,
     Refused: 409,
     LedgerError: 503,
 }
@@ -55,16 +55,16 @@ class _Reply(Struct, frozen=True):
     headers: dict[str, str] = {}
 
 
-class _Rejected(Exception):
-    def __init__(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
-        self.reply = _Reply(status, encode({"error": message}), headers=headers or {})
+def _refusal(status: int, fault: Exception) -> _Reply:
+    challenge = {"www-authenticate": "Bearer"} if status == 401 else {}
+    return _Reply(status, encode({"error": str(fault)}), headers=challenge)
 
 
 class Console:
     """Serves the paths that start with `prefix`, such as "/console".
 
-    `authorize` turns a bearer token into a viewer. `allows_host` judges the name in the Host
-    header, which keeps out a page whose own name has been pointed at this machine.
+    `allows_host` judges the name in the Host header, which keeps out a page whose own name has
+    been pointed at this machine.
     """
 
     def __init__(
@@ -87,11 +87,11 @@ class Console:
     async def __call__(self, scope: Asgi, receive: Receive, send: Send) -> None:
         try:
             reply = await self._answer(scope, receive)
-        except _Rejected as fault:
-            reply = fault.reply
+        except Rejected as fault:
+            reply = _refusal(fault.status, fault)
         except tuple(_STATUSES) as fault:
             status = next(code for kind, code in _STATUSES.items() if isinstance(fault, kind))
-            reply = _Rejected(status, str(fault)).reply
+            reply = _refusal(status, fault)
         content = {
             "content-type": f"{reply.type}; charset=utf-8",
             "content-length": str(len(reply.body)),
@@ -107,7 +107,7 @@ class Console:
             name.decode("latin-1"): text.decode("latin-1") for name, text in scope["headers"]
         }
         if not self._allows_host(_host_name(headers.get("host", ""))):
-            raise _Rejected(403, "This Host is not allowed")
+            raise Rejected(403, "This Host is not allowed")
         path = scope["path"].removeprefix(self._prefix)
         if not path:  # The page names its files relative to itself, and so does this.
             folder = self._prefix.rpartition("/")[2]
@@ -115,13 +115,13 @@ class Console:
         if path in self._files and scope["method"] in ("GET", "HEAD"):
             return self._files[path]
         if (route := api.find_route(scope["method"], path)) is None:
-            raise _Rejected(404, "There is nothing at this path")
+            raise Rejected(404, "There is nothing at this path")
         if not _is_same_origin(headers):
-            raise _Rejected(403, "Only the console's own page may ask this")
+            raise Rejected(403, "Only the console's own page may ask this")
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        viewer = await self._authorize(token) if scheme.lower() == "bearer" and token else None
-        if viewer is None:
-            raise _Rejected(401, "A valid token is needed", {"www-authenticate": "Bearer"})
+        if scheme.lower() != "bearer" or not token:
+            raise Rejected(401, "A token is needed")
+        viewer = await self._authorize(token)
         handle, subject = route
         query = dict(parse_qsl(scope["query_string"].decode("latin-1")))
         request = api.Request(self._ledger, viewer, subject, query, await _body(receive))
@@ -148,7 +148,7 @@ async def _body(receive: Receive) -> bytes:
     while (event := await receive())["type"] == "http.request":
         body += event.get("body", b"")
         if len(body) > MAX_BODY:
-            raise _Rejected(413, f"A request may be {MAX_BODY // 1024} KiB at most")
+            raise Rejected(413, f"A request may be {MAX_BODY // 1024} KiB at most")
         if not event.get("more_body"):
             return bytes(body)
-    raise _Rejected(400, "The request was cut short")
+    raise Rejected(400, "The request was cut short")

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Mapping
 
 from msgspec import Raw
 
-from onceward.console.viewer import Missing, Viewer
+from onceward.console.refusals import Missing
+from onceward.core.callers import Caller
 from onceward.core.operation import ACTIVE, Operation, State
 from onceward.core.text import one_line
-from onceward.ledger import overview, records, reports
+from onceward.ledger import overview, records, reports, tally
 from onceward.ledger.database import Tx
 from onceward.ledger.overview import Excerpt
 from onceward.library.results import result_text
@@ -24,7 +25,7 @@ _PLAIN = (
 )
 
 
-def visible(tx: Tx, viewer: Viewer, operation_id: str) -> Operation:
+def visible(tx: Tx, viewer: Caller, operation_id: str) -> Operation:
     operation = records.get(tx, operation_id)
     if operation is None or not viewer.sees(operation.principal):
         raise Missing("call")
@@ -36,23 +37,27 @@ def rows(tx: Tx, ids: Iterable[str]) -> list[Fields]:
     return [_row(tx, each, overview.excerpts(tx, each.id, IN_ROW)) for each in found]
 
 
-def story(tx: Tx, viewer: Viewer, operation_id: str) -> Fields:
+def story(tx: Tx, viewer: Caller, operation_id: str) -> Fields:
     return _whole(tx, visible(tx, viewer, operation_id), IN_FULL)
 
 
-def undecided(tx: Tx, viewer: Viewer) -> list[Fields]:
-    return [_whole(tx, one, IN_CARD) for one in overview.undecided(tx, viewer.principal, UNDECIDED)]
+def undecided(tx: Tx, viewer: Caller) -> list[Fields]:
+    return [
+        _whole(tx, one, IN_CARD) for one in overview.undecided(tx, viewer.confined_to, UNDECIDED)
+    ]
 
 
 def _row(tx: Tx, operation: Operation, payloads: Mapping[str, Excerpt]) -> Fields:
     history, attempts = reports.history(tx, operation.id)
+    repeats, repeated_at = tally.repeats(tx, operation.id)
     arguments = payloads.get("arguments")
     return {name: getattr(operation, name) for name in _PLAIN} | {
         "preview": _text(arguments)[: 2 * PREVIEW] if arguments else "",
         "outcome": one_line(_outcome(operation, payloads), PREVIEW),
         "history": history,
         "attempts": attempts,
-        "repeats": overview.repeats(operation),
+        "repeats": repeats,
+        "repeated_at": repeated_at,
     }
 
 

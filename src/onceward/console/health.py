@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from onceward.console.viewer import Viewer
+from onceward.core.callers import Caller
 from onceward.core.operation import State
 from onceward.ledger import overview, reports
 from onceward.ledger.database import Tx
@@ -14,13 +14,14 @@ from onceward.protocol.rawjson import Fields
 TREND = 40  # Calls in a server's small chart.
 
 
-def report(tx: Tx, viewer: Viewer) -> Fields:
-    sample, nodes = overview.sample(tx, viewer.principal), reports.all_nodes(tx)
+def report(tx: Tx, viewer: Caller) -> Fields:
+    sample, nodes = overview.sample(tx, viewer.confined_to), reports.all_nodes(tx)
     by_server = _grouped(sample, lambda call: call.server)
     # Anyone but an operator learns only of the servers that they have called.
     running = {name for node in nodes for name in node.servers} if viewer.is_operator else set()
     servers = [
-        _server(name, by_server.get(name, []), nodes) for name in sorted({*by_server, *running})
+        _server(name, by_server.get(name, [])) | {"health": _standings(name, nodes, viewer)}
+        for name in sorted({*by_server, *running})
     ]
     return _figures(sample) | {
         "sample": overview.SAMPLE,
@@ -30,11 +31,16 @@ def report(tx: Tx, viewer: Viewer) -> Fields:
     }
 
 
-def _server(name: str, calls: Sequence[Sample], nodes: Sequence[reports.Node]) -> Fields:
+def _standings(server: str, nodes: Sequence[reports.Node], viewer: Caller) -> list[str]:
+    """The cause after "down:" may be the last words of another principal's process."""
+    told = (node.servers[server] for node in nodes if server in node.servers)
+    return sorted({each if viewer.is_operator else each.partition(":")[0] for each in told})
+
+
+def _server(name: str, calls: Sequence[Sample]) -> Fields:
     by_tool = sorted(_grouped(calls, lambda call: call.tool).items(), key=lambda t: -len(t[1]))
     return _figures(calls) | {
         "name": name,
-        "health": sorted({node.servers[name] for node in nodes if name in node.servers}),
         "trend": [{"state": call.state, "latency": call.latency} for call in calls[-TREND:]],
         "tools": [{"name": tool, **_figures(its_calls)} for tool, its_calls in by_tool],
     }

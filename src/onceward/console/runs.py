@@ -3,8 +3,9 @@
 from msgspec import structs
 
 from onceward.console import calls
-from onceward.console.viewer import Missing, Viewer
+from onceward.console.refusals import Missing
 from onceward.core.agent_run import AgentRun, ToolCall, call_key
+from onceward.core.callers import Caller
 from onceward.core.text import one_line
 from onceward.ledger import agent_runs, overview, plan_runs, records
 from onceward.ledger.database import Tx
@@ -17,12 +18,12 @@ LISTED = 100
 EXCERPT = 2000  # Characters of an agent's arguments and results. The call's own page has the rest.
 
 
-def latest_plans(tx: Tx, viewer: Viewer) -> list[Fields]:
-    return _plans(tx, overview.plan_run_ids(tx, viewer.principal, LISTED, paused=False))
+def latest_plans(tx: Tx, viewer: Caller) -> list[Fields]:
+    return _plans(tx, overview.plan_run_ids(tx, viewer.confined_to, LISTED, paused=False))
 
 
-def paused_plans(tx: Tx, viewer: Viewer) -> list[Fields]:
-    return _plans(tx, overview.plan_run_ids(tx, viewer.principal, LISTED, paused=True))
+def paused_plans(tx: Tx, viewer: Caller) -> list[Fields]:
+    return _plans(tx, overview.plan_run_ids(tx, viewer.confined_to, LISTED, paused=True))
 
 
 def _plans(tx: Tx, ids: list[str]) -> list[Fields]:
@@ -43,8 +44,8 @@ def plan(tx: Tx, run: PlanRun, report: RunReport) -> Fields:
     return _plan(tx, run, report) | {"calls": calls.rows(tx, sorted(ids)[-LISTED:])}
 
 
-def latest_agents(tx: Tx, viewer: Viewer) -> list[Fields]:
-    ids = overview.agent_run_ids(tx, viewer.principal, LISTED)
+def latest_agents(tx: Tx, viewer: Caller) -> list[Fields]:
+    ids = overview.agent_run_ids(tx, viewer.confined_to, LISTED)
     return [_agent(tx, agent_runs.get(tx, run_id)) for run_id in ids]
 
 
@@ -58,7 +59,7 @@ def _agent(tx: Tx, run: AgentRun) -> Fields:
     }
 
 
-def agent(tx: Tx, viewer: Viewer, run_id: str) -> Fields:
+def agent(tx: Tx, viewer: Caller, run_id: str) -> Fields:
     try:
         run = agent_runs.get(tx, run_id)
     except agent_runs.Conflict:

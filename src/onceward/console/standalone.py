@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import uvicorn
 
+from onceward.console import access
 from onceward.console.app import Console
-from onceward.console.viewer import Viewer
 from onceward.ledger import Ledger
 
 
@@ -16,13 +16,8 @@ async def serve(
 ) -> None:
     """Serves until a signal comes. `announce` is given the address to open."""
     token = secrets.token_urlsafe(32)
-
-    async def authorize(given: str) -> Viewer | None:
-        is_right = secrets.compare_digest(given.encode(), token.encode())
-        return Viewer(user, is_operator=True) if is_right else None
-
     settings = uvicorn.Config(
-        Console(ledger, authorize),
+        Console(ledger, access.only(token, user)),
         interface="asgi3",
         ws="none",
         lifespan="off",

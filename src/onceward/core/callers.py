@@ -12,6 +12,7 @@ class Caller(Struct, frozen=True):
     principal: str
     scopes: frozenset[str] = frozenset()
     is_operator: bool = False
+    server: str | None = None  # Set if the token was issued for one server's endpoint.
 
     @classmethod
     def recalled(cls, principal: str, scopes: str) -> "Caller":
@@ -30,6 +31,12 @@ class Caller(Struct, frozen=True):
     def confined_to(self) -> str | None:
         """The principal whose work it may see and settle. None is everyone's."""
         return None if self.is_operator else self.principal
+
+    def sees(self, principal: str) -> bool:
+        return self.confined_to in (None, principal)
+
+    def reaches(self, server: str) -> bool:
+        return self.server in (None, server)
 
     def matches(self, principal: str, scope: str | None) -> bool:
         """`principal` may be a glob."""

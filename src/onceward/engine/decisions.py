@@ -13,11 +13,13 @@ class Refused(Exception):
     """The decision does not apply. The text says why."""
 
 
-async def find(ledger: Ledger, part: str, principal: str | None = None) -> Operation:
+async def find(
+    ledger: Ledger, part: str, principal: str | None = None, server: str | None = None
+) -> Operation:
     """The operation whose id starts or ends with `part`, after any takeover that is due."""
     with contextlib.suppress(LedgerError):  # A ledger that takes no writes can still be read.
         await nodes.reap(ledger)
-    found = await ledger.read(reports.find, part, principal)
+    found = await ledger.read(reports.find, part, principal, server)
     if not found:
         raise Refused(f"No operation's id starts or ends with {one_line(part, 60)!r}")
     if len(found) > 1:

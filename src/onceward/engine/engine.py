@@ -26,6 +26,7 @@ from onceward.engine.turnstile import Ticket
 from onceward.engine.watch import Watch
 from onceward.ledger import Ledger, LedgerError, nodes, transitions
 from onceward.ledger.ledger import LINGER
+from onceward.ledger.tally import Tally
 from onceward.protocol import headers
 from onceward.protocol.rawjson import encode
 from onceward.upstream.exchange import Unavailable
@@ -66,6 +67,7 @@ class Engine:
         )
         self._watches: dict[Watch, None] = {}
         self.observers: list[Observer] = []  # Added before the first call.
+        self._repeats = Tally(ledger)
 
     def add_server(self, settings: ServerSettings, dialer: Dialer) -> None:
         server = Server(settings, dialer, partial(self._report, settings.name))
@@ -88,6 +90,7 @@ class Engine:
             await self._helpers.finish(0.2)  # Late answers.
             await self._runs.close()
             await self._helpers.cancel()
+            self._repeats.store()
             ledger.later(nodes.take_over, ledger.node, "The gateway stopped")
 
     @property
@@ -172,6 +175,8 @@ class Engine:
             if verdict is Verdict.KEY_REUSED:
                 detail = "That key belongs to a call with another tool or other arguments"
                 return Outcome(operation, code=Code.KEY_REUSED, detail=detail, replayed=True)
+            if verdict is Verdict.REPLAY:
+                self._count_repeat(operation, operation)
             if verdict is Verdict.REPLAY or operation.state is State.ABORTED:
                 watch.follows(operation.id)
                 if operation.delivery is not Delivery.DONE:
@@ -184,8 +189,14 @@ class Engine:
                 continue
             outcome = await self._join(operation, watch, call)
             if outcome is None or not _is_worth_another_try(outcome, call):
+                self._count_repeat(operation, outcome.operation if outcome else operation)
                 return outcome
         return None
+
+    def _count_repeat(self, as_found: Operation, as_left: Operation) -> None:
+        """Unless it led to a fresh attempt, and so was not prevented."""
+        if as_found.is_write and as_left.attempts <= max(as_found.attempts, 1):
+            self._repeats.add(as_found.id)
 
     async def _continue(
         self, call: Call, watch: Watch, token: str, operation: Operation

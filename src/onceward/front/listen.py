@@ -72,13 +72,13 @@ class Listen:
                 if not (await subscribe(self._router, self, uri, {"uri": uri})).is_error:
                     granted.setdefault("resourceSubscriptions", []).append(uri)
         for task_id in dict.fromkeys(task_ids):
-            if await self._tasks.find(task_id, self.origin.principal):
+            if await self._tasks.find(task_id, self.origin.caller):
                 granted.setdefault("taskIds", []).append(task_id)
 
     async def _report_task(self, task_id: str) -> None:
         bell, last = Bell(), None
         with self._ledger.signals.awaiting([task_id], bell.ring):
-            while operation := await self._tasks.find(task_id, self.origin.principal):
+            while operation := await self._tasks.find(task_id, self.origin.caller):
                 watch = Watch(self._ledger, self)
                 task = await self._tasks.look(operation, watch)
                 if task and (gist := (task["status"], task.get("inputRequests"))) != last:

@@ -57,7 +57,7 @@ class OperationTool:
                 raise Refused('"action" must be list, wait, cancel or resolve')
             if not isinstance(part := arguments.get("operation"), str):
                 raise Refused(f'{action} needs the id of an "operation"')
-            operation = await decisions.find(self._ledger, part, caller.confined_to)
+            operation = await decisions.find(self._ledger, part, caller.confined_to, caller.server)
             if action == "wait" and operation.principal != caller.principal:
                 return await self._look_on(watch, operation)
             if action == "wait":

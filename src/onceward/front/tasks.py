@@ -2,6 +2,7 @@
 
 from msgspec import Raw
 
+from onceward.core.callers import Caller
 from onceward.core.operation import ACTIVE, Code, Operation, Question, State
 from onceward.core.text import timestamp
 from onceward.engine import Engine, Outcome, Watch, decisions
@@ -49,7 +50,7 @@ class Tasks:
         require_extension(client)
         if verb == "list":
             return await self._list(inbound)
-        operation = await self.find(string(inbound.params.get("taskId")), inbound.origin.principal)
+        operation = await self.find(string(inbound.params.get("taskId")), inbound.origin.caller)
         if operation is None:
             raise RpcError(INVALID_PARAMS, "No task has this taskId, or it has expired")
         if verb == "update":
@@ -62,11 +63,12 @@ class Tasks:
         task = await self.look(operation, watch)
         return Answer(task) if task else None
 
-    async def find(self, task_id: str | None, principal: str) -> Operation | None:
+    async def find(self, task_id: str | None, caller: Caller) -> Operation | None:
         is_plausible = task_id is not None and task_id.isascii()
         operation = await self._ledger.read(records.get, task_id or "") if is_plausible else None
-        is_theirs = operation and operation.is_task and operation.principal == principal
-        return operation if is_theirs else None
+        if operation is None or operation.principal != caller.principal:
+            return None
+        return operation if operation.is_task and caller.reaches(operation.server) else None
 
     async def look(self, operation: Operation, watch: Watch) -> Fields | None:
         """The task as it stands. Looking also sets off any recovery that it needs."""
@@ -130,10 +132,10 @@ class Tasks:
         return Answer({} if client.is_new else self._describe(_as_it_stands(operation), client))
 
     async def _list(self, inbound: Inbound) -> Answer:
-        cursor, principal = plain(inbound.params.get("cursor")), inbound.origin.principal
-        if cursor is not None and not (type(cursor) is str and await self.find(cursor, principal)):
+        cursor, caller = plain(inbound.params.get("cursor")), inbound.origin.caller
+        if cursor is not None and not (type(cursor) is str and await self.find(cursor, caller)):
             raise RpcError(INVALID_PARAMS, "Unknown cursor")
-        found = await self._ledger.read(reports.tasks, principal, cursor, PAGE)
+        found = await self._ledger.read(reports.tasks, caller, cursor, PAGE)
         tasks = [self._describe(_as_it_stands(each), inbound.origin.client) for each in found]
         return Answer(
             {"tasks": tasks} | ({"nextCursor": found[-1].id} if len(found) == PAGE else {})

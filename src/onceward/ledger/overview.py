@@ -148,11 +148,6 @@ def undecided(tx: Tx, principal: str | None, limit: int) -> list[Operation]:
     ]
 
 
-def repeats(operation: Operation) -> list[float]:
-    """When a later caller came for this write's answer, and so did not run it again."""
-    return [operation.claimed_at] if operation.claimed_at else []
-
-
 def sample(tx: Tx, principal: str | None) -> list[Sample]:
     """A principal's share of the ledger's latest operations, oldest first."""
     mine, values = _equal(2, principal=principal)
@@ -161,7 +156,7 @@ def sample(tx: Tx, principal: str | None) -> list[Sample]:
                 SELECT max(CASE WHEN ended = 'answered' THEN at END)
                      - max(CASE WHEN began IS NOT NULL THEN at END)
                 FROM history WHERE operation = id
-            ), CASE WHEN claimed_at > 0 THEN 1 ELSE 0 END
+            ), repeats
             FROM operations WHERE position > ?1 AND {mine} ORDER BY position""",
         *(extent(tx)[1] - SAMPLE, *values),
     )

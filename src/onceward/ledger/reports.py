@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import msgspec
 from msgspec import Raw, Struct
 
+from onceward.core.callers import Caller
 from onceward.core.operation import AttemptResult, Operation, Pause, State
 from onceward.ledger import locks, records, signals
 from onceward.ledger.database import Tx
@@ -45,17 +46,19 @@ class Node(Struct, frozen=True):
     servers: dict[str, str]
 
 
-def find(tx: Tx, part: str, principal: str | None = None) -> list[Operation]:
+def find(
+    tx: Tx, part: str, principal: str | None = None, server: str | None = None
+) -> list[Operation]:
     """The operations, five at most, whose id starts or ends with `part`."""
     part = part.strip().lower()
     if not re.fullmatch(r"[0-9a-f-]{1,36}", part):
         return []
+    within = "coalesce(principal = ?1, TRUE) AND coalesce(server = ?2, TRUE)"
     if len(part) == 36:
-        found = records.select(tx, "id = ?1", part)
-    else:
-        ids = "SELECT id FROM operations WHERE id LIKE ?1 OR id LIKE ?2"
-        found = records.select(tx, f"id IN ({ids} LIMIT 100)", f"{part}%", f"%{part}")
-    return [operation for operation in found if principal in (None, operation.principal)][:5]
+        return records.select(tx, f"id = ?3 AND {within}", principal, server, part)
+    ids = "SELECT id FROM operations WHERE id LIKE ?3 OR id LIKE ?4"
+    condition = f"id IN ({ids}) AND {within} LIMIT 5"
+    return records.select(tx, condition, principal, server, f"{part}%", f"%{part}")
 
 
 def report(tx: Tx, operation_id: str) -> Report | None:
@@ -157,10 +160,11 @@ def for_principal(tx: Tx, principal: str, setups: Sequence[str], limit: int) -> 
     return list({operation.id: operation for operation in found}.values())[:limit]
 
 
-def tasks(tx: Tx, principal: str, before: str | None, limit: int) -> list[Operation]:
+def tasks(tx: Tx, caller: Caller, before: str | None, limit: int) -> list[Operation]:
     start = f"coalesce((SELECT position FROM operations WHERE id = ?2), {2**62})"
-    condition = f"is_task AND principal = ?1 AND position < {start} ORDER BY position DESC LIMIT ?3"
-    return records.select(tx, condition, principal, before, limit)
+    theirs = "is_task AND principal = ?1 AND coalesce(server = ?4, TRUE)"
+    condition = f"{theirs} AND position < {start} ORDER BY position DESC LIMIT ?3"
+    return records.select(tx, condition, caller.principal, before, limit, caller.server)
 
 
 def history(tx: Tx, operation_id: str) -> tuple[list[Entry], list[Attempt]]:

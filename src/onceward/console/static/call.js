@@ -5,7 +5,7 @@ import { h } from "./dom.js";
 import { back, badge, callBadge, facts, heading, panel, time, tone, toolName } from "./parts.js";
 import { payload } from "./payload.js";
 import { timeline } from "./timeline.js";
-import { capital, clock, duration, isActive, took, withShortIds } from "./words.js";
+import { capital, clock, count, duration, isActive, repeats, took, withShortIds } from "./words.js";
 
 const notice = (shade, title, text) =>
   h("p.notice", { "data-tone": shade }, h("strong", `${title} `), text);
@@ -47,12 +47,11 @@ function history(call) {
       [h("strong", capital(state)), h("span.dim", ` · ${actor}`)],
       withShortIds(reason),
     );
-  const replay = (at) =>
-    event(at, "accent", h("strong", "Replayed"), "A later caller got this answer");
-  const events = [
-    ...call.history.map((e) => [e.at, entry(e)]),
-    ...call.repeats.map((at) => [at, replay(at)]),
-  ];
+  const events = call.history.map((e) => [e.at, entry(e)]);
+  if (call.repeats > 0) {
+    const title = h("strong", `${count(call.repeats, "repeat")} prevented`);
+    events.push([call.repeated_at, event(call.repeated_at, "accent", title, repeats(call))]);
+  }
   return h(
     "ol.events",
     events.sort(([a], [b]) => a - b).map(([, item]) => item),

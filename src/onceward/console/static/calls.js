@@ -6,19 +6,20 @@ import { callBadge, empty, heading, icon, table, time, toolName } from "./parts.
 import { gist } from "./payload.js";
 import { refresh } from "./session.js";
 import { timeline } from "./timeline.js";
-import { capital, count, took, withShortIds } from "./words.js";
+import { capital, count, repeats, took, withShortIds } from "./words.js";
 
 const PAGE = 50;
 const FILTERS = ["q", "state", "server", "effect"];
 const STATES = ["queued", "waiting", "running", "succeeded", "failed", "aborted", "unknown"];
-const COLUMNS = {
+const columns = (namesCallers) => ({
   State: "state",
   Tool: "name",
+  ...(namesCallers && { Caller: "who wide" }),
   Arguments: "wide",
   Outcome: "wide",
   Took: "figure wide",
   Began: "figure when",
-};
+});
 
 let typing;
 
@@ -75,7 +76,7 @@ function filters(route, servers) {
       h("input", {
         type: "search",
         "aria-label": "Search",
-        placeholder: "Search tools, arguments, results, keys and ids",
+        placeholder: "Search tools, arguments, results, callers, keys and ids",
         maxlength: 500,
         value: query.get("q"),
         oninput: search,
@@ -88,7 +89,8 @@ function filters(route, servers) {
   );
 }
 
-function list(calls) {
+function list(calls, viewer) {
+  const namesCallers = viewer.is_operator && calls.some((call) => call.principal !== "local");
   const row = (call, href = `#/calls/${call.id}`) => ({
     key: call.id,
     href,
@@ -98,8 +100,9 @@ function list(calls) {
         "div.tagged",
         h("a.row.clip", { href }, toolName(call)),
         call.attempts.length > 1 && h("span.tag", `${call.attempts.length} tries`),
-        call.repeats.length > 0 && h("span.tag.accent", "replayed"),
+        call.repeats > 0 && h("span.tag.accent", { title: repeats(call) }, count(call.repeats, "repeat")),
       ),
+      ...(namesCallers ? [call.principal] : []),
       gist(call.preview),
       h("span.dim", withShortIds(call.outcome)),
       took(call),
@@ -107,7 +110,7 @@ function list(calls) {
     ],
   });
   return table(
-    COLUMNS,
+    columns(namesCallers),
     calls.map((call) => row(call)),
   );
 }
@@ -150,7 +153,7 @@ const view = (title, about, draw) => ({
     heading(title, about),
     filters(route, found.servers),
     found.calls.length > 0
-      ? h("div.panel", draw(found.calls))
+      ? h("div.panel", draw(found.calls, route.pulse.viewer))
       : !found.isSearching && h("div.panel", nothing(route)),
     pages(found, route),
   ],
@@ -160,5 +163,5 @@ export const calls = view("Calls", "Every tool call, newest first.", list);
 export const timelines = view(
   "Timeline",
   "What waited, what ran, and what was tried again.",
-  timeline,
+  (found) => timeline(found),
 );

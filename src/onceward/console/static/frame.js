@@ -2,8 +2,8 @@
 
 import { h } from "./dom.js";
 import { icon } from "./parts.js";
-import { signIn, token } from "./session.js";
-import { number } from "./words.js";
+import { signIn, signOut, token } from "./session.js";
+import { number, sentence } from "./words.js";
 
 const THEME = "onceward-theme";
 const SECTIONS = [
@@ -65,6 +65,9 @@ addEventListener("keydown", (event) => {
 const brand = () =>
   h("a.brand", { href: "#/" }, h("img", { src: "logo.svg", alt: "" }), "Onceward");
 
+const control = (name, picture, onclick) =>
+  h("button.plain", { onclick, title: name, "aria-label": name }, icon(picture));
+
 export const toDecide = (pulse) => (pulse ? pulse.counts.unknown + pulse.counts.approval : 0);
 
 export function frame({ section, pulse, trouble }, key, content) {
@@ -108,11 +111,8 @@ export function frame({ section, pulse, trouble }, key, content) {
             trouble ? "Not live" : `Live, ${sight}`,
           ),
         ),
-        h(
-          "button.plain",
-          { onclick: switchTheme, "aria-label": "Switch light and dark" },
-          icon("theme"),
-        ),
+        control("Switch light and dark", "theme", switchTheme),
+        control("Sign out", "leave", signOut),
       ),
     ),
     h(
@@ -125,7 +125,7 @@ export function frame({ section, pulse, trouble }, key, content) {
   ];
 }
 
-export function signInForm() {
+export function signInForm(refusal) {
   function submit(event) {
     event.preventDefault();
     signIn(event.target.elements.token.value.trim().replace(/^.*#token=/, ""));
@@ -137,16 +137,10 @@ export function signInForm() {
     h("h1", "This page needs a token"),
     h(
       "p.dim",
-      "Open the address that ",
-      h("code", "onceward console"),
-      " printed, or paste a token.",
+      "Open the address that Onceward printed as it started. ",
+      "If this gateway asks its callers for tokens, paste yours.",
     ),
-    token() &&
-      h(
-        "p.fault",
-        { role: "alert" },
-        "That token was not accepted. Each start of the console makes a new one.",
-      ),
+    token() && h("p.fault", { role: "alert" }, sentence(refusal)),
     h(
       "label",
       "Token",

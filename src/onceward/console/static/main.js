@@ -68,7 +68,10 @@ async function watch() {
       show({ route, pulse, data });
     } catch (error) {
       if (signal.aborted) return;
-      if (error.status === 401) return update(app, h("div", signInForm()));
+      if (error.status === 401) {
+        shown = {}; // The next token may be someone else's.
+        return update(app, h("div", signInForm(error.message)));
+      }
       if (error.status === 404)
         return show({ route: { ...route, view: nowhere(`${error.message}.`) }, data: {} });
       const trouble =

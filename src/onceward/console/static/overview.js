@@ -28,6 +28,12 @@ export const noCallsYet = () =>
     "onceward wrap -- COMMAND",
   );
 
+/** On a ledger that others fill, one look may not reach back to the viewer's own calls. */
+const noneFound = ({ before }) =>
+  before === null
+    ? noCallsYet()
+    : empty("calls", "No recent calls", "The list of all calls searches further back.");
+
 const callCard = (call) =>
   h(
     "article.card",
@@ -107,7 +113,7 @@ export const overview = {
       panel(
         "Latest calls",
         h("a", { href: "#/calls" }, "All calls →"),
-        latest.calls.length ? timeline(latest.calls.toReversed()) : noCallsYet(),
+        latest.calls.length ? timeline(latest.calls.toReversed()) : noneFound(latest),
       ),
     ];
   },

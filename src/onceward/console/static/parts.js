@@ -13,7 +13,7 @@ const ICONS = {
   servers: "M3 4h18v7H3zM3 14h18v7H3zM7 7.5h.1M7 17.5h.1",
   search: "M11 4a7 7 0 1 0 0 14 7 7 0 0 0 0-14zM16 16l5 5",
   theme: "M20 14.5A8.5 8.5 0 0 1 9.5 4 8.5 8.5 0 1 0 20 14.5z",
-  lock: "M5 11h14v10H5zM8 11V7a4 4 0 0 1 8 0v4",
+  leave: "M10 4H4v16h6M9 12h12M17 8l4 4-4 4",
   good: "M5 12.5l4.5 4.5L19 7.5",
   bad: "M6 6l12 12M18 6L6 18",
   doubt: "M8 8.5a4 4 0 1 1 6 3.5c-1.3.8-2 1.5-2 3M12 19.5v.1",
@@ -80,7 +80,7 @@ export const tile = (label, value, note, href) =>
 
 export function healthTiles(health) {
   return [
-    tile("Answers replayed", number(health.repeats), `in the last ${count(health.calls, "call")}`),
+    tile("Repeats prevented", number(health.repeats), `in the last ${count(health.calls, "call")}`),
     tile(
       "Median latency",
       duration(health.p50),

@@ -8,7 +8,7 @@ const TOOLS = {
   Tool: "",
   Calls: "figure",
   Failed: "figure wide",
-  Replayed: "figure wide",
+  Repeats: "figure wide",
   Median: "figure",
   "95th": "figure wide",
 };

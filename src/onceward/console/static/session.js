@@ -19,6 +19,16 @@ export function signIn(given) {
   refresh();
 }
 
+export function signOut() {
+  tabs.postMessage(false);
+  forget();
+}
+
+function forget() {
+  sessionStorage.removeItem(NAME);
+  location.reload(); // So that nothing which was shown stays in memory or in a dialog.
+}
+
 /** Takes a token out of the address, so that it is not bookmarked or shared with a link. */
 export function takeTokenFromAddress() {
   const [, given] = location.hash.match(/^#token=(.*)/) ?? [];
@@ -27,15 +37,16 @@ export function takeTokenFromAddress() {
   history.replaceState(null, "", "#/");
 }
 
-// A link that opens in a new tab gets the token from a tab that has it.
+// A new tab asks with `null`, and gets the token from one that has it. `false` signs all out.
 tabs.onmessage = ({ data }) => {
-  if (data === null && token()) tabs.postMessage(token());
-  else if (data !== null && !token()) signIn(data);
+  if (data === false) forget();
+  else if (data === null && token()) tabs.postMessage(token());
+  else if (data && !token()) signIn(data);
 };
 if (!token()) tabs.postMessage(null);
 
 export async function ask(path, { signal, body } = {}) {
-  if (!/^[!-~]+$/.test(token() ?? "")) throw new Refusal(401, "A valid token is needed");
+  if (!/^[!-~]+$/.test(token() ?? "")) throw new Refusal(401, "That is not a token");
   const response = await fetch(`api/${path}`, {
     signal,
     method: body ? "POST" : "GET",

@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { icon, tone, toolName } from "./parts.js";
-import { capital, clock, duration, now, took } from "./words.js";
+import { capital, clock, duration, now, repeats, took } from "./words.js";
 
 const LASTING = ["queued", "waiting", "running", "unknown"];
 const TICKS = [0, 0.25, 0.5, 0.75, 1];
@@ -19,7 +19,7 @@ function spans(call, present) {
 /** Maps times onto 0 to 1. A long stretch with no event is folded, or it would crush the rest. */
 function axis(calls, present) {
   const all = calls.flatMap((call) => spans(call, present));
-  const events = calls.flatMap((call) => [...call.history.map((e) => e.at), ...call.repeats]);
+  const events = calls.flatMap((call) => [...call.history.map((e) => e.at), call.repeated_at ?? []].flat());
   const times = [...new Set([...events, ...all.map((span) => span.end)])].sort((a, b) => a - b);
   const runs = all.filter((s) => s.state === "running" && s.end < present).map((s) => s.end - s.at);
   const longest = Math.max(1, 2 * (runs.sort((a, b) => a - b)[Math.floor(0.9 * runs.length)] ?? 0));
@@ -59,7 +59,7 @@ function track(call, scale, present) {
     h(`span.mark.${kind}`, { style: scale.start(at), title }, inside);
   const last = call.history.at(-1);
   function replay(at) {
-    const element = mark("replay", at, "A later caller got this answer. It did not run again");
+    const element = mark("replay", at, repeats(call));
     const pastEnding = `calc(${scale.start(last.at).left} + 22px)`; // Or it would hide that mark.
     if (at >= last.at) element.style.left = `max(${element.style.left}, ${pastEnding})`;
     return element;
@@ -73,7 +73,7 @@ function track(call, scale, present) {
     last &&
       !["queued", "running"].includes(last.state) &&
       mark("end", last.at, `${capital(last.state)}: ${last.reason}`, ending(tone(last.state))),
-    call.repeats.map(replay),
+    call.repeats > 0 && replay(call.repeated_at),
   );
 }
 
@@ -103,7 +103,7 @@ export function timeline(calls, label = toolName) {
       "footer.legend",
       LASTING.map((state) => key(h("span.bar", { "data-state": state }), capital(state))),
       key(h("span.mark.retry"), "Retry"),
-      key(h("span.mark.replay"), "Replay"),
+      key(h("span.mark.replay"), "Repeat prevented"),
       scale.folds.length > 0 && key(h("span.fold"), "Long stretch, shortened"),
     ),
   );

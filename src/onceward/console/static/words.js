@@ -40,6 +40,9 @@ export function clock(time, { exact = false } = {}) {
   return day + moment.toTimeString().slice(0, 8) + fraction;
 }
 
+export const repeats = (call) =>
+  `The same call came ${call.repeats === 1 ? "once" : `${number(call.repeats)} times`} more, and was not sent again`;
+
 export const isActive = (call) => ["queued", "waiting", "running"].includes(call.state);
 export const took = (call) =>
   duration((isActive(call) ? now() : call.updated_at) - call.created_at);

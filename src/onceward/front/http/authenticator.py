@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
+from msgspec import structs
+
 from onceward.config import Settings
 from onceward.config.access import Auth
 from onceward.core.callers import LOCAL_USER, Caller
@@ -60,17 +62,16 @@ class _Bearer:
         if scheme.lower() != "bearer" or not (token := token.strip()):
             raise self._refusal(401, None, "Send a token, as Authorization: Bearer TOKEN", resource)
         try:
-            grant = await self._grant(token)
-            self._check(grant, resource)
+            caller = self._caller_at(resource, await self._grant(token))
         except BadToken as fault:
             raise self._refusal(401, "invalid_token", str(fault), resource) from None
         except CannotCheck as fault:
             later = [(b"retry-after", b"5")]
             raise HttpError(503, str(fault), jsonrpc.INTERNAL_ERROR, headers=later) from None
-        if missing := self._required - grant.caller.scopes:
+        if missing := self._required - caller.scopes:
             cause = f"The token lacks a scope that is required: {' '.join(sorted(missing))}"
             raise self._refusal(403, "insufficient_scope", cause, resource)
-        return grant.caller
+        return caller
 
     async def _grant(self, token: str) -> Grant:
         if self._static and not (self._issuer and "." in token):  # Ours have no dot.
@@ -78,13 +79,15 @@ class _Bearer:
         assert self._issuer is not None
         return await self._issuer.grant(token)
 
-    def _check(self, grant: Grant, resource: str) -> None:
+    def _caller_at(self, resource: str, grant: Grant) -> Caller:
         if grant.expires_at <= time.time():
             raise BadToken("The token has expired")
-        audience = grant.audience
-        is_for_all = audience is None or not audience.isdisjoint(self._whole)
-        if not (is_for_all or self._url + quote(resource) in (audience or ())):
+        if grant.audience is None or not grant.audience.isdisjoint(self._whole):
+            return grant.caller
+        if self._url + quote(resource) not in grant.audience:
             raise BadToken("The token is meant for another audience")
+        server = resource.removeprefix("/servers/").rpartition("/")[0]
+        return structs.replace(grant.caller, server=server or None)
 
     def _refusal(self, status: int, error: str | None, cause: str, resource: str) -> HttpError:
         parameters = {

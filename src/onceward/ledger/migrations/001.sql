@@ -57,6 +57,8 @@ CREATE TABLE operations (
     is_task     BOOLEAN NOT NULL,
     parent      TEXT,
     scopes      TEXT NOT NULL,
+    repeats     INTEGER NOT NULL DEFAULT 0,  -- Calls that came again, and were not sent.
+    repeated_at REAL,                        -- When the last of them came.
     CONSTRAINT doubt_is_never_aborted CHECK (state != 'aborted' OR lost_at IS NULL),
     CONSTRAINT only_open_work_is_owned CHECK (
         owner IS NULL OR state = 'running' OR state = 'queued' OR state = 'waiting'

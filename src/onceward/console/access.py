@@ -1,0 +1,21 @@
+"""Who is looking."""
+
+import secrets
+from collections.abc import Awaitable, Callable
+
+from onceward.console.refusals import Rejected
+from onceward.core.callers import Caller
+
+# Turns a bearer token into its holder, or raises Rejected.
+Authorize = Callable[[str], Awaitable[Caller]]
+
+
+def only(token: str, user: str) -> Authorize:
+    """Lets in whoever holds the console's own token, as an operator of this name."""
+
+    async def authorize(given: str) -> Caller:
+        if not secrets.compare_digest(given.encode(), token.encode()):
+            raise Rejected(401, "That token was not accepted. Each start makes a new one")
+        return Caller(user, is_operator=True)
+
+    return authorize
