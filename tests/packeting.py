@@ -1,6 +1,7 @@
 """Sends packets as a program without our client would."""
 
 import http.client
+import http.server
 import json
 import socket
 import sys
@@ -94,3 +95,47 @@ class Cutter:
             sink.shutdown(socket.SHUT_RDWR)
         except OSError:
             pass
+
+
+class Scripted:
+    """A service with one route, shop/order. Its last answer is repeated.
+
+    Each answer is a status with a packet, or with the code of an error. None cuts the connection.
+    """
+
+    def __init__(self, answers):
+        left = list(answers)
+        pages = {
+            "/healthz": {"mcp_compatible": True},
+            "/schemas/index.json": {"endpoints": [{"name": "shop/order"}]},
+        }
+
+        class Handler(http.server.BaseHTTPRequestHandler):
+            def answer(self):
+                self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                if not self.path.startswith("/v1/"):
+                    self.reply(200, pages.get(self.path, {}))
+                elif answer := left.pop(0) if left[1:] else left[0]:
+                    self.reply(*answer)
+
+            def reply(self, status, body):
+                if isinstance(body, str):
+                    body = packet(None, error={"code": body, "message": body, "details": {}})
+                self.send_response(status)
+                self.send_header("Location", "/v1/shop/order/1")
+                self.send_header("X-Onceward-Resend", "safe")
+                self.end_headers()
+                self.wfile.write(json.dumps(body).encode())
+
+            do_GET = do_POST = answer
+
+        self._server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self.port = self._server.server_port
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._server.shutdown()
+        self._server.server_close()

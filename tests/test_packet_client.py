@@ -8,7 +8,7 @@ import uuid
 from pathlib import Path
 
 import pytest
-from packeting import Cutter, start_service
+from packeting import Cutter, Scripted, packet, start_service
 from rig import free_port
 
 from onceward import packets
@@ -97,6 +97,35 @@ def test_doubt_outlives_a_later_try_that_could_not_connect(rig):
 
     with pytest.raises(packets.OutcomeUnknown):
         asyncio.run(call())
+
+
+BEGAN = (202, "STILL_RUNNING")
+ABORTED = packet(None, error={"code": "DENIED"}, metadata={"operation": {"state": "aborted"}})
+
+
+@pytest.mark.parametrize(
+    ("answers", "is_unknown"),
+    [
+        ([BEGAN, (401, "UNAUTHENTICATED")], True),
+        ([BEGAN, (503, "LEDGER_UNAVAILABLE")], True),
+        ([BEGAN, (404, "NOT_FOUND")], True),
+        ([None, (404, "NOT_FOUND")], True),
+        ([(500, "INTERNAL_ERROR")], True),
+        ([BEGAN, (403, ABORTED)], False),
+        ([(503, "LEDGER_UNAVAILABLE")], False),
+    ],
+)
+def test_only_the_ledger_can_say_that_a_call_which_began_did_not_run(answers, is_unknown):
+    with Scripted(answers) as service, pytest.raises(packets.PacketError) as error:
+        Client(url(service.port), retries=1).call("shop/order", {})
+    assert isinstance(error.value, packets.OutcomeUnknown) == is_unknown
+
+
+def test_long_work_outlasts_more_breaks_than_it_has_retries():
+    cut = [BEGAN, BEGAN, (503, "LEDGER_UNAVAILABLE")]
+    with Scripted([*cut, *cut, (200, done := packet({"n": 1}))]) as service:
+        client = Client(url(service.port), retries=1)
+        assert client.call("shop/order", {}, context_id=done["context_id"]).payload == {"n": 1}
 
 
 def test_a_stream_reconnects_by_itself(rig):

@@ -1,16 +1,25 @@
 """Decorated routes, called directly and as the gateway's tools, and the examples."""
 
+import asyncio
 import json
 import shutil
 import sys
+import uuid
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from packeting import get, packet, paths, post, start_service
+from packeting import Scripted, get, packet, paths, post, start_service
 from rig import code, operation, words
-from waiting import until
+from waiting import PATIENCE, until
+
+from onceward.config import ServerSettings
+from onceward.protocol.jsonrpc import Request
+from onceward.upstream import packets as upstream
+from onceward.upstream.exchange import OPERATION_ID, Exchange, MaybeSent
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+OWN_TOKEN = {"Authorization": "Bearer x"}  # So that no stored login is looked for.
 ORDER = "/v1/shop/order"
 PARENT = "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01"
 
@@ -37,6 +46,8 @@ def test_a_decorated_route_checks_answers_and_leaks_nothing(rig, framework):
         ("raise", (500, "INTERNAL_ERROR")),
         ("refuse", (422, "SOLD_OUT")),
         ("wrong", (502, "INVALID_RESULT")),
+        ("garble", (500, "INTERNAL_ERROR")),
+        ("subclass", (200, None)),
     ]:
         failed = post(port, packet({"ref": "b", "fault": fault}), ORDER)
         assert (failed.status, failed.code) == wanted and b"hunter2" not in failed.data
@@ -71,6 +82,48 @@ def test_a_services_routes_are_tools(rig, era):
     for _ in range(2):
         assert code(client.call("order", {"ref": "c", "fault": "die"})) == "OUTCOME_UNKNOWN"
     assert rig.effects() == ["a", "b", "c"]
+
+
+def test_a_route_that_ran_and_chose_403_is_not_taken_for_unsent(rig):
+    in_front_of(rig, start_service(rig, "flask")[1])
+    client, meta = rig.stdio(), {"onceward/key": "k", "traceparent": "malformed"}
+    for _ in range(2):
+        blocked = client.call("order", {"ref": "a", "fault": "block"}, meta=meta)
+        assert (operation(blocked)["state"], words(blocked)[:12]) == ("failed", "CARD_BLOCKED")
+    assert rig.effects() == ["a"]
+    assert operation(client.call("order", {"ref": "b", "fault": "busy"}))["state"] == "aborted"
+
+
+def tool_call_to(port):
+    """Gives what the transport alone makes of one call, which is given up at once."""
+
+    async def call():
+        url = f"http://127.0.0.1:{port}"
+        settings = ServerSettings(name="shop", prefix="", url=url, headers=OWN_TOKEN)
+        transport, ended = upstream.Packets(settings, 1 << 20), asyncio.Future()
+        await transport.open(SimpleNamespace(end=lambda _, outcome: ended.set_result(outcome)))
+        exchange = Exchange(1, "tools/call", None, {})
+        exchange.cancelled_at = asyncio.get_running_loop().time()
+        params = {"name": "order", "_meta": {OPERATION_ID: str(uuid.uuid4())}}
+        transport.send(Request(1, "tools/call", params), exchange)
+        try:
+            return await asyncio.wait_for(ended, PATIENCE)
+        finally:
+            await transport.close(at_once=True)
+
+    return asyncio.run(call())
+
+
+def test_an_answer_to_another_packet_is_not_believed():
+    with Scripted([(200, packet({"ref": "cached"}))]) as service:
+        assert "no answer to this packet" in tool_call_to(service.port).reason
+
+
+def test_a_call_that_was_given_up_is_not_polled_for_ever(monkeypatch):
+    monkeypatch.setattr(upstream, "LATE", 0.6)
+    monkeypatch.setattr(upstream, "CHECK_EVERY", 0.1)
+    with Scripted([(202, "STILL_RUNNING")]) as service:
+        assert tool_call_to(service.port) == MaybeSent("it never answered")
 
 
 def test_a_service_is_routed_to_only_while_it_is_healthy(rig):

@@ -44,6 +44,10 @@ class Placed(BaseModel):
     ref: str
 
 
+class Stored(Placed):
+    secret: str
+
+
 @service.route("order", input=Order, output=Placed)
 def order(payload, packet):
     """Places an order."""
@@ -54,6 +58,14 @@ def order(payload, packet):
             raise RuntimeError("the password is hunter2")
         case "refuse":
             raise Refusal("SOLD_OUT", "There are none left", {"left": 0})
+        case "block":
+            raise Refusal("CARD_BLOCKED", "The bank said no", status=403)
+        case "busy":
+            raise Refusal("OVERLOADED", "Come back later")
+        case "garble":
+            raise Refusal("SOLD_OUT", "There are none left", {"left": object()})
+        case "subclass":
+            return Stored(ref=payload.ref, secret="hunter2")
         case "die":
             os._exit(9)
         case "hang":

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from datetime import datetime
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from onceward import __version__
 from onceward.core.schemas import Fault, step
@@ -156,4 +156,6 @@ def _trace(context: Fields, outer_parent: Any, faults: list[Fault]) -> Iterator[
 
 
 def is_given(value: Any) -> bool:
-    return value is not None and (len(value) != 4 or bytes(value) != b"null")
+    if type(value) is Raw:
+        return len(value) != 4 or bytes(value) != b"null"
+    return value is not None

@@ -13,8 +13,13 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.2, 5.0
 
 _INVALID = ("INVALID_PACKET", "INVALID_PAYLOAD_SCHEMA", "INVALID_ARGUMENTS", "INVALID_RESULT")
 _PASSING = ("SERVER_UNAVAILABLE", "LEDGER_UNAVAILABLE", "OVERLOADED")
-# These say nothing of an earlier try, since they come before the ledger is asked.
-_AT_THE_DOOR = (*_PASSING, "UNAUTHENTICATED", "DENIED", None)
+_UNKNOWN = ("OUTCOME_UNKNOWN", "INTERNAL_ERROR")
+# These say nothing of an earlier try, since they may come before the ledger is asked.
+_AT_THE_DOOR = (
+    *_PASSING,
+    *("UNAUTHENTICATED", "DENIED", "NOT_FOUND", "METHOD_NOT_ALLOWED", "REQUEST_TIMEOUT"),
+    *("PAYLOAD_TOO_LARGE", "UNSUPPORTED_VERSION", None),
+)
 
 
 def read(status: int | None, body: bytes, context_id: str) -> Envelope:
@@ -24,7 +29,9 @@ def read(status: int | None, body: bytes, context_id: str) -> Envelope:
     except Refusal:
         raise not_a_packet(status or 200) from None
     if packet.error is not None:
-        raise error_of(packet.error, status)
+        error = error_of(packet.error, status)
+        error._is_on_record = "operation" in packet.metadata and error.code != "LEDGER_UNAVAILABLE"
+        raise error
     if not packet.context_id or (status or 200) >= 300:
         raise not_a_packet(status or 200)
     if packet.context_id.lower() != context_id.lower():
@@ -39,7 +46,7 @@ def error_of(error: Fields, status: int | None) -> PacketError:
     kind = PacketError
     if code in _INVALID:
         kind = ValidationError
-    elif code == "OUTCOME_UNKNOWN":
+    elif code in _UNKNOWN:
         kind = OutcomeUnknown
     return kind(f"{code}: {message}", code=code, status=status, details=details)
 
@@ -63,7 +70,11 @@ class Tries:
 
     def __init__(self, retries: int) -> None:
         self._retries, self._failures = retries, 0
-        self._doubt: OutcomeUnknown | None = None
+        self._may_have_run = False
+
+    def began(self) -> None:
+        """The other side has said that it has the call."""
+        self._may_have_run = True
 
     def got_through(self) -> None:
         self._failures = 0
@@ -71,15 +82,21 @@ class Tries:
     def pause_after(self, fault: PacketError, *, may_resend: bool) -> float:
         """How long to wait before the next try. Raises if there is to be none."""
         is_lost = isinstance(fault, OutcomeUnknown) and fault.code is None
-        if is_lost:
-            assert isinstance(fault, OutcomeUnknown)
-            self._doubt = fault
+        self._may_have_run |= is_lost
         may_pass = is_lost or fault.code in _PASSING or fault.status == 429
         self._failures += 1
         if self._failures > self._retries or not (
             isinstance(fault, ConnectError) or (may_pass and may_resend)
         ):
-            # A later try that was turned away does not show that an earlier one had no effect.
-            raise self._doubt if self._doubt and fault.code in _AT_THE_DOOR else fault
+            raise self._last_word(fault)
         longest = min(FIRST_PAUSE * 2.0 ** (self._failures - 1), LONGEST_PAUSE)
         return random.uniform(longest / 2, longest)
+
+    def _last_word(self, fault: PacketError) -> PacketError:
+        """A later try that was turned away does not show that an earlier one had no effect."""
+        is_turned_away = fault.code in _AT_THE_DOOR and not isinstance(fault, OutcomeUnknown)
+        if not (self._may_have_run and is_turned_away) or fault._is_on_record:
+            return fault
+        doubt = OutcomeUnknown(f"The call may have run, and asking again failed. {fault}")
+        doubt.__cause__ = fault
+        return doubt

@@ -83,7 +83,7 @@ class AsyncClient:
             while True:
                 try:
                     await self._learn(endpoint)
-                    answer = await self._send(endpoint, packet)
+                    answer = await self._send(endpoint, packet, tries)
                 except PacketError as fault:
                     may_resend = self._may_resend.get(endpoint, False)
                     await asyncio.sleep(tries.pause_after(fault, may_resend=may_resend))
@@ -169,10 +169,11 @@ class AsyncClient:
             with contextlib.suppress(PacketError):
                 await self._fetch(endpoint, "output")
 
-    async def _send(self, endpoint: str, packet: Envelope) -> Envelope:
+    async def _send(self, endpoint: str, packet: Envelope, tries: Tries) -> Envelope:
         path = quote(f"/v1/{endpoint}")
         reply = await self._link.request("POST", path, self._headers, envelope.write(packet))
         while reply.status == 202:
+            tries.began()
             await asyncio.sleep(POLL_EVERY)
             try:
                 reply = await self._link.request(
@@ -180,6 +181,8 @@ class AsyncClient:
                 )
             except PacketError as fault:
                 raise OutcomeUnknown(f"The call began, but polling failed: {fault}") from fault
+            if reply.status == 202:
+                tries.got_through()
         return answers.read(reply.status, reply.body, packet.context_id)
 
     async def _checked(self, endpoint: str, answer: Envelope) -> Packet:
@@ -194,7 +197,12 @@ class AsyncClient:
         self, endpoint: str, sent: Envelope, message: bytes, tries: Tries
     ) -> Event | None:
         fields = members(Raw(message))
-        if string(fields.get("type")) not in ("DATA", "ERROR"):
+        said = string(fields.get("type"))
+        if said == "INIT_ACK":
+            tries.began()
+        if said == "HEARTBEAT":  # This connection has lasted, though the call is silent.
+            tries.got_through()
+        if said not in ("DATA", "ERROR"):
             return None
         packet = answers.read(None, encode(fields.get("packet")), sent.context_id)
         kind, sequence = string(fields.get("kind")) or "", plain(fields.get("sequence"))

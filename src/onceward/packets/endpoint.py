@@ -38,9 +38,10 @@ class Visit:
     @contextlib.contextmanager
     def answering(self) -> Iterator[None]:
         try:
-            yield
-        except Refusal as refusal:
-            self._answer(refusal)
+            try:
+                yield
+            except Refusal as refusal:
+                self._answer(refusal)  # Its details may be no JSON.
         except Exception:
             log.exception("%s failed for %s", self._endpoint.name, self._packet.context_id)
             self._answer(Refusal("INTERNAL_ERROR", "The service failed. Its log has the cause"))

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from msgspec import Raw
 
-from onceward.core import contract, schemas
+from onceward.core import contract, envelope, schemas
 from onceward.core.schemas import Fault, step
 from onceward.core.text import one_line
 from onceward.packets.double import read_schema
@@ -24,8 +25,11 @@ class Schema:
 
     def dump(self, result: Any) -> tuple[Raw, list[Fault]]:
         is_model = hasattr(result, "model_dump_json")
-        payload = Raw(result.model_dump_json(by_alias=True) if is_model else encode(result))
-        if result is None:
+        body = result.model_dump_json(by_alias=True) if is_model else encode(result)
+        return self._checked(Raw(body))
+
+    def _checked(self, payload: Raw) -> tuple[Raw, list[Fault]]:
+        if not envelope.is_given(payload):
             return payload, [Fault("$.payload", "is required")]
         return payload, contract.payload_faults(self.schema, payload)
 
@@ -34,17 +38,22 @@ class Model(Schema):
     """A model's own validators may refuse more than its schema can say."""
 
     def __init__(self, model: Any, side: Literal["input", "output"]) -> None:
+        import pydantic
+
         mode = "validation" if side == "input" else "serialization"
         super().__init__(model.model_json_schema(mode=mode))
-        self._model = model
+        self._adapter = pydantic.TypeAdapter(model)
 
     def load(self, payload: Raw) -> tuple[Any, list[Fault]]:
-        return self._validate(self._model.model_validate_json, bytes(payload))
+        return self._validate(self._adapter.validate_json, bytes(payload))
 
     def dump(self, result: Any) -> tuple[Raw, list[Fault]]:
-        """Through the model, so that a field which it does not name is not sent."""
-        model, faults = self._validate(self._model.model_validate, result)
-        return (Raw(), faults) if faults else super().dump(model)
+        """A field that the model does not name is not sent, even if a subclass adds it."""
+        validate = partial(self._adapter.validate_python, from_attributes=True)
+        model, faults = self._validate(validate, result)
+        if faults:
+            return Raw(), faults
+        return self._checked(Raw(self._adapter.dump_json(model, by_alias=True)))
 
     def _validate(self, validate: Any, value: Any) -> tuple[Any, list[Fault]]:
         import pydantic

@@ -32,8 +32,10 @@ from onceward.upstream.web import FAULTS, REFUSALS, WebTransport
 CHECK_EVERY = 2.0
 CHECK_WITHIN = 5.0
 POLL_EVERY = 0.5
+LATE = 600.0  # How long a call that was given up is still listened to, or polled.
 
 _HEADERS = {"Accept": "application/json", contract.VERSION_HEADER: envelope.VERSION}
+_NOT_RUN = ("UNAUTHENTICATED", "OVERLOADED")
 _HINTS = {"read": {"readOnlyHint": True}, "idempotent": {"idempotentHint": True}}
 
 
@@ -41,6 +43,7 @@ class Packets(WebTransport):
     def __init__(self, settings: ServerSettings, max_message: int) -> None:
         super().__init__(settings, max_message)
         self._endpoints: dict[str, str] = {}  # By the tool's name.
+        self._under_way: dict[Exchange, asyncio.Task[None]] = {}
 
     async def open(self, receiver: Receiver) -> None:
         await super().open(receiver)
@@ -50,14 +53,24 @@ class Packets(WebTransport):
     def send(self, message: Message, exchange: Exchange | None) -> None:
         """A packet cannot be cancelled, so a call that is given up may still be answered."""
         if isinstance(message, Request) and exchange:
-            self._tasks.start(self._answer(message, exchange))
+            self._under_way[exchange] = self._tasks.start(self._answer(message, exchange))
 
     async def _answer(self, request: Request, exchange: Exchange) -> None:
         try:
             outcome = await self._outcome(request)
         except Unavailable as fault:
             outcome = NotSent(str(fault))
+        finally:
+            del self._under_way[exchange]
         self._receiver.end(exchange, outcome)
+
+    def _drop_overdue(self) -> None:
+        """A service that never answers would otherwise cost a socket or a poll for ever."""
+        long_ago = asyncio.get_running_loop().time() - LATE
+        for exchange, answering in list(self._under_way.items()):
+            if exchange.cancelled_at is not None and exchange.cancelled_at < long_ago:
+                answering.cancel()
+                self._receiver.end(exchange, MaybeSent("it never answered"))
 
     async def _outcome(self, request: Request) -> Outcome:
         match request.method:
@@ -79,6 +92,7 @@ class Packets(WebTransport):
         try:
             while True:
                 await asyncio.sleep(CHECK_EVERY)
+                self._drop_overdue()
                 await self._check_health()
         except Unavailable as fault:
             self._receiver.retire(str(fault))
@@ -142,13 +156,13 @@ class Packets(WebTransport):
         try:
             async with await self._request("POST", url, headers, body) as response:
                 if response.status != 202:
-                    return await self._judge(response)
+                    return await self._judge(response, packet)
                 location = response.headers.get("Location", "")
         except FAULTS as fault:
             return self._judge_fault(fault)
-        return await self._poll(url, location)
+        return await self._poll(url, location, packet)
 
-    async def _poll(self, posted_to: URL, location: str) -> Outcome:
+    async def _poll(self, posted_to: URL, location: str, sent: Envelope) -> Outcome:
         """The service has the call by now, so no fault here shows that it had no effect."""
         try:
             url = posted_to.join(URL(location))
@@ -160,19 +174,22 @@ class Packets(WebTransport):
                     if response.status in (*REFUSALS, 404, 503):
                         return MaybeSent(f"a poll got HTTP {response.status}")
                     if response.status != 202:
-                        return await self._judge(response)
+                        return await self._judge(response, sent)
         except FAULTS as fault:
             return MaybeSent(f"it could not be polled: {self._judge_fault(fault).reason}")
 
-    async def _judge(self, response: aiohttp.ClientResponse) -> Outcome:
-        fields = _object_in(await self._body(response))
-        packet = envelope.read(fields or {})[0]
-        if response.status in REFUSALS or not packet.context_id:
+    async def _judge(self, response: aiohttp.ClientResponse, sent: Envelope) -> Outcome:
+        packet = envelope.read(_object_in(await self._body(response)) or {})[0]
+        is_ours = packet.context_id.lower() == sent.context_id
+        code, message = (string((packet.error or {}).get(name)) for name in ("code", "message"))
+        # A route may choose 403 or 429 after its effect. Only a door's refusal shows "not sent".
+        is_from_route = is_ours and code not in _NOT_RUN
+        if not packet.context_id or (response.status in REFUSALS and not is_from_route):
             return self._judge_status(response)
         if packet.error is None:
-            is_answer = response.status < 300 and packet.payload is not None
-            return _result(packet.payload) if is_answer else self._judge_status(response)
-        code, message = (string(packet.error.get(name)) for name in ("code", "message"))
+            if is_ours and response.status < 300 and packet.payload is not None:
+                return _result(packet.payload)
+            return MaybeSent(f"what came with HTTP {response.status} is no answer to this packet")
         if code == "OUTCOME_UNKNOWN":
             said = one_line(masked(message or code, self._settings.secrets))
             return MaybeSent(f"it said: {said}")
@@ -186,12 +203,12 @@ class Packets(WebTransport):
 
 
 def _packet_for(params: Fields) -> Envelope:
-    meta = members(params.get("_meta"))
+    meta, arguments = members(params.get("_meta")), params.get("arguments")
     return Envelope(
         context_id=string(meta.get(OPERATION_ID)) or "",
         timestamp=timestamp(time.time()),
         source=envelope.OWN_SOURCE,
-        payload=params.get("arguments", {}),
+        payload=arguments if envelope.is_given(arguments) else {},
         metadata=members(meta.get(envelope.METADATA)),
         trace_context=trace_context.found_in(meta),
     )

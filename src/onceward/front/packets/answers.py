@@ -69,9 +69,8 @@ def poll_path(operation: Operation, context_id: str) -> str:
 
 
 def _payload(result: Fields, schema: Any) -> Any:
-    payload = result.get("structuredContent")
-    if payload is None or not envelope.is_given(payload):
-        payload = result.get("content", [])
+    choices = result.get("structuredContent"), result.get("content")
+    payload: Any = next(filter(envelope.is_given, choices), [])
     faults = contract.payload_faults(schema, payload)
     return contract.invalid_result(faults) if faults else payload
 
