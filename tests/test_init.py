@@ -79,15 +79,19 @@ def test_init_overwrites_nothing_and_writes_nothing_for_a_server_that_fails(rig,
 def test_secrets_and_a_clients_own_variables_become_variables(rig, monkeypatch):
     local = {"command": "x", "args": ["--token", "hunter2-a", "${input:db-name}", "${env:HOME}"]}
     local["env"] = {"API_KEY": "hunter2-b", "MODE": "production"}
+    json_config = {"command": "x", "args": ['{"apiKey": "hunter2-e"}']}
     remote = {"url": "https://example.com/?key=hunter2-c"}
     remote["headers"] = {"Authorization": "Bearer hunter2-d", "X-Key": "Bearer ${API_KEY}"}
-    (rig.home / "mcp.json").write_text(json.dumps({"servers": {"a": local, "b": remote}}))
+    (rig.home / "mcp.json").write_text(
+        json.dumps({"servers": {"a": local, "b": remote, "c": json_config}})
+    )
     write_drafts(rig, rig.home / "mcp.json")
     assert "hunter2" not in rig.config.read_text()
     values = {"A_SECRET_1": "1", "API_KEY": "2", "B_SECRET_1": "3", "B_AUTHORIZATION": "4"}
-    for name, value in {**values, "DB_NAME": "5", "HOME": "6"}.items():
+    for name, value in {**values, "DB_NAME": "5", "HOME": "6", "C_SECRET_1": "7"}.items():
         monkeypatch.setenv(name, value)
-    a, b = load(rig.config).servers
+    a, b, c = load(rig.config).servers
+    assert c.args == ('{"apiKey": "7"}',)
     assert (a.args, a.env) == (("--token", "1", "5", "6"), {"API_KEY": "2", "MODE": "production"})
     assert b.url == "https://example.com/?key=3"
     assert b.headers == {"Authorization": "Bearer 4", "X-Key": "Bearer 2"}

@@ -326,3 +326,11 @@ def test_a_timeout_in_quotes_counts_if_it_is_the_shorter(rig, timeout, expected)
     path = put(rig, ".config/goose/config.yaml", text)
     change(changes.install, path)
     assert entries(path)["a"].wrapping.options["--answer-within"] == expected
+
+
+def test_the_diff_masks_secrets_in_json_and_under_short_names(rig, quick_cli):
+    env = {"HEADERS": json.dumps({"Authorization": TOKEN}), "DB_PASS": "hunter2-db"}
+    entry = {"command": "a", "args": ["--config", json.dumps({"apiKey": "hunter2-key"})]}
+    put(rig, ".cursor/mcp.json", json.dumps({"mcpServers": {"a": {**entry, "env": env}}}))
+    shown = quick_cli("install", "--dry-run").stdout
+    assert "DB_PASS" in shown and "hunter2" not in shown

@@ -8,7 +8,10 @@ from urllib.parse import unquote, unquote_plus
 # Masking "1" or "true" wherever it stands would hide no secret and ruin every message.
 SHORTEST = 6
 
-_SECRET_NAME = r"(?i)token|key|secret|passw|passphrase|pwd|credential|auth|bearer|cookie|\bpass\b"
+_SECRET_NAME = (
+    r"(?i)token|key|secret|passw|passphrase|pwd|credential|auth|bearer|cookie"
+    r"|(?<![a-z])(pass|pat|pw)(?![a-z])"
+)
 _KNOWN_TOKEN = r"(sk|pk|rk)[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|AKIA|AIza|eyJ|hf_|npm_"
 
 
@@ -39,6 +42,10 @@ def _in_args(args: Sequence[str]) -> Iterator[str]:
                 yield re.split(r"[\s;&]", rest)[0]
             elif before in ("-H", "--header"):
                 yield rest
+        # Some servers take their settings, or their headers, as one piece of JSON.
+        for key, text in re.findall(r'"([\w-]++)"\s*+:\s*+"((?:[^"\\]|\\.)*+)"', word):
+            if re.search(_SECRET_NAME, key) or _looks_random(text):
+                yield text
 
 
 def _in_url(text: str) -> Iterator[str]:
