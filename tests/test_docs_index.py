@@ -181,6 +181,14 @@ def test_changes_are_followed_where_the_system_cannot_watch(start, root, monkeyp
     until(lambda: sources(shelf.query("owl")))
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="names must be UTF-8 here")
+def test_a_folder_whose_name_is_not_utf8_is_followed(start, root, monkeypatch):
+    monkeypatch.setattr(workers, "_RETRY_SECONDS", 0.05)
+    shelf = start({"\udcff/a.txt": "owl"})
+    write(root, {"\udcff/a.txt": "lark"})
+    until(lambda: sources(shelf.query("lark")) == ["\\udcff/a.txt"])
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only here does each folder cost a watch")
 def test_nothing_outside_the_root_or_passed_over_is_watched(start, root):
     def watched():

@@ -8,14 +8,14 @@ import watchfiles
 
 from onceward.servers.root import Root
 
+# A folder has gone, its name is not UTF-8, or the system has no watches left.
+UNWATCHABLE = (OSError, RuntimeError, UnicodeError)
+
 
 def watch(
     root: Root, folders: Collection[str], stop: threading.Event
 ) -> Iterator[set[tuple[watchfiles.Change, str]]]:
-    """Yields several times a second, even if nothing has changed. Paths start at the root.
-
-    Raises `OSError` or `RuntimeError` if a folder has gone, or the system has no watches left.
-    """
+    """Yields several times a second, even if nothing has changed. Paths start at the root."""
     # On Linux a recursive watch costs one for each folder, ignored or not, and follows links.
     singly = sys.platform == "linux"
     for events in watchfiles.watch(

@@ -15,7 +15,7 @@ from onceward.servers.code.store import DAMAGE, Entry, Store
 from onceward.servers.code.walking import Listing, stamp, walk
 from onceward.servers.root import OutsideRoot, Root, TooLarge
 from onceward.servers.text import NotText
-from onceward.servers.watching import watch
+from onceward.servers.watching import UNWATCHABLE, watch
 
 Change = Literal["created", "changed", "deleted"]
 
@@ -139,7 +139,7 @@ class Index:
                     break
                 with self._lock:
                     self._update([path for path in paths if self._listing.admits(path)])
-        except (OSError, RuntimeError):  # The system has no watches left, or a folder went away.
+        except UNWATCHABLE:
             self._stop.wait(_POLL_SECONDS)
         if not self._stop.is_set():
             self.scan()

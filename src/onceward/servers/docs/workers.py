@@ -16,7 +16,7 @@ from onceward.servers.docs.formats import format_of
 from onceward.servers.docs.models import Model
 from onceward.servers.docs.store import Store
 from onceward.servers.root import Root
-from onceward.servers.watching import watch
+from onceward.servers.watching import UNWATCHABLE, watch
 
 log = logging.getLogger("onceward.docs")
 
@@ -74,7 +74,7 @@ class Scanner(threading.Thread):
                     gone = {path for change, path in events if change == Change.deleted}
                     if self._folders != folders or folders & gone:
                         break
-            except (OSError, RuntimeError):
+            except UNWATCHABLE:
                 if not self._stopping.wait(_RETRY_SECONDS):
                     yield
 
