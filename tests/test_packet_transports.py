@@ -1,5 +1,6 @@
 """Packets over HTTP/2 and the WebSocket, and in bulk."""
 
+import asyncio
 import json
 import shutil
 import socket
@@ -12,6 +13,8 @@ from packeting import get, packet, post
 from waiting import PATIENCE, until
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
+
+from onceward.front.packets import spool
 
 LINES = {"Content-Type": "application/x-ndjson"}
 
@@ -114,6 +117,30 @@ def test_a_sender_that_reads_only_at_the_end_is_not_deadlocked(rig):
     lines = batch(map(str, range(120)), size=200_000, padding="x" * 200_000)
     answers = send_batch(rig.gateway("serve")[1], lines)
     assert [a["context_id"] for a in answers] == [json.loads(n)["context_id"] for n in lines]
+
+
+def test_a_sender_is_not_cut_off_for_waiting_on_a_slow_tool(rig):
+    rig.configure(top='request_within = "1s"')
+    unread, held_back = batch("a" * 8, size=2_000_000), batch("c" * 100, padding="x" * 200_000)
+    lines = [*unread, *batch("b", steps=4, hold=3), *held_back]
+    assert len(send_batch(rig.gateway("serve")[1], lines)) == len(lines)
+
+
+def test_batches_share_one_bound_on_disk(monkeypatch):
+    monkeypatch.setattr(spool, "LIMIT", 3 << 20)
+
+    async def fill():
+        spools = set()
+        first, second, small = (spool.Spool(spools) for _ in range(3))
+        for each, size in [(first, 2 << 20), (second, 2 << 20), (small, 10), (small, 10)]:
+            await each.put(b"x" * size)
+        assert [each.is_full for each in (first, second, small)] == [True, True, False]
+        first.discard()
+        assert not second.is_full
+        second.discard()
+        small.discard()
+
+    asyncio.run(fill())
 
 
 def test_an_interrupted_batch_runs_only_what_is_missing(rig):
@@ -244,7 +271,8 @@ def test_a_bad_message_leaves_the_socket_open(rig):
     assert refused(peer.next()) == "INVALID_JSON"
     assert refused(peer.init(packet({}))) == "INVALID_PAYLOAD_SCHEMA"
     assert refused(peer.init(sent, "bank/nothing")) == "NOT_FOUND"
-    assert refused(peer.init(sent, after=-1)) == "INVALID_PACKET"
+    error = peer.init(sent, after=-1)
+    assert (refused(error), error["context_id"]) == ("INVALID_PACKET", sent["context_id"])
     assert refused(peer.init(packet({"ref": "x" * 1_100_000}))) == "PAYLOAD_TOO_LARGE"
     peer.peer.send('{"type": "HEARTBEAT"}')
     assert peer.next() == {"type": "HEARTBEAT_ACK"}

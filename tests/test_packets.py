@@ -129,6 +129,8 @@ def test_a_result_is_checked_and_its_numbers_pass_unchanged(port):
         return post(port, packet({"ref": "a", "result": result}), "/v1/bank/bill")
 
     assert bill(10**30).json["payload"] == {"total": 10**30}
+    empty = post(port, packet({"ref": "a", "result": '{"content": null}'}))
+    assert empty.json["payload"] == []
     wrong = bill('"many"')
     assert (wrong.status, wrong.code, state(wrong)) == (502, "INVALID_RESULT", "succeeded")
     assert paths(wrong) == ["$.payload.total"]

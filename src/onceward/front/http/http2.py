@@ -21,8 +21,12 @@ class Stream:
         self.is_closed, self.request_within = False, socket.request_within
         self.on_close: list[Callable[[], None]] = []
         self.begin_request, self.end_request = socket.begin_request, socket.end_request
-        self.took_data, self.hold, self.release = socket.took_data, socket.hold, socket.release
+        self.hold, self.release, self._socket = socket.hold, socket.release, socket
         self.id, self.has_room, self._connection = stream_id, Bell(), connection
+
+    def took_data(self) -> None:
+        self._socket.took_data()
+        self.has_room.ring()
 
     def has_whole_body(self) -> bool:
         cycle = self._connection.cycles.get(self.id)

@@ -115,6 +115,11 @@ class Wire:
                 raise Gone from None
             yield piece
 
+    def excuse_sender(self) -> None:
+        """A client is not stuck for as long as we keep the rest of its body waiting."""
+        if not self._is_read:
+            self._socket.took_data()
+
     async def _skip_body(self) -> None:
         """Many clients look at no answer until they have sent it all."""
         try:

@@ -37,9 +37,10 @@ _WAIT = re.compile(r"\bwait\s*=\s*\"?([0-9]{1,6})\b")
 
 class PacketApi:
     def __init__(self, gateway: Gateway, authenticator: Authenticator) -> None:
-        self._gateway, self._engine, self._authenticator = gateway, gateway.engine, authenticator
+        self._engine, self._authenticator = gateway.engine, authenticator
         self._calls = Calls(gateway.engine)
         self._streams = Streams(gateway, self._calls)
+        self._batches = bulk.Batches(gateway, self._calls)
 
     def add_to(self, routes: Routes) -> None:
         routes.add_prefix("/v1", _route(self._tool))
@@ -80,7 +81,7 @@ class PacketApi:
         contract.check_media_type(wire.headers.get("content-type"), *bulk.MEDIA_TYPES)
         tools.target_named(self._engine, endpoint.partition("/")[0])
         patience = _patience(wire, self._engine.settings.answer_within)
-        await bulk.Batch(self._gateway, self._calls, wire, endpoint, patience).run()
+        await bulk.Batch(self._batches, wire, endpoint, patience).run()
 
     async def _socket(self, wire: Wire) -> None:
         if not wire.is_websocket:

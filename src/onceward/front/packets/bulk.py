@@ -21,14 +21,18 @@ WINDOW = 32  # About this many lines are under way at once.
 _ON_ONE_LINE = bytes.maketrans(b"\r\n", b"  ")  # A server's own JSON passes as it came.
 
 
+class Batches:
+    def __init__(self, gateway: Gateway, calls: Calls) -> None:
+        self.gateway, self.calls = gateway, calls
+        self.spools: set[Spool] = set()
+
+
 class Batch:
-    def __init__(
-        self, gateway: Gateway, calls: Calls, wire: Wire, endpoint: str, patience: float | None
-    ) -> None:
-        self._gateway, self._calls, self._wire = gateway, calls, wire
+    def __init__(self, shared: Batches, wire: Wire, endpoint: str, patience: float | None) -> None:
+        self._gateway, self._calls, self._wire = shared.gateway, shared.calls, wire
         self._endpoint, self._patience = endpoint, patience
-        self._max_payload = gateway.engine.settings.max_payload
-        self._sender, self._spool = Sender(wire.caller, wire.headers), Spool()
+        self._max_payload = shared.gateway.engine.settings.max_payload
+        self._sender, self._spool = Sender(wire.caller, wire.headers), Spool(shared.spools)
         self._is_whole = False
         self._under_way: asyncio.Queue[asyncio.Task[Reply] | None] = asyncio.Queue(WINDOW)
 
@@ -37,9 +41,18 @@ class Batch:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._start_calls())
                 group.create_task(self._collect())
+                excusing = group.create_task(self._excuse_sender())
                 await self._send()
+                excusing.cancel()
         finally:
             self._spool.discard()
+
+    async def _excuse_sender(self) -> None:
+        """While slow tools hold its lines back, a sender can neither write nor begin to read."""
+        while True:
+            await asyncio.sleep(self._gateway.engine.settings.request_within / 4)
+            if not self._spool.is_full:
+                self._wire.excuse_sender()
 
     async def _start_calls(self) -> None:
         """The turnstile admits them in the order of their lines, so locks keep that order."""

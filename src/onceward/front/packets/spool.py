@@ -4,21 +4,28 @@ import asyncio
 import tempfile
 
 IN_MEMORY = 1 << 20
-LIMIT = 1 << 30
+LIMIT = 1 << 30  # For all spools together.
 PIECE = 1 << 16
 
 
 class Spool:
     """Most HTTP clients write a whole request before they read. Waiting for them would deadlock."""
 
-    def __init__(self) -> None:
+    def __init__(self, spools: set["Spool"]) -> None:
+        self._spools = spools
+        spools.add(self)
         self._file = tempfile.SpooledTemporaryFile(IN_MEMORY)  # noqa: SIM115 - `discard` closes it.
         self._written = self._read = 0
         self._is_ended = False
         self._has_data, self._is_empty = asyncio.Event(), asyncio.Event()
 
+    @property
+    def is_full(self) -> bool:
+        """One whose reader keeps up is not held back by the others."""
+        return self._written > IN_MEMORY and sum(each._written for each in self._spools) > LIMIT
+
     async def put(self, data: bytes) -> None:
-        while self._written > LIMIT:
+        while self.is_full:
             self._is_empty.clear()
             await self._is_empty.wait()
         self._file.seek(self._written)
@@ -39,8 +46,10 @@ class Spool:
         self._read += len(data)
         if self._read == self._written:
             self._read = self._written = 0
+            self._file.truncate(0)
             self._is_empty.set()
         return data
 
     def discard(self) -> None:
+        self._spools.remove(self)
         self._file.close()

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Raw
 
 from onceward.concurrency import Background
-from onceward.core import contract
+from onceward.core import contract, envelope
 from onceward.core.callers import Caller
 from onceward.core.contract import Refusal
 from onceward.core.envelope import Envelope
@@ -18,7 +18,7 @@ from onceward.front.http.wire import KEEP_ALIVE, HttpError, Wire
 from onceward.front.packets.answers import Reply
 from onceward.front.packets.calls import refusal_for
 from onceward.front.packets.streams import Following, Streams
-from onceward.protocol.rawjson import Fields, as_object, encode, plain, string
+from onceward.protocol.rawjson import Fields, as_object, encode, members, plain, string
 
 MAX_CALLS = 256  # Open at once on one socket.
 RESTARTING, UNAUTHORIZED = 1012, 1008
@@ -54,6 +54,7 @@ class WebSocket:
             await self._send({"type": "HEARTBEAT"})
 
     async def _take(self, data: bytes) -> None:
+        message: Fields = {}
         try:
             message = contract.parse(data)
             match string(message.get("type")):
@@ -66,19 +67,21 @@ class WebSocket:
                 case _:
                     raise _invalid([Fault("$.type", "must be INIT or HEARTBEAT")])
         except Refusal as refusal:
-            await self._refuse({}, Reply(Envelope(), refusal))
+            asked = envelope.read(members(message.get("packet")))[0]
+            about = _about(asked, string(message.get("endpoint")))
+            await self._refuse(about, Reply(asked, refusal))
 
     async def _open(self, endpoint: str, fields: Fields, after: int | None) -> None:
         try:
             caller = await self._identify()
-        except HttpError:
+        except HttpError as fault:
+            if fault.status == 503:  # The token may well be good.
+                raise Refusal("SERVER_UNAVAILABLE", str(fault)) from None
             return await self._close(UNAUTHORIZED, "The token is no longer valid")
-        following = Following(self._shared, caller, endpoint, fields)
-        about = {"context_id": following.asked.context_id or None, "endpoint": endpoint}
         if len(self._calls) >= MAX_CALLS:
-            refusal = Refusal("OVERLOADED", f"A socket may have {MAX_CALLS} calls open")
-            return await self._refuse(about, Reply(following.asked, refusal))
-        self._calls.start(self._serve(following, about, after))
+            raise Refusal("OVERLOADED", f"A socket may have {MAX_CALLS} calls open")
+        following = Following(self._shared, caller, endpoint, fields)
+        self._calls.start(self._serve(following, _about(following.asked, endpoint), after))
         return None
 
     async def _serve(self, following: Following, about: Fields, after: int | None) -> None:
@@ -122,6 +125,12 @@ class WebSocket:
                 await self._wire.send(event)
         except (OSError, RuntimeError):  # The two ways in which uvicorn says that it has closed.
             self._is_open = False
+
+
+def _about(asked: Envelope, endpoint: str | None) -> Fields:
+    """What tells a client which of its calls a message belongs to."""
+    endpoint = endpoint and endpoint.removeprefix("/v1/")
+    return {"context_id": asked.context_id or None, "endpoint": endpoint}
 
 
 def _read_init(message: Fields) -> tuple[str, Fields, int | None]:
