@@ -154,6 +154,13 @@ def test_the_double_answers_from_examples_and_checks_what_it_gets():
     assert [sent.payload["item"] for _, sent in double.calls] == ["chair", "sofa", "lamp"]
 
 
+@pytest.mark.parametrize("text", ['{"type": "Object"}', "[]", "{,}"])
+def test_a_double_names_a_schema_file_that_it_could_not_check_with(tmp_path, text):
+    (tmp_path / "a_b_input.json").write_text(text)
+    with pytest.raises((ValueError, TypeError), match=r"a_b_input\.json"):
+        Double(tmp_path)
+
+
 def test_an_answer_that_breaks_its_schema_is_raised():
     wrong = {"properties": {"n": {"type": "integer"}}, "examples": [{"n": "one"}]}
     double = Double({"a_b_input.json": {}, "a_b_output.json": wrong})

@@ -14,6 +14,7 @@ from rig import code, operation, words
 from waiting import PATIENCE, until
 
 from onceward.config import ServerSettings
+from onceward.packets import Service
 from onceward.protocol.jsonrpc import Request
 from onceward.upstream import packets as upstream
 from onceward.upstream.exchange import OPERATION_ID, Exchange, MaybeSent
@@ -54,6 +55,14 @@ def test_a_decorated_route_checks_answers_and_leaks_nothing(rig, framework):
     assert "hunter2" in rig.stderr()
     assert get(port, "/healthz").json == {"status": "ok", "mcp_compatible": True}
     assert get(port, "/schemas/shop_order_input.json").json["required"] == ["ref"]
+
+
+def test_a_route_that_no_packet_could_satisfy_is_refused_at_once():
+    from flask import Flask
+
+    route = Service(Flask("shop"), "shop").route("sum", input={"type": "array"}, output={})
+    with pytest.raises(ValueError, match="payload is an object"):
+        route(print)
 
 
 def in_front_of(rig, port):

@@ -43,6 +43,7 @@ def test_one_id_travels_through_several_tools_but_has_one_payload_in_each(rig, p
     assert [post(port, sent, f"/v1/bank/{tool}").status for tool in ("pay", "put")] == [200, 200]
     other = post(port, {**sent, "payload": {"ref": "b"}})
     assert (other.status, other.code, rig.effects()) == (409, "KEY_REUSED", ["a", "a"])
+    assert paths(post(port, {**sent, "payload": {}})) == ["$.payload.ref"]
 
 
 def test_the_log_finds_calls_by_context_id_and_source(rig, port):

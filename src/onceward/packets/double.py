@@ -1,6 +1,5 @@
 """Stands in for a gateway or a service in a caller's tests."""
 
-import json
 import os
 from collections.abc import AsyncGenerator, Mapping
 from pathlib import Path
@@ -14,6 +13,7 @@ from onceward.core.contract import Refusal
 from onceward.core.envelope import Envelope
 from onceward.packets.link import Reply
 from onceward.packets.packet import Packet, answer, opened
+from onceward.packets.shapes import schema_of
 from onceward.protocol.rawjson import encode, members, plain
 
 
@@ -27,9 +27,9 @@ class Double:
 
     def __init__(self, schemas: str | os.PathLike[str] | Mapping[str, Any]) -> None:
         if not isinstance(schemas, Mapping):
-            files = [file for file in Path(schemas).iterdir() if file.suffix == ".json"]
-            schemas = {file.name: read_schema(file) for file in files}
-        self._schemas = dict(schemas)
+            files = Path(schemas).iterdir()
+            schemas = {f.name: f for f in files if f.name.endswith(("_input.json", "_output.json"))}
+        self._schemas = {name: plain(schema_of(s, name).schema) for name, s in schemas.items()}
         self.calls: list[tuple[str, Packet]] = []
 
     async def request(
@@ -70,10 +70,3 @@ class Double:
         if (name := contract.schema_name(server, tool, side)) not in self._schemas:
             raise Refusal("NOT_FOUND", f"The double has no schema named {name}")
         return self._schemas[name]
-
-
-def read_schema(file: Path) -> Any:
-    try:
-        return json.loads(file.read_bytes())
-    except ValueError as fault:
-        raise ValueError(f"{file} is not JSON: {fault}") from None

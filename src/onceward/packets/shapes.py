@@ -1,5 +1,6 @@
 """What a route takes or gives: a Pydantic model, a JSON Schema, or a file that holds one."""
 
+import json
 import os
 from collections.abc import Mapping
 from functools import partial
@@ -11,7 +12,6 @@ from msgspec import Raw
 from onceward.core import contract, envelope, schemas
 from onceward.core.schemas import Fault, step
 from onceward.core.text import one_line
-from onceward.packets.double import read_schema
 from onceward.protocol.rawjson import encode, plain
 
 
@@ -68,13 +68,29 @@ class Model(Schema):
 
 
 def shape_of(given: Any, side: Literal["input", "output"]) -> Schema:
-    if hasattr(given, "model_json_schema"):
-        return Model(given, side)
-    schema = read_schema(Path(given)) if isinstance(given, str | os.PathLike) else given
+    shape = Model(given, side) if hasattr(given, "model_json_schema") else schema_of(given, side)
+    kinds = plain(shape.schema).get("type", "object")
+    if side == "input" and "object" not in ([kinds] if isinstance(kinds, str) else kinds):
+        raise ValueError(f"A packet's payload is an object, but the input schema wants {kinds}")
+    return shape
+
+
+def schema_of(given: Any, name: str) -> Schema:
+    """`given` is a JSON Schema or its path. `name` is what to call it in an error."""
+    is_file = isinstance(given, str | os.PathLike)
+    schema = _read(Path(given)) if is_file else given
+    name = str(given) if is_file else name
     if not isinstance(schema, Mapping):
-        raise TypeError(f"`{side}` must be a Pydantic model, a JSON Schema or the path of one")
+        raise TypeError(f"The schema {name} must be a JSON object, not {type(schema).__name__}")
     try:
         schemas.compile_schema(encode(schema))
     except ValueError as fault:
-        raise ValueError(f"The {side} schema is unusable: {fault}") from None
+        raise ValueError(f"The schema {name} is unusable: {fault}") from None
     return Schema(schema)
+
+
+def _read(file: Path) -> Any:
+    try:
+        return json.loads(file.read_bytes())
+    except ValueError as fault:
+        raise ValueError(f"{file} is not JSON: {fault}") from None

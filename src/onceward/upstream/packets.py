@@ -119,7 +119,8 @@ class Packets(WebTransport):
             await self._read(f"/schemas/{contract.schema_name(server, tool, side)}")
             for side in ("input", "output")
         ]
-        described: Fields = {"inputSchema": {"type": "object", **members(given)}}
+        # With any other type, clients reject the whole list of tools.
+        described: Fields = {"inputSchema": {**members(given), "type": "object"}}
         if string(members(returned).get("type")) == "object":  # Older clients take no other.
             described["outputSchema"] = returned
         if description := string(entry.get("description")):

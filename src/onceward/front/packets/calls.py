@@ -8,7 +8,7 @@ from onceward.core import contract, envelope, trace_context
 from onceward.core.callers import Caller
 from onceward.core.contract import Refusal
 from onceward.core.envelope import Envelope
-from onceward.core.operation import Operation, State
+from onceward.core.operation import Code, Operation, State
 from onceward.core.schemas import Fault
 from onceward.core.text import one_line
 from onceward.engine import Call, Engine, Target, Watch
@@ -65,11 +65,16 @@ class Calls:
         try:
             server, _, name = endpoint.partition("/")
             target, watch = tools.target_named(self._engine, server), self._watch(sender)
-            await self._vet(target, name, packet, faults, sender.origin)
+            refusal = await self._refusal(target, name, packet, faults, sender.origin)
+            # "Nothing ran" would be false of a repeat, whatever became of its tool since.
+            if refusal and (faults or not await self._is_repeat(target, name, packet, sender)):
+                raise refusal
             watch.answer_within(patience)
             call = _call_for(target, name, packet, sender)
             outcome = await self._engine.call(call, watch, ticket)
             assert outcome is not None  # A sender never leaves.
+            if refusal and refusal.status in (400, 413) and outcome.code is Code.KEY_REUSED:
+                raise refusal  # It was no repeat after all.
             return reply_to(packet, outcome, _output_schema(target, name, sender.origin), watch)
         except Exception as fault:
             return Reply(packet, refusal_for(fault))
@@ -98,9 +103,9 @@ class Calls:
         watch.on_operation = sender.follows
         return watch
 
-    async def _vet(
+    async def _refusal(
         self, target: Target, name: str, packet: Envelope, faults: list[Fault], origin: Origin
-    ) -> None:
+    ) -> Refusal | None:
         max_payload = self._engine.settings.max_payload
         try:
             try:
@@ -112,14 +117,13 @@ class Calls:
             # A tool that is denied is refused by the engine, and its schema stays unseen.
             schema = tool.fields.get("inputSchema") if tools.may_see(target, tool, origin) else None
             contract.vet(packet, faults, schema, max_payload)
-        except Refusal:
-            # "Nothing ran" would be false of a repeat, whatever became of its tool since.
-            if faults or not await self._is_repeat(target, name, packet, origin):
-                raise
+        except Refusal as refusal:
+            return refusal
+        return None
 
-    async def _is_repeat(self, target: Target, name: str, packet: Envelope, origin: Origin) -> bool:
-        earlier = await self._earlier(target, name, packet, origin) if packet.payload else None
-        return earlier is not None and earlier.state is not State.ABORTED
+    async def _is_repeat(self, target: Target, name: str, packet: Envelope, sender: Sender) -> bool:
+        earlier = await self._earlier(target, name, packet, sender.origin)
+        return bool(packet.payload) and earlier is not None and earlier.state is not State.ABORTED
 
     async def _earlier(
         self, target: Target, name: str, packet: Envelope, origin: Origin
