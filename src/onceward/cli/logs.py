@@ -12,7 +12,6 @@ import time
 from onceward.config import Settings
 from onceward.core.text import printable, timestamp
 from onceward.engine import Engine
-from onceward.telemetry import request_log
 from onceward.upstream import trace
 
 
@@ -85,6 +84,8 @@ def log_to_stderr(level: int = logging.INFO, *, as_json: bool = False) -> None:
 
 
 def log_requests(engine: Engine) -> None:
+    from onceward.telemetry import request_log
+
     trace.masker.learn(engine.settings)
     request_log.log.setLevel(logging.INFO)
     engine.observers.append(request_log.CallLog())

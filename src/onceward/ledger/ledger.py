@@ -10,7 +10,6 @@ from typing import Any, TypeVarTuple
 
 from msgspec import Struct
 
-from onceward.core.histogram import Histogram
 from onceward.ledger import signals
 from onceward.ledger.database import (
     LOOKUPS,
@@ -32,7 +31,6 @@ log = logging.getLogger(__name__)
 PATIENCE = 5.0  # How long a change waits while another process holds the write lock.
 TRIES = 3  # For a change that has nobody to report a failed commit to.
 LINGER = 0.002  # How long a change that nobody waits for looks for a commit to share.
-SYNC_BOUNDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
 
 
 class Urgency(IntEnum):
@@ -71,7 +69,7 @@ class Ledger:
         self.database, self.world = database, world
         self.node = world.token(6)
         self.signals = signals.Signals(self.read, database)
-        self.sync_times = Histogram(SYNC_BOUNDS)
+        self.on_sync: Callable[[float], None] | None = None  # Told how long each one took.
         self._loop = asyncio.get_running_loop()
         self._queue: list[_Item] = []
         self._committer: asyncio.Task[None] | None = None
@@ -189,7 +187,8 @@ class Ledger:
 
         enrolment = self._enrolment
         sync = any(item.urgency is Urgency.SYNC for item in batch)
-        began = time.perf_counter()
+        on_sync = self.on_sync if sync else None
+        began = time.perf_counter() if on_sync else 0
         try:
             results = await self.database.write(work, sync=sync, lookups=_lookups(batch))
         except _BadItem:
@@ -203,8 +202,8 @@ class Ledger:
                 item.insisted = item.insisted and Insisted(item.insisted.name, True)
             self._queue[:0] = [i for i in batch if i.done is None and i.failures < TRIES]
         else:
-            if sync:
-                self.sync_times.add(time.perf_counter() - began)
+            if on_sync:
+                on_sync(time.perf_counter() - began)
             if enrolment is self._enrolment:
                 self._is_enrolled = True
             for item, result in zip(batch, results, strict=True):

@@ -13,11 +13,11 @@ from prometheus_client.core import Metric
 from prometheus_client.utils import floatToGoString
 
 import onceward
-from onceward.core.histogram import Histogram
 from onceward.core.operation import State
 from onceward.engine import Engine
 from onceward.ledger import Ledger, LedgerError, unsettled
 from onceward.ledger.unsettled import Unsettled
+from onceward.telemetry.histogram import Histogram
 from onceward.telemetry.tally import Tally
 
 MEDIA_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
@@ -43,7 +43,7 @@ class _Scrape:
 
     def collect(self) -> Iterator[Metric]:
         yield from _calls(self._tally)
-        yield from _node(self._engine)
+        yield from _node(self._engine, self._tally)
         yield from _ledger(self._found)
         yield from PROCESS_COLLECTOR.collect()
 
@@ -70,7 +70,7 @@ def _calls(tally: Tally) -> Sequence[Metric]:
     return calls, replays, durations
 
 
-def _node(engine: Engine) -> Iterator[Metric]:
+def _node(engine: Engine, tally: Tally) -> Iterator[Metric]:
     held = Counter((operation.server, operation.state) for operation in engine.under_way())
     for name, state, about in [
         ("onceward_queue_depth", State.QUEUED, "Calls on this node that wait for their turn."),
@@ -81,7 +81,7 @@ def _node(engine: Engine) -> Iterator[Metric]:
             gauge.add_metric([server], held[server, state])
         yield gauge
     syncs = Durations("onceward_ledger_sync_seconds", "Commits that were synced to disk.")
-    _add(syncs, [], engine.ledger.sync_times)
+    _add(syncs, [], tally.syncs)
     yield syncs
     build = Gauge("onceward_build_info", "Always 1.", labels=["version"])
     build.add_metric([onceward.__version__], 1)

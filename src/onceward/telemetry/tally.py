@@ -3,24 +3,26 @@
 import time
 from collections import defaultdict
 
-from onceward.core.histogram import Histogram
 from onceward.engine import Call, Watch
 from onceward.engine.call import Outcome
+from onceward.telemetry.histogram import Histogram
 from onceward.telemetry.naming import OTHER, ending_of, tool_of
 
 MAX_TOOLS = 100  # Of one server, since a server may list whatever its callers create.
-BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+CALL_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+SYNC_BOUNDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
 
 
 class ToolTally:
     def __init__(self) -> None:
         self.endings: defaultdict[tuple[str, str, bool], int] = defaultdict(int)
-        self.durations = Histogram(BOUNDS)
+        self.durations = Histogram(CALL_BOUNDS)
 
 
 class Tally:
     def __init__(self) -> None:
         self.servers: defaultdict[str, dict[str, ToolTally]] = defaultdict(dict)
+        self.syncs = Histogram(SYNC_BOUNDS)
 
     def begin(self, call: Call, watch: Watch) -> Call:
         return call

@@ -11,6 +11,7 @@ class Scraping:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._tally = engine, Tally()
         engine.observers.append(self._tally)
+        engine.ledger.on_sync = self._tally.syncs.add
 
     async def answer(self, wire: Wire) -> None:
         caller = wire.caller
