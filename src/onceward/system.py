@@ -24,6 +24,15 @@ else:
         fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
 
 
+def has_terminal() -> bool:
+    """Whether this process has a controlling terminal that has not hung up."""
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)))
+    except OSError:
+        return False
+    return True
+
+
 def hold_file(path: Path) -> int:
     """Locks a new file until the descriptor closes, which the system does for a dead process."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)

@@ -15,7 +15,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from onceward import config
+from onceward.cli.hangups import Hangups
 from onceward.cli.logs import log_requests, log_to_stderr, start_tracing
+from onceward.cli.reloading import Reloader
 from onceward.config import ConfigError, Settings
 from onceward.config.anchoring import anchored
 from onceward.config.locations import find_config
@@ -42,14 +44,14 @@ class _CannotListen(Exception):
 
 def main(command: str, arguments: list[str]) -> int:
     options = _parser(command).parse_args(arguments)
+    hangups = Hangups()
     log_to_stderr(as_json=options.log_json)
     try:
-        file = find_config(options.config, search_cwd=command == "serve")
-        settings = anchored(_settings(command, options), file)
+        settings = _read(command, options)
         if options.trace:
             start_tracing(settings)
         listener = _listen(options.http, settings, options.allow_remote) if options.http else None
-        run(_serve(command, settings, options, listener))
+        run(_serve(command, settings, options, listener, hangups))
     except (ConfigError, LedgerError, _CannotListen) as fault:
         log.error("%s", fault)
         return 2 if isinstance(fault, ConfigError) else 1
@@ -85,6 +87,18 @@ def _parser(command: str) -> argparse.ArgumentParser:
         add("--header", metavar="'NAME: VALUE'", action="append", default=[], help="send to a URL")
         add("target", nargs="*", help="the server's command line, or its URL")
     return parser
+
+
+def _read(command: str, options: argparse.Namespace) -> Settings:
+    # Once found, it stays the file: if it goes missing, no other may stand in for it.
+    options.config = find_config(options.config, search_cwd=command == "serve")
+    return anchored(_settings(command, options), options.config)
+
+
+def _read_again(command: str, options: argparse.Namespace) -> Settings:
+    if (file := options.config) and not os.path.isfile(file):  # noqa: PTH113
+        raise ConfigError(f"{file} is missing, or is no file that can be read twice")
+    return _read(command, options)
 
 
 def _settings(command: str, options: argparse.Namespace) -> Settings:
@@ -138,7 +152,11 @@ def check_exposure(host: str, settings: Settings, *, allow_remote: bool) -> None
 
 
 async def _serve(
-    command: str, settings: Settings, options: argparse.Namespace, listener: socket.socket | None
+    command: str,
+    settings: Settings,
+    options: argparse.Namespace,
+    listener: socket.socket | None,
+    hangups: Hangups,
 ) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -159,12 +177,14 @@ async def _serve(
             planning.serve()
             planning.keep_house()
         gateway = Gateway(engine, list(engine.targets.values()), merges=command == "serve")
+        reloader = Reloader(partial(_read_again, command, options), gateway, planning)
+        hangups.handle(reloader.reload, stop)
         if listener:
             from onceward.cli.mounting import mount_console
             from onceward.front.http.server import serve_http
 
             _ease_collector()
-            await serve_http(gateway, listener, stop, partial(mount_console, ledger))
+            await serve_http(gateway, listener, stop, partial(mount_console, ledger), reloader.add)
         else:
             from onceward.front.stdio import serve_stdio
 

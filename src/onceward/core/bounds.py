@@ -19,6 +19,15 @@ class RateWindow:
         self._held: dict[str, int] = {}
         self._owed: dict[str, float] = {}
 
+    @property
+    def spent(self) -> int:
+        return len(self._taken)
+
+    def at(self, rate: Rate) -> "RateWindow":
+        """Goes on at another rate, against which the calls so far count."""
+        self._rate = rate
+        return self
+
     def wait_for(self, caller: str, now: float) -> float:
         """How long the caller must wait: 0 if it may go now."""
         while self._taken and self._taken[0][0] <= now - self._rate.per:
@@ -28,7 +37,8 @@ class RateWindow:
         ahead = line.index(caller) if caller in line else len(line)
         if len(self._taken) + ahead < self._rate.calls:
             return 0
-        wait = self._taken[0][0] + self._rate.per - now if self._taken else RESERVATION
+        excess = max(len(self._taken) - self._rate.calls, 0)  # The rate may have been lowered.
+        wait = self._taken[excess][0] + self._rate.per - now if self._taken else RESERVATION
         if caller not in self._held and (caller in line or len(line) < self._rate.calls):
             self._owed[caller] = now + wait + RESERVATION
         return wait
@@ -58,7 +68,16 @@ class CallerRates:
     def __init__(self, rules: Sequence[CallerRate]) -> None:
         self._rules = rules
         self._windows: dict[tuple[CallerRate, str], RateWindow] = {}
+        self._earlier: dict[str, RateWindow] = {}  # From before the rules changed, by principal.
         self._sweep_at = 64
+
+    def under(self, rules: Sequence[CallerRate]) -> "CallerRates":
+        """Goes on under other rules. A principal's calls count under whichever now applies."""
+        if rules != self._rules:
+            by_use = sorted(self._windows.items(), key=lambda item: item[1].spent)
+            self._earlier |= {principal: window for (_, principal), window in by_use}
+            self._rules, self._windows = rules, {}
+        return self
 
     def window(self, caller: Caller, now: float) -> RateWindow | None:
         rule = next((r for r in self._rules if caller.matches(r.principal, r.scope)), None)
@@ -66,9 +85,11 @@ class CallerRates:
             return None
         if len(self._windows) >= self._sweep_at:
             self._windows = {k: w for k, w in self._windows.items() if not w.is_unused(now)}
+            self._earlier = {p: w for p, w in self._earlier.items() if not w.is_unused(now)}
             self._sweep_at = 2 * len(self._windows) + 64
         if (key := (rule, caller.principal)) not in self._windows:
-            self._windows[key] = RateWindow(rule.rate)
+            earlier = self._earlier.pop(caller.principal, None)
+            self._windows[key] = earlier.at(rule.rate) if earlier else RateWindow(rule.rate)
         return self._windows[key]
 
 
@@ -104,12 +125,23 @@ class Gate:
     """The limits of one server, of one tool, or of the whole gateway."""
 
     def __init__(self, name: str, limits: Limits) -> None:
-        self.name, self.limits = name, limits
-        self.rate = RateWindow(limits.rate) if limits.rate else None
-        self.caller_rates = CallerRates(limits.caller_rate) if limits.caller_rate else None
+        self.name = name
+        self.rate: RateWindow | None = None
+        self.caller_rates: CallerRates | None = None
         self.running = 0
         self.queued = _Lines()  # All that were admitted and do not run, whatever they wait for.
         self.ready = _Lines()  # Those that wait only for a slot here.
+        self.set_limits(limits)
+
+    def set_limits(self, limits: Limits) -> None:
+        """The calls that run, wait or were counted stay so, even beyond a lower limit."""
+        self.limits, rate, rules = limits, limits.rate, limits.caller_rate
+        self.rate = (self.rate or RateWindow(rate)).at(rate) if rate else None
+        self.caller_rates = (
+            (self.caller_rates or CallerRates(rules)).under(rules) if rules else None
+        )
+        while self.ready.size and self.has_slot:
+            self.ready.take_turn().ask_for_slots()
 
     @property
     def has_slot(self) -> bool:
@@ -201,6 +233,21 @@ class Place:
             gate.queued.discard(self)
         return self.on_running() if self.on_running else None
 
+    def add_first(self, gate: Gate) -> None:
+        """Counts at a tool's gate that was set up after the call came."""
+        if self.is_running:
+            gate.running += 1
+            self.gates, self._slots = (gate, *self.gates), self._slots + 1
+            return
+        first = self.gates[0]
+        was_ready = self in first.ready.by_caller.get(self.caller, ())
+        if self in first.queued.by_caller.get(self.caller, ()):
+            gate.queued.add(self)
+        first.ready.discard(self)
+        self.gates = gate, *self.gates
+        if was_ready:
+            self.ask_for_slots()
+
     def evict(self, gate: Gate) -> None:
         self.refused_by = gate
         self.leave()
@@ -214,5 +261,5 @@ class Place:
             gate.ready.discard(self)
         for gate in held:
             gate.running -= 1
-            if gate.ready.size:
+            if gate.ready.size and gate.has_slot:
                 gate.ready.take_turn().ask_for_slots()

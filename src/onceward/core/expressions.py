@@ -34,7 +34,22 @@ class ExpressionError(Exception):
     """
 
 
-class Condition:
+class _Compiled:
+    """Two that were compiled from the same source are equal, so settings can be compared."""
+
+    source: Any
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.source!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Compiled) and repr(self) == repr(other)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+
+class Condition(_Compiled):
     """A CEL expression that must give true or false. Compiling it may raise ExpressionError."""
 
     def __init__(self, source: str) -> None:
@@ -50,11 +65,8 @@ class Condition:
             raise self._expression.error("it gives neither true nor false")
         return value
 
-    def __repr__(self) -> str:
-        return f"Condition({self.source!r})"
 
-
-class Template:
+class Template(_Compiled):
     """A JSON value whose strings may hold `{{ … }}`. Compiling it may raise ExpressionError."""
 
     def __init__(self, source: Any) -> None:
@@ -69,9 +81,6 @@ class Template:
     def render(self, variables: Variables) -> Any:
         """A string that is one expression keeps the value's JSON type. Raises ExpressionError."""
         return self._render(variables)
-
-    def __repr__(self) -> str:
-        return f"Template({self.source!r})"
 
     def _compile(self, source: Any) -> Callable[[Variables], Any]:
         if isinstance(source, dict):

@@ -46,7 +46,7 @@ def caller_of(origin: Origin) -> str:
 
 class Admissions:
     def __init__(self, settings: Settings, ledger: Ledger, runs: Runs, helpers: Background) -> None:
-        self._settings, self._ledger, self._runs, self._helpers = settings, ledger, runs, helpers
+        self.settings, self._ledger, self._runs, self._helpers = settings, ledger, runs, helpers
 
     async def admit(
         self, call: Call, watch: Watch, ticket: Ticket | None, refusal: Stop | None
@@ -72,7 +72,7 @@ class Admissions:
             self._ledger,
             redacted=redacted,
             deadline_at=watch.deadline_at,
-            keep_for=self._settings.retention,
+            keep_for=self.settings.retention,
         )
         if watch.is_away and operation.is_write:
             operation = structs.replace(operation, delivery=Delivery.MISSED)
@@ -82,7 +82,7 @@ class Admissions:
         link = connection.link if is_ready and not call.policy.require else None
         first = self._first_step(call, operation, tool, place, link, refusal)
         application = Application(
-            operation, arguments, self._settings.repeat_window, joins_queues, first
+            operation, arguments, self.settings.repeat_window, joins_queues, first
         )
         is_casual = not (operation.is_write or call.key or locks or call.after) and joins_queues
         try:
@@ -177,7 +177,7 @@ class Admissions:
         # A retry must not hear "no effect" of a write that happened, and reading may still work.
         with contextlib.suppress(LedgerError):
             if repeat := await ledger.read(
-                admission.as_repeat, operation, self._settings.repeat_window
+                admission.as_repeat, operation, self.settings.repeat_window
             ):
                 return repeat
         raise Unrecorded(operation, cause)

@@ -96,6 +96,11 @@ class Closing(Stop):
         super().__init__(Code.SERVER_UNAVAILABLE, "The gateway stopped")
 
 
+class Removed(Stop):
+    def __init__(self, target: Target) -> None:
+        super().__init__(Code.DENIED, f"Server {target.name} was removed from the configuration")
+
+
 class Overloaded(Stop):
     def __init__(self, place: Place) -> None:
         gate = place.refused_by

@@ -2,16 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
-from functools import partial
+from collections.abc import AsyncIterator, Callable, Iterator
 
 from msgspec import structs
 
 from onceward.concurrency import Background
 from onceward.config import ServerSettings, Settings
-from onceward.core.bounds import Gate
 from onceward.core.operation import Code, Delivery, Operation, State
-from onceward.core.policy import Limits
 from onceward.core.repeats import Verdict
 from onceward.engine import rounds
 from onceward.engine.admission import Admissions, Unrecorded
@@ -20,8 +17,8 @@ from onceward.engine.following import Following, outcome_of
 from onceward.engine.housekeeping import Housekeeping
 from onceward.engine.observer import Observer
 from onceward.engine.on_behalf import RecoveryOnBehalf
+from onceward.engine.roster import Roster
 from onceward.engine.runs import Runs
-from onceward.engine.target import Target
 from onceward.engine.turnstile import Ticket
 from onceward.engine.watch import Watch
 from onceward.ledger import Ledger, LedgerError, nodes, transitions
@@ -31,7 +28,6 @@ from onceward.protocol import headers
 from onceward.protocol.rawjson import encode
 from onceward.upstream.exchange import Unavailable
 from onceward.upstream.handshake import Dialer
-from onceward.upstream.server import Server
 
 # An operation that ended like this did so for its first caller's reasons, not a later one's.
 _WORTH_ANOTHER_TRY = (
@@ -52,12 +48,10 @@ class Engine:
         dialer: Callable[[ServerSettings, int], Dialer] = Dialer,
     ) -> None:
         self.settings, self.ledger, self._role = settings, ledger, role
-        self._health: dict[str, str] = {}
-        limits = Limits(caller_rate=settings.caller_rate)
-        self._gates = (Gate("this gateway", limits),) if settings.caller_rate else ()
-        self.targets: dict[str, Target] = {}
-        for server in settings.servers:
-            self.add_server(server, dialer(server, settings.max_message))
+        self._dialer = dialer
+        self._roster = Roster(ledger.database.secret, self._report_health)
+        self.targets = self._roster.targets
+        self._put_servers()
         self._helpers, self._chores = Background(), Background()
         self._runs = Runs(self._helpers)
         self._admissions = Admissions(settings, ledger, self._runs, self._helpers)
@@ -69,10 +63,33 @@ class Engine:
         self.observers: list[Observer] = []  # Added before the first call.
         self._repeats = Tally(ledger)
 
-    def add_server(self, settings: ServerSettings, dialer: Dialer) -> None:
-        server = Server(settings, dialer, partial(self._report, settings.name))
-        self._health[settings.name] = "not started"
-        self.targets[settings.name] = Target(server, self.ledger.database.secret, self._gates)
+    def put_server(self, settings: ServerSettings, dialer: Dialer) -> None:
+        self._roster.put(settings, dialer)
+
+    def _put_servers(self) -> None:
+        self._roster.set_caller_rate(self.settings.caller_rate)
+        for server in self.settings.servers:
+            self.put_server(server, self._dialer(server, self.settings.max_message))
+
+    @contextlib.contextmanager
+    def reconfiguring(self, settings: Settings) -> Iterator[None]:
+        """Goes on under other settings. The block puts the server of the plans, if there is one."""
+        self.settings = self._admissions.settings = self._housekeeping.settings = settings
+        kept = [*settings.servers, *([settings.plans.server] if settings.plans else [])]
+        for name in self.targets.keys() - {server.name for server in kept}:
+            self._roster.remove(name)
+        self._put_servers()
+        yield
+        self._report_health()
+        self._runs.reconsider(self._roster.successor)
+        self._chores.start(self._reconsider_latecomers())
+
+    async def _reconsider_latecomers(self) -> None:
+        """A call that was being recorded at that moment had no run yet."""
+        with contextlib.suppress(LedgerError):
+            await self.ledger.sync(lambda _: None)
+        await asyncio.sleep(LINGER)
+        self._runs.reconsider(self._roster.successor)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator["Engine"]:
@@ -86,7 +103,7 @@ class Engine:
             yield self
         finally:
             await self.drain()
-            await asyncio.gather(*(target.server.close() for target in self.targets.values()))
+            await self._roster.close()
             await self._helpers.finish(0.2)  # Late answers.
             await self._runs.close()
             await self._helpers.cancel()
@@ -112,12 +129,11 @@ class Engine:
         for watch in self._watches:
             watch.hurry()
 
-    def _report(self, server: str, health: str) -> None:
-        self._health[server] = health
+    def _report_health(self) -> None:
         self.ledger.later(nodes.report, self._describe_health())
 
     def _describe_health(self) -> str:
-        return encode(self._health).decode()
+        return encode(self._roster.health).decode()
 
     async def call(self, call: Call, watch: Watch, ticket: Ticket | None = None) -> Outcome | None:
         """Runs a tool, or finds the operation that already did. None if the caller left."""

@@ -30,7 +30,7 @@ class Housekeeping:
         runs: Runs,
         recovery: Recovery,
     ) -> None:
-        self._settings, self._ledger = settings, ledger
+        self.settings, self._ledger = settings, ledger
         self._targets, self._runs, self._recovery = targets, runs, recovery
         self._reconcile_at: dict[
             str, tuple[float, float]
@@ -48,12 +48,14 @@ class Housekeeping:
                 await nodes.reap(ledger)
 
     async def recover(self) -> None:
-        await _every(TICK, self._recover)
+        await _every(self._recover)
 
     async def tidy(self) -> None:
-        settings = self._settings
-        period = min(60, max(TICK, min(settings.retention, settings.stream_retention) / 4))
-        await asyncio.gather(_every(period, self._expire), _every(TICK, self._shrink))
+        def period() -> float:
+            shortest = min(self.settings.retention, self.settings.stream_retention)
+            return min(60, max(TICK, shortest / 4))
+
+        await asyncio.gather(_every(self._expire, period), _every(self._shrink))
 
     async def _recover(self) -> None:
         ledger, now = self._ledger, self._ledger.world.now()
@@ -66,7 +68,7 @@ class Housekeeping:
             if operation.id not in self._runs.by_id:  # It ended while the ledger took no writes.
                 ledger.later(transitions.advance, operation.id, operation.run or "", _UNRECORDED)
         schedule, self._reconcile_at = self._reconcile_at, {}
-        for target in self._targets.values():
+        for target in list(self._targets.values()):
             target.server.drop_idle()
             for operation in (
                 await ledger.read(nodes.unknown, target.setup) if target.reconciles else ()
@@ -79,13 +81,13 @@ class Housekeeping:
                 self._reconcile_at[operation.id] = due, pause
 
     async def _expire(self) -> None:
-        settings = self._settings
+        settings = self.settings
         await self._in_steps(retention.forget_old, settings.retention)
         await self._in_steps(retention.forget_plan_runs, settings.retention)
         await self._in_steps(streams.expire, settings.stream_retention)
 
     async def _shrink(self) -> None:
-        limit, size = self._settings.max_ledger_size, self._ledger.database.size
+        limit, size = self.settings.max_ledger_size, self._ledger.database.size
 
         async def fits() -> bool:
             return await size() <= 0.9 * limit
@@ -93,7 +95,7 @@ class Housekeeping:
         # If only keys are left, looking again is pointless until the ledger has grown.
         if await size() > max(limit, 1.05 * self._size_when_stuck):
             for step in (retention.drop_payloads, retention.forget_keyless):
-                await self._in_steps(step, self._settings.repeat_window, fits)
+                await self._in_steps(step, self.settings.repeat_window, fits)
             self._size_when_stuck = await size()
 
     async def _in_steps(
@@ -110,9 +112,11 @@ class Housekeeping:
             await asyncio.sleep(0.002)  # Other nodes need the write lock too.
 
 
-async def _every(period: float, chore: Callable[[], Awaitable[None]]) -> None:
+async def _every(
+    chore: Callable[[], Awaitable[None]], period: Callable[[], float] = lambda: TICK
+) -> None:
     await asyncio.sleep(TICK)
     while True:
         with contextlib.suppress(LedgerError):
             await chore()
-        await asyncio.sleep(period)
+        await asyncio.sleep(period())

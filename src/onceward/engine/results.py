@@ -33,6 +33,9 @@ class Results:
     """`has_tool` and `may_resolve` say what the model can be told to do."""
 
     def __init__(self, *, has_tool: bool, may_resolve: bool) -> None:
+        self.configure(has_tool=has_tool, may_resolve=may_resolve)
+
+    def configure(self, *, has_tool: bool, may_resolve: bool) -> None:
         self._has_tool, self._may_resolve = has_tool, has_tool and may_resolve
 
     def render(self, outcome: Outcome, tool: Tool | None, *, with_notice: bool = False) -> Answer:

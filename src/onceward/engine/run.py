@@ -17,11 +17,12 @@ from onceward.core.operation import AttemptResult, Change, Code, Pause, State, g
 from onceward.core.recovery import Failure
 from onceward.core.text import masked, one_line
 from onceward.engine import endings, rules
-from onceward.engine.call import Call, Closing, Overdue, Overloaded, Stop
+from onceward.engine.call import Call, Closing, Overdue, Overloaded, Removed, Stop
 from onceward.engine.endings import Ending
 from onceward.engine.follower import Follower
 from onceward.engine.onlookers import Onlookers
 from onceward.engine.stint import Disowned, Stint
+from onceward.engine.target import Target
 from onceward.engine.turn import Turn
 from onceward.engine.waits import Waits
 from onceward.ledger import records
@@ -42,6 +43,7 @@ MAX_ROUNDS = 64
 class Run:
     def __init__(self, call: Call, stint: Stint, place: Place, tasks: Background) -> None:
         self.call, self.stint = call, stint
+        self.connection = call.connection  # It counts this run, and so stays open for it.
         self.onlookers = Onlookers(stint, call.target.settings.secrets)
         self.waits = Waits(stint, self.onlookers)
         self.turn = Turn(stint, place, self.onlookers, self.waits)
@@ -69,6 +71,24 @@ class Run:
             self._stop = stop
             if self._task:
                 self._task.cancel()
+
+    def reconsider(self, successor: Target) -> None:
+        """A call that is not sent yet hears at once if it is now refused, or moves to a restart."""
+        call = self.call
+        if self.was_sent or self.stint.operation.state is State.RUNNING:
+            return
+        try:
+            if call.target.is_removed:
+                raise Removed(call.target)
+            if self.connection.current_catalog:  # Or else its effect is known only at its turn.
+                rules.vet(call, call.listed(self.connection))
+        except Stop as stop:
+            self.interrupt(stop)
+        if successor is not call.target and not self.turn.place.is_running:
+            self.connection.runs -= 1
+            self.call = structs.replace(call, target=successor)
+            self.connection = self.call.connection
+            self.connection.runs += 1
 
     async def main(self, link: Link | None, tool: Tool | None, on_end: Callable[[], None]) -> None:
         """`link` is given if admission has already recorded the first attempt on it."""
@@ -132,7 +152,7 @@ class Run:
                 await self._ask_for_round(outcome)
             elif outcome and (settled := await self._recover(outcome)):
                 return Ending(settled)
-            link, tool = await self.turn.take(self.call, is_fresh=self._round is None)
+            link, tool = await self.turn.take(lambda: self.call, is_fresh=self._round is None)
             self._refuse_if_changed(tool)
             await self.stint.advance(Change(State.RUNNING, "Sent", process=link.transport.mark))
             outcome = await self._send(link, tool)

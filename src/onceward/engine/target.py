@@ -4,6 +4,10 @@ import functools
 import hashlib
 from pathlib import Path
 
+from msgspec import structs
+
+from onceward.config import ConfigError, ServerSettings
+from onceward.config.changes import launch_of
 from onceward.core.bounds import Gate
 from onceward.core.operation import Effect
 from onceward.core.policy import Limits
@@ -11,24 +15,58 @@ from onceward.protocol.rawjson import encode
 from onceward.upstream.catalog import Tool
 from onceward.upstream.server import Server
 
+_NO_LIMITS = Limits()
+
+
+def folder_of(settings: ServerSettings) -> Path | None:
+    """Raises ConfigError."""
+    try:
+        return None if settings.url else Path(settings.cwd or ".").resolve()
+    except (OSError, RuntimeError) as fault:  # Our own folder was deleted, or links form a loop.
+        raise ConfigError(f"The working folder of {settings.name} is unusable: {fault}") from None
+
+
+class Gates:
+    """The bounds of the server of one name. They outlast its processes and its settings."""
+
+    def __init__(self, name: str) -> None:
+        self.server = Gate(f"server {name}", _NO_LIMITS)
+        self.tools: dict[str, Gate] = {}
+
 
 class Target:
-    """`shared` are the gates that it has in common with the other servers."""
+    """Its rules can change under a call. How its server is started cannot: that is another one."""
 
-    def __init__(self, server: Server, secret: bytes, shared: tuple[Gate, ...] = ()) -> None:
-        self.server, self.settings, self.name = server, server.settings, server.settings.name
+    def __init__(self, server: Server, secret: bytes, gates: Gates | None = None) -> None:
+        self.server, self.name = server, server.settings.name
         self._hasher = hashlib.blake2b(key=secret, digest_size=16)
-        settings = self.settings
-        self.folder = None if settings.url else Path(settings.cwd or ".").resolve()
+        settings = server.settings
+        self.folder = folder_of(settings)
         self.setup = self.digest(
             encode([self.name, settings.command, settings.args, settings.url, str(self.folder)])
         )
+        self.is_removed = False  # No server of its name is configured any more.
+        gates = gates or Gates(self.name)
+        self._server_gate, self._tool_gates = gates.server, gates.tools
+        self._gates: tuple[Gate, ...] = (gates.server,)
+        self._take_rules(settings)
+
+    def configure(self, settings: ServerSettings, shared: tuple[Gate, ...]) -> None:
+        """Takes all but how to start the server. `shared` are the gates of every server."""
+        secrets = tuple(dict.fromkeys((*settings.secrets, *self.settings.secrets)))
+        self._take_rules(structs.replace(settings, **launch_of(self.settings), secrets=secrets))
+        self.server.configure(self.settings)
+        self._gates = self._server_gate, *shared
+        self._server_gate.set_limits(settings.limits)
+        for name, gate in self._tool_gates.items():
+            gate.set_limits(self.policy(name).limits)
+
+    def _take_rules(self, settings: ServerSettings) -> None:
+        self.settings = settings
         self.policy = functools.lru_cache(1024)(settings.policy)
         self.reconciles = settings.defaults.reconcile is not None or any(
             "reconcile" in changes for _, changes in settings.tools
         )
-        self._gates = Gate(f"server {self.name}", settings.limits), *shared
-        self._tool_gates: dict[str, Gate] = {}
 
     def digest(self, data: bytes) -> str:
         hasher = self._hasher.copy()
@@ -46,6 +84,3 @@ class Target:
         if name not in self._tool_gates:
             self._tool_gates[name] = Gate(f"tool {name}", limits)
         return self._tool_gates[name], *self._gates
-
-
-_NO_LIMITS = Limits()

@@ -1,10 +1,12 @@
 """All that must come before an attempt, in order. Nothing is sent from here."""
 
+from collections.abc import Callable
+
 from onceward.concurrency import Bell
 from onceward.core.bounds import Place
 from onceward.core.operation import Code, Effect, Pause
 from onceward.engine import rules
-from onceward.engine.call import Call, Stop
+from onceward.engine.call import Call, Overloaded, Removed, Stop
 from onceward.engine.onlookers import Onlookers
 from onceward.engine.stint import Stint
 from onceward.engine.waits import Waits
@@ -19,21 +21,47 @@ class Turn:
         self.is_in_queues = False
         self._stint, self._onlookers, self._waits = stint, onlookers, waits
 
-    async def take(self, call: Call, *, is_fresh: bool) -> tuple[Link, Tool | None]:
-        """`is_fresh` is false for a further round, which goes on with what was already allowed."""
+    async def take(self, latest: Callable[[], Call], *, is_fresh: bool) -> tuple[Link, Tool | None]:
+        """`is_fresh` is false for a further round, which goes on with what was already allowed.
+
+        The settings may change during any wait, and `latest` gives the call as it then stands.
+        """
+        is_fresh = is_fresh or not self.is_in_queues
+        while True:
+            settings = latest().target.settings
+            await self._wait(latest())
+            ready = await self._check(latest(), is_fresh=is_fresh)
+            if latest().target.settings == settings:
+                return ready
+            if self._lacks_approval(latest()) and not self.place.queue():  # It frees its slot.
+                raise Overloaded(self.place)
+
+    def _lacks_approval(self, call: Call) -> bool:
+        operation = self._stint.operation
+        if operation.attempts and self.is_in_queues:  # It has begun, so it must keep its locks.
+            return False
+        return not operation.approved and rules.needs_approval(call)
+
+    async def _wait(self, call: Call) -> None:
         operation, waits = self._stint.operation, self._waits
         is_pending = operation.pause is Pause.APPROVAL  # Perhaps by another node's rule.
-        if is_pending or (not operation.approved and rules.needs_approval(call)):
+        if is_pending or self._lacks_approval(call):
+            self.is_in_queues = False  # A call that waits for a person holds no lock.
             await waits.for_approval(call)
         if operation.after and not self.is_in_queues:
             await waits.for_predecessors()
         if operation.locks:
             await waits.for_locks(has_joined=self.is_in_queues)
-        is_fresh, self.is_in_queues = is_fresh or not self.is_in_queues, True
+        self.is_in_queues = True
         await self._for_slot(call)
+
+    async def _check(self, call: Call, *, is_fresh: bool) -> tuple[Link, Tool | None]:
+        if is_fresh and call.target.is_removed:
+            raise Removed(call.target)
         link, tool = await self._connect(call)
         rules.vet(call, tool)
-        if not operation.is_write and call.target.effect(call.tool, tool) is not Effect.READ:
+        is_write = self._stint.operation.is_write
+        if not is_write and call.target.effect(call.tool, tool) is not Effect.READ:
             raise Stop(Code.SERVER_UNAVAILABLE, "The server no longer lists the tool as a read")
         if is_fresh and call.policy.require:
             await rules.require(call, call.policy.require)

@@ -14,7 +14,8 @@ from onceward.engine.results import OPERATION_TOOL, Results
 from onceward.engine.turnstile import Turnstile
 from onceward.front import operation_tool
 from onceward.front.calls import Calls
-from onceward.front.listen import Listen, subscribe
+from onceward.front.listen import Listen
+from onceward.front.listeners import Listeners
 from onceward.front.merged import Merged
 from onceward.front.relay import Relay
 from onceward.front.router import Router, own_capabilities
@@ -55,6 +56,28 @@ class Gateway:
         self._tasks = Tasks(engine, self.results)
         self._calls = Calls(engine, self.router, self.results, self._tasks)
         self._relay = Relay(engine.ledger.world)
+        self._listeners, self.merges = Listeners(self.router), merges
+        self._offer = self._describe_offer(targets)
+
+    def _describe_offer(self, targets: Sequence[Target]) -> object:
+        """All that decides which tools are listed, apart from the servers' own lists."""
+        settings = self.engine.settings
+        servers = [(target, target.settings) for target in targets]
+        return servers, settings.operation_tool, settings.model_may_resolve
+
+    def reconfigure(self, targets: Sequence[Target]) -> None:
+        """Follows the engine to its new settings, and tells clients which lists to read again."""
+        settings = self.engine.settings
+        self.results.configure(
+            has_tool=settings.operation_tool, may_resolve=settings.model_may_resolve
+        )
+        before, self._offer = self._offer, self._describe_offer(targets)
+        if before != self._offer:
+            self._listeners.announce_changes()
+        has_others = list(targets) != list(self.router.targets)
+        self.router.retarget(targets)
+        for subscriber in self._listeners.rejoin() if has_others else ():
+            self.helpers.start(self._listeners.resubscribe(subscriber))
 
     async def answer(self, inbound: Inbound, turnstile: Turnstile | None = None) -> Answer | None:
         """Never raises. None if the request was cancelled, and so must get no answer."""
@@ -123,7 +146,7 @@ class Gateway:
             case "resources/subscribe" | "resources/unsubscribe":
                 return await self._subscription(inbound)
             case "subscriptions/listen":
-                listen = Listen(inbound, self.engine, self.router, self._tasks)
+                listen = Listen(inbound, self.engine, self.router, self._listeners, self._tasks)
                 return await listen.run(self.stopping)
             case method if method.startswith("tasks/"):
                 return await self._tasks.handle(inbound)
@@ -199,7 +222,7 @@ class Gateway:
             raise RpcError(INVALID_PARAMS, f'{inbound.method} needs a "uri"')
         answer = Answer({})
         if inbound.method == "resources/subscribe":
-            answer = await subscribe(self.router, session, uri, params)
+            answer = await self._listeners.subscribe(session, uri, params)
             session.uris |= set() if answer.is_error else {uri}
         else:
             session.uris.discard(uri)
@@ -222,17 +245,15 @@ class Gateway:
 
     def join(self, session: Session) -> None:
         """From now on the session hears what its servers say unprompted."""
-        for connection in self.router.connections(session.origin):
-            connection.audience.add(session)
+        self._listeners.add(session)
 
     async def resubscribe(self, session: Session) -> None:
-        for uri in list(session.uris):
-            with contextlib.suppress(RpcError, Unavailable):
-                await subscribe(self.router, session, uri, {"uri": uri})
+        await self._listeners.resubscribe(session)
 
     def end(self, session: Session) -> None:
         if session.phase is not Phase.CLOSED:
             session.close()
+            self._listeners.forget(session)
             for target in self.router.targets:
                 target.server.end_session(session)
 

@@ -5,6 +5,7 @@ import contextlib
 
 from onceward.concurrency import Bell
 from onceward.engine import Engine, Watch
+from onceward.front.listeners import Listeners
 from onceward.front.router import Router
 from onceward.front.session import Inbound
 from onceward.front.tasks import Tasks, require_extension
@@ -12,31 +13,22 @@ from onceward.protocol import jsonrpc, mcp
 from onceward.protocol.jsonrpc import INVALID_PARAMS, Answer, RpcError
 from onceward.protocol.mcp import Greeting
 from onceward.protocol.rawjson import Fields, as_object, plain
-from onceward.upstream.exchange import Listener, Unavailable
-
-
-async def subscribe(router: Router, subscriber: Listener, uri: str, params: Fields) -> Answer:
-    origin = subscriber.origin
-    for target, routed in await router.route("resources/subscribe", params, origin):
-        connection = target.server.connection(origin)
-        link = await connection.open()
-        answer = await connection.audience.subscribe(link, subscriber, uri, routed)
-        if not answer.is_error:
-            break
-    return answer
+from onceward.upstream.exchange import Unavailable
 
 
 class Listen:
-    def __init__(self, inbound: Inbound, engine: Engine, router: Router, tasks: Tasks) -> None:
+    def __init__(
+        self, inbound: Inbound, engine: Engine, router: Router, listeners: Listeners, tasks: Tasks
+    ) -> None:
         self.origin = inbound.origin
-        self._inbound, self._ledger, self._router, self._tasks = (
-            inbound,
-            engine.ledger,
-            router,
-            tasks,
-        )
+        self._inbound, self._ledger, self._tasks = inbound, engine.ledger, tasks
+        self._router, self._listeners = router, listeners
         self._granted: Fields = {}
         self._early: list[tuple[str, Fields]] | None = []  # The acknowledgement must come first.
+
+    @property
+    def uris(self) -> list[str]:
+        return list(self._granted.get("resourceSubscriptions", ()))
 
     async def run(self, stopping: asyncio.Event) -> Answer:
         asked = as_object(self._inbound.params.get("notifications"))
@@ -47,9 +39,8 @@ class Listen:
         if task_ids:
             require_extension(self.origin.client)
         with contextlib.ExitStack() as cleanup:
-            for connection in self._router.connections(self.origin):
-                connection.audience.add(self)
-                cleanup.callback(connection.audience.remove, self)
+            self._listeners.add(self)
+            cleanup.callback(self._listeners.remove, self)
             await self._grant(await self._router.greet(self.origin), wanted, uris, task_ids)
             early, self._early = self._early or [], None
             self._send(mcp.ACKNOWLEDGED, {"notifications": self._granted})
@@ -69,7 +60,7 @@ class Listen:
                 granted[flag] = True
         for uri in dict.fromkeys(uris):
             with contextlib.suppress(RpcError, Unavailable):
-                if not (await subscribe(self._router, self, uri, {"uri": uri})).is_error:
+                if not (await self._listeners.subscribe(self, uri, {"uri": uri})).is_error:
                     granted.setdefault("resourceSubscriptions", []).append(uri)
         for task_id in dict.fromkeys(task_ids):
             if await self._tasks.find(task_id, self.origin.caller):

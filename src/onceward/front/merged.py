@@ -39,6 +39,10 @@ class Merged(Router):
         self._tasks = tasks
         self._view = functools.lru_cache(REMEMBERED)(lambda principal: _View())
 
+    def retarget(self, targets: Sequence[Target]) -> None:
+        super().retarget(targets)
+        self._view.cache_clear()
+
     def info(self, origin: Origin) -> Any:
         return OWN_INFO
 
@@ -53,6 +57,9 @@ class Merged(Router):
         )
         rest = {"instructions": instructions} if instructions else {}
         return Greeting(origin.client.revision, EVERYTHING, OWN_INFO, rest)
+
+    def list_changes(self, origin: Origin) -> list[str]:
+        return list(mcp.LIST_CHANGES)
 
     def may_have(self, name: str) -> Sequence[Target]:
         return [t for t in self.targets if name.startswith(_stem(t.settings.prefix))]
@@ -70,13 +77,15 @@ class Merged(Router):
         return view.tools
 
     async def find_tool(self, name: str, origin: Origin) -> tuple[Target, str]:
-        candidates = self.may_have(name)
+        targets, candidates = self.targets, self.may_have(name)
         listings = [target.server.connection(origin).list_tools({}) for target in candidates]
         pending = set(listings)
         while pending and not self.known_tool(name, origin):
             _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
         if found := self.known_tool(name, origin):
             return found
+        if self.targets is not targets:  # A reload came between, so others may have to be asked.
+            return await self.find_tool(name, origin)
         # The tool may be on a server that is down, and the ledger may still hold its answer.
         for target, listing in zip(candidates, listings, strict=True):
             if listing.result().fault:
@@ -138,8 +147,11 @@ class Merged(Router):
     ) -> dict[Target, Pages]:
         if plain(params.get("cursor")) is not None:
             raise RpcError(INVALID_PARAMS, "Unknown cursor: this list has only one page")
-        connections = dict(zip(self.targets, self.connections(origin), strict=True))
-        return await gathering.gather(method, connections, read, self._tasks)
+        while True:
+            connections = dict(zip(self.targets, self.connections(origin), strict=True))
+            pages = await gathering.gather(method, connections, read, self._tasks)
+            if list(connections) == list(self.targets):  # Or a reload came between.
+                return pages
 
     def _caching(self, pages: dict[Target, Pages], origin: Origin) -> Fields:
         parts = [page for its_pages in pages.values() for page in its_pages.values()]

@@ -45,7 +45,7 @@ def definition(*, may_resolve: bool) -> Fields:
 class OperationTool:
     def __init__(self, engine: Engine, router: Router, results: Results) -> None:
         self._engine, self._ledger, self._results = engine, engine.ledger, results
-        self._setups = [target.setup for target in router.targets]
+        self._router = router
 
     async def call(self, inbound: Inbound, watch: Watch) -> Answer | None:
         arguments = plain(members(inbound.params.get("arguments")))
@@ -62,7 +62,7 @@ class OperationTool:
                 return await self._look_on(watch, operation)
             if action == "wait":
                 return await self._wait(inbound, watch, operation)
-            if operation.setup not in self._setups:
+            if operation.setup not in self._router.setups:
                 raise Refused(f"Operation {operation.id} is on a server that is not served here")
             actor = caller.actor(ACTOR)
             if action == "cancel":
@@ -73,11 +73,12 @@ class OperationTool:
 
     async def _list(self, caller: Caller) -> Answer:
         ledger, principal = self._ledger, caller.principal
+        setups = list(self._router.setups)
         await nodes.reap(ledger)
-        found = await ledger.read(reports.for_principal, principal, self._setups, LISTED)
+        found = await ledger.read(reports.for_principal, principal, setups, LISTED)
         for state in _UNSETTLED if caller.is_operator else ():
             everyones = await ledger.read(reports.oldest, state, LISTED)
-            found += [o for o in everyones if o.principal != principal and o.setup in self._setups]
+            found += [o for o in everyones if o.principal != principal and o.setup in setups]
         lines = [
             encode(
                 {

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from onceward.concurrency import Background
+from onceward.config import Settings
 from onceward.engine import Engine
 from onceward.engine.housekeeping import TICK
 from onceward.front.merged import Merged
@@ -19,22 +21,35 @@ class Planning:
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._chores = engine, Background()
-        self._servers = list(engine.targets.values())  # As they are now: no step calls a plan.
+        self._servers = Merged(list(engine.targets.values()), self._chores)  # Without the plans.
         self._plans: Plans | None = None
 
     @property
     def plans(self) -> "Plans":
         from onceward.plans import Plans
 
-        self._plans = self._plans or Plans(self._engine, Merged(self._servers, self._chores))
+        self._plans = self._plans or Plans(self._engine, self._servers)
         return self._plans
 
     def serve(self) -> None:
-        """Adds the configured plans to the engine's servers. Raises ConfigError for a fault."""
-        if settings := self._engine.settings.plans:
+        self.prepare(self._engine.settings)()
+
+    def prepare(self, settings: Settings) -> Callable[[], None]:
+        """Reads the configured plans, and gives what adds them to the engine's servers.
+
+        Raises ConfigError for a fault.
+        """
+        if settings.plans:
             from onceward.plans import served
 
-            served.add_to(self._engine, self.plans, settings)
+            files = served.read(settings.plans)
+
+        def serve() -> None:
+            self._servers.retarget([self._engine.targets[each.name] for each in settings.servers])
+            if settings.plans:
+                served.add_to(self._engine, self.plans, settings.plans, files)
+
+        return serve
 
     def keep_house(self) -> None:
         """Picks up the runs of dead nodes, and paused ones whose doubt is settled."""

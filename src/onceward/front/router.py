@@ -33,6 +33,11 @@ class Router:
 
     def __init__(self, targets: Sequence[Target]) -> None:
         self.targets = targets
+        self.setups = [target.setup for target in targets]  # Also of those that it once had.
+
+    def retarget(self, targets: Sequence[Target]) -> None:
+        self.targets = targets
+        self.setups += [target.setup for target in targets if target.setup not in self.setups]
 
     def connections(self, origin: Origin) -> list[Connection]:
         return [target.server.connection(origin) for target in self.targets]
@@ -54,6 +59,15 @@ class Router:
         if was_asked_the_same and not origin.client.is_new and theirs.revision in mcp.OLD_REVISIONS:
             revision = theirs.revision
         return Greeting(revision, theirs.capabilities, theirs.info or OWN_INFO, theirs.rest)
+
+    def list_changes(self, origin: Origin) -> list[str]:
+        """The notifications that tell this client to read its lists again."""
+        link = self.connections(origin)[0].link
+        return [
+            method
+            for method, (_, kind) in mcp.LIST_CHANGES.items()
+            if link is None or kind == "tools" or link.greeting.offers(kind)
+        ]
 
     def answers_in_streams(self, origin: Origin) -> bool:
         links = [connection.link for connection in self.connections(origin)]

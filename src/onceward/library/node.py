@@ -54,8 +54,8 @@ class Node:
         self._answering = Background()
         servers = Merged(list(engine.targets.values()), self._answering)  # No step calls a plan.
         self.plans = Plans(engine, servers)
-        if engine.settings.plans:
-            served.add_to(engine, self.plans, engine.settings.plans)
+        if to_serve := engine.settings.plans:
+            served.add_to(engine, self.plans, to_serve, served.read(to_serve))
         self.front = Gateway(engine, list(engine.targets.values()), merges=True)
         self.session = Session(self.ledger.world.token(), LOCAL_USER, self.ledger, Line(self))
         # No handshake, which would start every server for a call that needs one.

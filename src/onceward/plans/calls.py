@@ -52,13 +52,16 @@ class Calls:
         self._engine, self._ledger, self._run = engine, engine.ledger, run
         self._origin = Origin(run.caller, CLIENT)
         self._held = frozenset(lock.name for lock in run.locks)
+        self._began_on = {tool: target_of(engine, run, tool) for tool in run.tools}
         self.halted = asyncio.Event()  # Nothing more is to be started.
         self.is_stopping = False  # And what has not been sent is to be withdrawn.
 
     def prepare(
         self, tool: str, arguments: dict[str, Any], key: str, *, wants_approval: bool = False
     ) -> Call | None:
-        if (target := target_of(self._engine, self._run, tool)) is None:
+        # If a reload has set a server up differently, the run finishes on the one it began on.
+        target = target_of(self._engine, self._run, tool) or self._began_on.get(tool)
+        if target is None or target.is_removed:
             return None
         name = self._run.tools[tool].tool
         parent = Parent(self._run.id, self._held, wants_approval)

@@ -4,6 +4,7 @@ A call's run has the call's operation id for its key. So the engine may send the
 any crash, and whatever it takes for a retry, with a key or without, joins the same run.
 """
 
+from collections.abc import Mapping
 from functools import partial
 
 from msgspec import structs
@@ -18,6 +19,7 @@ from onceward.plans import answers, inputs, plan_tool
 from onceward.plans.checker import compile_plan
 from onceward.plans.files import PlanError, PlanFile
 from onceward.plans.inner_server import InnerDialer, InnerTool, Invocation
+from onceward.plans.model import Plan
 from onceward.plans.reports import RunReport
 from onceward.plans.runner import Plans
 from onceward.protocol import mcp
@@ -25,15 +27,26 @@ from onceward.upstream.exchange import MaybeSent, Outcome
 
 RESENDS = 10  # Each crash in mid-run costs the call one attempt.
 
+Files = Mapping[str, tuple[PlanFile, Plan]]  # By the tool's name.
 
-def add_to(engine: Engine, plans: Plans, settings: ServedPlans) -> None:
+
+def read(settings: ServedPlans) -> Files:
     """Raises PlanError. Tools are looked up only when a plan is called, to start no server."""
-    server, tools, redactions = settings.server, {}, []
+    files = {}
     for name, path in settings.files.items():
         file = PlanFile(path)
         plan, faults = compile_plan(file.data)
         if faults:
             raise file.refusal(faults)
+        files[name] = file, plan
+    return files
+
+
+def add_to(engine: Engine, plans: Plans, settings: ServedPlans, files: Files) -> None:
+    server, tools, redactions = settings.server, {}, []
+    # Stands for how the server is started, so it is replaced when one of its tools has changed.
+    sources = {name: repr(file.data) for name, (file, _) in files.items()}
+    for name, (file, plan) in files.items():
         about = plan.description or f"Runs the plan {plan.name}."
         definition = {"name": name, "description": about, "inputSchema": inputs.json_schema(plan)}
         tools[name] = InnerTool(definition, partial(_call, engine, plans, file))
@@ -41,10 +54,12 @@ def add_to(engine: Engine, plans: Plans, settings: ServedPlans) -> None:
         redactions.append((name, {"redact": secrets}))
     if engine.settings.plan_tool:
         tools[plan_tool.NAME] = plan_tool.PlanTool(engine, plans).tool()
+        sources[plan_tool.NAME] = ""
         redactions.append((plan_tool.NAME, {"redact": _redacted_anywhere(engine)}))
     server = structs.replace(
         server,
-        args=tuple(sorted(target.setup for target in engine.targets.values())),
+        args=tuple(sorted(engine.targets[each.name].setup for each in engine.settings.servers)),
+        env=sources,
         cwd="/",  # With `args`, this makes it the same server wherever its steps' servers are.
         revision=mcp.OLD,
         defaults=structs.replace(
@@ -52,7 +67,7 @@ def add_to(engine: Engine, plans: Plans, settings: ServedPlans) -> None:
         ),
         tools=(*server.tools, *redactions),
     )
-    engine.add_server(server, InnerDialer(server, tools))
+    engine.put_server(server, InnerDialer(server, tools))
 
 
 def _redacted_anywhere(engine: Engine) -> tuple[str, ...]:

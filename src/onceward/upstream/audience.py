@@ -65,6 +65,9 @@ class Audience:
         for uri in self._uris.pop(subscriber, ()):
             self._tasks.start(self._quietly(self.unsubscribe(subscriber, uri, {"uri": uri})))
 
+    def dismiss(self) -> None:
+        self._uris.clear()
+
     def notify(self, method: str, params: Fields) -> None:
         if method == mcp.TOOLS_CHANGED:
             self._on_tools_changed()

@@ -62,6 +62,17 @@ class Connection:
     def is_busy(self) -> bool:
         return self.runs > 0 or (self.link is not None and not self.link.is_idle)
 
+    @property
+    def is_spent(self) -> bool:
+        """Whether nobody waits for anything of it: not for a start, a list or a late answer."""
+        is_preparing = any(task and not task.done() for task in (self._starting, self._listing))
+        return not (self.is_busy or is_preparing or (self.link and self.link.may_answer_late))
+
+    def configure(self, settings: ServerSettings) -> None:
+        self.settings = settings
+        for link in self._links:
+            link.configure(settings)
+
     def is_ready_for(self, client: Client) -> bool:
         """Whether `prepare` would have nothing to wait for."""
         self.used_at = self._loop.time()
@@ -127,6 +138,7 @@ class Connection:
             self._failed(link.fault, was_slow=False)
             return None
         began = self._loop.time()
+        link.configure(self.settings)  # They may have changed while it started.
         link.on_retire = lambda: self._retired(link, began)
         self.link, self._fault, self._failures = link, "", 0
         self._report(f"up, revision {link.revision}")

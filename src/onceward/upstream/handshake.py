@@ -36,6 +36,9 @@ class Dialer:
         self._settings, self._max_message = settings, max_message
         self._declined: set[str] = set()
 
+    def configure(self, settings: ServerSettings) -> None:
+        self._settings = settings
+
     async def dial(self, client: Client, bystanders: Bystanders) -> Link:
         links: list[Link] = []
 

@@ -50,6 +50,14 @@ class Link:
     def is_idle(self) -> bool:
         return self._pending.is_idle
 
+    @property
+    def may_answer_late(self) -> bool:
+        return bool(self._pending.of_clients())
+
+    def configure(self, settings: ServerSettings) -> None:
+        self.settings = settings
+        self.transport.configure(settings)
+
     def send(
         self,
         method: str,

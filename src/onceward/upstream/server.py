@@ -16,6 +16,7 @@ from onceward.upstream.handshake import OWN_INFO, Dialer
 # For work that no client is waiting for.
 HOUSEKEEPER = Origin(LOCAL_USER, Client(mcp.OLD, {}, OWN_INFO))
 IDLE = 600.0  # An HTTP session or a principal's process that is unused for this long is ended.
+LINGER = 5  # Tenths of a second. A call that is being recorded has chosen its link, unseen by it.
 
 
 class Server:
@@ -26,6 +27,34 @@ class Server:
         self._report = report
         self._connections: dict[Hashable, Connection] = {}
         self._closing = Background()
+        self._is_retired = False
+
+    def configure(self, settings: ServerSettings) -> None:
+        """For settings by which it is started just as before."""
+        self.settings = settings
+        self.dialer.configure(settings)
+        for connection in self._connections.values():
+            connection.configure(settings)
+
+    def retire(self) -> None:
+        """Each connection ends once its work is done, and so does any that a late call opens."""
+        self._is_retired = True
+        for key, connection in self._connections.items():
+            connection.audience.dismiss()
+            self._closing.start(self._drop_when_spent(key, connection))
+
+    async def _drop_when_spent(self, key: Hashable, connection: Connection) -> None:
+        quiet = 0
+        while self._connections.get(key) is connection:
+            quiet = quiet + 1 if connection.is_spent else 0
+            if quiet > LINGER:
+                return self._drop(key)
+            await asyncio.sleep(0.1)
+        return None
+
+    def _tell_health(self, health: str) -> None:
+        if not self._is_retired:
+            self._report(health)
 
     def connection(self, origin: Origin) -> Connection:
         key, is_chore = self._key(origin), origin.client is HOUSEKEEPER.client
@@ -40,8 +69,10 @@ class Server:
                 self._drop(key)
                 connection = None
         if connection is None:
-            connection = Connection(self.settings, self.dialer, origin.client, self._report)
+            connection = Connection(self.settings, self.dialer, origin.client, self._tell_health)
             self._connections[key] = connection
+            if self._is_retired:
+                self._closing.start(self._drop_when_spent(key, connection))
         return connection
 
     def has_listed(self, tool: str, origin: Origin) -> bool:

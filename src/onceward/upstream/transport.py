@@ -33,6 +33,9 @@ class Transport:
     def __init__(self, settings: ServerSettings, max_message: int) -> None:
         self._settings, self.max_message = settings, max_message
 
+    def configure(self, settings: ServerSettings) -> None:
+        self._settings = settings
+
     async def open(self, receiver: Receiver) -> None:
         """Raises Unavailable."""
         raise NotImplementedError

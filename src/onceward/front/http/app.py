@@ -1,17 +1,14 @@
 """The ASGI application: finds the route, and checks who is asking."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 
 import onceward
 from onceward.config import Settings
 from onceward.core import envelope
-from onceward.front.gateway import Gateway
 from onceward.front.http.authenticator import METADATA, Authenticator
 from onceward.front.http.browsers import Browsers
-from onceward.front.http.endpoint import Endpoint
 from onceward.front.http.routes import Route, Routes
 from onceward.front.http.wire import Asgi, Gone, HttpError, Receive, Send, Wire
-from onceward.front.packets.api import PacketApi
 from onceward.ledger import LedgerError
 from onceward.protocol import jsonrpc
 from onceward.protocol.rawjson import encode
@@ -21,23 +18,23 @@ MAX_HEAD = 64 * 1024
 
 
 class App:
-    """`gateways` maps the start of a path to what is served under it."""
-
-    def __init__(
-        self, settings: Settings, gateways: Mapping[str, Gateway], *, is_local: bool
-    ) -> None:
+    def __init__(self, settings: Settings, *, is_local: bool) -> None:
+        self._is_local = is_local
         self._browsers = Browsers(settings, is_local=is_local)
         self.authenticator = Authenticator(settings)
-        self.endpoints = {base: Endpoint(gateway, base) for base, gateway in gateways.items()}
         self.keeps_connections = True
         routes = self.routes = Routes()
         routes.add("/healthz", Route(_health, is_public=True, takes_any_host=True))
         routes.add_prefix("/.well-known", Route(self._metadata, is_public=True))
-        for base, endpoint in self.endpoints.items():
-            routes.add(f"{base}/mcp", Route(endpoint.streamable, resource=f"{base}/mcp"))
-            routes.add(f"{base}/sse", Route(endpoint.sse, resource=f"{base}/sse"))
-            routes.add(f"{base}/messages", Route(endpoint.messages, resource=f"{base}/sse"))
-        PacketApi(gateways[""], self.authenticator).add_to(routes)
+
+    def prepare(self, settings: Settings) -> Callable[[], None]:
+        authenticate = self.authenticator.prepare(settings)
+
+        def apply() -> None:
+            authenticate()
+            self._browsers = Browsers(settings, is_local=self._is_local)
+
+        return apply
 
     async def __call__(self, scope: Asgi, receive: Receive, send: Send) -> None:
         wire = Wire(scope, receive, send)

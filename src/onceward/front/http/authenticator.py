@@ -1,7 +1,7 @@
 """Tells who a request is from, and tells a client without a good token where to get one."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
@@ -26,8 +26,22 @@ class Authenticator:
     """Raises ConfigError. A `resource` is the path of an endpoint, such as /servers/bank/mcp."""
 
     def __init__(self, settings: Settings) -> None:
-        self.is_on = settings.auth is not None
-        self._bearer = _Bearer(settings.auth) if settings.auth else None
+        self._bearer: _Bearer | None = None
+        self.prepare(settings)()
+
+    @property
+    def is_on(self) -> bool:
+        return self._bearer is not None
+
+    def prepare(self, settings: Settings) -> Callable[[], None]:
+        bearer = self._bearer  # It keeps the issuer's keys, and follows the file of tokens itself.
+        if settings.auth != (bearer and bearer.auth):
+            bearer = _Bearer(settings.auth) if settings.auth else None
+
+        def apply() -> None:
+            self._bearer = bearer
+
+        return apply
 
     async def caller(self, headers: Mapping[str, str], resource: str = "/mcp") -> Caller:
         """Raises HttpError, with its challenge. While it is off, everyone is the local user."""
@@ -42,7 +56,7 @@ class Authenticator:
 
 class _Bearer:
     def __init__(self, auth: Auth) -> None:
-        self._auth, self._url = auth, auth.public_url or ""
+        self.auth, self._url = auth, auth.public_url or ""
         self._required = frozenset(auth.required_scopes)
         self._offered = list(dict.fromkeys([*auth.required_scopes, *auth.scopes]))
         self._whole = frozenset([self._url, f"{self._url}/", f"{self._url}/mcp", *auth.audience])
@@ -95,18 +109,18 @@ class _Bearer:
             "error": error,
             "error_description": error and cause,
             "scope": " ".join(self._offered),
-            "resource_metadata": self._auth.issuer and self._url + METADATA + quote(resource),
+            "resource_metadata": self.auth.issuer and self._url + METADATA + quote(resource),
         }
         challenge = ", ".join(f'{name}="{value}"' for name, value in parameters.items() if value)
         header = (b"www-authenticate", f"Bearer {challenge}".encode())
         return HttpError(status, cause, headers=[header])
 
     def metadata(self, resource: str) -> bytes | None:
-        if self._auth.issuer is None:
+        if self.auth.issuer is None:
             return None
         document = {
             "resource": self._url + quote(resource),
-            "authorization_servers": [self._auth.issuer],
+            "authorization_servers": [self.auth.issuer],
             "bearer_methods_supported": ["header"],
         }
         return encode(document | ({"scopes_supported": self._offered} if self._offered else {}))

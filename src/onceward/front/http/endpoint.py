@@ -19,10 +19,11 @@ from onceward.protocol.rawjson import members
 
 class Endpoint:
     def __init__(self, gateway: Gateway, base: str) -> None:
-        self.gateway, self._base = gateway, base
+        self.gateway, self.base = gateway, base
         self._max_message = gateway.engine.settings.max_message
-        setups = " ".join(sorted(target.name for target in gateway.router.targets))
-        self.sessions = Sessions(gateway, f"{base}/mcp {setups}")
+        # A session of `serve` outlasts a change of its servers, on whichever replica it goes on.
+        stands_for = "" if gateway.merges else gateway.router.targets[0].name
+        self.sessions = Sessions(gateway, f"{base}/mcp {stands_for}")
         self._duplexes: dict[str, Duplex] = {}
 
     async def streamable(self, wire: Wire) -> None:
@@ -78,15 +79,13 @@ class Endpoint:
         """The transport of 2024-11-05. Its session ends with its one stream."""
         if wire.verb != "GET":
             wire.response_headers.append((b"allow", b"GET"))
-            raise HttpError(
-                405, f"This is the HTTP+SSE transport. POST to {self._base}/mcp instead"
-            )
+            raise HttpError(405, f"This is the HTTP+SSE transport. POST to {self.base}/mcp instead")
         duplex = Duplex(self.gateway, wire.caller)
         self._duplexes[duplex.id] = duplex
         wire.on_close(duplex.outbox.discard)
         try:
             await wire.open_stream()
-            address = f"{quote(self._base)}/messages?session={duplex.id}"
+            address = f"{quote(self.base)}/messages?session={duplex.id}"
             await wire.write(framing.event(address.encode(), name=b"endpoint"))
             await wire.stream(duplex.outbox)
         finally:
@@ -97,7 +96,7 @@ class Endpoint:
         session_id = parse_qs(wire.query.decode("latin-1")).get("session", [""])[0]
         duplex, caller = self._duplexes.get(session_id), wire.caller
         if wire.verb != "POST" or not duplex or duplex.session.origin.principal != caller.principal:
-            raise HttpError(404, f"This session has ended. Open {self._base}/sse again")
+            raise HttpError(404, f"This session has ended. Open {self.base}/sse again")
         data = await wire.json(self._max_message)
         duplex.session.go_on_as(caller)
         duplex.receive(data)

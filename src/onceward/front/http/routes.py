@@ -33,6 +33,9 @@ class Routes:
     def add(self, path: str, route: Route) -> None:
         self._exact[path] = route
 
+    def remove(self, path: str) -> None:
+        self._exact.pop(path, None)
+
     def add_prefix(self, prefix: str, route: Route) -> None:
         """`/v1` covers `/v1` and `/v1/calls`, but not `/v10`."""
         self._prefixes[prefix.removesuffix("/")] = route

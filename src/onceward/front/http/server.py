@@ -4,22 +4,27 @@ import asyncio
 import contextlib
 import logging
 import socket
+import ssl
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, cast
 
 import uvicorn
 
+from onceward.config import Settings
 from onceward.core.contract import ENVELOPE_ROOM
 from onceward.core.hosts import is_loopback
 from onceward.front.gateway import Gateway
 from onceward.front.http import tls, versions
 from onceward.front.http.app import App
+from onceward.front.http.endpoints import Endpoints
 from onceward.front.http.readiness import Readiness
 from onceward.front.http.routes import Route
 from onceward.front.http.scraping import Scraping
 from onceward.front.http.sockets import KEEP_IDLE
 from onceward.front.http.tracing import traced
+from onceward.front.packets.api import PacketApi
+from onceward.front.reloads import Prepare
 
 log = logging.getLogger(__name__)
 
@@ -35,29 +40,31 @@ async def serve_http(
     listener: socket.socket,
     stop: asyncio.Event,
     mount: Callable[[App, str], None],
+    on_reload: Callable[[Prepare], None],
 ) -> None:
     """`mount` is given the application and its address, to add routes of its own."""
     engine = gateway.engine
-    gateways = {"": gateway} | {
-        f"/servers/{name}": Gateway(engine, [target], merges=False)
-        for name, target in engine.targets.items()
-    }
     host, port = listener.getsockname()[:2]
-    app = App(engine.settings, gateways, is_local=is_loopback(host))
+    app = App(engine.settings, is_local=is_loopback(host))
+    endpoints = Endpoints(gateway, app.routes)
+    PacketApi(gateway, app.authenticator).add_to(app.routes)
     readiness = Readiness(engine.ledger)
     app.routes.add("/readyz", Route(readiness.answer, is_public=True, takes_any_host=True))
     # Where a token is needed, a web page gains nothing by pointing its own name at this machine.
     metrics = Route(Scraping(engine).answer, takes_any_host=app.authenticator.is_on)
     app.routes.add("/metrics", metrics)
     context = tls.context(engine.settings.tls) if engine.settings.tls else None
+
+    def opening(**options: Any) -> versions.Opening:
+        return versions.Opening(engine.settings.request_within, **options)
+
     server = _Server(
         uvicorn.Config(
             traced(app, engine.settings.max_message),
             interface="asgi3",
-            http=cast(Any, partial(versions.Opening, engine.settings.request_within)),
+            http=cast(Any, opening),
             ssl_context_factory=(lambda *_: context) if context else None,
             ws=cast(Any, versions.websocket),
-            ws_max_size=2 * (engine.settings.max_payload + ENVELOPE_ROOM),
             ws_per_message_deflate=False,
             lifespan="off",
             log_config=None,
@@ -66,12 +73,13 @@ async def serve_http(
             server_header=False,
             date_header=False,
             timeout_keep_alive=KEEP_IDLE,
-            timeout_graceful_shutdown=int(engine.settings.stop_within) + 3,
         )
     )
+    _set_limits(server.config, engine.settings)
+    on_reload(app.prepare)
+    on_reload(lambda _: endpoints.follow_servers)
+    on_reload(partial(_prepare, server.config, context))
     serving = asyncio.create_task(server.serve([listener]))
-    for endpoint in app.endpoints.values():
-        endpoint.gateway.helpers.start(endpoint.sessions.expire_for_ever())
     scheme, host = "https" if context else "http", f"[{host}]" if ":" in host else host
     address = f"{scheme}://{host}:{port}"
     log.info("Listening on %s/mcp", address)
@@ -80,17 +88,37 @@ async def serve_http(
     readiness.is_stopping, app.keeps_connections = True, False
     await _linger(engine.settings.stop_delay, stop)
     server.should_exit = True
-    for each in gateways.values():
+    gateways = [endpoint.gateway for endpoint in endpoints]
+    for each in gateways:
         each.stopping.set()
     await engine.drain()
-    await asyncio.gather(*(endpoint.close() for endpoint in app.endpoints.values()))
+    await asyncio.gather(*(endpoint.close() for endpoint in endpoints))
     await asyncio.wait([serving], timeout=1)
     for task in list(server.server_state.tasks):  # Requests to servers that will not answer now.
         task.cancel()
     server.force_exit = True
     await serving
-    for each in gateways.values():
+    for each in gateways:
         await each.helpers.cancel()
+
+
+def _set_limits(config: uvicorn.Config, settings: Settings) -> None:
+    config.ws_max_size = 2 * (settings.max_payload + ENVELOPE_ROOM)
+    config.timeout_graceful_shutdown = int(settings.stop_within) + 3
+
+
+def _prepare(
+    config: uvicorn.Config, listening: ssl.SSLContext | None, settings: Settings
+) -> Callable[[], None]:
+    renewed = tls.context(settings.tls) if settings.tls else None
+
+    def apply() -> None:
+        _set_limits(config, settings)
+        if listening and renewed:
+            tls.renew(listening, renewed)
+            log.info("Read the TLS certificate again")
+
+    return apply
 
 
 async def _linger(delay: float, stop: asyncio.Event) -> None:

@@ -17,8 +17,11 @@ MAX_IN_MEMORY = 10_000  # Beyond this the idlest are set aside, and read back wh
 class Sessions:
     def __init__(self, gateway: Gateway, endpoint: str) -> None:
         self._gateway, self._endpoint, self._ledger = gateway, endpoint, gateway.engine.ledger
-        self._idle = gateway.engine.settings.session_idle
         self._seats: dict[str, tuple[Seat, contextlib.ExitStack]] = {}
+
+    @property
+    def _idle(self) -> float:
+        return self._gateway.engine.settings.session_idle
 
     def new(self, caller: Caller) -> Seat:
         return Seat(self._gateway, self._ledger.world.token(), caller)
@@ -99,8 +102,9 @@ class Sessions:
         await self._ledger.write(sessions.delete, seat.id)
 
     async def expire_for_ever(self) -> None:
-        ledger, period = self._ledger, min(self._idle / 4, 60)
+        ledger = self._ledger
         while True:
+            period = min(self._idle / 4, 60)
             await asyncio.sleep(period)
             now = ledger.world.now()
             for seat, _ in list(self._seats.values()):

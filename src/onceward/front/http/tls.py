@@ -25,6 +25,15 @@ def context(tls: Tls) -> ssl.SSLContext:
     return made
 
 
+def renew(listening: ssl.SSLContext, renewed: ssl.SSLContext) -> None:
+    """Later handshakes get the new certificate. A socket keeps the context that it listens with."""
+
+    def switch(connection: ssl.SSLObject | ssl.SSLSocket, _name: str | None, _: object) -> None:
+        connection.context = renewed
+
+    listening.sni_callback = switch
+
+
 def _no_passphrase() -> str:
     """Or OpenSSL would wait for someone to type one."""
     raise ConfigError("tls.key: it is encrypted. Give one that needs no passphrase")
