@@ -27,7 +27,7 @@ LARGEST_FOR_TY = 1_000_000
 
 
 def packages():
-    library, installed = (Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib"))
+    library, installed = Path(sysconfig.get_path("stdlib")), Path(psutil.__file__).parents[1]
     tops = [top for folder in (library, installed) for top in sorted(folder.iterdir())]
     return sorted(
         (top for top in tops if top.name != "site-packages"), key=lambda top: top.name == "test"

@@ -277,10 +277,11 @@ def test_a_restart_catches_up_and_a_damaged_index_is_made_again(rig):
         assert defined(code, "later") == ["shop/bill.py:1"]
 
 
-@pytest.mark.parametrize(
-    ("setting", "cause"),
-    [("go", "LANGUAGE=COMMAND"), ("cobol=sh", "none of python"), ("go=no-such", "not found")],
-)
-def test_a_bad_language_server_setting_is_a_usage_error(rig, setting, cause):
-    run = rig.cli("server", "code", "--root", ".", "--language-server", setting)
-    assert run.returncode == 2 and cause in run.stderr and "Traceback" not in run.stderr
+def test_a_bad_language_server_setting_is_a_usage_error(rig):
+    from onceward.servers.code.exact import commands
+
+    for setting, cause in [("go", "LANGUAGE=COMMAND"), ("cobol=sh", "none of python")]:
+        with pytest.raises(ValueError, match=cause):
+            commands([setting])
+    run = rig.cli("server", "code", "--root", ".", "--language-server", "go=no-such")
+    assert run.returncode == 2 and "not found" in run.stderr and "Traceback" not in run.stderr

@@ -7,7 +7,6 @@ from pathlib import Path
 import anyio
 
 from onceward.servers.docs.models import candidates
-from onceward.servers.docs.server import run
 from onceward.servers.docs.shelf import Shelf
 from onceward.servers.folders import state_folder
 from onceward.servers.root import Root
@@ -22,6 +21,9 @@ def serve(root: Path, model: str | None = None) -> None:
         raise ValueError(f"the index cannot be stored: {fault}") from None
     shelf.start()
     try:
+        # The SDK is most of a start, so it loads while the files are read.
+        from onceward.servers.docs.server import run
+
         anyio.run(run, shelf)
     finally:
         stopped = shelf.stop()
