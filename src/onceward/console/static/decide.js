@@ -16,7 +16,7 @@ const ACTIONS = {
   not_done: {
     label: "It did not happen",
     confirm: "Settle as not done",
-    effect: "A retry will be sent to the server. If this call did happen, it will happen twice.",
+    effect: "Nothing is sent now, but a retry will be. If this call did happen, it happens twice.",
     hint: "What did you check?",
   },
   approve: {

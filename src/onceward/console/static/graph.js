@@ -4,7 +4,7 @@ import { h } from "./dom.js";
 import { stateIcon, tone } from "./parts.js";
 import { capital } from "./words.js";
 
-const [WIDTH, HEIGHT, ACROSS, DOWN] = [176, 72, 44, 20];
+const [WIDTH, HEIGHT, ACROSS, DOWN] = [168, 72, 40, 20];
 
 /** Each step with its column, and with only the needs that no other of its needs implies. */
 function ranked(steps) {

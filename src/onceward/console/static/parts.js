@@ -46,7 +46,8 @@ export const badge = (state) =>
 
 export const callBadge = (call) => badge(call.pause === "approval" ? "needs approval" : call.state);
 
-export const toolName = (call) => h("span.tool", h("span.dim", call.server, " / "), call.tool);
+export const toolName = (call) =>
+  h("span.tool", h("span.dim.server", call.server, " / "), call.tool);
 
 export const time = (at, words = clock(at)) =>
   h("time", { title: new Date(at * 1000).toLocaleString() }, words);

@@ -6,6 +6,7 @@ import { ago, duration, now, number } from "./words.js";
 
 const TOOLS = {
   Tool: "",
+  "Latency, median to 95th": "wide",
   Calls: "figure",
   Failed: "figure wide",
   Repeats: "figure wide",
@@ -35,7 +36,17 @@ function trend(calls) {
   );
 }
 
-function server({ name, health, trend: calls, tools }) {
+/** All of a page's bars share one scale: a square root, so that quick tools still show. */
+function spread({ p50, p95 }, slowest) {
+  const bar = (latency) =>
+    h("span", { style: { width: `${(100 * Math.sqrt(latency / slowest)).toFixed(1)}%` } });
+  return p50 !== null && h("span.spread", { "aria-hidden": "true" }, bar(p95), bar(p50));
+}
+
+const tally = (value, shade) =>
+  h(value ? "strong.toned" : "span.dim", { "data-tone": shade }, number(value));
+
+function server({ name, health, trend: calls, tools }, slowest) {
   const row = (tool) => ({
     key: tool.name,
     cells: [
@@ -44,7 +55,10 @@ function server({ name, health, trend: calls, tools }) {
         { href: `#/calls?${new URLSearchParams({ server: name, q: `${name}/${tool.name}` })}` },
         tool.name,
       ),
-      ...[tool.calls, tool.failed, tool.repeats].map(number),
+      spread(tool, slowest),
+      number(tool.calls),
+      tally(tool.failed, "bad"),
+      tally(tool.repeats, "accent"),
       ...[tool.p50, tool.p95].map(duration),
     ],
   });
@@ -56,6 +70,11 @@ function server({ name, health, trend: calls, tools }) {
     ],
     tools.length ? table(TOOLS, tools.map(row)) : h("p.absent", "No recent calls."),
   );
+}
+
+function panels(all) {
+  const slowest = Math.max(1e-6, ...all.flatMap((each) => each.tools.map((tool) => tool.p95 ?? 0)));
+  return all.map((each) => server(each, slowest));
 }
 
 function nodes(all) {
@@ -100,7 +119,7 @@ export const servers = {
       healthTiles(health),
     ),
     health.servers.length
-      ? health.servers.map(server)
+      ? panels(health.servers)
       : h(
           "div.panel",
           empty(
