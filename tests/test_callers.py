@@ -27,6 +27,14 @@ def serve(rig, server="", top="", auth="", **options):
     return connect
 
 
+@pytest.fixture(scope="module")
+def team(shared_rig):
+    """A rig, and `connect` for its one gateway. Each test has refs of its own."""
+    tools = "[servers.bank.tools.put]\napprove = true\n"
+    tools += '[servers.bank.tools.edit]\nallow = [{ scope = "edit" }]'
+    return shared_rig, serve(shared_rig, tools, "plan_tool = true", 'operators = ["olga"]')
+
+
 def test_rules_name_principals_and_scopes(rig):
     connect = serve(rig, NEEDS_PAY, top='deny = [{ principal = "intern-*", effect = "write" }]')
     payer, reader, intern = connect("ann", "pay"), connect("bob"), connect("intern-1", "pay")
@@ -70,12 +78,16 @@ def test_a_spent_rate_is_remembered_however_many_principals_come():
     assert is_let_in("p0", 100)
 
 
-def test_an_operator_sees_and_settles_others_work_and_the_history_says_who(rig):
-    connect = serve(rig, top="plan_tool = true", auth='operators = ["olga"]')
+def listed(operator, state):
+    entries = map(json.loads, words(operator.manage("list")).splitlines())
+    return [(entry["id"], entry["principal"]) for entry in entries if entry["state"] == state]
+
+
+def test_an_operator_sees_and_settles_others_work_and_the_history_says_who(team):
+    rig, connect = team
     ann, olga, otto = connect("ann"), connect("olga"), connect("otto", operator=True)
     lost = operation(ann.call("pay", {"ref": "lost", "fault": "die_after"}))["id"]
-    (listed,) = map(json.loads, words(olga.manage("list")).splitlines())
-    assert (listed["id"], listed["principal"]) == (lost, "ann")
+    assert listed(olga, "unknown") == [(lost, "ann")]
     assert not otto.manage("resolve", lost, outcome="done", note="seen").get("isError")
     shown = rig.show(lost)
     assert (shown["state"], shown["history"][-1]["actor"]) == ("succeeded", "otto (the model)")
@@ -89,36 +101,37 @@ def test_an_operator_sees_and_settles_others_work_and_the_history_says_who(rig):
     assert run in words(act("list")) and not act("show")["isError"]
     assert "another's" in words(act("run"))
     assert "Cancelled by olga (the model)" in words(act("cancel"))
-    assert rig.effects() == ["lost"]
+    assert (rig.effects("lost"), rig.effects("s")) == (1, 0)
 
 
-def test_an_operators_look_does_not_use_up_the_callers_answer(rig):
-    connect = serve(rig)
+def test_an_operators_look_does_not_use_up_the_callers_answer(team):
+    rig, connect = team
     ann, olga, payment = connect("ann"), connect("olga", operator=True), {"ref": "a", "gate": "go"}
     dropped = ann.start("pay", payment)
-    until(rig.effects)
+    until(lambda: rig.effects("a"))
     dropped.drop()
-    running = json.loads(words(olga.manage("list")))["id"]
+    ((running, _),) = listed(olga, "running")
     looking = olga.start("onceward_operation", {"action": "wait", "operation": running})
     rig.mark("go")
     assert words(olga.finish(looking)) == "paid a"
-    assert operation(ann.call("pay", payment))["replayed"] and rig.effects() == ["a"]
+    assert operation(ann.call("pay", payment))["replayed"] and rig.effects("a") == 1
 
 
-def test_an_approval_in_a_dialog_is_recorded_under_its_principal(rig):
-    ann = serve(rig, "approve = true")("ann", capabilities=ASKABLE)
-    paid = ann.converse("tools/call", {"name": "pay", "arguments": {"ref": "a"}})
+def test_an_approval_in_a_dialog_is_recorded_under_its_principal(team):
+    rig, connect = team
+    ann = connect("ann", capabilities=ASKABLE)
+    paid = ann.converse("tools/call", {"name": "put", "arguments": {"ref": "approved"}})
     history = rig.show(operation(paid)["id"])["history"]
     assert "ann (the client's user)" in [entry["actor"] for entry in history]
 
 
-@pytest.mark.parametrize(("setting", "processes"), [("", 2), ('isolate = "none"', 1)])
-def test_principals_share_a_process_only_if_told_to(rig, setting, processes):
-    connect = serve(rig, setting)
-    for client in (connect("ann"), connect("bob"), connect("ann", era=OLD)):
-        client.call("echo")
-    pids = [call["pid"] for call in rig.calls("echo")]
-    assert len(set(pids)) == processes and pids[0] == pids[2]
+def test_principals_share_a_process_only_if_told_to(team, rig):
+    sharing = rig, serve(rig, 'isolate = "none"')
+    for (each, connect), processes in [(team, 2), (sharing, 1)]:
+        for client in (connect("ann"), connect("bob"), connect("ann", era=OLD)):
+            client.call("echo")
+        pids = [call["pid"] for call in each.calls("echo")]
+        assert len(set(pids)) == processes and pids[0] == pids[2]
 
 
 def test_a_callers_token_goes_nowhere(rig):
@@ -163,15 +176,13 @@ def test_a_call_that_awaits_approval_keeps_its_scopes_when_its_node_dies(rig):
     assert until(rig.effects) == ["a"]
 
 
-def test_a_weaker_token_cannot_borrow_the_scopes_of_a_stored_plan(rig):
-    connect = serve(
-        rig, '[servers.bank.tools.pay]\nallow = [{ scope = "pay" }]', "plan_tool = true"
-    )
-    strong, weak = connect("ann", "pay"), connect("ann")
-    plan = {"action": "store", "name": "p", "steps": [step("a")]}
+def test_a_weaker_token_cannot_borrow_the_scopes_of_a_stored_plan(team):
+    rig, connect = team
+    strong, weak = connect("ann", "edit"), connect("ann")
+    plan = {"action": "store", "name": "p", "steps": [step("a", "edit")]}
     assert "does not allow" in words(weak.call("onceward_plan", plan))
     run = strong.call("onceward_plan", plan)["structuredContent"]["run"]
     for action in ("run", "amend"):
         refusal = weak.call("onceward_plan", {**plan, "action": action, "run": run, "revision": 1})
-        assert "this token lacks: pay" in words(refusal)
-    assert rig.effects() == []
+        assert "this token lacks: edit" in words(refusal)
+    assert rig.calls("edit") == []

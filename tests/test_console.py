@@ -1,5 +1,7 @@
 """What the console's server gives, and to whom."""
 
+import asyncio
+import contextlib
 import json
 import signal
 import socket
@@ -7,12 +9,13 @@ from urllib.parse import quote
 
 import consoles
 import pytest
+from msgspec import structs
 from rig import code, operation, until, words
 from turns import start_running, start_waiting
 from waiting import PATIENCE
 
 from onceward.core.callers import Caller
-from onceward.ledger import overview
+from onceward.ledger import open_ledger, overview, records, reports
 
 NO_SUCH_ID = "01900000-0000-7000-8000-000000000000"
 VIEWERS = {
@@ -88,6 +91,21 @@ def test_someone_elses_work_looks_like_none_and_an_operator_settles_it(rig, _):
         assert stranger.decide(lost, "done") == stranger.decide({**lost, "id": NO_SUCH_ID}, "done")
         assert operator.decide(lost, "done")[0] == 200
         assert owner.get(f"calls/{lost['id']}")["history"][-1]["actor"] == "on-call"
+
+
+def test_a_short_id_is_found_among_any_number_of_other_principals(rig):
+    async def scenario():
+        async with contextlib.aclosing(await open_ledger(rig.ledger)) as ledger:
+            (mine,) = await ledger.read(records.select, "TRUE")
+            for number in range(150):  # They sort before it, and end as it does.
+                alike = f"{number:08}{mine.id[8:]}"
+                ledger.later(records.insert, structs.replace(mine, id=alike, principal="bob"))
+            await ledger.write(lambda _: None)
+            (found,) = await ledger.read(reports.find, mine.id[-8:], "local")
+            assert found.id == mine.id
+
+    rig.stdio().call("pay", {"ref": "rent"})
+    asyncio.run(scenario())
 
 
 def test_a_decision_that_is_faulty_or_out_of_date_changes_nothing(rig):

@@ -140,6 +140,7 @@ def test_markup_stays_text_in_calls_plans_and_agent_runs(rig, page, console):
     visit("calls", MARKUP)
     visit("timeline", "bank / echo, succeeded")
     visit("servers", "Median latency", "echo")
+    expect(page.locator(".spread")).to_have_count(2)  # For pay and for echo.
     visit("agents", MARKUP)
     visit(f"agents/{console.get('agents')['agents'][0]['id']}", f"Turn 1{MARKUP}", "All done")
     visit("plans", "bills")

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from callers import STATIC, Bearer, certify, grant
 from clients import Http
-from rig import NEW, Rig, until, words
+from rig import NEW, until, words
 from waiting import PATIENCE
 
 from onceward.cli.serving import check_exposure
@@ -22,11 +22,10 @@ POST = b"POST /mcp HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json
 
 
 @pytest.fixture(scope="module")
-def hasty(tmp_path_factory):
+def hasty(shared_rig):
     """A client of a gateway that has little patience."""
-    with contextlib.closing(Rig(tmp_path_factory.mktemp("hasty"))) as rig:
-        rig.configure(top='request_within = "1s"')
-        yield rig.http()
+    shared_rig.configure(top='request_within = "1s"')
+    return shared_rig.http()
 
 
 def connect(port, first=b""):

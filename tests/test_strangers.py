@@ -16,10 +16,9 @@ from types import SimpleNamespace
 import pytest
 from callers import STATIC, Bearer, grant
 from clients import ASKABLE, TAKES_TASKS, Exchange
-from conftest import ON_POSTGRES
 from packeting import packet, post
 from planning import step
-from rig import NEW, OLD, Rig, free_port, operation, until, words
+from rig import NEW, OLD, free_port, operation, until, words
 
 PUBLIC = {"/healthz", "/readyz", "/.well-known/", "/console/"}
 # What follows each prefix, with the names of ann's things in braces. A new prefix must be added.
@@ -47,24 +46,23 @@ CAPABILITIES = ASKABLE | TAKES_TASKS
 
 
 @pytest.fixture(scope="module")
-def scene(request, tmp_path_factory):
+def scene(shared_rig):
     """A gateway at which ann has one of everything."""
-    url = request.getfixturevalue("cluster").new_database() if ON_POSTGRES else None
-    rig = Rig(tmp_path_factory.mktemp("strangers"), url)
-    with contextlib.closing(rig):
-        rig.configure("[servers.bank.tools.put]\napprove = true", top=f"plan_tool = true\n{STATIC}")
-        tokens, port = {name: grant(rig, name) for name in ("ann", "bob")}, free_port()
-        script = Path(__file__).with_name("telling_routes.py")
-        process = rig.launch([sys.executable, str(script), "serve", "--http", str(port)])
-        rig.await_port(process, port)
-        gateway = process, port
-        ann = Bearer(gateway, tokens["ann"], OLD)
-        stream = ann.open("GET", "/sse")
-        anns = anns_things(rig, ann, Bearer(gateway, tokens["ann"], capabilities=ASKABLE), stream)
-        routes = json.loads((rig.home / "routes.json").read_text())
-        yield SimpleNamespace(
-            rig=rig, gateway=gateway, ann=ann, bob=tokens["bob"], anns=anns, routes=routes
-        )
+    rig = shared_rig
+    rig.configure("[servers.bank.tools.put]\napprove = true", top=f"plan_tool = true\n{STATIC}")
+    tokens, port = {name: grant(rig, name) for name in ("ann", "bob")}, free_port()
+    script = Path(__file__).with_name("telling_routes.py")
+    process = rig.launch([sys.executable, str(script), "serve", "--http", str(port)])
+    rig.await_port(process, port)
+    gateway = process, port
+    ann = Bearer(gateway, tokens["ann"], OLD)
+    stream = ann.open("GET", "/sse")
+    anns = anns_things(rig, ann, Bearer(gateway, tokens["ann"], capabilities=ASKABLE), stream)
+    routes = json.loads((rig.home / "routes.json").read_text())
+    yield SimpleNamespace(
+        rig=rig, gateway=gateway, ann=ann, bob=tokens["bob"], anns=anns, routes=routes
+    )
+    stream.close()
 
 
 def anns_things(rig, ann, modern_ann, stream):

@@ -80,14 +80,11 @@ export const tile = (label, value, note, href) =>
   );
 
 export function healthTiles(health) {
+  const among = health.calls ? `in the last ${count(health.calls, "call")}` : "no recent calls";
+  const tail = health.p95 === null ? "no recent answers" : `95th percentile ${duration(health.p95)}`;
   return [
-    tile("Repeats prevented", number(health.repeats), `in the last ${count(health.calls, "call")}`),
-    tile(
-      "Median latency",
-      duration(health.p50),
-      `95th percentile ${duration(health.p95)}`,
-      "#/servers",
-    ),
+    tile("Repeats prevented", number(health.repeats), among),
+    tile("Median latency", duration(health.p50), tail, "#/servers"),
   ];
 }
 
