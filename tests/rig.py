@@ -165,6 +165,8 @@ class Rig:
 
     def operations(self, state=None, tool=None):
         listed = self.cli("log", "--json", *(["--state", state] if state else []))
+        if "There is no ledger" in listed.stderr:  # The gateway may still be starting.
+            return []
         assert listed.returncode in (0, 3), listed.stderr
         found = map(json.loads, listed.stdout.splitlines())
         return [entry for entry in found if tool in (None, entry["tool"])]

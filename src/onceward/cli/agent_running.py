@@ -14,6 +14,7 @@ from onceward.agent.options import Options
 from onceward.cli import agent_showing, output, wording
 from onceward.cli.client import as_failure, connected
 from onceward.cli.exits import Exit, Failure
+from onceward.cli.opening import require_ledger
 from onceward.cli.progress import Progress
 from onceward.core.agent_run import AgentRun, AgentState, Due, ToolCall, reference
 from onceward.core.text import masked, one_line, printable
@@ -46,6 +47,7 @@ async def run(
 async def resume(
     file: Path | None, location: str | None, name: str, given: Mapping[str, Any], as_json: bool
 ) -> Exit:
+    await require_ledger(location)
     async with _started(file, location) as (node, env):
         return await _finish(node, await agent_showing.find(node.ledger, name), given, env, as_json)
 

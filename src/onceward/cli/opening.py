@@ -5,15 +5,27 @@ from collections.abc import AsyncIterator
 
 from onceward import config
 from onceward.cli.output import remark
+from onceward.config.locations import is_ledger_named
 from onceward.ledger import Ledger, LedgerError, nodes, open_ledger
 
 
 @contextlib.asynccontextmanager
 async def ledger_at(location: str | None) -> AsyncIterator[Ledger]:
-    """The ledger, after any takeover that is due, so that no dead node's call looks alive."""
-    async with contextlib.aclosing(await open_ledger(config.ledger_location(location))) as ledger:
+    """The ledger, after any takeover that is due, so that no dead node's call looks alive.
+
+    Only the default one is made if it is missing. Any other name may have been mistyped.
+    """
+    place = config.ledger_location(location)
+    opening = open_ledger(place, may_create=not is_ledger_named(location))
+    async with contextlib.aclosing(await opening) as ledger:
         try:
             await nodes.reap(ledger)
         except LedgerError as fault:  # A ledger that cannot be written may still be read.
             remark(f"{fault}. A dead node's calls may still be shown as running")
         yield ledger
+
+
+async def require_ledger(location: str | None) -> None:
+    """For a command that starts a node, but only to go on with what is on record."""
+    async with ledger_at(location):
+        pass

@@ -14,6 +14,7 @@ from onceward.cli import output, plan_showing, wording
 from onceward.cli.deciding import actor
 from onceward.cli.exits import Exit, Failure
 from onceward.cli.logs import log_to_stderr
+from onceward.cli.opening import require_ledger
 from onceward.cli.plan_board import Board
 from onceward.cli.serving import load_servers
 from onceward.concurrency import Background
@@ -91,6 +92,7 @@ async def resume(
     given: list[str],
     as_json: bool,
 ) -> Exit:
+    await require_ledger(location)
     async with _node(settings, location) as (engine, plans):
         if skip_undo is not None:
             await plans.decide_undo(name, skip=skip_undo)
@@ -102,6 +104,7 @@ async def resume(
 async def cancel(
     settings: Path | None, location: str | None, name: str, given: list[str], as_json: bool
 ) -> Exit:
+    await require_ledger(location)
     async with _node(settings, location) as (_, plans):
         with Board(is_quiet=as_json) as board:
             report = await plans.cancel(name, actor(), _texts(given), on_step=board.note)

@@ -41,6 +41,10 @@ def duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds >= 1 else f"{max(seconds, 0) * 1000:.0f} ms"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def tool_name(operation: Operation) -> str:
     return one_line(f"{operation.server}/{operation.tool}")
 

@@ -32,6 +32,10 @@ def ledger_location(given: str | None) -> str:
     return str(state_folder() / "ledger.db")
 
 
+def is_ledger_named(given: str | None) -> bool:
+    return bool(given or os.environ.get("ONCEWARD_LEDGER"))
+
+
 def state_folder() -> Path:
     if folder := _user_folder("XDG_STATE_HOME", ".local/state", "LOCALAPPDATA"):
         return folder

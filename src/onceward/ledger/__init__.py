@@ -7,19 +7,28 @@ from onceward.ledger.ledger import Ledger
 from onceward.ledger.sqlite import Sqlite
 from onceward.world import World
 
-__all__ = ["Ledger", "LedgerError", "open_ledger"]
+__all__ = ["Ledger", "LedgerError", "is_on_postgres", "open_ledger"]
 
 
-async def open_ledger(location: str) -> Ledger:
+async def open_ledger(location: str, *, may_create: bool = True) -> Ledger:
+    if not is_on_postgres(location):
+        return Ledger(Sqlite(Path(location), may_create=may_create), World())
+    from onceward.ledger.postgres import Postgres
+
+    return Ledger(await Postgres.open(location, may_create=may_create), World())
+
+
+def is_on_postgres(location: str) -> bool:
+    """False for a path. Raises for a URL that cannot be used."""
     scheme, is_url, _ = location.partition("://")
     if not is_url:
-        return Ledger(Sqlite(Path(location)), World())
+        return False
     if scheme not in ("postgresql", "postgres"):  # The rest of a URL may hold a password.
         raise LedgerError(f"Cannot use a {scheme}:// ledger: give a path, or a postgresql:// URL")
     try:
-        from onceward.ledger.postgres import Postgres
+        import onceward.ledger.postgres  # noqa: F401
     except ImportError:
         raise LedgerError(
             "A PostgreSQL ledger needs the postgres extra: pip install 'onceward[postgres]'"
         ) from None
-    return Ledger(await Postgres.open(location), World())
+    return True

@@ -105,9 +105,13 @@ def begin(tx: Tx, run: AgentRun) -> AgentRun:
 def _forget_old(tx: Tx) -> None:
     """Each new run clears away a few old ones, so they cannot pile up."""
     for run in _select(tx, "state = 'finished' AND updated_at + keep_for < ?1 LIMIT 10", tx.now):
-        tx.run("DELETE FROM agent_calls WHERE run = ?1", run.id)
-        tx.run("DELETE FROM agent_turns WHERE run = ?1", run.id)
-        tx.run("DELETE FROM agent_runs WHERE id = ?1", run.id)
+        delete(tx, run.id)
+
+
+def delete(tx: Tx, run_id: str) -> None:
+    tx.run("DELETE FROM agent_calls WHERE run = ?1", run_id)
+    tx.run("DELETE FROM agent_turns WHERE run = ?1", run_id)
+    tx.run("DELETE FROM agent_runs WHERE id = ?1", run_id)
 
 
 def claim(tx: Tx, run_id: str, options: str | None) -> AgentRun:

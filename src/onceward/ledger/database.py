@@ -34,6 +34,11 @@ class LedgerError(Exception):
     """The ledger cannot be used just now. The text names the cause, on one line."""
 
 
+class NoLedger(LedgerError):
+    def __init__(self, place: object) -> None:
+        super().__init__(f"There is no ledger at {place}")
+
+
 class Busy(LedgerError):
     """Another process holds the write lock."""
 

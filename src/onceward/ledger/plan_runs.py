@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 from onceward.core.callers import Caller
 from onceward.core.operation import ACTIVE, Lock, Operation
 from onceward.ledger import locks, nodes, records, transitions
-from onceward.ledger.database import Tx
+from onceward.ledger.database import Row, Tx
 from onceward.ledger.nodes import IS_OPEN_RUN
 from onceward.ledger.records import Stored
 from onceward.protocol.rawjson import encode
@@ -89,6 +89,7 @@ class Trace(Struct):
 
 
 _FIELDS = PlanRun.__struct_fields__
+COLUMNS = ", ".join(_FIELDS)
 _NESTED = ("locks", "tools")
 
 
@@ -100,14 +101,15 @@ def undo_key(run_id: str, step: str, retries: int) -> str:
     return f"plan/{run_id}/{step}/undo/{retries}"
 
 
+def from_row(row: Row) -> PlanRun:
+    fields = dict(zip(_FIELDS, row, strict=True))
+    fields |= {name: msgspec.json.decode(fields[name]) for name in _NESTED}
+    return msgspec.convert(fields, PlanRun, strict=False)
+
+
 def select(tx: Tx, condition: str, *parameters: Any) -> list[PlanRun]:
-    found = []
-    sql = f"SELECT {', '.join(_FIELDS)} FROM plan_runs WHERE {condition}"
-    for row in tx.rows(sql, *parameters):
-        fields = dict(zip(_FIELDS, row, strict=True))
-        fields |= {name: msgspec.json.decode(fields[name]) for name in _NESTED}
-        found.append(msgspec.convert(fields, PlanRun, strict=False))
-    return found
+    sql = f"SELECT {COLUMNS} FROM plan_runs WHERE {condition}"
+    return [from_row(row) for row in tx.rows(sql, *parameters)]
 
 
 def get(tx: Tx, run_id: str) -> PlanRun | None:
@@ -209,7 +211,7 @@ def create(tx: Tx, run: PlanRun) -> PlanRun:
         return earlier
     marks = ", ".join(f"?{number}" for number, _ in enumerate(_FIELDS, 1))
     row = [_column(name, getattr(run, name)) for name in _FIELDS]
-    tx.run(f"INSERT INTO plan_runs ({', '.join(_FIELDS)}) VALUES ({marks})", *row)
+    tx.run(f"INSERT INTO plan_runs ({COLUMNS}) VALUES ({marks})", *row)
     return run
 
 

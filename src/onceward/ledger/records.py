@@ -59,7 +59,7 @@ def _row(operation: Operation) -> list[Any]:
     return row
 
 
-def _operation(row: Row) -> Operation:
+def from_row(row: Row) -> Operation:
     fields = dict(zip(_FIELDS, row, strict=True))
     fields["locks"] = _LOCKS.decode(fields["locks"])
     fields["after"] = _KEYS.decode(fields["after"])
@@ -67,7 +67,7 @@ def _operation(row: Row) -> Operation:
 
 
 def select(tx: Tx, condition: str, *parameters: Any) -> list[Operation]:
-    return [_operation(row) for row in tx.rows(f"{_SELECT} {condition}", *parameters)]
+    return [from_row(row) for row in tx.rows(f"{_SELECT} {condition}", *parameters)]
 
 
 def with_id(operation_id: str) -> Lookup:
@@ -83,7 +83,7 @@ def undelivered(likeness: str) -> Lookup:
 
 
 def find(tx: Tx, lookup: Lookup) -> list[Operation]:
-    return [_operation(row) for row in tx.rows(lookup[0], *lookup[1])]
+    return [from_row(row) for row in tx.rows(lookup[0], *lookup[1])]
 
 
 def get(tx: Tx, operation_id: str) -> Operation | None:

@@ -23,7 +23,7 @@ def forget_old(tx: Tx, before: float, position: int) -> int | None:
     )
     for _, operation_id, _, is_old in rows:
         if is_old:
-            _delete(tx, operation_id)
+            delete(tx, operation_id)
     return rows[-1][0] if len(rows) == STEP and rows[-1][2] < before else None
 
 
@@ -55,7 +55,7 @@ def forget_keyless(tx: Tx, before: float, position: int) -> int | None:
     )
     for _, operation_id, can_go in rows:
         if can_go:
-            _delete(tx, operation_id)
+            delete(tx, operation_id)
     return rows[-1][0] if rows else None
 
 
@@ -71,12 +71,16 @@ def forget_plan_runs(tx: Tx, before: float, position: int) -> int | None:
     )
     for _, run_id, _, is_old in rows:
         if is_old:
-            tx.run("DELETE FROM plan_steps WHERE run = ?1", run_id)
-            tx.run("DELETE FROM plan_runs WHERE id = ?1", run_id)
+            delete_plan_run(tx, run_id)
     return rows[-1][0] if len(rows) == STEP and rows[-1][2] < before else None
 
 
-def _delete(tx: Tx, operation_id: str) -> None:
+def delete_plan_run(tx: Tx, run_id: str) -> None:
+    tx.run("DELETE FROM plan_steps WHERE run = ?1", run_id)
+    tx.run("DELETE FROM plan_runs WHERE id = ?1", run_id)
+
+
+def delete(tx: Tx, operation_id: str) -> None:
     for table in ("history", "payloads", "questions"):
         tx.run(f"DELETE FROM {table} WHERE operation = ?1", operation_id)
     tx.run("DELETE FROM operations WHERE id = ?1", operation_id)

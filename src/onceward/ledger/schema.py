@@ -8,7 +8,7 @@ MIGRATIONS = Path(__file__).parent / "migrations"
 
 
 def migrations(dialect: str) -> list[str]:
-    """Each raises the format's version by one."""
+    """Each raises the format's version by one. The dialect "shared" has no additions."""
     return [
         "\n".join(
             path.read_text()

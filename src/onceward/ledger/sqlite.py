@@ -19,10 +19,12 @@ import apsw
 
 from onceward import system
 from onceward.ledger import schema
-from onceward.ledger.database import Busy, Connection, LedgerError, Lookup, Row, T
+from onceward.ledger.database import Busy, Connection, LedgerError, Lookup, NoLedger, Row, T
 
 APPLICATION_ID = 0x4F4E4345  # "ONCE"
 OPEN_PATIENCE = 15.0
+# A commit writes a page of each table and index that it touches, and most rows are small.
+PAGE_SIZE = 2048
 
 _CAUSES: dict[type[Exception], str] = {
     apsw.FullError: "the disk is full",
@@ -34,7 +36,7 @@ _CAUSES: dict[type[Exception], str] = {
 }
 
 
-def _explain(path: Path, fault: Exception) -> Exception:
+def explain(path: Path, fault: Exception) -> Exception:
     if isinstance(fault, apsw.ConstraintError | apsw.TooBigError):
         return fault  # The fault of one change, not of the ledger.
     if isinstance(fault, apsw.BusyError):
@@ -45,6 +47,22 @@ def _explain(path: Path, fault: Exception) -> Exception:
 
 def _nodes_folder(path: Path) -> Path:
     return path.with_name(f"{path.name}-nodes")
+
+
+def holds_anything(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
+
+
+def format_of(rows: Callable[[str], Sequence[Row]], path: Path, latest: int) -> int:
+    """0 for an empty database. Raises for one that this release must not touch."""
+    version, application, tables = rows(
+        """SELECT user_version, application_id, (SELECT count(*) FROM sqlite_schema)
+           FROM pragma_user_version, pragma_application_id"""
+    )[0]
+    schema.refuse_newer(path, version, latest)
+    if tables and application != APPLICATION_ID:
+        raise LedgerError(f"The ledger {path} is some other program's database")
+    return int(version)
 
 
 class _Connection:
@@ -59,13 +77,13 @@ class _Connection:
         try:
             self._cursor.execute(sql, parameters)
         except apsw.Error as fault:
-            raise _explain(self._path, fault) from None
+            raise explain(self._path, fault) from None
 
     def rows(self, sql: str, *parameters: Any) -> Sequence[Row]:
         try:
             return self._cursor.execute(sql, parameters).fetchall()
         except apsw.Error as fault:
-            raise _explain(self._path, fault) from None
+            raise explain(self._path, fault) from None
 
     def expect(self, lookup: Lookup, rows: Sequence[Row]) -> None:
         pass
@@ -86,12 +104,14 @@ class _Connection:
 class Sqlite:
     death_is_certain, lease_time, brings_news = True, 0.0, False
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, may_create: bool = True) -> None:
         self.on_news: Callable[[], None] = lambda: None
         self.path = path.expanduser().resolve()  # Every node must find the same lock files.
         self._nodes = _nodes_folder(self.path)
         self._held: tuple[Path, int] | None = None
         try:
+            if not (may_create or holds_anything(self.path)):
+                raise NoLedger(self.path)
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             if not self.path.exists():
                 self.path.touch(mode=0o600)  # SQLite gives its side files the same mode.
@@ -103,7 +123,7 @@ class Sqlite:
                 raise
             self._reader = _Connection(self.path)
         except (OSError, apsw.Error) as fault:
-            raise _explain(self.path, fault) from None
+            raise explain(self.path, fault) from None
         # A reader waits only while SQLite rebuilds its index after a crash.
         self._reader.db.set_busy_timeout(200)
         self._syncs = True
@@ -115,8 +135,7 @@ class Sqlite:
         writer.roll_back()
         scripts = schema.migrations("sqlite")
         version = self._version(len(scripts))  # Before anything changes a file that is not ours.
-        # A commit writes a page of each table and index that it touches, and most rows are small.
-        writer.run("PRAGMA page_size = 2048")
+        writer.run(f"PRAGMA page_size = {PAGE_SIZE}")
         writer.rows("PRAGMA journal_mode = WAL")
         writer.rows("PRAGMA wal_autocheckpoint = 4000")
         writer.rows("PRAGMA journal_size_limit = 16777216")
@@ -131,14 +150,7 @@ class Sqlite:
         return bytes.fromhex(writer.rows("SELECT value FROM secrets WHERE name = 'digest'")[0][0])
 
     def _version(self, latest: int) -> int:
-        version, application, tables = self._writer.rows(
-            """SELECT user_version, application_id, (SELECT count(*) FROM sqlite_schema)
-               FROM pragma_user_version, pragma_application_id"""
-        )[0]
-        schema.refuse_newer(self.path, version, latest)
-        if tables and application != APPLICATION_ID:
-            raise LedgerError(f"The ledger {self.path} is some other program's database")
-        return int(version)
+        return format_of(self._writer.rows, self.path, latest)
 
     async def write(
         self, work: Callable[[Connection], T], *, sync: bool, lookups: Iterable[Lookup] = ()
@@ -188,7 +200,7 @@ class Sqlite:
             if self._held is None or not self._held[0].exists():
                 self._held = self._nodes / node, system.hold_file(self._nodes / node)
         except OSError as fault:
-            raise _explain(self.path, fault) from None
+            raise explain(self.path, fault) from None
 
     def has_held(self, since: float) -> bool:
         return True

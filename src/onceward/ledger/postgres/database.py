@@ -97,11 +97,11 @@ class Postgres:
         self._keeper: asyncio.Task[None] | None = None
 
     @classmethod
-    async def open(cls, url: str) -> "Postgres":
+    async def open(cls, url: str, *, may_create: bool = True) -> "Postgres":
         address = Address(url)
         wire = await Wire.open(address)
         try:
-            return cls(address, await preparing.prepare(address, wire), wire)
+            return cls(address, await preparing.prepare(address, wire, may_create), wire)
         except BaseException:
             wire.close()
             raise

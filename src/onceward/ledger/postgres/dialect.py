@@ -40,9 +40,12 @@ def escape(text: str) -> str:
     return text
 
 
-def _text(value: bytes) -> str:
-    text = value.decode()
+def unescape(text: str) -> str:
     return text.replace("\1\2", "\0").replace("\1\3", "\1") if "\1" in text else text
+
+
+def _text(value: bytes) -> str:
+    return unescape(value.decode())
 
 
 def _number(value: bytes) -> int | float:

@@ -7,7 +7,7 @@ from typing import Any
 import psycopg
 
 from onceward.ledger import schema
-from onceward.ledger.database import LedgerError
+from onceward.ledger.database import LedgerError, NoLedger
 from onceward.ledger.postgres import dialect
 from onceward.ledger.postgres.address import Address
 from onceward.ledger.postgres.wire import Wire
@@ -19,13 +19,16 @@ WRITE_LOCK = 0x4F4E4345  # "ONCE"
 Session = psycopg.AsyncConnection[Any]
 
 
-async def prepare(address: Address, wire: Wire) -> bytes:
+async def prepare(address: Address, wire: Wire, may_create: bool) -> bytes:
     """Gives the ledger's secret."""
     session, scripts = wire.connection, schema.migrations("postgres")
     try:
         session.pgconn.exit_pipeline_mode()  # A pipeline takes no scripts.
         await _check_settings(address, session)
-        if await _version(address, session, len(scripts)) < len(scripts):
+        version = await _version(address, session, len(scripts))
+        if not (version or may_create):
+            raise NoLedger(address)
+        if version < len(scripts):
             async with session.transaction():
                 await _migrate(address, session, scripts)
         secret = await _value(session, "SELECT value FROM onceward.secrets WHERE name = 'digest'")
@@ -39,9 +42,13 @@ async def _value(session: Session, sql: str) -> Any:
     return (await (await session.execute(sql)).fetchall())[0][0]
 
 
-async def _check_settings(address: Address, session: Session) -> None:
-    if (encoding := await _value(session, "SHOW server_encoding")) not in ("UTF8", "SQL_ASCII"):
+def refuse_encoding(address: Address, encoding: str) -> None:
+    if encoding not in ("UTF8", "SQL_ASCII"):
         raise LedgerError(address.explain(f"its encoding is {encoding}, and must be UTF8"))
+
+
+async def _check_settings(address: Address, session: Session) -> None:
+    refuse_encoding(address, await _value(session, "SHOW server_encoding"))
     for setting in ("synchronous_commit", "fsync"):
         if await _value(session, f"SHOW {setting}") == "off":
             log.warning(

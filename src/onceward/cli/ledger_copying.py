@@ -1,0 +1,117 @@
+"""`onceward ledger backup`, `export` and `import`."""
+
+import contextlib
+import signal
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from onceward import config
+from onceward.cli import output, serving
+from onceward.cli.exits import Exit, Failure
+from onceward.cli.opening import require_ledger
+from onceward.cli.wording import counted
+from onceward.config.locations import expand_home, is_ledger_named
+from onceward.ledger.whole import copying, export_file, files, tables
+from onceward.ledger.whole.access import Access
+from onceward.ledger.whole.copying import Summary
+
+
+def backup(location: str | None, file: str, as_json: bool) -> None:
+    if file == "-":
+        raise Failure("A backup is a file. For a pipe, use `onceward ledger export -`", Exit.USAGE)
+    path = _path(file)
+    with _source(location) as source:
+        summary = copying.create(str(path), copying.contents(source))
+    _report("Backed up", summary, as_json)
+
+
+def export(location: str | None, file: str, as_json: bool) -> None:
+    path = None if file == "-" else _path(file)
+    with _source(location) as source:
+        summary, lines = copying.summarise(source), export_file.lines(copying.contents(source))
+        if path is None:
+            _pipe(lines)
+        else:
+            with files.new_file(path) as draft, draft.open("wb") as sink:
+                sink.writelines(lines)
+    if path is None:
+        _warn_of_live_nodes(summary)
+    else:
+        _report("Exported", summary, as_json)
+
+
+def import_(location: str | None, file: str, as_json: bool) -> None:
+    _clean_up_on_signals()
+    place = config.ledger_location(location)
+    with _input(file) as source:
+        contents = export_file.Reader(source, "stdin" if file == "-" else file).contents()
+        if not is_ledger_named(location):
+            Path(place).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        summary = copying.create(place, contents)
+    _report("Imported", summary, as_json)
+
+
+def _path(file: str) -> Path:
+    if "://" in file:  # It is not shown, since it may hold a password.
+        raise Failure("FILE must be a path. A database's URL goes with --ledger", Exit.USAGE)
+    return Path(expand_home(file))
+
+
+@contextlib.contextmanager
+def _source(location: str | None) -> Iterator[Access]:
+    """Dead nodes are taken over first, since a copy must assume that those on record went on."""
+    place = config.ledger_location(location)
+    with copying.snapshot(place) as ledger:
+        # To back up a ledger before an upgrade must not be what upgrades it.
+        may_have_dead = ledger.format == tables.latest_format() and ledger.count("nodes")
+    if may_have_dead:
+        serving.run(require_ledger(place))
+    _clean_up_on_signals()
+    with copying.snapshot(place) as ledger:
+        yield ledger
+
+
+def _input(file: str) -> BinaryIO:
+    try:
+        return sys.stdin.buffer if file == "-" else _path(file).open("rb")
+    except OSError as fault:
+        raise Failure(f"Cannot read {file}: {fault.strerror}") from None
+
+
+def _pipe(lines: Iterable[bytes]) -> None:
+    if sys.stdout.isatty():
+        raise Failure("An export is not for a terminal. Give a file, or a pipe", Exit.USAGE)
+    try:
+        with open(sys.stdout.fileno(), "wb", closefd=False) as stdout:
+            stdout.writelines(lines)
+    except OSError as fault:  # Unlike a listing, half an export is a failure.
+        raise Failure(f"Cannot write the export: {fault.strerror}") from None
+
+
+def _clean_up_on_signals() -> None:
+    """Otherwise half a copy would be left behind."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+
+
+def _report(verb: str, summary: Summary, as_json: bool) -> None:
+    if as_json:
+        output.write_json(summary)
+    else:
+        output.write(
+            f"{verb} {counted(summary.operations, 'operation')} "
+            f"({summary.keys:,} with a key, {summary.unknown:,} unknown), "
+            f"{counted(summary.plan_runs, 'plan run')} and "
+            f"{counted(summary.agent_runs, 'agent run')}\n"
+        )
+    _warn_of_live_nodes(summary)
+
+
+def _warn_of_live_nodes(summary: Summary) -> None:
+    if summary.live_nodes:
+        output.remark(
+            f"The original was in use, by {counted(summary.live_nodes, 'node')}. The copy lacks "
+            "later calls, and takes open writes for unknown. To move a ledger, stop its nodes first"
+        )

@@ -1,0 +1,92 @@
+"""A whole ledger in a SQLite file."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import apsw
+
+from onceward.ledger import schema, sqlite
+from onceward.ledger.database import LedgerError, NoLedger, Row
+from onceward.ledger.whole import files
+from onceward.ledger.whole.access import Access
+from onceward.ledger.whole.tables import Table, latest_format
+
+
+class _File(Access):
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.db = apsw.Connection(str(path), apsw.SQLITE_OPEN_READWRITE)
+        self.db.set_busy_timeout(5000)
+
+    def stream(self, sql: str, *parameters: Any) -> Iterator[Row]:
+        return self.db.execute(sql, parameters)
+
+    def run(self, sql: str, *parameters: Any) -> None:
+        self.rows(sql, *parameters)
+
+    def migrate(self, version: int) -> None:
+        for script in schema.migrations("sqlite")[self.format : version]:
+            self.run(script)
+        self.run(f"PRAGMA user_version = {version}")
+        self.format = version
+
+    def load(self, table: Table, rows: Iterator[Row]) -> None:
+        names, places = ", ".join(table.names), ", ".join("?" * len(table.names))
+        self.db.executemany(f"INSERT INTO {table.name} ({names}) VALUES ({places})", rows)
+
+    def parts(self) -> set[str]:
+        sql = """SELECT name FROM sqlite_schema WHERE type = 'index' UNION
+                 SELECT t.name || '.' || c.name FROM sqlite_schema t, pragma_table_info(t.name) c"""
+        return {name for (name,) in self.stream(sql)}
+
+    def damage(self) -> Iterator[str]:
+        try:
+            for (found,) in self.stream("PRAGMA integrity_check"):
+                yield from (line for line in found.splitlines() if not line.startswith(("ok", "*")))
+        except apsw.CorruptError as fault:
+            yield str(fault)
+
+    def exposed_files(self) -> list[str]:
+        is_exposed = os.name == "posix" and self._path.stat().st_mode & 0o077
+        return [str(self._path)] if is_exposed else []
+
+
+@contextlib.contextmanager
+def _opened(path: Path, name: Path) -> Iterator[_File]:
+    try:
+        file = _File(path)
+        with contextlib.closing(file.db):
+            yield file
+    except apsw.Error as fault:
+        raise LedgerError(str(sqlite.explain(name, fault))) from None
+    except UnicodeDecodeError:
+        raise LedgerError(f"Cannot use the ledger {name}: it holds text that is corrupt") from None
+
+
+@contextlib.contextmanager
+def snapshot(path: Path) -> Iterator[Access]:
+    if not sqlite.holds_anything(path):
+        raise NoLedger(path)
+    with _opened(path, path) as file:
+        file.run("PRAGMA query_only = ON; BEGIN")
+        file.format = sqlite.format_of(file.rows, path, latest_format())
+        if not file.format:
+            raise NoLedger(path)
+        yield file
+
+
+@contextlib.contextmanager
+def creation(path: Path) -> Iterator[Access]:
+    # SQLite would play an earlier ledger's log into the new one.
+    for taken in (path, Path(f"{path}-wal")):
+        files.refuse_existing(taken)
+    with files.new_file(path) as draft, _opened(draft, path) as file:
+        # A draft that fails is thrown away, so it needs no journal.
+        file.run(f"PRAGMA page_size = {sqlite.PAGE_SIZE}; PRAGMA journal_mode = OFF")
+        file.run(f"PRAGMA application_id = {sqlite.APPLICATION_ID}; PRAGMA cache_size = -32768")
+        file.run("BEGIN")
+        yield file
+        file.run("COMMIT")
