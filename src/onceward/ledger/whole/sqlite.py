@@ -16,13 +16,14 @@ from onceward.ledger.whole.tables import Table, latest_format
 
 
 class _File(Access):
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, name: Path) -> None:
+        self._path, self._name = path, name
         self.db = apsw.Connection(str(path), apsw.SQLITE_OPEN_READWRITE)
         self.db.set_busy_timeout(5000)
 
     def stream(self, sql: str, *parameters: Any) -> Iterator[Row]:
-        return self.db.execute(sql, parameters)
+        with _explaining(self._name):  # Here, or the copy that reads these would get the blame.
+            yield from self.db.execute(sql, parameters)
 
     def run(self, sql: str, *parameters: Any) -> None:
         self.rows(sql, *parameters)
@@ -44,8 +45,9 @@ class _File(Access):
 
     def damage(self) -> Iterator[str]:
         try:
-            for (found,) in self.stream("PRAGMA integrity_check"):
-                yield from (line for line in found.splitlines() if not line.startswith(("ok", "*")))
+            for (found,) in self.db.execute("PRAGMA integrity_check"):
+                lines = str(found).splitlines()
+                yield from (line for line in lines if not line.startswith(("ok", "***")))
         except apsw.CorruptError as fault:
             yield str(fault)
 
@@ -55,15 +57,21 @@ class _File(Access):
 
 
 @contextlib.contextmanager
-def _opened(path: Path, name: Path) -> Iterator[_File]:
+def _explaining(name: Path) -> Iterator[None]:
     try:
-        file = _File(path)
-        with contextlib.closing(file.db):
-            yield file
+        yield
     except apsw.Error as fault:
         raise LedgerError(str(sqlite.explain(name, fault))) from None
     except UnicodeDecodeError:
         raise LedgerError(f"Cannot use the ledger {name}: it holds text that is corrupt") from None
+
+
+@contextlib.contextmanager
+def _opened(path: Path, name: Path) -> Iterator[_File]:
+    with _explaining(name):
+        file = _File(path, name)
+        with contextlib.closing(file.db):
+            yield file
 
 
 @contextlib.contextmanager

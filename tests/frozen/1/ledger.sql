@@ -1,0 +1,345 @@
+PRAGMA application_id = 1330529093;
+PRAGMA user_version = 1;
+BEGIN TRANSACTION;
+CREATE TABLE agent_calls (
+    run       TEXT NOT NULL,
+    turn      INTEGER NOT NULL,
+    number    INTEGER NOT NULL,
+    id        TEXT NOT NULL,
+    tool      TEXT NOT NULL,
+    arguments TEXT NOT NULL,
+    redacted  BOOLEAN NOT NULL,
+    result    TEXT,  -- Null while the call is due.
+    is_error  BOOLEAN NOT NULL,
+    PRIMARY KEY (run, turn, number)
+);
+INSERT INTO "agent_calls" VALUES('01a2acd5-6d72-778a-b66e-2e6dc323a0cc',1,1,'1','pay','{"ref": "gas"}',0,'paid gas',0);
+CREATE TABLE agent_runs (
+    id         TEXT PRIMARY KEY,
+    principal  TEXT NOT NULL,
+    key        TEXT,
+    goal       TEXT NOT NULL,
+    created_at REAL NOT NULL,
+    keep_for   REAL NOT NULL,
+    state      TEXT NOT NULL,
+    updated_at REAL NOT NULL,
+    detail     TEXT NOT NULL,
+    owner      TEXT,
+    seconds    REAL NOT NULL,
+    options    TEXT,
+    CONSTRAINT one_agent_run_per_key UNIQUE (principal, key)
+);
+INSERT INTO "agent_runs" VALUES('01a2acd5-6d72-778a-b66e-2e6dc323a0cc','local','agent','Pay the gas',1.79819599806678462024e+09,3153600000.0,'finished',1.79819599881478667255e+09,'',NULL,7.43435382843017578125e-01,NULL);
+CREATE TABLE agent_turns (
+    run    TEXT NOT NULL,
+    turn   INTEGER NOT NULL,
+    at     REAL NOT NULL,
+    text   TEXT NOT NULL,
+    tokens INTEGER NOT NULL,
+    memo   TEXT NOT NULL,
+    PRIMARY KEY (run, turn)
+);
+INSERT INTO "agent_turns" VALUES('01a2acd5-6d72-778a-b66e-2e6dc323a0cc',1,1.79819599864415311809e+09,'',0,'');
+INSERT INTO "agent_turns" VALUES('01a2acd5-6d72-778a-b66e-2e6dc323a0cc',2,1.79819599878146505356e+09,'Paid',0,'');
+CREATE TABLE events (
+    stream TEXT NOT NULL,
+    number INTEGER NOT NULL,
+    kind   TEXT NOT NULL,  -- progress, message or answer
+    at     REAL NOT NULL,
+    body   BLOB NOT NULL,
+    change TEXT,           -- The change that added it, if that may be handed in again.
+    PRIMARY KEY (stream, number)
+);
+INSERT INTO "events" VALUES('1f13d03cc7c5e2cb0fd114d18ad05009',1,'progress',1.79819600196088910104e+09,X'7B226A736F6E727063223A22322E30222C226D6574686F64223A226E6F74696669636174696F6E732F70726F6772657373222C22706172616D73223A7B2270726F6772657373546F6B656E223A312C2270726F6772657373223A317D7D',NULL);
+INSERT INTO "events" VALUES('1f13d03cc7c5e2cb0fd114d18ad05009',2,'progress',1.79819600196088910104e+09,X'7B226A736F6E727063223A22322E30222C226D6574686F64223A226E6F74696669636174696F6E732F70726F6772657373222C22706172616D73223A7B2270726F6772657373546F6B656E223A312C2270726F6772657373223A327D7D',NULL);
+INSERT INTO "events" VALUES('1f13d03cc7c5e2cb0fd114d18ad05009',3,'progress',1.79819600196088910104e+09,X'7B226A736F6E727063223A22322E30222C226D6574686F64223A226E6F74696669636174696F6E732F70726F6772657373222C22706172616D73223A7B2270726F6772657373546F6B656E223A312C2270726F6772657373223A337D7D',NULL);
+INSERT INTO "events" VALUES('1f13d03cc7c5e2cb0fd114d18ad05009',4,'progress',1.79819600196088910104e+09,X'7B226A736F6E727063223A22322E30222C226D6574686F64223A226E6F74696669636174696F6E732F70726F6772657373222C22706172616D73223A7B2270726F6772657373546F6B656E223A312C2270726F6772657373223A347D7D',NULL);
+INSERT INTO "events" VALUES('1f13d03cc7c5e2cb0fd114d18ad05009',5,'answer',1.79819600198808193206e+09,X'7B226A736F6E727063223A22322E30222C226964223A313030392C22726573756C74223A7B22636F6E74656E74223A5B7B2274797065223A202274657874222C202274657874223A2022706169642073747265616D6564227D5D2C2269734572726F72223A66616C73652C225F6D657461223A7B226F6E6365776172642F6F7065726174696F6E223A7B226964223A2230316132616364352D376333342D373161392D613262352D303436316233336639353639222C227374617465223A22737563636565646564222C227265706C61796564223A66616C73657D7D7D7D',NULL);
+CREATE TABLE fences (
+    name      TEXT NOT NULL,
+    operation TEXT NOT NULL,
+    PRIMARY KEY (name, operation)
+) WITHOUT ROWID;
+INSERT INTO "fences" VALUES('6edff721a784fb2b22864e6aaf1b46a8','01a2acd5-53b2-7d2f-9216-5a728ac3050e');
+CREATE TABLE history (
+    operation TEXT NOT NULL,
+    version   INTEGER NOT NULL,
+    at        REAL NOT NULL,
+    state     TEXT NOT NULL,
+    actor     TEXT NOT NULL,
+    reason    TEXT NOT NULL,
+    began     INTEGER,
+    ended     TEXT,
+    conflict  BOOLEAN NOT NULL DEFAULT FALSE,
+    PRIMARY KEY (operation, version)
+) WITHOUT ROWID;
+INSERT INTO "history" VALUES('01a2acd5-52fd-7b32-8f47-b89b3cf6ac71',1,1.79819599129410409923e+09,'running','node 327475deb40e','Admitted and sent',1,NULL,0);
+INSERT INTO "history" VALUES('01a2acd5-52fd-7b32-8f47-b89b3cf6ac71',2,1.79819599137438917157e+09,'succeeded','node 327475deb40e','The server answered',NULL,'answered',0);
+INSERT INTO "history" VALUES('01a2acd5-5351-7d9b-9a38-c4b6e9c4684c',1,1.79819599137725234035e+09,'running','node 327475deb40e','Admitted and sent',1,NULL,0);
+INSERT INTO "history" VALUES('01a2acd5-5351-7d9b-9a38-c4b6e9c4684c',2,1.7981959914050052166e+09,'failed','node 327475deb40e','The server answered with an error',NULL,'answered',0);
+INSERT INTO "history" VALUES('01a2acd5-5383-79ae-9a9e-2b0d71b6a4ef',1,1.79819599142797899252e+09,'queued','node 327475deb40e','Admitted',NULL,NULL,0);
+INSERT INTO "history" VALUES('01a2acd5-5383-79ae-9a9e-2b0d71b6a4ef',2,1.79819599144977879524e+09,'aborted','node 327475deb40e','It was to follow the call with key ''failed'', which is failed',NULL,NULL,0);
+INSERT INTO "history" VALUES('01a2acd5-53b2-7d2f-9216-5a728ac3050e',1,1.7981959914760322571e+09,'running','node 327475deb40e','Admitted and sent',1,NULL,0);
+INSERT INTO "history" VALUES('01a2acd5-53b2-7d2f-9216-5a728ac3050e',2,1.7981959915422031879e+09,'unknown','node 327475deb40e','Server bank gave no answer: it exited with status 9',NULL,'maybe sent',0);
+INSERT INTO "history" VALUES('01a2acd5-561c-7b19-ae87-68f0783eb95e',1,1.79819599209234786034e+09,'running','node 327475deb40e','Admitted and sent',1,NULL,0);
+INSERT INTO "history" VALUES('01a2acd5-561c-7b19-ae87-68f0783eb95e',2,1.79819599211980104451e+09,'succeeded','node 327475deb40e','The server answered',NULL,'answered',0);
+INSERT INTO "history" VALUES('01a2acd5-5648-79bf-8526-900e8abc6724',1,1.79819599213661074636e+09,'running','node 327475deb40e','Admitted and sent',1,NULL,0);
+INSERT INTO "history" VALUES('01a2acd5-5648-79bf-8526-900e8abc6724',2,1.79819599217605042458e+09,'succeeded','node 327475deb40e','The server answered',NULL,'answered',0);
+INSERT INTO "history" VALUES('01a2acd5-6454-7194-bea3-99da381fb195',1,1798195995.73253,'running','node 6374aa18f34b','Admitted and sent',1,NULL,0);
+INSERT INTO "history" VALUES('01a2acd5-6454-7194-bea3-99da381fb195',2,1.79819599578006434443e+09,'succeeded','node 6374aa18f34b','The server answered',NULL,'answered',0);
+INSERT INTO "history" VALUES('01a2acd5-6494-791d-9d3e-4a187f096758',1,1.79819599579690408705e+09,'running','node 6374aa18f34b','Admitted and sent',1,NULL,0);
+INSERT INTO "history" VALUES('01a2acd5-6494-791d-9d3e-4a187f096758',2,1.79819599583183670045e+09,'succeeded','node 6374aa18f34b','The server answered',NULL,'answered',0);
+INSERT INTO "history" VALUES('01a2acd5-6ff0-7c02-9d31-de00653a0d74',1,1.79819599870433115959e+09,'running','node 58db437735ff','Admitted and sent',1,NULL,0);
+INSERT INTO "history" VALUES('01a2acd5-6ff0-7c02-9d31-de00653a0d74',2,1.79819599873839211469e+09,'succeeded','node 58db437735ff','The server answered',NULL,'answered',0);
+INSERT INTO "history" VALUES('01a2acd5-7c34-71a9-a2b5-0461b33f9569',1,1.7981960018666508198e+09,'running','node c0f3b3fab8ce','Admitted and sent',1,NULL,0);
+INSERT INTO "history" VALUES('01a2acd5-7c34-71a9-a2b5-0461b33f9569',2,1.79819600194112014764e+09,'succeeded','node c0f3b3fab8ce','The server answered',NULL,'answered',0);
+INSERT INTO "history" VALUES('01a2acd5-7cc5-7469-9fb5-1018a42841ba',1,1.7981960019896080494e+09,'running','node 327475deb40e','Admitted and sent',1,NULL,0);
+INSERT INTO "history" VALUES('01a2acd5-7d12-7d9e-8633-0c9fe4a89e58',1,1.79819600206700825695e+09,'queued','node 327475deb40e','Admitted',NULL,NULL,0);
+INSERT INTO "history" VALUES('01a2acd5-7d2f-7269-a64c-dc1f1781849b',1,1.7981960020953695774e+09,'queued','node 327475deb40e','Admitted',NULL,NULL,0);
+INSERT INTO "history" VALUES('01a2acd5-7d2f-7269-a64c-dc1f1781849b',2,1.79819600212193846707e+09,'waiting','node 327475deb40e','It needs a person''s approval',NULL,NULL,0);
+INSERT INTO "history" VALUES('01a2acd5-8f58-7d48-ac60-67821816c08c',1,1.79819600674495840074e+09,'running','node 70b234e8ed2f','Admitted and sent',1,NULL,0);
+CREATE TABLE locks (
+    position  INTEGER PRIMARY KEY,
+    name      TEXT NOT NULL,
+    operation TEXT NOT NULL,
+    exclusive BOOLEAN NOT NULL,
+    UNIQUE (operation, name)
+);
+INSERT INTO "locks" VALUES(1,'33937c255d24e13ed2ce30b5cff227e0','01a2acd5-7cc5-7469-9fb5-1018a42841ba',1);
+INSERT INTO "locks" VALUES(2,'33937c255d24e13ed2ce30b5cff227e0','01a2acd5-7d12-7d9e-8633-0c9fe4a89e58',1);
+CREATE TABLE mail (
+    session TEXT NOT NULL,
+    node    TEXT NOT NULL,
+    at      REAL NOT NULL,
+    body    BLOB NOT NULL
+);
+CREATE TABLE nodes (
+    id         TEXT PRIMARY KEY,
+    pid        INTEGER NOT NULL,
+    role       TEXT NOT NULL,
+    started_at REAL NOT NULL,
+    servers    TEXT NOT NULL DEFAULT '{}'  -- Each server's health, by name.
+) WITHOUT ROWID;
+INSERT INTO "nodes" VALUES('327475deb40e',20598,'serve',1.79819599063729572297e+09,'{"bank":"up, revision 2025-11-25"}');
+INSERT INTO "nodes" VALUES('70b234e8ed2f',20999,'plan',1.79819600622245740892e+09,'{"bank":"up, revision 2025-11-25"}');
+INSERT INTO "nodes" VALUES('c0f3b3fab8ce',20885,'serve --http 51619',1.79819600125959157938e+09,'{"bank":"up, revision 2025-11-25"}');
+CREATE TABLE operations (
+    position    INTEGER PRIMARY KEY,  -- The order of admission.
+    id          TEXT NOT NULL UNIQUE,
+    principal   TEXT NOT NULL,
+    server      TEXT NOT NULL,
+    setup       TEXT NOT NULL,
+    tool        TEXT NOT NULL,
+    key         TEXT,
+    source      TEXT,
+    digest      TEXT NOT NULL,
+    likeness    TEXT NOT NULL,
+    redacted    BOOLEAN NOT NULL,
+    created_at  REAL NOT NULL,
+    keep_for    REAL NOT NULL,
+    effect      TEXT NOT NULL,
+    key_argument TEXT,
+    definition  TEXT,
+    locks       TEXT NOT NULL,
+    after       TEXT NOT NULL,
+    deadline_at REAL NOT NULL,
+    state       TEXT NOT NULL,
+    updated_at  REAL NOT NULL,
+    owner       TEXT,
+    run         TEXT,
+    version     INTEGER NOT NULL,
+    attempts    INTEGER NOT NULL,
+    code        TEXT,
+    detail      TEXT NOT NULL,
+    pause       TEXT,
+    approved    BOOLEAN NOT NULL,
+    answered    BOOLEAN NOT NULL,
+    lost_at     REAL,
+    processes   TEXT NOT NULL,
+    delivery    TEXT NOT NULL,
+    courier     TEXT,
+    claimed_at  REAL NOT NULL,
+    stopped_by  TEXT,
+    resume      TEXT,
+    progress    TEXT,
+    is_task     BOOLEAN NOT NULL,
+    parent      TEXT,
+    scopes      TEXT NOT NULL,
+    repeats     INTEGER NOT NULL DEFAULT 0,  -- Calls that came again, and were not sent.
+    repeated_at REAL,                        -- When the last of them came.
+    CONSTRAINT doubt_is_never_aborted CHECK (state != 'aborted' OR lost_at IS NULL),
+    CONSTRAINT only_open_work_is_owned CHECK (
+        owner IS NULL OR state = 'running' OR state = 'queued' OR state = 'waiting'
+    )
+);
+INSERT INTO "operations" VALUES(1,'01a2acd5-52fd-7b32-8f47-b89b3cf6ac71','local','bank','d6269347c2800508283edbcbbb02c35c','pay','succeeded',NULL,'a9cb5a9c63889df8b997c33029b4d350','a9cb5a9c63889df8b997c33029b4d350',0,1.79819599129390120511e+09,3153600000.0,'write',NULL,'07da7e83be1a79c0','[]','[]',1.79819959125920939444e+09,'succeeded',1.79819599137438917157e+09,NULL,'b89b3cf6ac71',2,1,NULL,'The server answered',NULL,0,1,NULL,'remote','done','327475deb40e',0.0,NULL,NULL,NULL,0,NULL,'',0,NULL);
+INSERT INTO "operations" VALUES(2,'01a2acd5-5351-7d9b-9a38-c4b6e9c4684c','local','bank','d6269347c2800508283edbcbbb02c35c','pay','failed',NULL,'5303a1e513db53f8ee7a08d85b38c7b6','5303a1e513db53f8ee7a08d85b38c7b6',0,1.79819599137712383268e+09,3153600000.0,'write',NULL,'07da7e83be1a79c0','[]','[]',1.79819959137694525717e+09,'failed',1.7981959914050052166e+09,NULL,'c4b6e9c4684c',2,1,NULL,'The server answered with an error',NULL,0,1,NULL,'remote','done','327475deb40e',0.0,NULL,NULL,NULL,0,NULL,'',0,NULL);
+INSERT INTO "operations" VALUES(3,'01a2acd5-5383-79ae-9a9e-2b0d71b6a4ef','local','bank','d6269347c2800508283edbcbbb02c35c','pay','aborted',NULL,'5d570c34d84b19fd121cee3e19480d3c','5d570c34d84b19fd121cee3e19480d3c',0,1.7981959914277665615e+09,3153600000.0,'write',NULL,'07da7e83be1a79c0','[]','["failed"]',1.79819959142742681504e+09,'aborted',1.79819599144977879524e+09,NULL,'2b0d71b6a4ef',2,0,'PREDECESSOR_FAILED','It was to follow the call with key ''failed'', which is failed',NULL,0,0,NULL,'','done','327475deb40e',0.0,NULL,NULL,NULL,0,NULL,'',0,NULL);
+INSERT INTO "operations" VALUES(4,'01a2acd5-53b2-7d2f-9216-5a728ac3050e','local','bank','d6269347c2800508283edbcbbb02c35c','pay','unknown',NULL,'abcfbbb526d0288a1ec51f5c4285ceb2','abcfbbb526d0288a1ec51f5c4285ceb2',0,1.79819599147440361977e+09,3153600000.0,'write',NULL,'07da7e83be1a79c0','[["6edff721a784fb2b22864e6aaf1b46a8","safe",true]]','[]',1.79819959147413253788e+09,'unknown',1.7981959915422031879e+09,NULL,'5a728ac3050e',2,1,'OUTCOME_UNKNOWN','Server bank gave no answer: it exited with status 9',NULL,0,0,1.7981959915422031879e+09,'remote','missed','327475deb40e',0.0,NULL,NULL,NULL,0,NULL,'',0,NULL);
+INSERT INTO "operations" VALUES(5,'01a2acd5-561c-7b19-ae87-68f0783eb95e','local','bank','d6269347c2800508283edbcbbb02c35c','pay',NULL,NULL,'3f0e9f31e4ad421c6b3edba7d1e298c1','3f0e9f31e4ad421c6b3edba7d1e298c1',0,1.79819599209217619896e+09,3153600000.0,'write',NULL,'07da7e83be1a79c0','[]','[]',1.79819959157146763801e+09,'succeeded',1.79819599211980104451e+09,NULL,'68f0783eb95e',2,1,NULL,'The server answered',NULL,0,1,NULL,'remote','done','327475deb40e',0.0,NULL,NULL,NULL,0,NULL,'',0,NULL);
+INSERT INTO "operations" VALUES(6,'01a2acd5-5648-79bf-8526-900e8abc6724','local','bank','d6269347c2800508283edbcbbb02c35c','pay',NULL,NULL,'4ae8dbc7bb32cfa9d100a8a773265233','4ae8dbc7bb32cfa9d100a8a773265233',0,1.7981959921364898681e+09,3153600000.0,'write',NULL,'07da7e83be1a79c0','[]','[]',1798199592.13627,'succeeded',1.79819599217605042458e+09,NULL,'900e8abc6724',2,1,NULL,'The server answered',NULL,0,1,NULL,'remote','done','327475deb40e',1.79819599218347978596e+09,NULL,NULL,NULL,1,NULL,'',0,NULL);
+INSERT INTO "operations" VALUES(7,'01a2acd5-6454-7194-bea3-99da381fb195','local','bank','d6269347c2800508283edbcbbb02c35c','pay','plan/01a2acd5-6442-7687-9b39-bf86482c1124/one',NULL,'dde825558a0fd3a4c48dc10b56d25b9c','dde825558a0fd3a4c48dc10b56d25b9c',0,1.79819599573235464097e+09,3153600000.0,'write',NULL,'07da7e83be1a79c0','[]','[]',1.79819959573221945761e+09,'succeeded',1.79819599578006434443e+09,NULL,'99da381fb195',2,1,NULL,'The server answered',NULL,0,1,NULL,'remote','done','6374aa18f34b',0.0,NULL,NULL,NULL,0,'01a2acd5-6442-7687-9b39-bf86482c1124','',0,NULL);
+INSERT INTO "operations" VALUES(8,'01a2acd5-6494-791d-9d3e-4a187f096758','local','bank','d6269347c2800508283edbcbbb02c35c','pay','plan/01a2acd5-6442-7687-9b39-bf86482c1124/two',NULL,'1b9d7f8978674770472eb8a2f1422427','1b9d7f8978674770472eb8a2f1422427',0,1.79819599579675412181e+09,3153600000.0,'write',NULL,'07da7e83be1a79c0','[]','[]',1.79819959579657411572e+09,'succeeded',1.79819599583183670045e+09,NULL,'4a187f096758',2,1,NULL,'The server answered',NULL,0,1,NULL,'remote','done','6374aa18f34b',0.0,NULL,NULL,NULL,0,'01a2acd5-6442-7687-9b39-bf86482c1124','',0,NULL);
+INSERT INTO "operations" VALUES(9,'01a2acd5-6ff0-7c02-9d31-de00653a0d74','local','bank','d6269347c2800508283edbcbbb02c35c','pay','agent/01a2acd5-6d72-778a-b66e-2e6dc323a0cc/1.1',NULL,'f8dbec059a33563a9dba083292280bfc','f8dbec059a33563a9dba083292280bfc',0,1.7981959987042057514e+09,3153600000.0,'write',NULL,'07da7e83be1a79c0','[]','[]',1.79819959870404911042e+09,'succeeded',1.79819599873839211469e+09,NULL,'de00653a0d74',2,1,NULL,'The server answered',NULL,0,1,NULL,'remote','done','58db437735ff',0.0,NULL,NULL,NULL,0,NULL,'',0,NULL);
+INSERT INTO "operations" VALUES(10,'01a2acd5-7c34-71a9-a2b5-0461b33f9569','local','bank','d6269347c2800508283edbcbbb02c35c','pay',NULL,NULL,'e09ae83c4a507e1c088e75c6ef418f96','e09ae83c4a507e1c088e75c6ef418f96',0,1.79819600184403300281e+09,3153600000.0,'write',NULL,'07da7e83be1a79c0','[]','[]',1.79819960183575892455e+09,'succeeded',1.79819600194112014764e+09,NULL,'0461b33f9569',2,1,NULL,'The server answered',NULL,0,1,NULL,'remote','done','c0f3b3fab8ce',0.0,NULL,NULL,NULL,0,NULL,'',0,NULL);
+INSERT INTO "operations" VALUES(11,'01a2acd5-7cc5-7469-9fb5-1018a42841ba','local','bank','d6269347c2800508283edbcbbb02c35c','pay','running',NULL,'0f0b458d06848e1f38c323562c961c63','0f0b458d06848e1f38c323562c961c63',0,1.79819600198944664001e+09,3153600000.0,'write',NULL,'07da7e83be1a79c0','[["33937c255d24e13ed2ce30b5cff227e0","door",true]]','[]',1.79819960198920488362e+09,'running',1.7981960019896080494e+09,'327475deb40e','1018a42841ba',1,1,NULL,'Admitted and sent',NULL,0,0,NULL,'remote','awaited','327475deb40e',0.0,NULL,NULL,NULL,0,NULL,'',0,NULL);
+INSERT INTO "operations" VALUES(12,'01a2acd5-7d12-7d9e-8633-0c9fe4a89e58','local','bank','d6269347c2800508283edbcbbb02c35c','pay','queued',NULL,'6633a37998b3abbd5a635d22a31ee71c','6633a37998b3abbd5a635d22a31ee71c',0,1.79819600206685304638e+09,3153600000.0,'write',NULL,'07da7e83be1a79c0','[["33937c255d24e13ed2ce30b5cff227e0","door",true]]','[]',1.79819960206666231154e+09,'queued',1.79819600206685304638e+09,'327475deb40e','0c9fe4a89e58',1,0,NULL,'',NULL,0,0,NULL,'','awaited','327475deb40e',0.0,NULL,NULL,'Waiting for door, behind operation 01a2acd5-7cc5-7469-9fb5-1018a42841ba',0,NULL,'',0,NULL);
+INSERT INTO "operations" VALUES(13,'01a2acd5-7d2f-7269-a64c-dc1f1781849b','local','bank','d6269347c2800508283edbcbbb02c35c','bill','waiting',NULL,'29dbd050858b846e98fd46a350cc0515','29dbd050858b846e98fd46a350cc0515',0,1.79819600209522461892e+09,3153600000.0,'write',NULL,'f63216aaa348b8e5','[]','[]',1.79819960209500622752e+09,'waiting',1.79819600212193846707e+09,'327475deb40e','dc1f1781849b',2,0,NULL,'It needs a person''s approval','approval',0,0,NULL,'','awaited','327475deb40e',0.0,NULL,NULL,'Waiting for a person''s approval: onceward approve 01a2acd5-7d2f-7269-a64c-dc1f1781849b',0,NULL,'',0,NULL);
+INSERT INTO "operations" VALUES(14,'01a2acd5-8f58-7d48-ac60-67821816c08c','local','bank','d6269347c2800508283edbcbbb02c35c','pay','plan/01a2acd5-8f29-7292-b504-67deca9af218/first',NULL,'c68b499d1cf7828f1c058e950858d712','c68b499d1cf7828f1c058e950858d712',0,1.79819600674480915064e+09,3153600000.0,'write',NULL,'07da7e83be1a79c0','[]','[]',1.79819960674466538426e+09,'running',1.79819600674495840074e+09,'70b234e8ed2f','67821816c08c',1,1,NULL,'Admitted and sent',NULL,0,0,NULL,'remote','awaited','70b234e8ed2f',0.0,NULL,NULL,NULL,0,'01a2acd5-8f29-7292-b504-67deca9af218','',0,NULL);
+CREATE TABLE payloads (
+    position  INTEGER PRIMARY KEY,
+    operation TEXT NOT NULL,
+    kind      TEXT NOT NULL,  -- arguments, result, error, late result or late error
+    part      INTEGER NOT NULL,
+    body      BLOB NOT NULL,
+    UNIQUE (operation, kind, part)
+);
+INSERT INTO "payloads" VALUES(1,'01a2acd5-52fd-7b32-8f47-b89b3cf6ac71','arguments',0,X'7B22726566223A202272656E74222C2022746F223A20225A6F5C7530306562222C2022616D6F756E74223A20313030303030303030303030303030303030303030303030303030303030307D');
+INSERT INTO "payloads" VALUES(2,'01a2acd5-52fd-7b32-8f47-b89b3cf6ac71','result',0,X'7B22636F6E74656E74223A5B7B2274797065223A202274657874222C202274657874223A2022706169642072656E74227D5D2C2269734572726F72223A66616C73657D');
+INSERT INTO "payloads" VALUES(3,'01a2acd5-5351-7d9b-9a38-c4b6e9c4684c','arguments',0,X'7B22726566223A20226465636C696E6564222C20226661756C74223A20226572726F72227D');
+INSERT INTO "payloads" VALUES(4,'01a2acd5-5351-7d9b-9a38-c4b6e9c4684c','result',0,X'7B22636F6E74656E74223A5B7B2274797065223A202274657874222C202274657874223A20226465636C696E6564206465636C696E6564227D5D2C2269734572726F72223A747275657D');
+INSERT INTO "payloads" VALUES(5,'01a2acd5-5383-79ae-9a9e-2b0d71b6a4ef','arguments',0,X'7B22726566223A20226561726C79227D');
+INSERT INTO "payloads" VALUES(6,'01a2acd5-53b2-7d2f-9216-5a728ac3050e','arguments',0,X'7B22726566223A20226C6F7374222C20226661756C74223A20226469655F6166746572227D');
+INSERT INTO "payloads" VALUES(7,'01a2acd5-561c-7b19-ae87-68f0783eb95e','arguments',0,X'7B22726566223A20226B65796C657373227D');
+INSERT INTO "payloads" VALUES(8,'01a2acd5-561c-7b19-ae87-68f0783eb95e','result',0,X'7B22636F6E74656E74223A5B7B2274797065223A202274657874222C202274657874223A202270616964206B65796C657373227D5D2C2269734572726F72223A66616C73657D');
+INSERT INTO "payloads" VALUES(9,'01a2acd5-5648-79bf-8526-900e8abc6724','arguments',0,X'7B22726566223A20227461736B227D');
+INSERT INTO "payloads" VALUES(10,'01a2acd5-5648-79bf-8526-900e8abc6724','result',0,X'7B22636F6E74656E74223A5B7B2274797065223A202274657874222C202274657874223A202270616964207461736B227D5D2C2269734572726F72223A66616C73657D');
+INSERT INTO "payloads" VALUES(11,'01a2acd5-6454-7194-bea3-99da381fb195','arguments',0,X'7B22726566223A226F6E65227D');
+INSERT INTO "payloads" VALUES(12,'01a2acd5-6454-7194-bea3-99da381fb195','result',0,X'7B22636F6E74656E74223A5B7B2274797065223A202274657874222C202274657874223A202270616964206F6E65227D5D2C2269734572726F72223A66616C73657D');
+INSERT INTO "payloads" VALUES(13,'01a2acd5-6494-791d-9d3e-4a187f096758','arguments',0,X'7B22726566223A2274776F227D');
+INSERT INTO "payloads" VALUES(14,'01a2acd5-6494-791d-9d3e-4a187f096758','result',0,X'7B22636F6E74656E74223A5B7B2274797065223A202274657874222C202274657874223A2022706169642074776F227D5D2C2269734572726F72223A66616C73657D');
+INSERT INTO "payloads" VALUES(15,'01a2acd5-6ff0-7c02-9d31-de00653a0d74','arguments',0,X'7B22726566223A22676173227D');
+INSERT INTO "payloads" VALUES(16,'01a2acd5-6ff0-7c02-9d31-de00653a0d74','result',0,X'7B22636F6E74656E74223A5B7B2274797065223A202274657874222C202274657874223A20227061696420676173227D5D2C2269734572726F72223A66616C73657D');
+INSERT INTO "payloads" VALUES(17,'01a2acd5-7c34-71a9-a2b5-0461b33f9569','arguments',0,X'7B22726566223A202273747265616D6564227D');
+INSERT INTO "payloads" VALUES(18,'01a2acd5-7c34-71a9-a2b5-0461b33f9569','result',0,X'7B22636F6E74656E74223A5B7B2274797065223A202274657874222C202274657874223A2022706169642073747265616D6564227D5D2C2269734572726F72223A66616C73657D');
+INSERT INTO "payloads" VALUES(19,'01a2acd5-7cc5-7469-9fb5-1018a42841ba','arguments',0,X'7B22726566223A202272756E6E696E67222C202267617465223A2022676F227D');
+INSERT INTO "payloads" VALUES(20,'01a2acd5-7d12-7d9e-8633-0c9fe4a89e58','arguments',0,X'7B22726566223A2022717565756564227D');
+INSERT INTO "payloads" VALUES(21,'01a2acd5-7d2f-7269-a64c-dc1f1781849b','arguments',0,X'7B22726566223A202277616974696E67227D');
+INSERT INTO "payloads" VALUES(22,'01a2acd5-8f58-7d48-ac60-67821816c08c','arguments',0,X'7B22726566223A226669727374222C2267617465223A22676F227D');
+CREATE TABLE plan_runs (
+    position     INTEGER PRIMARY KEY,
+    id           TEXT NOT NULL UNIQUE,
+    principal    TEXT NOT NULL,
+    scopes       TEXT NOT NULL,
+    key          TEXT,
+    name         TEXT NOT NULL,
+    digest       TEXT NOT NULL,
+    is_whole     BOOLEAN NOT NULL,
+    is_amendable BOOLEAN NOT NULL,
+    created_at   REAL NOT NULL,
+    updated_at   REAL NOT NULL,
+    keep_for     REAL NOT NULL,
+    state        TEXT NOT NULL,
+    revision     INTEGER NOT NULL,
+    owner        TEXT,
+    has_locks    BOOLEAN NOT NULL,
+    cause        TEXT,
+    culprit      TEXT,
+    is_cancelled BOOLEAN NOT NULL,
+    pause        TEXT NOT NULL,
+    blocker      TEXT,
+    stuck        TEXT,
+    locks        TEXT NOT NULL,
+    tools        TEXT NOT NULL,
+    inputs       TEXT NOT NULL,
+    plan         TEXT NOT NULL,
+    summary      TEXT,
+    UNIQUE (principal, key)
+);
+INSERT INTO "plan_runs" VALUES(1,'01a2acd5-6442-7687-9b39-bf86482c1124','local','','finished','check','282b13e7d9562b86340f84f69ba14216',1,0,1.79819599571416926381e+09,1.79819599584716963763e+09,3153600000.0,'succeeded',1,NULL,0,NULL,NULL,0,'',NULL,NULL,'[]','{"pay":["bank","d6269347c2800508283edbcbbb02c35c","pay"]}','{}','{"name":"check","steps":[{"id":"one","tool":"pay","arguments":{"ref":"one"}},{"id":"two","tool":"pay","arguments":{"ref":"two"}}]}','[{"id":"one","tool":"pay","needs":[],"state":"succeeded","detail":"","operation":"01a2acd5-6454-7194-bea3-99da381fb195","result":null},{"id":"two","tool":"pay","needs":["one"],"state":"succeeded","detail":"","operation":"01a2acd5-6494-791d-9d3e-4a187f096758","result":null}]');
+INSERT INTO "plan_runs" VALUES(2,'01a2acd5-8f29-7292-b504-67deca9af218','local','','open','check','aff8fcdd7c6511ea7949eb20a91bf083',1,0,1.79819600669752359392e+09,1.79819600672122693061e+09,3153600000.0,'running',1,'70b234e8ed2f',0,NULL,NULL,0,'',NULL,NULL,'[]','{"pay":["bank","d6269347c2800508283edbcbbb02c35c","pay"]}','{}','{"name":"check","steps":[{"id":"first","tool":"pay","arguments":{"ref":"first","gate":"go"}},{"id":"second","tool":"pay","arguments":{"ref":"second"}}]}',NULL);
+CREATE TABLE plan_steps (
+    run          TEXT NOT NULL,
+    step         TEXT NOT NULL,
+    undo_retries INTEGER NOT NULL DEFAULT 0,
+    undo_skipped BOOLEAN NOT NULL DEFAULT FALSE,
+    PRIMARY KEY (run, step)
+) WITHOUT ROWID;
+CREATE TABLE questions (
+    operation    TEXT NOT NULL,
+    round        INTEGER NOT NULL,
+    token        TEXT NOT NULL UNIQUE,  -- Our own requestState.
+    likeness     TEXT NOT NULL,
+    server_state TEXT,                  -- A digest of the server's requestState.
+    pause        TEXT NOT NULL,
+    body         BLOB NOT NULL,
+    responses    BLOB NOT NULL,
+    is_open      BOOLEAN NOT NULL,
+    PRIMARY KEY (operation, round)
+);
+INSERT INTO "questions" VALUES('01a2acd5-7d2f-7269-a64c-dc1f1781849b',1,'onceward:bc785192042a253f49994e20b4dd1188','29dbd050858b846e98fd46a350cc0515',NULL,'approval',X'7B22726573756C7454797065223A22696E7075745F7265717569726564222C22696E7075745265717565737473223A7B22617070726F76616C223A7B226D6574686F64223A22656C696369746174696F6E2F637265617465222C22706172616D73223A7B226D657373616765223A22416C6C6F772062696C6C206F6E2062616E6B2C207769746820746865736520617267756D656E74733F5C6E7B5C227265665C223A205C2277616974696E675C227D222C22726571756573746564536368656D61223A7B2274797065223A226F626A656374222C2270726F70657274696573223A7B7D7D7D7D7D7D',X'7B7D',1);
+CREATE TABLE secrets (
+    name  TEXT PRIMARY KEY,
+    value TEXT NOT NULL
+) WITHOUT ROWID;
+INSERT INTO "secrets" VALUES('digest','63e8895758031f0992448e2c64cc72c6b656a91758d586c46de7138e5e298c9d');
+CREATE TABLE sessions (
+    id        TEXT PRIMARY KEY,
+    principal TEXT NOT NULL,
+    endpoint  TEXT NOT NULL,
+    profile   BLOB NOT NULL,  -- What the client declared and asked for.
+    seen_at   REAL NOT NULL
+);
+INSERT INTO "sessions" VALUES('10c41aa608912e13521d40a70e2547e8','local','/mcp bank',X'7B227265766973696F6E223A22323032352D31312D3235222C226361706162696C6974696573223A7B7D2C22696E666F223A7B226E616D65223A20227465737473222C202276657273696F6E223A202231227D2C226C6F675F6C6576656C223A6E756C6C2C2275726973223A5B5D7D',1.79819600173265123363e+09);
+CREATE TABLE signals (
+    position INTEGER PRIMARY KEY,
+    node     TEXT NOT NULL,
+    topics   TEXT NOT NULL
+);
+INSERT INTO "signals" VALUES(1,'327475deb40e','key:460da8dc');
+INSERT INTO "signals" VALUES(2,'327475deb40e','01a2acd5-52fd-7b32-8f47-b89b3cf6ac71 key:460da8dc');
+INSERT INTO "signals" VALUES(3,'327475deb40e','key:83d92130');
+INSERT INTO "signals" VALUES(4,'327475deb40e','01a2acd5-5351-7d9b-9a38-c4b6e9c4684c key:83d92130');
+INSERT INTO "signals" VALUES(5,'327475deb40e','key:c6cdc26b');
+INSERT INTO "signals" VALUES(6,'327475deb40e','01a2acd5-5383-79ae-9a9e-2b0d71b6a4ef key:c6cdc26b');
+INSERT INTO "signals" VALUES(7,'327475deb40e','key:45832176');
+INSERT INTO "signals" VALUES(8,'327475deb40e','01a2acd5-53b2-7d2f-9216-5a728ac3050e key:45832176');
+INSERT INTO "signals" VALUES(9,'327475deb40e','01a2acd5-561c-7b19-ae87-68f0783eb95e');
+INSERT INTO "signals" VALUES(10,'327475deb40e','01a2acd5-5648-79bf-8526-900e8abc6724');
+INSERT INTO "signals" VALUES(11,'6374aa18f34b','run:01a2acd5-6442-7687-9b39-bf86482c1124');
+INSERT INTO "signals" VALUES(12,'6374aa18f34b','key:ad22ecf2');
+INSERT INTO "signals" VALUES(13,'6374aa18f34b','01a2acd5-6454-7194-bea3-99da381fb195 key:ad22ecf2');
+INSERT INTO "signals" VALUES(14,'6374aa18f34b','key:c684e065');
+INSERT INTO "signals" VALUES(15,'6374aa18f34b','01a2acd5-6494-791d-9d3e-4a187f096758 key:c684e065');
+INSERT INTO "signals" VALUES(16,'6374aa18f34b','run:01a2acd5-6442-7687-9b39-bf86482c1124');
+INSERT INTO "signals" VALUES(17,'58db437735ff','key:ac971d53');
+INSERT INTO "signals" VALUES(18,'58db437735ff','01a2acd5-6ff0-7c02-9d31-de00653a0d74 key:ac971d53');
+INSERT INTO "signals" VALUES(19,'c0f3b3fab8ce','01a2acd5-7c34-71a9-a2b5-0461b33f9569');
+INSERT INTO "signals" VALUES(20,'c0f3b3fab8ce','1f13d03cc7c5e2cb0fd114d18ad05009');
+INSERT INTO "signals" VALUES(21,'c0f3b3fab8ce','1f13d03cc7c5e2cb0fd114d18ad05009');
+INSERT INTO "signals" VALUES(22,'327475deb40e','key:c7840fde');
+INSERT INTO "signals" VALUES(23,'327475deb40e','key:514b0516');
+INSERT INTO "signals" VALUES(24,'327475deb40e','key:807f0b1f');
+INSERT INTO "signals" VALUES(25,'327475deb40e','01a2acd5-7d2f-7269-a64c-dc1f1781849b key:807f0b1f');
+INSERT INTO "signals" VALUES(26,'70b234e8ed2f','run:01a2acd5-8f29-7292-b504-67deca9af218');
+INSERT INTO "signals" VALUES(27,'70b234e8ed2f','key:c9cb653b');
+CREATE TABLE streams (
+    id         TEXT PRIMARY KEY,
+    session    TEXT NOT NULL,
+    owner      TEXT,
+    request    BLOB,               -- The requests that it answers: id, method and progress token.
+    operation  TEXT,
+    last       INTEGER NOT NULL DEFAULT 0,
+    lost       INTEGER NOT NULL DEFAULT 0,  -- No cursor before this event can be resumed.
+    events     INTEGER NOT NULL DEFAULT 0,
+    size       INTEGER NOT NULL DEFAULT 0,
+    finished   BOOLEAN NOT NULL DEFAULT FALSE,
+    updated_at REAL NOT NULL
+);
+INSERT INTO "streams" VALUES('1f13d03cc7c5e2cb0fd114d18ad05009','10c41aa608912e13521d40a70e2547e8','c0f3b3fab8ce',X'5B5B313030392C22746F6F6C732F63616C6C222C315D5D','01a2acd5-7c34-71a9-a2b5-0461b33f9569',5,0,5,372,1,1.79819600198808193206e+09);
+CREATE UNIQUE INDEX one_operation_per_key ON operations (principal, key) WHERE key IS NOT NULL;
+CREATE INDEX undelivered ON operations (likeness) WHERE delivery != 'done';
+CREATE INDEX not_succeeded ON operations (state, position) WHERE state != 'succeeded';
+CREATE INDEX tasks ON operations (principal, position) WHERE is_task;
+CREATE INDEX questions_by_call ON questions (likeness);
+CREATE INDEX lock_queue ON locks (name, position);
+CREATE INDEX lock_writers ON locks (name, position) WHERE exclusive;
+CREATE INDEX mail_by_session ON mail (session, at);
+CREATE INDEX streams_by_session ON streams (session);
+CREATE INDEX streams_by_age ON streams (updated_at);
+CREATE INDEX finished_agent_runs ON agent_runs ((updated_at + keep_for)) WHERE state = 'finished';
+CREATE INDEX open_plan_runs ON plan_runs (owner) WHERE state IN ('running', 'undoing', 'paused');
+CREATE TRIGGER prune_signals AFTER INSERT ON signals WHEN NEW.position % 100 = 0 BEGIN
+    DELETE FROM signals WHERE position <= NEW.position - 2000;
+END;
+COMMIT;
