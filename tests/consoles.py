@@ -7,6 +7,7 @@ import json
 import socket
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import pytest
@@ -52,7 +53,13 @@ class Visitor:
         )
 
 
+async def _create(location):
+    await (await open_ledger(location)).aclose()
+
+
 def start(rig, *flags):
+    with ThreadPoolExecutor() as pool:  # The browser's driver has a loop running in this thread.
+        pool.submit(asyncio.run, _create(rig.ledger)).result()  # The console makes no ledger.
     rig.env["LOGNAME"] = "dana"
     process = rig.spawn("console", *flags, stdout=subprocess.PIPE, text=True)
     address, _, token = process.stdout.readline().strip().partition("#token=")
