@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from callers import STATIC, Bearer, certify, grant
+from clients import TIMED_OUT
 from packeting import get, packet, post
 from planning import step, write
 from rig import NEW, OLD, ONCEWARD, alive, code, free_port, listening, operation, until, words
@@ -139,12 +140,33 @@ def test_a_list_waits_for_a_server_that_is_restarting(rig):
     until(lambda: len(rig.servers_alive()) == 2)
 
 
+def test_a_retry_finds_its_call_although_the_server_is_set_up_differently(rig):
+    client, slow = rig.stdio(), {"ref": "slow", "gate": "go"}
+    assert pay(client, "lost", fault="die_after") == "OUTCOME_UNKNOWN"
+    assert pay(client, "twice") is None
+    client.call("pay", {"ref": "keyed"}, key="k")
+    client.cancel(start_running(rig, client, "pay", slow), TIMED_OUT)
+    for page in "56":
+        reload(rig, client, flags=["--page", page])
+    retry = client.start("pay", slow)
+    assert pay(client, "lost", fault="die_after") == "OUTCOME_UNKNOWN"
+    assert words(client.call("pay", {"ref": "keyed"}, key="k")) == "paid keyed"
+    assert code(client.call("pay", {"ref": "other"}, key="k")) == "KEY_REUSED"
+    rig.mark("go")
+    assert operation(client.finish(retry))["replayed"]
+    assert pay(client, "twice") is None
+    assert rig.effects() == ["lost", "twice", "keyed", "slow", "twice"]
+    until(lambda: rig.servers_alive() == [pids(rig)["twice"]])
+    reload(rig, client, top='repeat_window = "1ms"', flags=["--page", "6"])
+    assert code(client.call("pay", {"ref": "keyed"}, key="k")) == "KEY_REUSED"
+
+
 def test_a_further_round_goes_to_the_process_that_asked(rig):
     rig.configure(revision=NEW)
     client = rig.stdio(NEW, capabilities={"elicitation": {}})
     call = {"name": "ask", "arguments": {"ref": "a"}}
     asked = client.request("tools/call", call)
-    reload(rig, client, 'env = { WITNESS = "2" }\napprove = true', revision=NEW)
+    reload(rig, client, "approve = true", flags=["--page", "5"], revision=NEW)
     let_pass(1)  # Longer than an idle process would linger.
     assert not client.request("tools/call", call | client.next_round(asked)).get("isError")
     assert pids(rig) == {"a": rig.events("boot")[0]["pid"]}

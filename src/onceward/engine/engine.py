@@ -12,11 +12,12 @@ from onceward.core.operation import Code, Delivery, Operation, State
 from onceward.core.repeats import Verdict
 from onceward.engine import rounds
 from onceward.engine.admission import Admissions, Unrecorded
-from onceward.engine.call import Call, Outcome, Stop
+from onceward.engine.call import Call, Outcome, Overdue, Stop
 from onceward.engine.following import Following, outcome_of
 from onceward.engine.housekeeping import Housekeeping
 from onceward.engine.observer import Observer
 from onceward.engine.on_behalf import RecoveryOnBehalf
+from onceward.engine.predecessors import as_first_made
 from onceward.engine.roster import Roster
 from onceward.engine.runs import Runs
 from onceward.engine.turnstile import Ticket
@@ -149,6 +150,8 @@ class Engine:
                 refusal = await self._prepare(call, watch)
             if call.headers is not None and (tool := call.listed(call.connection)):
                 headers.check_mirrors(call.headers, call.params, tool.mirrors or {})
+            if call.target.predecessors:
+                call, refusal = await self._look_back(call, watch, refusal)
             if rounds.is_further(call.params):
                 link = call.connection.link
                 is_new = link is None or link.is_new
@@ -181,6 +184,21 @@ class Engine:
             return None
         preparing = self._helpers.start(prepare())
         return preparing.result() if await watch.until(preparing, watch.admit_by) else None
+
+    async def _look_back(
+        self, call: Call, watch: Watch, refusal: Stop | None
+    ) -> tuple[Call, Stop | None]:
+        async def look() -> tuple[Call, Stop | None]:
+            try:
+                return await as_first_made(call, self.ledger, self.settings.repeat_window), refusal
+            except LedgerError as fault:
+                return call, Stop(Code.LEDGER_UNAVAILABLE, str(fault))
+
+        looking = self._helpers.start(look())
+        if await watch.until(looking):
+            return looking.result()
+        looking.cancel()
+        return call, Overdue()
 
     async def _admit(
         self, call: Call, watch: Watch, ticket: Ticket | None, refusal: Stop | None

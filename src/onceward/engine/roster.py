@@ -13,6 +13,8 @@ from onceward.engine.target import Gates, Target
 from onceward.upstream.handshake import Dialer
 from onceward.upstream.server import Server
 
+MAX_PREDECESSORS = 8  # Each costs a write one read of the ledger, for as long as it is kept.
+
 
 class Roster:
     """`on_health` is called when a server's health has changed."""
@@ -43,6 +45,10 @@ class Roster:
             self.health[name] = "not started"
             if old:
                 self._retire(old)
+                setups = {each.setup: each for each in (*reversed(old.predecessors), old)}
+                setups.pop(target.setup, None)
+                target.predecessors = [*reversed(setups.values())][:MAX_PREDECESSORS]
+                old.predecessors = []  # Or they would form a chain without end.
         self.targets[name] = target
         shared = (self._shared,) if self._shared.caller_rates else ()
         for each in (target, *self._formerly(name)):  # Calls that wait there are under new rules.

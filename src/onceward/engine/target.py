@@ -46,6 +46,7 @@ class Target:
             encode([self.name, settings.command, settings.args, settings.url, str(self.folder)])
         )
         self.is_removed = False  # No server of its name is configured any more.
+        self.predecessors: list[Target] = []  # Its set-ups before a reload, the latest first.
         gates = gates or Gates(self.name)
         self._server_gate, self._tool_gates = gates.server, gates.tools
         self._gates: tuple[Gate, ...] = (gates.server,)

@@ -60,6 +60,11 @@ def as_repeat(tx: Tx, call: Operation, repeat_window: float) -> tuple[Verdict, S
     return verdict, records.with_answer(tx, earlier)
 
 
+def foresee(tx: Tx, call: Operation, repeat_window: float) -> Verdict:
+    """What `admit` would say now."""
+    return _judge(tx, call, repeat_window)[0]
+
+
 def _has_plan_run(tx: Tx, run_id: str) -> bool:
     """A node that thaws goes on with its plan, which may have been undone meanwhile."""
     sql = "SELECT 1 FROM plan_runs WHERE id = ?1 AND owner = ?2"

@@ -28,6 +28,12 @@ class Server:
         self._connections: dict[Hashable, Connection] = {}
         self._closing = Background()
         self._is_retired = False
+        self._used_at = 0.0
+
+    @property
+    def unused_for(self) -> float:
+        """The time since it was retired and its last connection ended."""
+        return 0 if self._connections else asyncio.get_running_loop().time() - self._used_at
 
     def configure(self, settings: ServerSettings) -> None:
         """For settings by which it is started just as before."""
@@ -38,7 +44,7 @@ class Server:
 
     def retire(self) -> None:
         """Each connection ends once its work is done, and so does any that a late call opens."""
-        self._is_retired = True
+        self._is_retired, self._used_at = True, asyncio.get_running_loop().time()
         for key, connection in self._connections.items():
             connection.audience.dismiss()
             self._closing.start(self._drop_when_spent(key, connection))
@@ -48,6 +54,7 @@ class Server:
         while self._connections.get(key) is connection:
             quiet = quiet + 1 if connection.is_spent else 0
             if quiet > LINGER:
+                self._used_at = asyncio.get_running_loop().time()
                 return self._drop(key)
             await asyncio.sleep(0.1)
         return None
