@@ -126,6 +126,21 @@ def test_a_sender_is_not_cut_off_for_waiting_on_a_slow_tool(rig):
     assert len(send_batch(rig.gateway("serve")[1], lines)) == len(lines)
 
 
+@pytest.mark.skipif(not shutil.which("node"), reason="node is missing")
+def test_a_batch_goes_on_although_http2_window_updates_wait_behind_its_lines(rig):
+    rig.configure(top='request_within = "1s"')
+    lines = batch("a", size=1_000_000, steps=4, hold=1) + batch("b", steps=4, hold=4)
+    (rig.home / "body").write_bytes(b"".join(lines + batch("c" * 60, padding="x" * 50_000)))
+    program = f"""
+    const session = require("http2").connect("http://127.0.0.1:{rig.gateway("serve")[1]}");
+    const head = {{":method": "POST", ":path": "/v1/bank/pay/bulk", ...{json.dumps(LINES)}}};
+    const stream = session.request(head).on("close", () => session.close());
+    stream.end(require("fs").readFileSync("body")).pipe(process.stdout);
+    """
+    run = rig.run(["node", "-e", program])
+    assert (run.returncode, len(run.stdout.splitlines())) == (0, 62), run.stderr
+
+
 def test_batches_share_one_bound_on_disk(monkeypatch):
     monkeypatch.setattr(spool, "LIMIT", 3 << 20)
 
