@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import postgres
 import pytest
+from msgspec import Raw
 from planning import plan, report, step
 from rig import OLD, RECONCILE, code, operation, until, words
 
@@ -16,6 +17,10 @@ from onceward.engine.call import Stop
 from onceward.engine.stint import Stint
 from onceward.ledger import LedgerError, nodes, open_ledger, records, signals
 from onceward.ledger.postgres.preparing import WRITE_LOCK
+from onceward.library.answers import result_of
+from onceward.library.errors import OutcomeUnknown
+from onceward.protocol.jsonrpc import Answer
+from onceward.protocol.rawjson import encode, members
 
 pytestmark = pytest.mark.postgres
 
@@ -229,12 +234,17 @@ def test_while_the_database_is_down_nothing_is_sent_and_nothing_is_lost(rig, clu
     rig.configure(top='lease = "15s"')
     rig.ledger = rig.url.replace("postgres@", "postgres:hunter2@")
     client = rig.stdio()
-    in_hand = client.start("pay", {"ref": "before", "gate": "go"})
+    in_hand = client.start("pay", {"ref": "before", "gate": "go"}, key="k")
     until(rig.effects)
     cluster.stop("immediate")
     rig.mark("go")
     refused = client.call("pay", {"ref": "during"})
-    assert code(refused) == "LEDGER_UNAVAILABLE"
+    assert (code(refused), operation(refused)["state"]) == ("LEDGER_UNAVAILABLE", "aborted")
+    retry = client.call("pay", {"ref": "before", "gate": "go"}, key="k")
+    assert (code(retry), operation(retry)["state"]) == ("LEDGER_UNAVAILABLE", "unknown")
+    assert "An earlier call with this key may have run" in words(retry)
+    with pytest.raises(OutcomeUnknown):
+        result_of(Answer(members(Raw(encode(retry)))), None)
     assert words(client.call("echo", {"text": "reads go on"})) == "reads go on"
     until(lambda: rig.events("done"))
     assert client.box(in_hand).empty()
@@ -242,7 +252,7 @@ def test_while_the_database_is_down_nothing_is_sent_and_nothing_is_lost(rig, clu
     assert words(client.finish(in_hand)) == "paid before"
     assert words(client.call("pay", {"ref": "after"})) == "paid after"
     assert rig.effects() == ["before", "after"]
-    assert "Cannot use the ledger" in rig.stderr()
+    assert rig.stderr().count("Trying again until it works") == 1  # A refusal leaves no work.
     assert "hunter2" not in rig.stderr() + words(refused)
 
 

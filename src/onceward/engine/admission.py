@@ -1,7 +1,6 @@
 """Puts a call into the ledger, and starts its run if it is no repeat."""
 
 import asyncio
-import contextlib
 from functools import partial
 
 from msgspec import structs
@@ -22,6 +21,7 @@ from onceward.engine.turnstile import Ticket
 from onceward.engine.watch import Watch
 from onceward.ledger import Ledger, LedgerError, admission
 from onceward.ledger.admission import Application
+from onceward.ledger.database import Unstored
 from onceward.ledger.records import Stored
 from onceward.protocol.rawjson import members, string
 from onceward.upstream.catalog import Tool
@@ -32,9 +32,13 @@ from onceward.upstream.link import Link
 class Unrecorded(Exception):
     """The ledger did not take the call, so it was not sent."""
 
-    def __init__(self, operation: Operation, cause: str) -> None:
-        aborted = structs.replace(operation, state=State.ABORTED)
-        self.outcome = Outcome(aborted, code=Code.LEDGER_UNAVAILABLE, detail=cause)
+    def __init__(self, operation: Operation, cause: str, *, is_new: bool) -> None:
+        """Unless it is known to be new, its key may be that of a write which has happened."""
+        state = State.ABORTED
+        if operation.is_write and operation.key is not None and not (is_new or operation.parent):
+            state, cause = State.UNKNOWN, f"{cause}. An earlier call with this key may have run"
+        operation = structs.replace(operation, state=state)
+        self.outcome = Outcome(operation, code=Code.LEDGER_UNAVAILABLE, detail=cause)
 
 
 def caller_of(origin: Origin) -> str:
@@ -168,19 +172,20 @@ class Admissions:
         try:
             return await admitted
         except LedgerError as fault:
-            cause = str(fault)
+            cause, may_be_stored = str(fault), not isinstance(fault, Unstored)
         finally:
             timer.cancel()
-        # A commit can succeed and still report an error.
-        withdraw = partial(ledger.write, admission.withdraw, operation, cause)
-        self._helpers.start(ledger.insist(withdraw))
+        if may_be_stored:  # Only then, or a long outage would leave more work than can be done.
+            withdraw = partial(ledger.write, admission.withdraw, operation, cause)
+            self._helpers.start(ledger.insist(withdraw))
         # A retry must not hear "no effect" of a write that happened, and reading may still work.
-        with contextlib.suppress(LedgerError):
-            if repeat := await ledger.read(
-                admission.as_repeat, operation, self.settings.repeat_window
-            ):
-                return repeat
-        raise Unrecorded(operation, cause)
+        try:
+            repeat = await ledger.read(admission.as_repeat, operation, self.settings.repeat_window)
+        except LedgerError:
+            raise Unrecorded(operation, cause, is_new=False) from None
+        if repeat is None:
+            raise Unrecorded(operation, cause, is_new=True)
+        return repeat
 
 
 def _give_up(admitted: asyncio.Future[tuple[Verdict, Stored]]) -> None:

@@ -133,9 +133,14 @@ def _first_step(tx: Tx, operation: Operation, application: Application) -> Chang
     return first
 
 
+def _own(call: Operation) -> Lookup:
+    return records.with_key(call.principal, call.key) if call.key else records.with_id(call.id)
+
+
+@looks_up(lambda call, _: [_own(call)])
 def withdraw(tx: Tx, call: Operation, reason: str) -> None:
     """Undoes an admission that its caller gave up on, in case it was stored all the same."""
-    stored = records.by_key(tx, call.principal, call.key) if call.key else records.get(tx, call.id)
-    if stored and call.run:
-        change = Change(State.ABORTED, reason, Code.LEDGER_UNAVAILABLE)
-        transitions.advance(tx, stored.id, call.run, change)
+    for stored in records.find(tx, _own(call)):
+        if call.run and stored.is_owned_by(call.run):
+            change = Change(State.ABORTED, reason, Code.LEDGER_UNAVAILABLE)
+            transitions.advance(tx, stored.id, call.run, change)

@@ -39,7 +39,11 @@ class NoLedger(LedgerError):
         super().__init__(f"There is no ledger at {place}")
 
 
-class Busy(LedgerError):
+class Unstored(LedgerError):
+    """A write failed before its commit was asked for. After any other error it may be stored."""
+
+
+class Busy(Unstored):
     """Another process holds the write lock."""
 
 

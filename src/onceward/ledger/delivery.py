@@ -3,17 +3,15 @@
 from onceward.ledger.database import Narrow, Tx
 
 _END_WAIT = Narrow("UPDATE operations SET delivery = ?2 WHERE id = ?1 AND delivery = ?3")
+_CLAIM = Narrow(
+    """UPDATE operations SET delivery = 'awaited', courier = ?2, claimed_at = ?3
+       WHERE id = ?1 AND delivery != 'done' AND state != 'unknown'"""
+)
 
 
 def claim(tx: Tx, operation_id: str) -> None:
     """A caller has come for an answer that an earlier one missed."""
-    tx.run(
-        """UPDATE operations SET delivery = 'awaited', courier = ?2, claimed_at = ?3
-           WHERE id = ?1 AND delivery != 'done' AND state != 'unknown'""",
-        operation_id,
-        tx.node,
-        tx.now,
-    )
+    tx.run(_CLAIM, operation_id, tx.node, tx.now)
 
 
 def delivered(tx: Tx, operation_id: str) -> None:

@@ -7,11 +7,12 @@ from msgspec import structs
 from onceward import system
 from onceward.core.operation import ACTIVE, Change, Code, Operation, Pause, State
 from onceward.ledger import locks, records, transitions
-from onceward.ledger.database import Tx
+from onceward.ledger.database import Tx, looks_up
 from onceward.ledger.ledger import Ledger
 
 IS_ACTIVE = "state != 'succeeded' AND state IN ('queued', 'waiting', 'running')"
 IS_OPEN_RUN = "state IN ('running', 'undoing', 'paused')"
+_NODE = "SELECT id FROM nodes WHERE id = ?1"
 
 
 def register(tx: Tx, role: str, servers: str) -> None:
@@ -39,8 +40,9 @@ async def reap(ledger: Ledger) -> None:
         await ledger.write(_succeed, node, ledger.database.death_is_certain)
 
 
+@looks_up(lambda node, _: [(_NODE, (node,))])
 def _succeed(tx: Tx, node: str, is_dead: bool) -> None:
-    if not tx.evict(node):
+    if not (tx.row(_NODE, node) and tx.evict(node)):  # Every caller who waits asks for this.
         return None
     if is_dead:
         return take_over(tx, node, f"Its node ({node}) died")
@@ -80,6 +82,7 @@ def take_over(tx: Tx, node: str, reason: str) -> None:
         if not has_locks:  # What a run holds, it keeps. A place in a queue it does not.
             locks.leave(tx, run_id)
     tx.run("DELETE FROM nodes WHERE id = ?1", node)
+    tx.expect((_NODE, (node,)), [])
 
 
 def _can_be_picked_up(operation: Operation) -> bool:

@@ -47,6 +47,8 @@ def _kind_of(code: str, state: str | None) -> type[OncewardError]:
         return UsageError
     if code in (Code.OUTCOME_UNKNOWN, Code.STILL_RUNNING):  # The latter when the gateway closes.
         return OutcomeUnknown
+    if state == State.UNKNOWN:  # Its key could not be looked up.
+        return OutcomeUnknown
     return ResultLost if state in ANSWERED else NotRun
 
 

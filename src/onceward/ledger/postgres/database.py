@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterable
 
-from onceward.ledger.database import Busy, Connection, LedgerError, Lookup, T
+from onceward.ledger.database import Busy, Connection, LedgerError, Lookup, T, Unstored
 from onceward.ledger.postgres import lease, preparing
 from onceward.ledger.postgres.address import Address
 from onceward.ledger.postgres.lease import Lease
@@ -145,8 +145,10 @@ class Postgres:
                 result = await transaction.perform(renew_and_work)
                 is_committing = True
                 await transaction.commit()
-        except Dropped as fault:
-            raise fault if is_committing else _Interrupted(str(fault)) from None
+        except LedgerError as fault:
+            if is_committing or isinstance(fault, Busy | Rejected):
+                raise
+            raise (_Interrupted if isinstance(fault, Dropped) else Unstored)(str(fault)) from None
         if due:
             due.renewed(asked_at)
         return result
@@ -189,8 +191,8 @@ class Postgres:
         self._readers.close()
 
 
-class _Interrupted(LedgerError):
-    """The connection ended before the commit was asked for, so nothing was stored."""
+class _Interrupted(Unstored):
+    """The connection ended. Another may work."""
 
 
 def _size(connection: Connection) -> int:
