@@ -1,6 +1,7 @@
 """Runs the chaos, prints its figures, and exits with 1 if a promise was broken."""
 
 import argparse
+import contextlib
 import os
 import shutil
 import signal
@@ -12,6 +13,9 @@ from pathlib import Path
 import uvloop
 
 from chaos import checks, disks, processes
+from chaos.faults import MachineFaults, ReplicaFaults, RollingRestart
+from chaos.fleet import Fleet
+from chaos.replicas import replicas
 from chaos.run import run
 
 SHOWN = 5  # Cases for each broken promise.
@@ -19,16 +23,21 @@ SHOWN = 5  # Cases for each broken promise.
 
 def parse():
     parser = argparse.ArgumentParser("chaos", description=__doc__)
-    parser.add_argument("--kills", type=int, required=True)
-    parser.add_argument("--writes", type=int, required=True)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--no-mount", action="store_true", help="fill the disk with RLIMIT_FSIZE")
-    parser.add_argument("--private", action="store_true", help=argparse.SUPPRESS)
+    faults, add = parser.add_mutually_exclusive_group(required=True), parser.add_argument
+    faults.add_argument("--kills", type=int)
+    faults.add_argument("--rolling", type=int, help="only restart each replica, this many times")
+    add("--writes", type=int, required=True)
+    add("--replicas", action="store_true", help="run on PostgreSQL, behind nginx")
+    add("--seed", type=int, default=0)
+    add("--setting", default="", help="a line for the top of onceward.toml")
+    add("--no-mount", action="store_true", help="fill the disk with RLIMIT_FSIZE")
+    add("--private", action="store_true", help=argparse.SUPPRESS)
     return parser.parse_args()
 
 
-def main(options):
-    home = Path(tempfile.mkdtemp(prefix="onceward-chaos-"))
+@contextlib.contextmanager
+def on_one_machine(home, options):
+    """Gives the fleet and its faults."""
     if not (options.private or options.no_mount) and disks.can_mount(home):
         home.rmdir()
         again = [*disks.PRIVATELY, sys.executable, "-m", "chaos", *sys.argv[1:], "--private"]
@@ -36,22 +45,36 @@ def main(options):
     (folder := home / "disk").mkdir()
     size = (48 << 20) + 3000 * options.writes
     disk = disks.Tmpfs(folder, size) if options.private else disks.FileSizeLimit()
+    print(f"full disk: {disk.name}")
+    with contextlib.closing(disk):
+        fleet = Fleet(home, folder / "ledger.db", options.setting)
+        yield fleet, MachineFaults(options.kills, disk)
+
+
+@contextlib.contextmanager
+def on_replicas(home, options):
+    faults = RollingRestart(options.rolling) if options.rolling else ReplicaFaults(options.kills)
+    with replicas(home, options.setting) as fleet:
+        yield fleet, faults
+
+
+def main(options):
+    home = Path(tempfile.mkdtemp(prefix="onceward-chaos-"))
     processes.adopt_orphans()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    set_up = on_replicas if options.replicas or options.rolling else on_one_machine
     began, broken = time.monotonic(), None
-    try:
-        evidence, figures = uvloop.run(run(home, disk, options.kills, options.writes, options.seed))
-        broken = checks.violations(evidence)
-    finally:
-        processes.kill_all()
-        if broken != {}:
-            for file in folder.glob("ledger.db*"):  # A tmpfs ends with this process.
-                if file.is_file():
-                    shutil.copy(file, home)
-            print(f"The record, the ledger and the log are kept in {home}", file=sys.stderr)
-        disk.close()
-    seconds = round(time.monotonic() - began)
-    report({"seed": options.seed, "seconds": seconds, "full disk": disk.name, **figures}, broken)
+    with contextlib.ExitStack() as stack:
+        stack.callback(processes.kill_all)
+        fleet, faults = stack.enter_context(set_up(home, options))
+        try:
+            evidence, figures = uvloop.run(run(fleet, faults, options.writes, options.seed))
+            broken = checks.violations(evidence)
+        finally:
+            if broken != {}:
+                fleet.keep_ledger()
+                print(f"The record, the ledger and the log are kept in {home}", file=sys.stderr)
+    report({"seed": options.seed, "seconds": round(time.monotonic() - began), **figures}, broken)
     if not broken:
         shutil.rmtree(home)
     return 1 if broken else 0

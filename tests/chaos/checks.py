@@ -57,6 +57,13 @@ def false_successes(evidence):
             yield f"{ref} is {claim}, but the record has {effect}"
 
 
+def needless_unknowns(evidence):
+    """Even one that was reconciled later."""
+    if not evidence.may_be_unknown:
+        claims = [*evidence.entries.values(), *evidence.told]
+        yield from (str(claim) for claim in claims if claim.state == "unknown")
+
+
 def things_left_behind(evidence):
     return evidence.leftovers
 
@@ -79,6 +86,7 @@ CHECKS = [
     lost_or_changed_outcomes,
     false_aborts,
     false_successes,
+    needless_unknowns,
     things_left_behind,
     writes_that_never_ended,
     internal_errors,

@@ -6,6 +6,7 @@ import json
 from typing import NamedTuple
 
 import apsw
+import postgres
 
 
 class Effect(NamedTuple):
@@ -40,34 +41,46 @@ class Entry(NamedTuple):
 class Evidence:
     effects: list[Effect]
     told: list[Told]
-    entries: dict[str, Entry]  # By key, which is also the write's ref.
+    entries: dict[str, Entry]  # By the write's ref.
     leftovers: list[str]
     log: list[str]
     unended: list[str]
     crashes: list[str]
+    may_be_unknown: bool = True  # Not if every stop was an orderly one.
 
 
 OPEN = "SELECT id, state FROM operations WHERE state IN ('queued', 'waiting', 'running')"
 UNRECONCILED = "SELECT id FROM operations WHERE state = 'unknown' AND tool = 'pay'"
+NODES = "SELECT id, pid FROM nodes"
+RUNNING = "SELECT pid FROM operations JOIN nodes ON owner = nodes.id WHERE state = 'running'"
+LAPSED = "SELECT DISTINCT operation FROM history WHERE reason ~ 'The lease of its node'"
 QUEUED = "SELECT name, operation FROM locks"
 LEFTOVERS = {
     "an open operation": OPEN,
     "a queue entry": QUEUED,
     "a lock that no unknown write holds": """SELECT name, operation FROM fences
         WHERE operation NOT IN (SELECT id FROM operations WHERE state = 'unknown')""",
-    "a node": "SELECT id, pid FROM nodes",
-    "damage": "SELECT * FROM pragma_integrity_check WHERE integrity_check != 'ok'",
+    "a node": NODES,
 }
+ON_SQLITE = {"damage": "SELECT * FROM pragma_integrity_check WHERE integrity_check != 'ok'"}
+ON_POSTGRES = {"a lease": "SELECT node FROM leases"}
+# Without a key, each try of a write may be an operation. The last that was not aborted stands.
 ENTRIES = """
-    SELECT key, id, tool, state,
+    SELECT (SELECT body FROM payloads WHERE operation = id AND kind = 'arguments'), id, tool, state,
         (SELECT body FROM payloads WHERE operation = id AND kind = 'result'),
         (SELECT min(at) FROM history WHERE operation = id AND state = 'running' AND version > (
             SELECT coalesce(max(version), 0) FROM history WHERE operation = id AND state = 'aborted'
         ))
-    FROM operations WHERE key IS NOT NULL"""
+    FROM operations WHERE tool != 'receipt' ORDER BY state != 'aborted', position"""
+
+
+def _is_postgres(ledger):
+    return str(ledger).startswith("postgresql://")
 
 
 def rows(ledger, sql):
+    if _is_postgres(ledger):
+        return postgres.query(f"{ledger}?options=-csearch_path%3Donceward", sql)
     with contextlib.closing(apsw.Connection(str(ledger), apsw.SQLITE_OPEN_READWRITE)) as database:
         database.set_busy_timeout(10_000)
         return database.execute(sql).fetchall()
@@ -81,10 +94,15 @@ def read_effects(record):
 
 def read_entries(ledger):
     return {
-        key: Entry(operation, tool, state, body and json.loads(body)["content"][0]["text"], sent_at)
-        for key, operation, tool, state, body, sent_at in rows(ledger, ENTRIES)
+        json.loads(arguments)["ref"]: Entry(operation, tool, state, _serial(result), sent_at)
+        for arguments, operation, tool, state, result, sent_at in rows(ledger, ENTRIES)
     }
 
 
+def _serial(result):
+    return result and json.loads(result)["content"][0]["text"]
+
+
 def read_leftovers(ledger):
-    return [f"{what}: {row}" for what, sql in LEFTOVERS.items() for row in rows(ledger, sql)]
+    queries = LEFTOVERS | (ON_POSTGRES if _is_postgres(ledger) else ON_SQLITE)
+    return [f"{what}: {row}" for what, sql in queries.items() for row in rows(ledger, sql)]

@@ -3,31 +3,41 @@
 import asyncio
 import collections
 import contextlib
+import functools
+import itertools
 import os
 import signal
 import time
 
+from chaos import evidence
+from chaos.callers import Habits
+from chaos.replicas import LEASE, LONGEST_FREEZE
 from chaos.wires import Http
 
 GATEWAY_SHARE = 0.32  # Of all kills. A gateway is far dearer to start than a server.
 
 
 class Faults:
-    def __init__(self, fleet, callers, disk, tasks, chance):
-        self._fleet, self._callers, self._disk = fleet, callers, disk
-        self._tasks, self._chance = tasks, chance
+    """What can befall any fleet. Each kind of ledger adds a fault of its own."""
+
+    habits, may_leave_unknown = Habits(), True
+
+    def __init__(self, kills):
+        self._kills = kills
         self.counts = collections.Counter()
         self.lasting = 0
-        self._filling = asyncio.Lock()
+        self._troubling_ledger = asyncio.Lock()
 
-    def plan(self, kills):
+    def plan(self, fleet, callers, tasks, chance):
+        self._fleet, self._callers, self._tasks, self._chance = fleet, callers, tasks, chance
+        kills = self._kills
         gateways = round(GATEWAY_SHARE * kills)
         plan = [self.kill_gateway] * gateways + [self.kill_server] * (kills - gateways)
         plan += [self.freeze] * (2 + kills // 10) + [self.cut] * (4 + kills // 5)
         self._chance.shuffle(plan)
-        fillings = 1 + kills // 60
-        for number in range(fillings):  # Spread out, and early enough for writes to follow.
-            plan.insert(int((number + 0.3) * len(plan) / fillings), self.fill_disk)
+        troubles = self._ledger_faults()
+        for number, fault in enumerate(troubles):  # Spread out, and early enough for more writes.
+            plan.insert(int((number + 0.3) * len(plan) / len(troubles)), fault)
         return plan
 
     async def _victim(self, suits=lambda node: True):
@@ -53,7 +63,7 @@ class Faults:
             await asyncio.sleep(0.01)
 
     async def cut(self):
-        wires = [wire for node in self._fleet.up() for wire in node.wires if isinstance(wire, Http)]
+        wires = [wire for way in self._fleet.ways_in() for wire in way if isinstance(wire, Http)]
         if wires:
             self.counts["connections cut"] += self._chance.choice(wires).cut()
 
@@ -62,17 +72,36 @@ class Faults:
         node.is_frozen = True
         node.signal(signal.SIGSTOP)
         self.counts["nodes frozen"] += 1
-        # The longest outlasts the other nodes' wait for a write lock that this one may hold.
-        seconds = self._chance.choices([0.1, 0.5, 1.5, 6], [70, 20, 8, 2])[0]
-        self._lift(self._thaw(node, seconds))
+        self._lift(self._thaw(node, self._freeze_time()))
 
     async def _thaw(self, node, seconds):
         await asyncio.sleep(seconds)
         node.signal(signal.SIGCONT)
         node.is_frozen = False
 
+    def _lift(self, lifting):
+        async def lift():
+            await lifting
+            self.lasting -= 1
+
+        self.lasting += 1
+        self._tasks.create_task(lift())
+
+
+class MachineFaults(Faults):
+    def __init__(self, kills, disk):
+        super().__init__(kills)
+        self._disk = disk
+
+    def _ledger_faults(self):
+        return [self.fill_disk] * (1 + self._kills // 60)
+
+    def _freeze_time(self):
+        """The longest outlasts the other nodes' wait for a write lock that this one may hold."""
+        return self._chance.choices([0.1, 0.5, 1.5, 6], [70, 20, 8, 2])[0]
+
     async def fill_disk(self):
-        await self._filling.acquire()
+        await self._troubling_ledger.acquire()
         self.counts["disks filled"] += 1
         self._lift(self._keep_full())
 
@@ -89,12 +118,67 @@ class Faults:
                 is_felt, until = True, time.monotonic() + 0.4
         self.counts["full disks that were felt"] += is_felt
         self._disk.empty(self._fleet.nodes)
-        self._filling.release()
+        self._troubling_ledger.release()
 
-    def _lift(self, lifting):
-        async def lift():
-            await lifting
-            self.lasting -= 1
 
-        self.lasting += 1
-        self._tasks.create_task(lift())
+class ReplicaFaults(Faults):
+    # Refusals come at once while the database is down, and would start every write there is.
+    habits = Habits(most_open=64)
+
+    def __init__(self, kills):
+        super().__init__(kills)
+        self._modes = itertools.cycle([("immediate", "crashes"), ("fast", "clean restarts")])
+        self._freezes = itertools.cycle([LONGEST_FREEZE, 0.1, 0.5, 0.1, 1.5])
+
+    def _ledger_faults(self):
+        return [self.restart_database] * (2 + self._kills // 10)
+
+    def _freeze_time(self):
+        return next(self._freezes)
+
+    async def restart_database(self):
+        await self._troubling_ledger.acquire()
+        mode, name = next(self._modes)
+        self.counts[f"database {name}"] += 1
+        self._lift(self._restart(mode, self._chance.choices([0, 0.5, 1.5 * LEASE], [6, 3, 1])[0]))
+
+    async def _restart(self, mode, seconds_down):
+        await asyncio.to_thread(self._fleet.cluster.stop, mode)
+        await asyncio.sleep(seconds_down)
+        await asyncio.to_thread(self._fleet.cluster.start)
+        self._troubling_ledger.release()
+
+
+class RollingRestart:
+    """Stops each replica in turn while it has writes under way, and waits for its successor."""
+
+    habits = Habits(keyless=0.5, slow=0.15, most_open=64)
+    may_leave_unknown, lasting = False, 0
+
+    def __init__(self, rounds):
+        self._rounds = rounds
+        self.counts = collections.Counter()
+
+    def plan(self, fleet, callers, tasks, chance):
+        self._fleet, self._callers = fleet, callers
+        return [functools.partial(self.restart, port) for port in fleet.ports] * self._rounds
+
+    async def restart(self, port):
+        node = await self._under_load(lambda: self._node_at(port))
+        running = await self._under_load(lambda: self._writes_running(node))
+        node.stop()
+        self.counts.update({"replicas restarted": 1, "writes running at a stop": running})
+        await self._under_load(lambda: self._node_at(port))
+
+    def _node_at(self, port):
+        return next((node for node in self._fleet.up() if node.port == port), None)
+
+    def _writes_running(self, node):
+        return evidence.rows(self._fleet.ledger, evidence.RUNNING).count((node.pid,))
+
+    async def _under_load(self, condition):
+        async with asyncio.timeout(60):
+            while not (value := condition()):
+                await self._callers.begin_up_to(self._callers.begun + 1)
+                await asyncio.sleep(0.02)
+        return value

@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,15 +16,14 @@ from rig import NEW, OLD, ONCEWARD, RECONCILE
 
 from chaos import processes, wires
 
-TRANSPORTS = ["http", "stdio", "http", "stdio", "http"]
 SERVER = Path(__file__).with_name("server.py")
 
 
 class Node:
     """One gateway process, from its start to its end."""
 
-    def __init__(self, process):
-        self.process, self.pid = process, process.pid
+    def __init__(self, process, port):
+        self.process, self.pid, self.port = process, process.pid, port
         self.wires = []
         self.is_up = self.is_frozen = self.has_served = False
         self.expected_status = None
@@ -50,10 +50,9 @@ class Node:
             self.signal(signal.SIGTERM)
         self.retire()
 
-    def found_disk_full(self):
-        """Whether it declined to start, and gave that as the reason."""
-        is_full = re.search(r"Cannot use the ledger .*(full|No space)", self.last_words)
-        return self.process.returncode == 1 and is_full and not self.has_served
+    def declined_to_start(self, reasons):
+        is_excused = re.search(f"Cannot use the ledger .*({reasons})", self.last_words)
+        return self.process.returncode == 1 and is_excused and not self.has_served
 
     def servers(self):
         """A server's group is led by its watchdog."""
@@ -61,24 +60,48 @@ class Node:
 
 
 class Fleet:
-    def __init__(self, home):
-        self.home, self.ledger, self.record = home, home / "disk" / "ledger.db", home / "record"
+    """Nodes on one machine, which callers reach directly."""
+
+    ports = (0, None, 0, None, 0)  # One for each node. 0 is any port, and None is stdio.
+    quorum = 3  # Faults wait for this many nodes, so that they strike a system at work.
+    ledger_faults = "full|No space"  # The reasons that a node may give for not starting.
+
+    def __init__(self, home, ledger, top="", rule=RECONCILE):
+        self.home, self.ledger, self.record = home, ledger, home / "record"
         self.nodes = {}  # By process id.
         self.log, self.crashes = [], []
         self._is_stopping = False
         self.record.write_text("ref operation time state serial")
         arguments = ["-I", "-S", str(SERVER), str(self.record)]
         (home / "onceward.toml").write_text(
-            f"[servers.bank]\ncommand = {json.dumps(sys.executable)}\n"
-            f'args = {json.dumps(arguments)}\nprefix = ""\n{RECONCILE}'
+            f"{top}\n[servers.bank]\ncommand = {json.dumps(sys.executable)}\n"
+            f'args = {json.dumps(arguments)}\nprefix = ""\n{rule}'
         )
 
     def start(self, tasks):
-        self._keepers = [tasks.create_task(self._keep(transport)) for transport in TRANSPORTS]
+        self._keepers = [tasks.create_task(self._keep(port)) for port in self.ports]
         self._reaper = tasks.create_task(self._reap())
 
     def up(self):
         return [node for node in self.nodes.values() if node.is_up]
+
+    def ways_in(self):
+        """The wires of each place that a caller can reach."""
+        return [node.wires for node in self.up()]
+
+    def processes(self):
+        """Gateways, and whatever they have left behind."""
+        return processes.children(os.getpid())
+
+    def figures(self):
+        return {}
+
+    def keep_ledger(self):
+        """A tmpfs ends with this process."""
+        processes.kill_all()
+        for file in self.ledger.parent.glob("ledger.db*"):
+            if file.is_file():
+                shutil.copy(file, self.home)
 
     async def stop(self):
         self._is_stopping = True
@@ -97,23 +120,23 @@ class Fleet:
                     node.retire()
             await asyncio.sleep(0.01)
 
-    async def _keep(self, transport):
+    async def _keep(self, port):
         eras = itertools.cycle([OLD, NEW])
         while not self._is_stopping:
-            node = self._spawn(transport)
-            port = asyncio.get_running_loop().create_future()
-            logging = asyncio.create_task(self._collect_log(node, port))
-            await self._connect(node, port, next(eras))
+            node = self._spawn(port)
+            listening = asyncio.get_running_loop().create_future()
+            logging = asyncio.create_task(self._collect_log(node, listening))
+            await self._connect(node, listening, next(eras))
             status, _ = await asyncio.gather(node.ended, logging)
-            if status != node.expected_status and not node.found_disk_full():
+            if status != node.expected_status and not node.declined_to_start(self.ledger_faults):
                 self.crashes.append(f"gateway {node.pid} ended with {status}: {node.last_words}")
 
-    def _spawn(self, transport):
+    def _spawn(self, port):
         command = [*ONCEWARD, "serve", "--config", "onceward.toml", "--ledger", str(self.ledger)]
-        is_http = transport == "http"
+        is_http = port is not None
         stream = subprocess.DEVNULL if is_http else subprocess.PIPE
         process = subprocess.Popen(
-            command + ["--http", "127.0.0.1:0"] * is_http,
+            command + ["--http", f"127.0.0.1:{port}"] * is_http,
             stdin=stream,
             stdout=stream,
             stderr=subprocess.PIPE,
@@ -121,7 +144,7 @@ class Fleet:
             preexec_fn=processes.die_with_parent,
             env={**os.environ, "PYTHONDONTWRITEBYTECODE": ""},  # Or each start may compile anew.
         )
-        node = self.nodes[process.pid] = Node(process)
+        node = self.nodes[process.pid] = Node(process, port)
         return node
 
     async def _connect(self, node, port, era):

@@ -2,16 +2,11 @@
 
 import asyncio
 import collections
-import os
 import random
 import time
 
 from chaos import evidence, processes
 from chaos.callers import GIVE_UP_AFTER, Callers
-from chaos.faults import Faults
-from chaos.fleet import TRANSPORTS, Fleet
-
-QUORUM = 3  # Faults wait for this many nodes, so that they strike a system at work.
 
 
 async def within(seconds, condition, pause=0.01):
@@ -22,24 +17,24 @@ async def within(seconds, condition, pause=0.01):
     return is_true
 
 
-async def run(home, disk, kills, writes, seed):
+async def run(fleet, faults, writes, seed):
     """Gives the evidence, and the figures to report."""
-    fleet, chance = Fleet(home), random.Random(seed)
+    chance = random.Random(seed)
     try:
         async with asyncio.TaskGroup() as tasks:
             fleet.start(tasks)
-            callers = Callers(fleet, tasks, seed)
-            faults = Faults(fleet, callers, disk, tasks, chance)
-            plan = faults.plan(kills)
+            callers = Callers(fleet, tasks, seed, faults.habits)
+            plan = faults.plan(fleet, callers, tasks, chance)
+            await _nodes_up(fleet, len(fleet.ports))
             for number, fault in enumerate(plan, 1):
-                await _nodes_up(fleet, QUORUM)
+                await _nodes_up(fleet, fleet.quorum)
                 await callers.begin_up_to(writes * number // len(plan))
                 await asyncio.sleep(chance.uniform(0, 0.01))
                 await fault()
             await within(2 * GIVE_UP_AFTER, lambda: not (callers.unfinished or faults.lasting))
             leftovers = await _settle(fleet)
     finally:
-        (home / "gateways.log").write_text("\n".join(fleet.log))
+        (fleet.home / "gateways.log").write_text("\n".join(fleet.log))
     found = evidence.Evidence(
         effects=evidence.read_effects(fleet.record),
         told=callers.told,
@@ -48,12 +43,13 @@ async def run(home, disk, kills, writes, seed):
         log=[*fleet.log, *callers.errors],
         unended=callers.unended,
         crashes=fleet.crashes,
+        may_be_unknown=faults.may_leave_unknown,
     )
-    return found, _figures(found, callers, faults)
+    return found, _figures(found, callers, faults) | fleet.figures()
 
 
 async def _nodes_up(fleet, count):
-    is_up = await within(60, lambda: len(fleet.up()) >= count)
+    is_up = await within(60, lambda: len(fleet.up()) >= count and fleet.ways_in())
     assert is_up, f"fewer than {count} gateways came up: {fleet.log[-5:]}"
 
 
@@ -63,7 +59,8 @@ async def _settle(fleet):
     def unsettled(*queries):
         return [row for sql in queries for row in evidence.rows(fleet.ledger, sql)]
 
-    await _nodes_up(fleet, len(TRANSPORTS))
+    await _nodes_up(fleet, len(fleet.ports))
+    await within(30, lambda: len(unsettled(evidence.NODES)) <= len(fleet.ports), pause=0.25)
     await within(30, lambda: not unsettled(evidence.OPEN, evidence.UNRECONCILED), pause=0.25)
     # Stopping would tidy these away, so they are looked for first.
     left = [f"before the stop: {row}" for row in unsettled(evidence.OPEN, evidence.QUEUED)]
@@ -71,8 +68,8 @@ async def _settle(fleet):
         if len(children := processes.children(node.pid)) > 2:
             left.append(f"more than one server and its watchdog: {children}")
     await fleet.stop()
-    await within(5, lambda: not processes.children(os.getpid()), pause=0.1)
-    return left + [f"a process: {process}" for process in processes.children(os.getpid())]
+    await within(5, lambda: not fleet.processes(), pause=0.1)
+    return left + [f"a process: {process}" for process in fleet.processes()]
 
 
 def _figures(found, callers, faults):

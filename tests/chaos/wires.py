@@ -117,15 +117,20 @@ class Http(Wire):
 
     async def _connection(self):
         while self._idle:
-            if not (connection := self._idle.pop())[1].is_closing():
-                return connection
+            reader, writer = self._idle.pop()
+            if not (writer.is_closing() or reader.at_eof()):
+                return reader, writer
+            writer.transport.abort()
         return await asyncio.open_connection("127.0.0.1", self._port)
 
     async def _response(self, reader):
         try:
             status, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
-            headers = dict(line.split(": ", 1) for line in lines)
+            fields = (line.split(": ", 1) for line in lines)
+            headers = {name.lower(): value for name, value in fields}
             assert status.split()[1] != "500", status
+            if status.split()[1] in ("502", "504"):
+                raise ConnectionError("the balancer got no answer")
             self._session = headers.get("mcp-session-id", self._session)
             if "content-length" in headers:
                 return await reader.readexactly(int(headers["content-length"]))
