@@ -28,9 +28,9 @@ SECRET = "hunter2-0123456789"
 LONG = "a_tool_whose_name_goes_on_and_on_until_no_client_takes_it"
 
 
-def doctor(rig, *flags):
+def doctor(cli, *flags):
     """The exit status, and the findings by their subject."""
-    run = rig.cli("doctor", "--json", *flags)
+    run = cli("doctor", "--json", *flags)
     assert run.stderr == "" and SECRET not in run.stdout
     found = {}
     for finding in map(json.loads, run.stdout.splitlines()):
@@ -184,7 +184,7 @@ def ward(tmp_path_factory):
         remote = remote_servers(rig, lambda *a, **k: stack.enter_context(Site(*a, **k)).url)
         client_files(rig, remote)
         file = write(rig.home / "ward.json", {"servers": local_servers(rig, busy) | remote})
-        status, found = doctor(rig, "--config", str(file), "--http", str(busy))
+        status, found = doctor(rig.cli, "--config", str(file), "--http", str(busy))
         assert status == 1
         assert rig.events("call") == [] and len(rig.servers_alive()) == 2  # Those over HTTP.
     return found
@@ -270,9 +270,9 @@ def test_each_fault_is_found_with_its_cause_and_fix_and_nothing_else_is(ward):
 
 
 @pytest.mark.sqlite
-def test_a_sound_set_up_passes_and_its_writes_are_listed(rig):
+def test_a_sound_set_up_passes_and_its_writes_are_listed(rig, quick_cli):
     rig.configure(f'[servers.bank.tools.bill]\nkey_argument = "ref"\n{RECONCILE}')
-    status, found = doctor(rig, "--http", str(free_port()))
+    status, found = doctor(quick_cli, "--http", str(free_port()))
     tools = {finding["code"]: set(finding["tools"]) for finding in found["Server bank"]}
     assert status == 0 and not troubles(f for findings in found.values() for f in findings)
     assert {"pay", "put", "bill", "edit"} < tools["writes"] and "echo" not in tools["writes"]
@@ -284,7 +284,9 @@ def test_a_sound_set_up_passes_and_its_writes_are_listed(rig):
     assert 'bank <- {"jsonrpc":"2.0","id":2,"method":"tools/list"}' in run.stderr
 
 
-def test_a_wrapped_official_server_is_pointed_to_its_preset_and_rules_alone_are_valid(rig):
+def test_a_wrapped_official_server_is_pointed_to_its_preset_and_rules_alone_are_valid(
+    rig, quick_cli
+):
     rig.config.unlink()
     tools = [word for name in preset("git").keys() - {"*"} for word in ("--extra-tool", name)]
     servers = {
@@ -295,7 +297,7 @@ def test_a_wrapped_official_server_is_pointed_to_its_preset_and_rules_alone_are_
     folder = "Library/Application Support" if sys.platform == "darwin" else ".config"
     rules = '[servers]\nplain.effect = "write"\nruled = { effect = "write", preset = "git" }'
     file = write(rig.home / folder / "onceward" / "onceward.toml", rules)
-    _, found = doctor(rig)
+    _, found = doctor(quick_cli)
     assert troubles(found[f"Configuration {file}"]) == []
     advice = f'`preset = "git"` under [servers.plain] in {file}'
     assert advice in said(found["Server plain in Claude Code"])
@@ -333,38 +335,38 @@ def test_what_would_stop_serve_or_its_callers_is_found(rig):
             assert found == code and words in cause, top
 
 
-def test_a_projects_servers_start_only_when_its_file_is_named(rig):
+def test_a_projects_servers_start_only_when_its_file_is_named(rig, quick_cli):
     rig.config.unlink()
     file = write(rig.home / ".vscode" / "mcp.json", {"servers": {"a": command(*rig.witness())}})
-    _, found = doctor(rig)
+    _, found = doctor(quick_cli)
     assert "--file" in said(found[f"VS Code: {file}"]) and rig.events("boot") == []
-    _, found = doctor(rig, "--file", str(file))
+    _, found = doctor(quick_cli, "--file", str(file))
     assert "It answers" in said(found["Server a in VS Code"])
 
 
 @pytest.mark.sqlite
-def test_a_wrong_configuration_and_a_corrupt_ledger_are_both_named(rig):
+def test_a_wrong_configuration_and_a_corrupt_ledger_are_both_named(rig, quick_cli):
     rig.configure("retrys = 1")
     ledger = write(rig.home / "ledger.db", "not a database, " * 100)
-    run = rig.cli("doctor")
+    run = quick_cli("doctor")
     assert run.returncode == 1 and run.stdout.endswith("2 faults and no warnings.\n")
     assert "onceward.toml:6" in run.stdout and "corrupt" in run.stdout
     assert ledger.read_text() == "not a database, " * 100
-    refusal = rig.cli("doctor", "--client", "curser")
+    refusal = quick_cli("doctor", "--client", "curser")
     assert refusal.returncode == 2 and "`cursor`" in refusal.stderr
 
 
 @pytest.mark.sqlite
-def test_a_running_gateway_owns_its_port_and_its_unknown_writes_are_named(rig):
+def test_a_running_gateway_owns_its_port_and_its_unknown_writes_are_named(rig, quick_cli):
     process, port = rig.gateway("serve")
     rig.cli("call", "pay", '{"ref": "rent", "fault": "die_after"}')
-    status, found = doctor(rig, "--http", str(port))
+    status, found = doctor(quick_cli, "--http", str(port))
     assert status == 0 and f"as process {process.pid}" in said(found["Port"])
     assert troubles(found[f"Ledger {rig.ledger}"]) == [("warning", "unknown_outcomes")]
     assert rig.effects() == ["rent"]
 
 
-def test_a_login_that_cannot_be_used_is_found(rig, monkeypatch):
+def test_a_login_that_cannot_be_used_is_found(rig, quick_cli, monkeypatch):
     monkeypatch.setenv("HOME", str(rig.home))
     with Site(always(401)) as first, Site(always(503)) as second:
         write(LoginFile(first.url).path, "{")
@@ -372,7 +374,7 @@ def test_a_login_that_cannot_be_used_is_found(rig, monkeypatch):
         expired = Login(registration=issuer, grant=Grant("a", "r", 60), granted_at=0)
         LoginFile(second.url).save(expired)
         rig.config.write_text(f'[servers]\na.url = "{first.url}"\nb.url = "{second.url}"')
-        _, found = doctor(rig)
+        _, found = doctor(quick_cli)
     assert troubles(found["Server a"]) == [("fault", "login_needed")]
     assert troubles(found["Server b"]) == [("fault", "unreachable")]
     assert "is damaged" in said(found["Server a"]) and "issuer" in said(found["Server b"])

@@ -3,8 +3,8 @@
 import asyncio
 import json
 import stat
-import subprocess
 import sys
+from unittest.mock import Mock
 
 import httpx2
 import pytest
@@ -12,8 +12,9 @@ from clients import in_background
 from issuer import Issuer
 from mcp.shared.auth import OAuthClientInformationFull
 from rig import NEW, OLD, code, free_port, operation, words
-from waiting import PATIENCE, until
+from waiting import until
 
+from onceward.cli import output
 from onceward.config import ServerSettings
 from onceward.upstream.authorization import Wishes, authorize
 from onceward.upstream.logins import LoginError, LoginFile
@@ -142,17 +143,16 @@ def test_a_failing_issuer_keeps_the_login_and_a_refusing_one_ends_it(rig, issuer
     assert "is damaged, or from a newer Onceward" in pay(client, "tax")
 
 
-def test_a_missing_scope_is_named_and_can_be_asked_for(rig, issuer):
+def test_a_missing_scope_is_named_and_can_be_asked_for(rig, quick_cli, issuer, monkeypatch):
     log_in(issuer.url)
     client = rig.stdio()
     assert client.tools()
     issuer.needed = "admin"
     assert f"onceward login {issuer.url} --scope 'bank admin'" in pay(client, "rent")
-    login = rig.spawn(
-        *("login", issuer.url, "--scope", "bank admin", "--no-browser"), stderr=subprocess.PIPE
-    )
-    browse(login.stderr.readline().split()[-1].decode())
-    assert login.wait(PATIENCE) == 0
+    monkeypatch.setattr("webbrowser.open", opened := Mock())
+    monkeypatch.setattr(output, "remark", lambda said: in_background(browse, said.split()[-1]))
+    assert quick_cli("login", issuer.url, "--scope", "bank admin", "--no-browser").returncode == 0
+    assert not opened.called
     assert pay(client, "rent") == "paid rent"
 
 

@@ -1,20 +1,18 @@
-"""What a configuration names besides servers: a certificate, tokens, an issuer and plans."""
+"""What a configuration names besides servers: a certificate, tokens, an issuer and plans.
+
+Most configurations have none of these, so their libraries are loaded only on demand.
+"""
 
 import contextlib
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
-from cryptography import x509
-
 from onceward.config import ConfigError, Settings, token_file
 from onceward.config.access import Auth, Tls
 from onceward.doctor.findings import Finding, fault, ok
 from onceward.front.auth.grants import CannotCheck
-from onceward.front.auth.keys import Keys
 from onceward.front.http import tls
-from onceward.plans.checker import compile_plan
-from onceward.plans.files import PlanError, PlanFile
 
 
 async def examine(settings: Settings) -> list[Finding]:
@@ -39,12 +37,16 @@ def _certificate(files: Tls) -> Iterator[Finding]:
 
 
 def _expiry(chain: Path) -> datetime | None:
+    from cryptography import x509
+
     with contextlib.suppress(ValueError):  # OpenSSL reads more forms than this library.
         return x509.load_pem_x509_certificate(chain.read_bytes()).not_valid_after_utc
     return None
 
 
 async def _auth(auth: Auth) -> list[Finding]:
+    from onceward.front.auth.keys import Keys
+
     findings = []
     if auth.tokens:
         try:
@@ -63,6 +65,9 @@ async def _auth(auth: Auth) -> list[Finding]:
 
 
 def _plan(path: str) -> list[Finding]:
+    from onceward.plans.checker import compile_plan
+    from onceward.plans.files import PlanError, PlanFile
+
     try:
         file = PlanFile(path)
         if faults := compile_plan(file.data)[1]:
