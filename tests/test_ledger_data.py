@@ -14,7 +14,7 @@ import apsw
 import postgres
 import pytest
 from freeze import FROZEN, RENT, configure, open_plan
-from rig import code, operation, until, words
+from rig import ONCEWARD, code, operation, until, words
 from turns import start_running, start_waiting
 
 from onceward.ledger import LedgerError, open_ledger, pruning
@@ -139,6 +139,7 @@ def test_a_backup_does_not_repeat_what_the_original_went_on_to_do(rig, on):
     assert column(copy, "SELECT state FROM plan_runs WHERE blocker IS NULL") == ["paused"]
     assert sorted(rig.effects()) == ["first", "queued", "running", "second"]
     assert broken_rules(copy) == broken_rules(rig.ledger) == []
+    assert rig.cli("plan", "resume", "open", "--ledger", copy).returncode == 3
 
 
 @pytest.mark.sqlite
@@ -211,6 +212,22 @@ def test_an_export_that_has_one_key_twice_is_refused_whole(location, tmp_path):
     with pytest.raises(LedgerError, match=r"(?i)unique constraint"):
         load(location, b"".join(exported(source)))
     assert is_absent(location)
+
+
+def test_a_ledger_is_imported_checked_and_exported_through_a_pooler(cluster, database):
+    with cluster.pooled(database) as pooled:
+        load(pooled)
+        assert broken_rules(pooled) == [] and rows(pooled) == rows(database)
+
+
+@pytest.mark.sqlite
+@pytest.mark.parametrize("command", ["backup", "export"])
+def test_a_copy_that_does_not_fit_leaves_nothing(rig, command):
+    load(rig.ledger)
+    small = ["sh", "-c", 'ulimit -f 8; exec "$@"', "sh"]
+    done = rig.run([*small, *ONCEWARD, "ledger", command, "copy"])
+    assert done.returncode == 1 and " copy: " in done.stderr
+    assert not list(rig.home.glob("copy*"))
 
 
 def test_an_import_overwrites_no_ledger(sample):
