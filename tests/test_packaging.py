@@ -45,9 +45,10 @@ def demo_counts(rig, source, requirement):
 def test_a_wheel_has_its_data_files_and_runs_the_demo(rig, source):
     run(*PIP, "wheel", "--no-deps", "--wheel-dir", "dist", source, cwd=rig.home)
     (wheel,) = (rig.home / "dist").glob("onceward-*.whl")
-    scripts = {path.relative_to(ROOT / "src").as_posix() for path in ROOT.glob("src/**/*.sql")}
+    data = (path for path in (source / "src").rglob("*.*") if path.suffix != ".py")
+    names = {path.relative_to(source / "src").as_posix() for path in data}
     with zipfile.ZipFile(wheel) as archive:
-        assert scripts and {*scripts, "onceward/py.typed"} <= set(archive.namelist())
+        assert {"onceward/console/static/main.js"} < names <= set(archive.namelist())
     assert demo_counts(rig, source, wheel) == ["2", "1"]
 
 
