@@ -212,6 +212,7 @@ def main():
     options = parser.parse_args()
     columns = []
     for wanted in options.lines:
+        print(f"Measuring {wanted:,} lines", file=sys.stderr)
         with tempfile.TemporaryDirectory() as scratch:
             columns.append(asyncio.run(measure(wanted, Path(scratch))))
     for number, label in enumerate(columns[0]):
