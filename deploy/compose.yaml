@@ -1,5 +1,4 @@
 # Two replicas on PostgreSQL, behind nginx. See docs/deploy.md.
-name: onceward
 
 x-replica: &replica
   build:

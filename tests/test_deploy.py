@@ -1,19 +1,22 @@
 """The files in deploy/, as far as they run without Docker's engine and systemd itself."""
 
 import contextlib
+import http.client
 import json
 import re
 import shutil
 import socket
 import subprocess
 import sys
+from operator import methodcaller
 from pathlib import Path
 from types import SimpleNamespace
 
 import nginx
+import postgres
 import pytest
 import yaml
-from callers import Bearer
+from callers import Bearer, certify
 from clients import Exchange, Sse, in_background
 from packeting import get, packet, post
 from rig import NEW, OLD, ONCEWARD, Rig, free_port, operation, words
@@ -80,6 +83,32 @@ def test_a_cancel_reaches_its_call_through_the_other_replica(site):
     assert site.rig.reaches("unknown")["key"] == "cancelled"
 
 
+def test_a_caller_without_a_key_who_hung_up_gets_the_answer_that_it_missed(site):
+    client, arguments = site.client(NEW), {"ref": "missed", "gate": "missed", "steps": 1}
+    call = client.start("pay", arguments)
+    until(lambda: site.rig.effects("missed"))
+    call.drop()
+    sql = "SELECT 1 FROM onceward.operations WHERE delivery = 'missed' AND key IS NULL"
+    until(lambda: postgres.query(site.rig.url, sql))
+    site.rig.mark("missed")
+    assert operation(client.call("pay", arguments))["replayed"]
+    assert site.rig.effects("missed") == 1
+
+
+def test_tls_takes_the_lines_in_the_docs(site, tmp_path):
+    context, page = certify(tmp_path), (DEPLOY.parent / "docs" / "deploy.md").read_text()
+    lines = re.findall(r"```nginx\n(.*?)```", page, re.DOTALL)[0]
+    lines = lines.replace("/etc/ssl/onceward", str(tmp_path)).replace("fullchain", "chain")
+
+    def secured(text):
+        return re.sub(r"listen (\S+);", lambda plain: lines.replace("443", plain[1], 1), text)
+
+    with nginx.balancing(tmp_path, site.replicas, secured) as (_, port):
+        connection = http.client.HTTPSConnection("127.0.0.1", port, context=context)
+        connection.request("GET", "/readyz")
+        assert connection.getresponse().status == 200
+
+
 def test_the_transport_of_2024_stays_on_one_replica(site, monkeypatch):
     def with_token(port, verb, path, body, headers):
         return Exchange(port, verb, path, body, headers | site.headers)
@@ -130,9 +159,15 @@ def test_a_post_passes_a_replica_that_is_down_but_not_one_that_took_it(site, tmp
 
     with nginx.balancing(tmp_path, [free_port(), site.replicas[0]]) as (_, port):
         assert [send(port, ref) for ref in "ab"] == [200, 200]
-    with hanging_up() as first, nginx.balancing(tmp_path, [first, site.replicas[0]]) as (_, port):
-        assert send(port, "c") == 502
-    assert [site.rig.effects(f"{ref} {path}") for ref in "abc"] == [1, 1, 0]
+    # With the word that the file warns of, it is resent. So this test can tell.
+    for ref, words_added, status in [("c", "", 502), ("d", " non_idempotent", 200)]:
+        edit = methodcaller("replace", "error timeout", f"error timeout{words_added}")
+        with (
+            hanging_up() as first,
+            nginx.balancing(tmp_path, [first, site.replicas[0]], edit) as (_, port),
+        ):
+            assert send(port, ref) == status
+    assert [site.rig.effects(f"{ref} {path}") for ref in "abcd"] == [1, 1, 0, 1]
 
 
 @contextlib.contextmanager
