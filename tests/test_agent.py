@@ -200,7 +200,8 @@ def test_a_missing_extra_is_named(rig):
     local = ["--model", "m", "--base-url", "http://127.0.0.1:1"]
     done = rig.run([sys.executable, "-c", without, "agent", "run", "Pay", *local])
     assert done.returncode == 2
-    assert done.stderr == "onceward: The agent needs an extra: pip install 'onceward[agent]'\n"
+    advice = "In Onceward's folder: pip install '.[agent]'"
+    assert done.stderr == f"onceward: The agent needs the extra `agent`. {advice}\n"
 
 
 def test_bad_usage_is_one_line_and_starts_no_run(agent):

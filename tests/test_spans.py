@@ -138,7 +138,7 @@ def test_over_stdio_the_span_reaches_a_packet_service(rig, collector):
         ({"OTEL_TRACES_EXPORTER": "console"}, "must be otlp"),
         ({"OTEL_EXPORTER_OTLP_PROTOCOL": "grpc"}, "must be http/protobuf"),
         ({"OTEL_BSP_MAX_QUEUE_SIZE": "-1"}, "max_queue_size"),
-        ({"PYTHONPATH": "without-otel"}, "onceward[otel]"),
+        ({"PYTHONPATH": "without-otel"}, "pip install '.[otel]'"),
     ],
 )
 def test_when_spans_cannot_be_had_the_trace_still_passes(rig, collector, variables, cause):

@@ -17,7 +17,7 @@ from onceward.cli.exits import Exit, Failure
 from onceward.cli.opening import require_ledger
 from onceward.cli.progress import Progress
 from onceward.core.agent_run import AgentRun, AgentState, Due, ToolCall, reference
-from onceward.core.text import masked, one_line, printable
+from onceward.core.text import masked, needs_extra, one_line, printable
 from onceward.ledger import agent_runs
 from onceward.library import context, own_tools
 from onceward.library.errors import OncewardError, OutcomeUnknown
@@ -55,7 +55,7 @@ async def resume(
 @contextlib.asynccontextmanager
 async def _started(file: Path | None, location: str | None) -> AsyncIterator[tuple[Node, Env]]:
     if not all(map(importlib.util.find_spec, ("pydantic_ai", "openai", "anthropic"))):
-        raise Failure("The agent needs an extra: pip install 'onceward[agent]'", Exit.USAGE)
+        raise Failure(needs_extra("The agent", "agent"), Exit.USAGE)
     starting, env = connected(file, location, "agent"), dict(os.environ)
     # A server would inherit the keys, and a tool that prints its environment would store them.
     for variable in options.KEY_VARIABLES.values():

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from onceward.cli.exits import Exit, Failure
+from onceward.core.text import needs_extra
 
 _servers = typer.Typer(rich_markup_mode=None, help="Run a bundled MCP server on stdio.")
 app = typer.Typer(rich_markup_mode=None)
@@ -22,7 +23,7 @@ def _serve(name: str, root: Path, **options: Any) -> None:
     except ModuleNotFoundError as fault:
         if name == "shell" or (fault.name or "onceward").startswith("onceward"):
             raise
-        missing = f"The {name} server needs {fault.name}: install Onceward with the extra `{name}`"
+        missing = needs_extra(f"The {name} server, for {fault.name},", name)
         raise Failure(missing, Exit.USAGE) from None
     except ValueError as fault:
         raise Failure(str(fault), Exit.USAGE) from None

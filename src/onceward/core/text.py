@@ -38,3 +38,8 @@ def timestamp(time: float) -> str:
 
 def seconds(duration: float) -> str:
     return f"{duration:.0f} s" if duration >= 10 else f"{duration:.2g} s"
+
+
+def needs_extra(subject: str, extra: str) -> str:
+    """Onceward is on no package index, where its bare name could fetch a stranger's package."""
+    return f"{subject} needs the extra `{extra}`. In Onceward's folder: pip install '.[{extra}]'"

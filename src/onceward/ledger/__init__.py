@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from onceward.core.text import needs_extra
 from onceward.ledger.database import LedgerError
 from onceward.ledger.ledger import Ledger
 from onceward.ledger.sqlite import Sqlite
@@ -28,7 +29,5 @@ def is_on_postgres(location: str) -> bool:
     try:
         import onceward.ledger.postgres  # noqa: F401
     except ImportError:
-        raise LedgerError(
-            "A PostgreSQL ledger needs the postgres extra: pip install 'onceward[postgres]'"
-        ) from None
+        raise LedgerError(needs_extra("A PostgreSQL ledger", "postgres")) from None
     return True

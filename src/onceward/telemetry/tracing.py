@@ -14,6 +14,7 @@ from onceward.engine.observer import Observer
 
 if TYPE_CHECKING:
     from onceward.telemetry.spans import Spans
+from onceward.core.text import needs_extra
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ def _start() -> "Spans | None":
 
             return Spans()
         except ImportError:
-            cause = "They need the otel extra: pip install 'onceward[otel]'"
+            cause = needs_extra("Tracing", "otel")
         except (ValueError, OSError) as fault:
             cause = f"An OTEL_ variable is wrong: {fault}"
     log.warning("No spans are exported. %s", cause)
