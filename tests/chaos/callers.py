@@ -46,10 +46,12 @@ class Callers:
             is_content, patience = _may_have_run, GIVE_UP_AFTER
         told = await self._ask(params, chance, patience)
         self._slots.release()
-        pause = 0.01
+        pause, knows = 0.01, False
         while not is_content(told, chance):
+            knows = knows or _is_outcome(told)
             if time.monotonic() > give_up_at:
-                self.unended.append(params["arguments"]["ref"])
+                if not knows:  # Otherwise it had ended, and was only being asked for again.
+                    self.unended.append(f"{params['arguments']['ref']}, last told {told}")
                 break
             await asyncio.sleep(pause * chance.random())
             pause, patience = min(2 * pause, 1), max(patience, min(2 * patience, 8))
@@ -102,6 +104,10 @@ def _has_key(params):
     return "onceward/key" in params["_meta"]
 
 
+def _is_outcome(told):
+    return told is not None and told.code in (None, "OUTCOME_UNKNOWN")
+
+
 def _may_have_run(told, chance):
     """Without a key, asking again after an answer would be a new write."""
     return told is not None and told.state != "aborted"
@@ -113,5 +119,7 @@ def _is_content(told, chance):
         return False
     if told.code == "RESOURCE_IN_DOUBT":
         return chance.random() < 0.4
+    if told.code == "LEDGER_UNAVAILABLE":
+        return chance.random() < 0.1
     odds = {"succeeded": 0.95, "failed": 0.5, "unknown": 0.4, "aborted": 0.1}
     return chance.random() < odds.get(told.state, 0)
