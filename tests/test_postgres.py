@@ -100,7 +100,7 @@ def test_an_error_names_its_cause_and_never_the_password(cluster, url, cause):
 
 def test_a_missing_extra_is_named(database, monkeypatch):
     monkeypatch.setitem(sys.modules, "onceward.ledger.postgres", None)
-    with pytest.raises(LedgerError, match=r"onceward\[postgres\]"):
+    with pytest.raises(LedgerError, match="the extra `postgres`"):
         with_ledgers(database, 1, secrets)
 
 
