@@ -175,13 +175,15 @@ class Place:
 
     def take_rate(self, now: float, who: Caller = LOCAL_USER) -> tuple[str, float] | None:
         """Whose rate is spent, with the time to wait, or None."""
+        if not (rated := [gate for gate in self.gates if gate.rate or gate.caller_rates]):
+            return None
         # The caller's own go first, or a turn at a shared one is kept for a call that cannot come.
         windows = [
             (f"{who.principal} on {gate.name}", window)
-            for gate in self.gates
+            for gate in rated
             if gate.caller_rates and (window := gate.caller_rates.window(who, now))
         ]
-        windows += [(gate.name, gate.rate) for gate in self.gates if gate.rate]
+        windows += [(gate.name, gate.rate) for gate in rated if gate.rate]
         for name, window in windows:
             if wait := window.wait_for(self.caller, now):
                 # Rounded up to what a message shows, or a punctual caller is refused again.

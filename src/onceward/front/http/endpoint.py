@@ -37,7 +37,7 @@ class Endpoint:
         if wire.verb == "DELETE":
             await self.sessions.end(seat)
             return await wire.reply(200)
-        with seat.in_use():
+        with seat:
             return await seat.stream(wire)
 
     async def _post(self, wire: Wire) -> None:
@@ -53,7 +53,7 @@ class Endpoint:
         if isinstance(parsed, Request) and parsed.method == "initialize":
             return await self._initialize(wire, parsed)
         seat = await self._seat(wire, parsed.id if isinstance(parsed, Request) else None)
-        with seat.in_use():
+        with seat:
             return await SessionPost(self.gateway, wire, seat.session).answer(seat.session, parsed)
 
     async def _initialize(self, wire: Wire, request: Request) -> None:

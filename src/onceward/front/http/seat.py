@@ -1,8 +1,6 @@
 """An HTTP session as this node holds it, with its stream for unprompted messages."""
 
-import contextlib
 import hashlib
-from collections.abc import Iterator
 
 from msgspec import Raw
 
@@ -33,14 +31,13 @@ class Seat:
         self._readers: dict[str, Reader] = {}
         self._sent: int | None = None  # How much of the unprompted stream has gone out.
 
-    @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
+    def __enter__(self) -> None:
+        """While it is in use, it does not expire."""
         self.users += 1
-        try:
-            yield
-        finally:
-            self.users -= 1
-            self.seen_at = self._ledger.world.now()
+
+    def __exit__(self, *_: object) -> None:
+        self.users -= 1
+        self.seen_at = self._ledger.world.now()
 
     def profile(self) -> bytes:
         client, uris = self.session.origin.client, sorted(self.session.uris)
