@@ -72,9 +72,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--http", metavar="[HOST:]PORT", help="speak HTTP at /mcp instead of stdio")
-    add(
-        "--allow-remote", action="store_true", help="listen beyond loopback, with no authentication"
-    )
+    add("--allow-remote", action="store_true", help="listen beyond loopback even without [auth]")
     add("--config", metavar="FILE", type=Path, help="onceward.toml, or a client's JSON file")
     add("--ledger", metavar="PATH", help="the ledger, by default in the user's state folder")
     add("--trace", action="store_true", help="log every message to stderr, with secrets masked")
