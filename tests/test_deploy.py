@@ -130,11 +130,14 @@ def line(ref, **more):
     return json.dumps(packet({"ref": ref, "steps": 0, **more})).encode() + b"\n"
 
 
+def head(path, headers):
+    fields = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+    return f"POST {path} HTTP/1.1\r\nHost: localhost\r\n{fields}\r\n".encode()
+
+
 def test_a_batch_is_answered_while_it_is_still_being_sent(site):
-    headers = {"Host": "localhost", "Transfer-Encoding": "chunked", **LINES, **site.headers}
-    head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
     with socket.create_connection(("127.0.0.1", site.port), PATIENCE) as peer:
-        peer.sendall(f"POST {BULK} HTTP/1.1\r\n{head}\r\n".encode())
+        peer.sendall(head(BULK, {"Transfer-Encoding": "chunked", **LINES, **site.headers}))
         for ref in ["early", "late"]:
             peer.sendall(b"%x\r\n%b\r\n" % (len(sent := line(ref)), sent))
             answers = b""
@@ -155,7 +158,15 @@ def test_a_batch_that_fills_every_socket_buffer_does_not_stall(site):
 @pytest.mark.parametrize("path", ["/v1/bank/pay", BULK])
 def test_a_post_passes_a_replica_that_is_down_but_not_one_that_took_it(site, tmp_path, path):
     def send(port, ref):
-        return post(port, line(f"{ref} {path}"), path, site.headers).status
+        # In one piece: nginx keeps a body that it could resend only if it came with the head.
+        body = line(f"{ref} {path}")
+        headers = {"Content-Type": "application/json", "Content-Length": len(body), **site.headers}
+        with socket.create_connection(("127.0.0.1", port), PATIENCE) as peer:
+            peer.sendall(head(path, headers) + body)
+            with http.client.HTTPResponse(peer) as answer:
+                answer.begin()
+                answer.read()
+                return answer.status
 
     with nginx.balancing(tmp_path, [free_port(), site.replicas[0]]) as (_, port):
         assert [send(port, ref) for ref in "ab"] == [200, 200]
