@@ -34,7 +34,8 @@ def demo_counts(rig, source, requirement):
     """Installs into a fresh environment, and runs the demo once the source has gone."""
     venv = rig.home / "venv"
     run(sys.executable, "-m", "venv", "--without-pip", venv, cwd=rig.home)
-    run(*PIP, "--python", venv / "bin" / "python", "install", requirement, cwd=rig.home)
+    python = venv / "bin" / "python"
+    run(*PIP, "--python", python, "install", "--no-compile", requirement, cwd=rig.home)
     shutil.rmtree(source)
     rig.env["PYTHONPATH"] = ""
     demo = rig.run([venv / "bin" / "onceward", "demo"], seconds=90)
