@@ -1,7 +1,7 @@
 """All that differs between the ledger's SQL, which is SQLite's, and PostgreSQL's."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 _TYPES = {
@@ -35,32 +35,35 @@ def for_each(sql: str) -> str:
 
 def escape(text: str) -> str:
     """PostgreSQL's text cannot hold a zero character, but a key or a tool's name can."""
-    if "\0" in text or "\1" in text:
-        return text.replace("\1", "\1\3").replace("\0", "\1\2")
-    return text
+    return text.replace("\1", "\1\3").replace("\0", "\1\2")
 
 
 def unescape(text: str) -> str:
-    return text.replace("\1\2", "\0").replace("\1\3", "\1") if "\1" in text else text
+    return text.replace("\1\2", "\0").replace("\1\3", "\1")
 
 
 def _text(value: bytes) -> str:
-    return unescape(value.decode())
+    return unescape(value.decode()) if b"\1" in value else value.decode()
 
 
 def _number(value: bytes) -> int | float:
     return float(value) if b"." in value else int(value)
 
 
-def encode(value: Any) -> bytes | None:
+def encode(parameters: Iterable[Any]) -> list[bytes | None]:
     """The server infers a parameter's type. Bytes go as they are, and the rest as text."""
-    if isinstance(value, str):
-        return escape(value).encode()
-    if value is None or isinstance(value, bytes):
-        return value
-    if isinstance(value, int | float):
-        return b"%d" % value if isinstance(value, bool) else repr(value).encode()
-    raise TypeError(f"The ledger cannot store a {type(value).__name__}")
+    values: list[bytes | None] = []
+    for value in parameters:
+        if isinstance(value, str):
+            value = (escape(value) if "\0" in value or "\1" in value else value).encode()
+        elif isinstance(value, int):
+            value = b"%d" % value
+        elif isinstance(value, float):
+            value = repr(value).encode()
+        elif value is not None and not isinstance(value, bytes):
+            raise TypeError(f"The ledger cannot store a {type(value).__name__}")
+        values.append(value)
+    return values
 
 
 _DECODERS: dict[int, Callable[[bytes], Any]] = {  # By the type's OID.

@@ -32,7 +32,7 @@ class Rejected(LedgerError):
 
 
 def statement(sql: str, *parameters: Any) -> Statement:
-    return sql, list(map(dialect.encode, parameters)), [type(each) is bytes for each in parameters]
+    return sql, dialect.encode(parameters), [type(each) is bytes for each in parameters]
 
 
 def rows_of(result: PGresult) -> list[Row]:
