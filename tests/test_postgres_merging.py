@@ -69,3 +69,12 @@ def test_writes_of_different_rows_take_one_statement_for_each_text():
         for each in [(INSERT, f"new{number}", "a", 1), (SWAP, f"old{number}", "a", "b")]
     ]
     assert len(merged(mixed)) == 2
+
+
+def test_an_insert_whose_id_is_not_known_passes_no_update():
+    plain = [
+        statement(ID_LAST, "a", "1"),
+        statement(SWAP, "2", "b", "a"),
+        statement(ID_LAST, "a", "2"),
+    ]
+    assert merged(plain) == plain
