@@ -147,6 +147,19 @@ def test_a_tasks_question_can_be_answered_on_another_node(rig, tool):
     assert not result_of(other, task).get("isError") and rig.effects() == ["a"]
 
 
+@pytest.mark.postgres  # Where the task's run takes a round trip to hear of the response.
+def test_a_task_never_shows_a_question_that_was_answered(rig):
+    rig.configure(top='answer_within = "20ms"')
+    client = taker(rig, NEW)
+    for ref in map(str, range(30)):
+        task = start_task(client, "ask", {"ref": ref, "before_gate": ref})
+        rig.mark(ref)
+        (key,) = reaches(client, task, "input_required")["inputRequests"]
+        answers = {key: REPLIES["elicitation/create"]}
+        client.request("tasks/update", {"taskId": task, "inputResponses": answers})
+        assert client.request("tasks/get", {"taskId": task})["status"] in ("working", "completed")
+
+
 def test_an_old_task_asks_while_its_caller_waits_for_the_result(rig):
     client = taker(rig, OLD)
     task = start_task(client, "ask", {"ref": "a"})

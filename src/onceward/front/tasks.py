@@ -1,6 +1,6 @@
 """Tasks, in the form of 2025-11-25 and of the extension. A task is a view of an operation."""
 
-from msgspec import Raw
+from msgspec import Raw, structs
 
 from onceward.core.callers import Caller
 from onceward.core.operation import ACTIVE, Code, Operation, Question, State
@@ -76,6 +76,8 @@ class Tasks:
         outcome = await self._engine.attend(operation, watch)
         if outcome is None:
             return None
+        if outcome.question:  # Its run may not have heard of the latest responses yet.
+            outcome = await self._with_stored_question(outcome, outcome.question.token)
         task = self._describe(outcome, watch.client)
         if not watch.client.is_new:
             watch.missed()  # Only tasks/result delivers the answer.
@@ -86,6 +88,12 @@ class Tasks:
             complete = {} if answer.is_error else {"resultType": "complete"}
             task["error" if answer.is_error else "result"] = answer.body | complete
         return task
+
+    async def _with_stored_question(self, outcome: Outcome, token: str) -> Outcome:
+        question = await self._ledger.read(questions.by_token, token)
+        if question and question.is_open:
+            return structs.replace(outcome, question=question)
+        return structs.replace(outcome, question=None, code=Code.STILL_RUNNING)
 
     def _describe(self, outcome: Outcome, client: Client) -> Fields:
         operation = outcome.operation
