@@ -9,14 +9,17 @@ import signal
 import sys
 
 from onceward.cli import main
-from onceward.ledger.sqlite import Sqlite
+
+if os.environ["ONCEWARD_LEDGER"].startswith("postgresql:"):
+    from onceward.ledger.postgres.database import Postgres as Database
+else:
+    from onceward.ledger.sqlite import Sqlite as Database
 
 when, key, state = sys.argv[1:4]
 del sys.argv[1:4]
-REACHED = """SELECT 1
-             FROM (SELECT key, state FROM operations UNION SELECT key, state FROM plan_runs)
-             WHERE key LIKE ?1 AND state = ?2"""
-write = Sqlite.write
+REACHED = """SELECT 1 FROM operations WHERE key LIKE ?1 AND state = ?2
+             UNION SELECT 1 FROM plan_runs WHERE key LIKE ?1 AND state = ?2"""
+write = Database.write
 
 
 async def write_and_die(self, work, **options):
@@ -32,5 +35,5 @@ async def write_and_die(self, work, **options):
     return result
 
 
-Sqlite.write = write_and_die
+Database.write = write_and_die
 main()

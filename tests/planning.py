@@ -45,3 +45,4 @@ def kill_at_effect(rig, run, ref):
     until(lambda: rig.effects(ref))
     process.kill()
     process.wait()
+    rig.await_leases()

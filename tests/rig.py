@@ -6,6 +6,7 @@ import os
 import shlex
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 from pathlib import Path
@@ -177,6 +178,19 @@ class Rig:
 
     def show(self, operation_id):
         return json.loads(self.cli("show", operation_id, "--json").stdout)
+
+    def rows(self, sql):
+        if self.url:
+            with postgres.connect(self.url) as ledger:
+                ledger.execute("SET search_path = onceward")
+                return ledger.execute(sql).fetchall()
+        with contextlib.closing(sqlite3.connect(self.ledger)) as ledger:
+            return ledger.execute(sql).fetchall()
+
+    def await_leases(self):
+        """On PostgreSQL, a killed node counts as alive until its lease lapses."""
+        leased = "SELECT pid FROM nodes JOIN live_nodes ON node = id"
+        until(lambda: not self.url or all(alive(pid) for (pid,) in self.rows(leased)))
 
     def ledger_files(self):
         """On PostgreSQL, a file of all its rows."""

@@ -23,6 +23,7 @@ def kill(agent, process):
     process.kill()
     agent.wait(process)
     until(lambda: not agent.rig.servers_alive())
+    agent.rig.await_leases()
 
 
 def test_a_run_is_killed_after_each_of_its_commits(tmp_path):
@@ -51,7 +52,7 @@ def test_a_run_is_killed_after_each_of_its_commits(tmp_path):
 
 @pytest.mark.parametrize("gate", ["before_gate", "gate"])
 def test_a_run_killed_in_mid_call_is_reconciled(rig, agent, gate):
-    rig.configure(RECONCILE)
+    rig.configure(RECONCILE + ('settle = "1s"' if rig.url else ""))
     agent.model.script = [Say([("pay", {"ref": "rent", gate: "go"})]), DONE]
     running = agent.start()
     until(rig.calls if gate == "before_gate" else rig.effects)

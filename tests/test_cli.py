@@ -212,6 +212,7 @@ def test_looking_needs_no_configuration_and_takes_over_from_the_dead(rig):
     until(rig.effects)
     process.kill()
     process.wait()
+    rig.await_leases()
     rig.config.write_text("this is [ not toml")
     ledger, rig.ledger = rig.ledger, str(rig.home / "another.db")
     (found,) = lines(rig.cli("log", "--json", "--ledger", ledger).stdout)
@@ -363,6 +364,7 @@ def test_tables_fit_a_terminal_of_80_columns(rig):
         assert "pay" in shown and max(widths) <= 80, shown
 
 
+@pytest.mark.sqlite
 def test_the_demo_pays_twice_without_and_once_with_and_leaves_nothing(rig):
     (rig.home / "tmp").mkdir()
     rig.config.write_text("this is [ not toml")

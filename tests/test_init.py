@@ -36,6 +36,7 @@ def write_drafts(rig, path):
     rig.config.write_text("".join(template.server_text(draft, None) for draft in found))
 
 
+@pytest.mark.sqlite
 def test_init_from_a_server_calls_nothing_and_writes_a_file_that_serves_it(rig):
     run = rig.cli("init", "--name", "bank", "--", *rig.witness())
     assert run.returncode == 0, run.stderr

@@ -1,9 +1,7 @@
 """Wherever a run is killed, it resumes and repeats no effect."""
 
 import signal
-import sqlite3
 import sys
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -29,35 +27,35 @@ MOMENTS = {
 FAILS = {**step("look", "receipt"), "expect": "result.structuredContent.found"}
 
 
-def rows(rig, sql):
-    with closing(sqlite3.connect(rig.ledger)) as ledger:
-        return ledger.execute(sql).fetchall()
+def kill_at(rig, *moment_and_command):
+    assert rig.run([*KILLED_AT, *moment_and_command]).returncode == -signal.SIGKILL
+    rig.await_leases()
 
 
 @pytest.mark.parametrize("moment", MOMENTS)
 def test_a_run_killed_at_any_moment_repeats_nothing(rig, moment):
-    rig.configure(RECONCILE)
+    rig.configure(RECONCILE + ('settle = "1s"' if rig.url else ""))
     run = plan(rig, undoable("a"), undoable("b"), FAILS, step("never"), locks=["dial"])
-    assert rig.run([*KILLED_AT, *MOMENTS[moment], *run]).returncode == -signal.SIGKILL
+    kill_at(rig, *MOMENTS[moment], *run)
     resumed = rig.cli(*run)
     assert resumed.returncode == 1 and "Step look failed" in resumed.stderr
     assert rig.effects() == ["a", "b", "undo-b", "undo-a"]
-    assert rows(rig, "SELECT * FROM locks") == []
+    assert rig.rows("SELECT * FROM locks") == []
 
 
 def test_a_serving_node_goes_on_once_the_unknown_step_is_settled(rig):
     kill_at_effect(rig, plan(rig, step("a", gate="never"), step("b")), "a")
     client = rig.stdio()
-    until(lambda: rows(rig, "SELECT 1 FROM plan_runs WHERE state = 'paused'"))
+    until(lambda: rig.rows("SELECT 1 FROM plan_runs WHERE state = 'paused'"))
     assert rig.effects() == ["a"]
     client.manage("resolve", report(rig)["blocker"], outcome="done", note="seen")
-    until(lambda: rows(rig, "SELECT 1 FROM plan_runs WHERE state = 'succeeded'"))
+    until(lambda: rig.rows("SELECT 1 FROM plan_runs WHERE state = 'succeeded'"))
     assert rig.effects() == ["a", "b"]
 
 
 def test_without_a_key_the_same_command_resumes_an_interrupted_run_but_not_an_ended_one(rig):
     run = ("plan", "run", write(rig, step("a"), step("b")))
-    rig.run([*KILLED_AT, "after", "/a", "succeeded", *run])
+    kill_at(rig, "after", "/a", "succeeded", *run)
     assert [rig.cli(*run).returncode for _ in range(2)] == [0, 0]
     assert rig.effects() == ["a", "b", "a", "b"]
 
@@ -69,9 +67,9 @@ def test_the_steps_of_an_open_run_outlast_retention(rig):
     kill_at_effect(rig, run, "b")
     client = rig.stdio()
     client.call("pay", {"ref": "later"}, key="later")
-    until(lambda: not rows(rig, "SELECT 1 FROM operations WHERE key = 'later'"))
+    until(lambda: not rig.rows("SELECT 1 FROM operations WHERE key = 'later'"))
     client.manage("resolve", report(rig)["blocker"], outcome="done", note="seen")
-    until(lambda: not rows(rig, "SELECT 1 FROM plan_runs UNION SELECT 1 FROM operations"))
+    until(lambda: not rig.rows("SELECT 1 FROM plan_runs UNION SELECT 1 FROM operations"))
     assert rig.effects() == ["a", "b", "later", "paid a"]
 
 
@@ -120,13 +118,13 @@ def test_a_secret_input_is_not_stored_and_is_asked_for_again(rig):
 
 def test_a_run_does_not_go_on_against_another_server_but_can_be_given_up(rig):
     run = plan(rig, undoable("a"), step("b"), locks=["dial"])
-    rig.run([*KILLED_AT, "after", "/a", "succeeded", *run])
+    kill_at(rig, "after", "/a", "succeeded", *run)
     rig.configure(flags=["--extra-tool", "new"])
     assert "needs the server bank" in rig.cli(*run).stderr
     assert rig.cli("plan", "cancel", "run-1").returncode == 3
     rig.cli("plan", "resume", "run-1", "--skip-undo")
     assert states(report(rig)) == {"a": "not undone", "b": "pending"}
-    assert rig.effects() == ["a"] and rows(rig, "SELECT * FROM locks") == []
+    assert rig.effects() == ["a"] and rig.rows("SELECT * FROM locks") == []
 
 
 def test_a_run_whose_secret_is_lost_can_be_given_up_and_frees_its_locks(rig):
@@ -134,12 +132,12 @@ def test_a_run_whose_secret_is_lost_can_be_given_up_and_frees_its_locks(rig):
     needs_card = {**step("a"), "undo": call("undo-a", card="{{ inputs.card }}")}
     steps = needs_card, undoable("b"), step("c", card="{{ inputs.card }}")
     run = plan(rig, *steps, inputs={"card": {"secret": True}}, locks=["dial"])
-    rig.run([*KILLED_AT, "after", "/b", "succeeded", *run, "--input", "card=4111"])
+    kill_at(rig, "after", "/b", "succeeded", *run, "--input", "card=4111")
     paused = rig.cli("plan", "cancel", "run-1")
     assert paused.returncode == 3 and "needs the secret input card" in paused.stderr
     rig.cli("plan", "resume", "run-1", "--skip-undo")
     assert states(report(rig)) == {"a": "not undone", "b": "undone", "c": "pending"}
-    assert rig.effects() == ["a", "b", "undo-b"] and rows(rig, "SELECT * FROM locks") == []
+    assert rig.effects() == ["a", "b", "undo-b"] and rig.rows("SELECT * FROM locks") == []
 
 
 def test_an_unknown_undo_is_not_offered_for_a_retry_when_its_secret_is_missing(rig):

@@ -103,7 +103,7 @@ def test_a_full_queue_delays_steps_and_fails_none(rig):
 def test_a_second_process_with_the_key_follows_the_first(rig):
     run = plan(rig, step("a", gate="go"), step("b"))
     processes = [rig.spawn(*run), rig.spawn(*run)]
-    until(lambda: rig.effects("a") and len(list(rig.home.glob("ledger.db-nodes/*"))) == 2)
+    until(lambda: rig.effects("a") and len(rig.rows("SELECT id FROM nodes")) == 2)
     rig.mark("go")
     assert [process.wait() for process in processes] == [0, 0]
     assert rig.effects() == ["a", "b"]

@@ -23,6 +23,7 @@ def test_it_lists_the_living_nodes_and_how_their_servers_are(rig):
     well.call("pay", {"ref": "a"})
     broken.call("pay", {"ref": "b"})
     dead.kill()
+    rig.await_leases()
     found = status(rig)
     nodes = {node["pid"]: node for node in found["nodes"]}
     assert set(nodes) == {well.process.pid, broken.process.pid}
@@ -58,6 +59,7 @@ def test_it_shows_where_a_call_runs_and_what_its_nodes_death_leaves(rig):
     assert found["counts"] == {"running": 1, "queued": 1, "waiting": 0, "unknown": 0}
     assert {entry["node"] for entry in found["operations"]} == {found["nodes"][0]["id"]}
     client.kill()
+    rig.await_leases()
     run = rig.cli("status", "--json")
     (left,) = json.loads(run.stdout)["operations"]
     assert (run.returncode, left["id"], left["state"]) == (3, id_of(rig, "a"), "unknown")

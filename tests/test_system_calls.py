@@ -9,7 +9,10 @@ import pytest
 from clients import NEW, OLD, Stdio
 from rig import ONCEWARD, operation, until, words
 
-pytestmark = pytest.mark.skipif(not shutil.which("strace"), reason="strace is not installed")
+pytestmark = [
+    pytest.mark.sqlite,
+    pytest.mark.skipif(not shutil.which("strace"), reason="strace is not installed"),
+]
 
 KEYED = {"onceward/key": "k", "onceward/locks": ["account"]}
 SYNCS = ("fsync", "fdatasync")
