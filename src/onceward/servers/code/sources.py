@@ -1,5 +1,6 @@
 """A source file as it is on disk now."""
 
+import io
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +10,6 @@ from onceward.servers.text import Decoded, decode
 
 LARGEST = 2 * 1024 * 1024
 _WIDEST = 200
-_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 _WORD = re.compile(r"#?(?:[\w$]|[^\s\x00-\x7f])+")  # Names hold marks that `\w` leaves out.
 
 
@@ -62,4 +62,4 @@ class Source:
 
 def split_lines(text: str) -> list[str]:
     """With their ends. Unlike in `str.splitlines`, a form feed ends no line."""
-    return _LINE.findall(text)
+    return io.StringIO(text, newline="").readlines()

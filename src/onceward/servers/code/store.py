@@ -138,12 +138,13 @@ class Store:
         matching = f"FROM {_SYMBOLS} WHERE {' AND '.join(tests)}"
         best_first = """name != ?, instr(lower(name), ?) = 0, length(name),
                         kind IN ('declaration', 'field', 'variable'), path, line, col"""
-        query = f"SELECT {_SYMBOL} {matching} ORDER BY {best_first} LIMIT ? OFFSET ?"
+        query = f"""SELECT count(*) OVER (), {_SYMBOL} {matching}
+                    ORDER BY {best_first} LIMIT ? OFFSET ?"""
         rows = self._rows(query, *values, words[-1], words[-1].lower(), limit, offset)
-        total = offset + len(rows)
-        if len(rows) == limit or (offset and not rows):
+        total = rows[0][0] if rows else 0
+        if offset and not rows:
             ((total,),) = self._rows(f"SELECT count(*) {matching}", *values)
-        return list(map(Symbol._make, rows)), total
+        return [Symbol._make(row[1:]) for row in rows], total
 
     def uses(self, name: str) -> list[Use]:
         rows = self._rows(f"SELECT path, places FROM {_USES} WHERE name = ?", name)
