@@ -6,12 +6,12 @@ import os
 import shlex
 import signal
 import socket
-import sqlite3
 import subprocess
 import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import ledger_sql
 import postgres
 from clients import NEW, OLD, Exchange, Http, Sse, Stdio
 from waiting import PATIENCE, until
@@ -84,6 +84,10 @@ class Rig:
         if self.url and "lease =" not in top:  # A killed node is taken over when this has passed.
             top = f'lease = "{LEASE}s"\n{top}'
         self.config.write_text(f'{top}\n{table}prefix = ""\n{server}\n')
+
+    def reconcile_after_kills(self):
+        """On PostgreSQL no death is certain, so "not found" is believed only after a `settle`."""
+        self.configure(RECONCILE + ('settle = "1s"' if self.url else ""))
 
     def table(self, name, *flags, over="stdio", revision=OLD):
         """The TOML table for a witness. One that speaks HTTP is started now."""
@@ -180,12 +184,7 @@ class Rig:
         return json.loads(self.cli("show", operation_id, "--json").stdout)
 
     def rows(self, sql):
-        if self.url:
-            with postgres.connect(self.url) as ledger:
-                ledger.execute("SET search_path = onceward")
-                return ledger.execute(sql).fetchall()
-        with contextlib.closing(sqlite3.connect(self.ledger)) as ledger:
-            return ledger.execute(sql).fetchall()
+        return ledger_sql.rows(self.ledger, sql)
 
     def await_leases(self):
         """On PostgreSQL, a killed node counts as alive until its lease lapses."""

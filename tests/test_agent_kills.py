@@ -7,7 +7,7 @@ import signal
 import pytest
 from agents import Agent
 from models import Say
-from rig import RECONCILE, Rig
+from rig import Rig
 from waiting import until
 
 DONE = Say(text="All paid.")
@@ -52,7 +52,7 @@ def test_a_run_is_killed_after_each_of_its_commits(tmp_path):
 
 @pytest.mark.parametrize("gate", ["before_gate", "gate"])
 def test_a_run_killed_in_mid_call_is_reconciled(rig, agent, gate):
-    rig.configure(RECONCILE + ('settle = "1s"' if rig.url else ""))
+    rig.reconcile_after_kills()
     agent.model.script = [Say([("pay", {"ref": "rent", gate: "go"})]), DONE]
     running = agent.start()
     until(rig.calls if gate == "before_gate" else rig.effects)

@@ -34,7 +34,7 @@ def kill_at(rig, *moment_and_command):
 
 @pytest.mark.parametrize("moment", MOMENTS)
 def test_a_run_killed_at_any_moment_repeats_nothing(rig, moment):
-    rig.configure(RECONCILE + ('settle = "1s"' if rig.url else ""))
+    rig.reconcile_after_kills()
     run = plan(rig, undoable("a"), undoable("b"), FAILS, step("never"), locks=["dial"])
     kill_at(rig, *MOMENTS[moment], *run)
     resumed = rig.cli(*run)

@@ -108,7 +108,7 @@ def test_only_an_unknown_can_be_resolved(rig, state):
 
 
 def test_the_next_gateway_does_not_resend_to_a_changed_tool_either(rig):
-    rig.configure(RECONCILE + ('settle = "1s"' if rig.url else ""))
+    rig.reconcile_after_kills()
     client, payment = rig.stdio(), {"ref": "a", "before_gate": "go"}
     client.start("pay", payment, key="k")
     until(rig.calls)

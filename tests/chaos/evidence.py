@@ -1,12 +1,10 @@
 """What a run leaves to be judged: the server's record, the ledger, and what callers were told."""
 
-import contextlib
 import dataclasses
 import json
 from typing import NamedTuple
 
-import apsw
-import postgres
+from ledger_sql import is_postgres, rows
 
 
 class Effect(NamedTuple):
@@ -74,18 +72,6 @@ ENTRIES = """
     FROM operations WHERE tool != 'receipt' ORDER BY state != 'aborted', position"""
 
 
-def _is_postgres(ledger):
-    return str(ledger).startswith("postgresql://")
-
-
-def rows(ledger, sql):
-    if _is_postgres(ledger):
-        return postgres.query(f"{ledger}?options=-csearch_path%3Donceward", sql)
-    with contextlib.closing(apsw.Connection(str(ledger), apsw.SQLITE_OPEN_READWRITE)) as database:
-        database.set_busy_timeout(10_000)
-        return database.execute(sql).fetchall()
-
-
 def read_effects(record):
     """A line that a kill cut short is no effect, here or for the server's `receipt`."""
     lines = (line.split() for line in record.read_text().split("\n") if line.endswith(" ."))
@@ -104,5 +90,5 @@ def _serial(result):
 
 
 def read_leftovers(ledger):
-    queries = LEFTOVERS | (ON_POSTGRES if _is_postgres(ledger) else ON_SQLITE)
+    queries = LEFTOVERS | (ON_POSTGRES if is_postgres(ledger) else ON_SQLITE)
     return [f"{what}: {row}" for what, sql in queries.items() for row in rows(ledger, sql)]

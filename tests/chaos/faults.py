@@ -9,6 +9,8 @@ import os
 import signal
 import time
 
+import ledger_sql
+
 from chaos import evidence
 from chaos.callers import Habits
 from chaos.replicas import LEASE, LONGEST_FREEZE
@@ -174,7 +176,7 @@ class RollingRestart:
         return next((node for node in self._fleet.up() if node.port == port), None)
 
     def _writes_running(self, node):
-        return evidence.rows(self._fleet.ledger, evidence.RUNNING).count((node.pid,))
+        return ledger_sql.rows(self._fleet.ledger, evidence.RUNNING).count((node.pid,))
 
     async def _under_load(self, condition):
         async with asyncio.timeout(60):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import subprocess
 
+import ledger_sql
 import nginx
 import postgres
 from rig import NEW, OLD, RECONCILE, free_port
@@ -55,7 +56,7 @@ class Replicas(Fleet):
         return [process for process in super().processes() if process.pid not in ours]
 
     def figures(self):
-        return {"writes taken over": len(evidence.rows(self.ledger, evidence.LAPSED))}
+        return {"writes taken over": len(ledger_sql.rows(self.ledger, evidence.LAPSED))}
 
     def keep_ledger(self):
         dump = [postgres.find("pg_dump"), "--file", self.home / "ledger.sql", self.ledger]

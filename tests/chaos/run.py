@@ -5,6 +5,8 @@ import collections
 import random
 import time
 
+import ledger_sql
+
 from chaos import evidence, processes
 from chaos.callers import GIVE_UP_AFTER, Callers
 
@@ -57,7 +59,7 @@ async def _settle(fleet):
     """Lets the nodes finish and stops them. Gives what they should not have left."""
 
     def unsettled(*queries):
-        return [row for sql in queries for row in evidence.rows(fleet.ledger, sql)]
+        return [row for sql in queries for row in ledger_sql.rows(fleet.ledger, sql)]
 
     await _nodes_up(fleet, len(fleet.ports))
     await within(30, lambda: len(unsettled(evidence.NODES)) <= len(fleet.ports), pause=0.25)
