@@ -205,10 +205,7 @@ def test_a_node_whose_connection_ended_is_absent_at_once_but_keeps_its_lease(dat
 def route(request, rig, cluster):
     with contextlib.ExitStack() as stack:
         if request.param == "pgbouncer":
-            try:
-                rig.ledger = stack.enter_context(cluster.pooled(rig.url))
-            except postgres.Missing as missing:
-                pytest.skip(str(missing))
+            rig.ledger = stack.enter_context(cluster.pooled(rig.url))
         yield
 
 
