@@ -1,5 +1,6 @@
 """A server as the engine sees it: its connections, its rules and its bounds."""
 
+import errno
 import functools
 import hashlib
 from pathlib import Path
@@ -21,9 +22,19 @@ _NO_LIMITS = Limits()
 def folder_of(settings: ServerSettings) -> Path | None:
     """Raises ConfigError."""
     try:
-        return None if settings.url else Path(settings.cwd or ".").resolve()
+        return None if settings.url else _resolve(Path(settings.cwd or "."))
     except (OSError, RuntimeError) as fault:  # Our own folder was deleted, or links form a loop.
         raise ConfigError(f"The working folder of {settings.name} is unusable: {fault}") from None
+
+
+def _resolve(folder: Path) -> Path:
+    """From Python 3.13 on, `resolve` passes over a loop of links unless it is strict."""
+    try:
+        return folder.resolve(strict=True)
+    except OSError as fault:
+        if fault.errno == errno.ELOOP:
+            raise
+    return folder.resolve()  # A missing folder may exist by the time its server starts.
 
 
 class Gates:
