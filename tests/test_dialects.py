@@ -7,7 +7,7 @@ kept too long would show.
 import asyncio
 import contextlib
 import random
-from types import SimpleNamespace
+from functools import partial
 
 import pytest
 from msgspec import structs
@@ -20,6 +20,7 @@ from onceward.core.operation import (
     Delivery,
     Effect,
     Lock,
+    Moment,
     Operation,
     Pause,
     State,
@@ -73,7 +74,7 @@ def play(location, batches):
         async with contextlib.aclosing(await open_ledger(location)) as ledger:
             ledger.node, results = "node", []
             for now, batch in enumerate(batches, 100):
-                ledger.world = SimpleNamespace(now=(now + 0.1).__float__)
+                ledger.now = partial(Moment, now + 0.1, "boot", now)
                 results += await asyncio.gather(*(ledger.write(*change) for change in batch))
             return results
 
@@ -101,12 +102,17 @@ def random_change(dice, number):
             (answer_if_sent, recent),
             (answer_if_sent, recent),
             (dice.choice([delivery.delivered, delivery.missed]), recent),
-            (dice.choice([delivery.crossed, delivery.claim, transitions.make_task]), recent),
+            (dice.choice([delivery.crossed, claim_if_known, transitions.make_task]), recent),
             (transitions.checkpoint, recent, "x", "{}", str(number)),
             (streams.create, stream, "session", None, None),
             (streams.append, stream, [(dice.choice(list(streams.Kind)), b"event")], BOUNDS),
         ]
     )
+
+
+def claim_if_known(tx, operation_id):
+    if operation := records.get(tx, operation_id):
+        delivery.claim(tx, operation)
 
 
 def answer_if_sent(tx, operation_id):
@@ -171,7 +177,7 @@ def test_every_other_query(tmp_path, database):
         (transitions.advance, one, "x", LOSE),
         (plan_locks.fenced_by, [LOCK]),
         (nodes.unknown, "x"),
-        (nodes.casual_reads, 1e9),
+        (nodes.casual_reads,),
         (plan_runs.create, plan),
         (plan_runs.take, plan.id),
         (plan_locks.acquire, plan),

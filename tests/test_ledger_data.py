@@ -324,7 +324,7 @@ def prune(location, *, age=0, is_dry_run=False):
     async def run():
         async with contextlib.aclosing(await open_ledger(location)) as ledger:
             before = None if age is None else time.time() - age
-            return await pruning.prune(ledger, pruning.Order(time.time(), before, is_dry_run))
+            return await pruning.prune(ledger, pruning.Order(before, is_dry_run))
 
     return asyncio.run(run())
 

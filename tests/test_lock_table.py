@@ -11,7 +11,16 @@ from dataclasses import dataclass
 
 import pytest
 
-from onceward.core.operation import AttemptResult, Change, Code, Effect, Lock, Operation, State
+from onceward.core.operation import (
+    AttemptResult,
+    Change,
+    Code,
+    Effect,
+    Lock,
+    Moment,
+    Operation,
+    State,
+)
 from onceward.ledger import admission, locks, nodes, open_ledger, records, transitions
 from onceward.ledger.database import Tx
 
@@ -54,6 +63,9 @@ class Model:
             self.in_doubt.append(call)
 
 
+NOW = Moment(0, "boot", 0)
+
+
 class Trial:
     def __init__(self, database, seed):
         self.database, self.dice, self.model = database, random.Random(seed), Model()
@@ -63,7 +75,7 @@ class Trial:
 
     async def commit(self, node, change, *arguments):
         def work(connection):
-            tx = Tx(connection, node, 0)
+            tx = Tx(connection, node, NOW)
             return change(tx, *arguments), tx.topics
 
         result, topics = await self.database.write(work, sync=False)
@@ -72,7 +84,9 @@ class Trial:
         return result
 
     async def read(self, query, *arguments):
-        return await self.database.read(lambda connection: query(Tx(connection, "", 0), *arguments))
+        return await self.database.read(
+            lambda connection: query(Tx(connection, "", NOW), *arguments)
+        )
 
     async def advance(self, call, change):
         await self.commit(call.node, transitions.advance, call.id, call.id, change)

@@ -168,7 +168,7 @@ def test_a_write_that_was_taken_over_is_not_sent_even_under_a_new_lease(database
     async def use(one, two):
         one.database.lease_time = 3600
         await join(one)
-        stint = Stint(one, running(one, "a"), is_casual=False)
+        stint = Stint(one, running(one, "a"), 0, is_casual=False)
         await one.write(records.insert, stint.operation)
         await nodes.reap(two)
         stint.check_lease()
@@ -176,7 +176,7 @@ def test_a_write_that_was_taken_over_is_not_sent_even_under_a_new_lease(database
             postgres.query(database, "UPDATE onceward.leases SET duration = '0s'")
             await nodes.reap(two)
         assert await one.write(nodes.everyone) == [one.node]
-        Stint(one, running(one, "b"), is_casual=False).check_lease()
+        Stint(one, running(one, "b"), 0, is_casual=False).check_lease()
         with pytest.raises(Stop) as stopped:
             stint.check_lease()
         return stopped.value.code, (await two.read(records.get, "a")).state

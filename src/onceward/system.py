@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -31,6 +32,20 @@ def has_terminal() -> bool:
     except OSError:
         return False
     return True
+
+
+@functools.cache
+def boot_name() -> str:
+    """Processes that get the same name read the same `time.monotonic()`."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_bytes()
+    except OSError:
+        import psutil
+
+        return f"{psutil.boot_time():.0f}"
+    with contextlib.suppress(OSError):  # A container may have its clocks shifted.
+        boot += Path("/proc/self/timens_offsets").read_bytes()
+    return f"{zlib.crc32(boot):08x}"
 
 
 def hold_file(path: Path) -> int:

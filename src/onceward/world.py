@@ -7,8 +7,10 @@ from onceward import system
 
 
 class World:
-    def now(self) -> float:
-        return time.time()
+    # For times that people read. It can step either way, so no span is measured with it.
+    now = staticmethod(time.time)
+    # For spans within one process. It stands still while the machine sleeps.
+    monotonic = staticmethod(time.monotonic)
 
     def has_ended(self, mark: str) -> bool:
         return system.has_ended(mark)

@@ -107,6 +107,9 @@ class Database:
     async def size(self):
         return 0
 
+    def clock(self):
+        return "boot", 1000 + asyncio.get_running_loop().time()
+
     def hold(self, node):
         self._disk.hosts[node] = self._host
 

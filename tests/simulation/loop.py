@@ -114,6 +114,9 @@ class SimulatedWorld(World):
     def now(self):
         return 1_800_000_000 + self._loop.now
 
+    def monotonic(self):
+        return self._loop.now
+
     def token(self, size=16):
         return self._dice.randbytes(size).hex()
 

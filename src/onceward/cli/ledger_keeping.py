@@ -30,7 +30,7 @@ async def prune(location: str | None, age: float | None, is_dry_run: bool, as_js
     opening = open_ledger(config.ledger_location(location), may_create=False)
     async with contextlib.aclosing(await opening) as ledger:
         now = ledger.world.now()
-        order = pruning.Order(now, None if age is None else now - age, is_dry_run)
+        order = pruning.Order(None if age is None else now - age, is_dry_run)
         counts = await pruning.prune(ledger, order)
     if as_json:
         names = ("operations", "keys", "plan_runs", "agent_runs", "kept")

@@ -78,6 +78,17 @@ class Lock(Struct, frozen=True, array_like=True):
     declared: bool  # An inferred lock never fences.
 
 
+class Moment(Struct, frozen=True):
+    """One instant, by the wall clock and by the steady clock that a ledger's nodes share.
+
+    That is the boot's monotonic clock on SQLite, and the database's clock on PostgreSQL.
+    """
+
+    wall: float
+    clock: str  # Names the steady clock. A reboot, or a restart of the database, starts another.
+    uptime: float  # What the steady clock reads.
+
+
 class Operation(Struct, frozen=True):
     """One logical action. It outlives connections, sessions and processes."""
 
@@ -124,6 +135,21 @@ class Operation(Struct, frozen=True):
     is_task: bool = False
     parent: str | None = None  # The run of a plan that it is a step of.
     scopes: str = ""  # Its caller's, with spaces between, so that any node applies the same rules.
+    # The steady clock when it last changed, and how far the wall clock was ahead of that one.
+    clock: str | None = None
+    clock_offset: float = 0.0
+
+    def time_at(self, now: Moment) -> float:
+        """The time to compare with its own: what the wall clock would show, had it not stepped."""
+        return now.uptime + self.clock_offset if self.clock == now.clock else now.wall
+
+    def time_left(self, now: Moment) -> float:
+        return self.deadline_at - self.time_at(now)
+
+    def in_doubt_for(self, now: Moment) -> float:
+        """How long ago an attempt was lost. After a reboot, only the time since then is sure."""
+        span = self.time_at(now) - (self.updated_at if self.lost_at is None else self.lost_at)
+        return max(min(span, now.uptime), 0)
 
     @property
     def caller(self) -> Caller:
@@ -181,7 +207,7 @@ class IllegalChange(Exception):
     pass
 
 
-def apply(operation: Operation, change: Change, now: float) -> Operation:
+def apply(operation: Operation, change: Change, now: Moment) -> Operation:
     """The operation after a change. Raises if the change would break a promise."""
     if change.state not in NEXT_STATES[operation.state]:
         raise IllegalChange(f"An operation cannot go from {operation.state} to {change.state}")
@@ -190,13 +216,18 @@ def apply(operation: Operation, change: Change, now: float) -> Operation:
     lost_at = _doubt_after(operation, change, now)
     if change.state is State.ABORTED and lost_at is not None:
         raise IllegalChange("A write that is in doubt cannot be called aborted")
+    step = now.wall - operation.time_at(now)  # Times that spans are measured from move with it.
     processes = operation.processes
     if change.process is not None:
         processes = change.process if lost_at is None else f"{processes} {change.process}"
     return structs.replace(
         operation,
         state=change.state,
-        updated_at=now,
+        updated_at=now.wall,
+        deadline_at=operation.deadline_at + step,
+        claimed_at=operation.claimed_at and operation.claimed_at + step,
+        clock=now.clock,
+        clock_offset=now.wall - now.uptime,
         owner=operation.owner if change.state in ACTIVE else None,
         version=operation.version + 1,
         attempts=operation.attempts + (change.process is not None),
@@ -216,15 +247,15 @@ def _delivery_after(operation: Operation, state: State) -> Delivery:
     return Delivery.MISSED if state is State.UNKNOWN else operation.delivery
 
 
-def _doubt_after(operation: Operation, change: Change, now: float) -> float | None:
+def _doubt_after(operation: Operation, change: Change, now: Moment) -> float | None:
     """Doubt is never erased, except by an answer, by evidence or by a decision."""
     if change.cleared or change.state in ANSWERED or not operation.is_write:
         return None
     if change.attempt is AttemptResult.MAYBE_SENT:
-        return now
-    if change.state is State.UNKNOWN:
-        return operation.lost_at or now
-    return operation.lost_at
+        return now.wall
+    if operation.lost_at is not None:
+        return now.wall - operation.in_doubt_for(now)
+    return now.wall if change.state is State.UNKNOWN else None
 
 
 def give_up(in_doubt: bool, code: Code, reason: str, attempt: AttemptResult | None) -> Change:

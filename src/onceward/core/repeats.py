@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from enum import IntEnum
 
-from onceward.core.operation import ACTIVE, Delivery, Operation, State
+from onceward.core.operation import ACTIVE, Delivery, Moment, Operation, State
 
 PARALLEL_BATCH = 2.0  # Identical calls this close together were sent together, on purpose.
 DELIVERY_PATIENCE = 5.0  # An answer that takes longer to write out counts as missed.
@@ -34,7 +34,7 @@ def judge_without_key(
     call: Operation,
     twins: Iterable[Operation],
     *,
-    now: float,
+    now: Moment,
     repeat_window: float,
     overtaken: Callable[[Operation], bool],
 ) -> tuple[Verdict, Operation]:
@@ -44,7 +44,8 @@ def judge_without_key(
     """
 
     def judge(twin: Operation) -> Verdict:
-        age = now - twin.updated_at
+        twin_now = twin.time_at(now)
+        age = twin_now - twin.updated_at
         if twin.state is State.UNKNOWN:
             return Verdict.IN_DOUBT
         if twin.state in ACTIVE:
@@ -52,10 +53,13 @@ def judge_without_key(
             return Verdict.RUN if is_fresh and twin.delivery is Delivery.AWAITED else Verdict.JOIN
         if twin.state is State.ABORTED or twin.delivery is Delivery.DONE:
             return Verdict.RUN
-        on_its_way_for = min(age, now - twin.claimed_at)
+        on_its_way_for = min(age, twin_now - twin.claimed_at)
         if twin.delivery is Delivery.AWAITED and on_its_way_for < DELIVERY_PATIENCE:
-            is_earlier = twin.created_at <= call.created_at  # Or a busy caller would wait for ever.
-            return Verdict.AWAIT_DELIVERY if is_earlier else Verdict.RUN
+            # A call waits only for earlier ones, or a busy caller would wait for ever. And one that
+            # came with no time left does not wait: it is recorded, and ends without being sent.
+            is_earlier = max(twin_now - twin.created_at, age) >= call.time_at(now) - call.created_at
+            has_time = call.created_at < call.deadline_at
+            return Verdict.AWAIT_DELIVERY if is_earlier and has_time else Verdict.RUN
         return Verdict.REPLAY if age <= repeat_window and not overtaken(twin) else Verdict.RUN
 
     decisive = Verdict.RUN, call

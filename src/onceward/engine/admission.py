@@ -12,7 +12,7 @@ from onceward.core.operation import Change, Code, Delivery, Lock, Operation, Sta
 from onceward.core.repeats import Verdict
 from onceward.core.text import seconds
 from onceward.engine import describe, rules
-from onceward.engine.call import Call, Closing, Outcome, Overdue, Overloaded, Stop
+from onceward.engine.call import Call, Closing, Outcome, Overdue, Overloaded, Removed, Stop
 from onceward.engine.following import GRACE
 from onceward.engine.run import Run
 from onceward.engine.runs import Runs
@@ -68,14 +68,14 @@ class Admissions:
         if watch.has_left:
             return None
         connection = call.connection
-        tool = call.listed(connection)
+        tool, now = call.listed(connection), self._ledger.world.monotonic()
         operation = describe.describe(
             call,
             tool,
             locks,
             self._ledger,
             redacted=redacted,
-            deadline_at=watch.deadline_at,
+            time_left=watch.deadline_at - now,
             keep_for=self.settings.retention,
         )
         if watch.is_away and operation.is_write:
@@ -84,7 +84,7 @@ class Admissions:
         joins_queues = not call.after and not rules.needs_approval(call)
         is_ready = joins_queues and connection.is_ready_for(call.origin.client)
         link = connection.link if is_ready and not call.policy.require else None
-        first = self._first_step(call, operation, tool, place, link, refusal)
+        first = self._first_step(call, operation, tool, place, link, refusal, now)
         application = Application(
             operation, arguments, self.settings.repeat_window, joins_queues, first
         )
@@ -93,18 +93,18 @@ class Admissions:
             admitted = self._submit(application, is_casual=is_casual)
             if ticket:
                 ticket.pass_through()
-            verdict, stored = await self._await_verdict(admitted, operation, watch)
+            verdict, stored = await self._await_verdict(admitted, operation)
         except BaseException:
             place.leave()
             raise
         if verdict is Verdict.RUN and stored.operation.state is not State.ABORTED:
-            stint = Stint(self._ledger, stored.operation, is_casual=is_casual)
+            stint = Stint(self._ledger, stored.operation, watch.deadline_at, is_casual=is_casual)
             is_sent = stored.operation.state is State.RUNNING
             run = self._start(call, watch, stint, place, link if is_sent else None, tool)
             run.turn.is_in_queues = joins_queues
         else:
             place.leave()
-            place.refund_rate(operation.created_at)
+            place.refund_rate(now)
         return verdict, stored
 
     def _start(
@@ -131,6 +131,7 @@ class Admissions:
         place: Place,
         link: Link | None,
         refusal: Stop | None,
+        now: float,
     ) -> Change | None:
         """With nothing in its way, a call is admitted and marked as sent in one commit."""
         try:
@@ -138,9 +139,11 @@ class Admissions:
                 raise refusal or Closing()
             if operation.created_at >= operation.deadline_at:
                 raise Overdue
+            if call.target.is_removed:
+                raise Removed(call.target)
             if link or call.connection.current_catalog:  # Until then, its effect is not known.
                 rules.vet(call, tool)
-            if spent := place.take_rate(operation.created_at, call.origin.caller):
+            if spent := place.take_rate(now, call.origin.caller):
                 reason = f"The rate of {spent[0]} is spent. Retry after {seconds(spent[1])}"
                 raise Stop(Code.OVERLOADED, reason)
             if link and place.start_now():
@@ -159,15 +162,18 @@ class Admissions:
             needs_disk = operation.is_write and not (first and first.state is State.ABORTED)
             return (ledger.sync if needs_disk else ledger.write)(admission.admit, application)
         ledger.later(admission.note, application)
-        expected = apply(operation, first, operation.created_at) if first else operation
+        expected = apply(operation, first, ledger.now()) if first else operation
         admitted: asyncio.Future[tuple[Verdict, Stored]] = asyncio.Future()
         admitted.set_result((Verdict.RUN, Stored(expected)))
         return admitted
 
     async def _await_verdict(
-        self, admitted: asyncio.Future[tuple[Verdict, Stored]], operation: Operation, watch: Watch
+        self, admitted: asyncio.Future[tuple[Verdict, Stored]], operation: Operation
     ) -> tuple[Verdict, Stored]:
-        ledger, patience = self._ledger, max(watch.deadline_at - operation.created_at, 0) + GRACE
+        ledger, patience = (
+            self._ledger,
+            max(operation.deadline_at - operation.created_at, 0) + GRACE,
+        )
         timer = admitted.get_loop().call_later(patience, _give_up, admitted)
         try:
             return await admitted

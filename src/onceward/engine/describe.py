@@ -29,12 +29,12 @@ def describe(
     ledger: Ledger,
     *,
     redacted: bool,
-    deadline_at: float,
+    time_left: float,
     keep_for: float,
 ) -> Operation:
     digest, likeness = digests(call)
     effect = call.target.effect(call.tool, tool)
-    operation_id, now = ledger.world.uuid(), ledger.world.now()
+    operation_id, now = ledger.world.uuid(), ledger.now()
     return Operation(
         id=operation_id,
         principal=call.origin.principal,
@@ -46,7 +46,7 @@ def describe(
         digest=digest,
         likeness=likeness,
         redacted=redacted,
-        created_at=now,
+        created_at=now.wall,
         keep_for=keep_for,
         effect=effect,
         scopes=call.origin.caller.scope_text,
@@ -54,14 +54,16 @@ def describe(
         definition=tool.definition if tool else None,
         locks=locks,
         after=call.after,
-        deadline_at=deadline_at,
+        deadline_at=now.wall + time_left,
         state=State.QUEUED,
-        updated_at=now,
+        updated_at=now.wall,
         owner=ledger.node,
         run=operation_id[-12:],
         delivery=Delivery.DONE if effect is Effect.READ else Delivery.AWAITED,
         courier=ledger.node,
         parent=call.parent.id if call.parent else None,
+        clock=now.clock,
+        clock_offset=now.wall - now.uptime,
     )
 
 

@@ -118,9 +118,12 @@ class Following:
             return None
         return question
 
+    def _deadline_at(self) -> float:
+        run = self._run
+        return run.stint.deadline_at if run else self._ledger.deadline_of(self._stored.operation)
+
     def _answer_by(self) -> float:
-        watch, deadline_at = self._watch, self._stored.operation.deadline_at
-        by = watch.answer_by
+        by, deadline_at = self._watch.answer_by, self._deadline_at()
         return deadline_at + GRACE if by >= deadline_at else by
 
     def _interim(self, question: Question | None) -> Outcome | None:
@@ -137,10 +140,10 @@ class Following:
             return Outcome(operation, question=question, replayed=self._replayed)
         if watch.can_be_asked:
             watch.relay(question)
-        now = self._ledger.world.now()
+        now = self._ledger.world.monotonic()
         if now < self._answer_by() and not gets_task:
             return None
-        if now >= operation.deadline_at and operation.may_have_landed:
+        if now >= self._deadline_at() and operation.may_have_landed:
             detail = "Its deadline passed, and no outcome is on record"
             return Outcome(
                 operation, code=Code.OUTCOME_UNKNOWN, detail=detail, replayed=self._replayed
@@ -156,7 +159,7 @@ class Following:
             watch.owes = False
         elif not watch.owes and operation.delivery is not Delivery.DONE:
             with contextlib.suppress(LedgerError):
-                await self._ledger.write(delivery.claim, operation.id)
+                await self._ledger.write(delivery.claim, operation)
             watch.owe()
         return outcome_of(self._stored, replayed=self._replayed)
 

@@ -43,7 +43,7 @@ class Housekeeping:
         while True:
             await asyncio.sleep(WATCHFUL_TICK if signals.awaited else 4 * WATCHFUL_TICK)
             with contextlib.suppress(LedgerError):
-                if not ledger.database.has_held(ledger.world.now()):
+                if not ledger.database.has_held(ledger.world.monotonic()):
                     await ledger.write(lambda _: None)  # Any commit takes the lease anew.
                 await nodes.reap(ledger)
 
@@ -58,14 +58,15 @@ class Housekeeping:
         await asyncio.gather(_every(self._expire, period), _every(self._shrink))
 
     async def _recover(self) -> None:
-        ledger, now = self._ledger, self._ledger.world.now()
+        ledger, now = self._ledger, self._ledger.world.monotonic()
         for operation in await ledger.read(nodes.orphans):
-            if operation.deadline_at <= now:
+            if operation.time_left(ledger.now()) <= 0:
                 await ledger.write(nodes.expire_orphan, operation.id)
             elif operation.state is not State.WAITING:
                 await self._recovery.adopt(operation)
-        for operation in await ledger.read(nodes.casual_reads, now - TICK):
-            if operation.id not in self._runs.by_id:  # It ended while the ledger took no writes.
+        for operation in await ledger.read(nodes.casual_reads):
+            is_old = operation.time_at(ledger.now()) - operation.updated_at > TICK
+            if is_old and operation.id not in self._runs.by_id:  # Its ending could not be stored.
                 ledger.later(transitions.advance, operation.id, operation.run or "", _UNRECORDED)
         schedule, self._reconcile_at = self._reconcile_at, {}
         for target in list(self._targets.values()):

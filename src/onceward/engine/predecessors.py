@@ -6,6 +6,7 @@ under the earlier set-ups too, and goes to the one that has its operation.
 
 import asyncio
 import contextlib
+import math
 
 from msgspec import structs
 
@@ -35,7 +36,7 @@ async def as_first_made(call: Call, ledger: Ledger, repeat_window: float) -> Cal
 async def _is_repeat(earlier: Call, call: Call, ledger: Ledger, repeat_window: float) -> bool:
     tool = call.listed(call.connection)
     operation = describe.describe(
-        earlier, tool, (), ledger, redacted=False, deadline_at=0, keep_for=0
+        earlier, tool, (), ledger, redacted=False, time_left=math.inf, keep_for=0
     )
     while operation.is_write or call.key is not None:
         verdict = await ledger.read(admission.foresee, operation, repeat_window)

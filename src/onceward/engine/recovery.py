@@ -44,7 +44,7 @@ class Recovery:
         """Picks up an operation that is still open, if this node has what that takes."""
         call = await self.recall(operation, origin, again)
         if call and (call.is_whole or operation.state is State.RUNNING):
-            await self._take(operation, call, operation.deadline_at)
+            await self._take(operation, call, self._ledger.deadline_of(operation))
 
     async def pursue(
         self, operation: Operation, origin: Origin, again: Call | None, deadline_at: float
@@ -62,8 +62,11 @@ class Recovery:
                 operation.run or operation.stopped_by or operation.attempts > call.policy.retries
             )
             is_stale = await self._ledger.read(locks.was_overtaken, operation)
-            deadline_at = 0 if is_spent or is_stale else operation.deadline_at
-        if rules.is_safe_to_repeat(call, operation) and deadline_at > self._ledger.world.now():
+            deadline_at = 0 if is_spent or is_stale else self._ledger.deadline_of(operation)
+        if (
+            rules.is_safe_to_repeat(call, operation)
+            and deadline_at > self._ledger.world.monotonic()
+        ):
             await self._take(operation, call, deadline_at)
             return None
         return self.reconcile(operation, call)
@@ -76,9 +79,9 @@ class Recovery:
         return self._reconciling[operation.id]
 
     async def _reconcile(self, operation: Operation, call: Call) -> None:
-        ledger, lost_at = self._ledger, operation.lost_at or operation.updated_at
+        ledger, lost_for = self._ledger, operation.in_doubt_for(self._ledger.now())
         try:
-            if change := await rules.reconcile(call, lost_at, operation.processes, ledger.world):
+            if change := await rules.reconcile(call, lost_for, operation.processes, ledger.world):
                 await ledger.sync(transitions.settle, operation, change, None)
         except LedgerError:
             pass  # It stays unknown, and is tried again.
@@ -91,10 +94,12 @@ class Recovery:
         ledger, run = self._ledger, self._ledger.world.token(6)
 
         async def take() -> None:
-            change = partial(ledger.write, transitions.take, seen, run, deadline_at)
+            time_left = deadline_at - ledger.world.monotonic()
+            change = partial(ledger.write, transitions.take, seen, run, time_left)
             if operation := await ledger.insist(change):
                 place = Place(call.target.gates(call.tool), caller_of(call.origin))
-                self._runs.start(call, Stint(ledger, operation, is_casual=False), place, None, None)
+                stint = Stint(ledger, operation, deadline_at, is_casual=False)
+                self._runs.start(call, stint, place, None, None)
 
         # Once asked for, the operation must get its run, whatever becomes of the caller.
         await asyncio.wait([self._helpers.start(take())], timeout=1)

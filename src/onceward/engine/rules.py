@@ -76,17 +76,17 @@ async def require(call: Call, check: Check) -> None:
         raise Stop(Code.PRECONDITION_FAILED, reason) from None
 
 
-async def reconcile(call: Call, lost_at: float, processes: str, world: World) -> Change | None:
+async def reconcile(call: Call, lost_for: float, processes: str, world: World) -> Change | None:
     """Reads until the lost write is seen, or could no longer land. None if it stays unknown."""
     check = call.policy.reconcile
     if check is None or not call.is_whole:
         return None
     marks = processes.split()
     patience = check.settle or (0 if system.REMOTE in marks else TREE_ENDS_WITHIN)
-    delay = 0.05
+    settled_at, delay = world.monotonic() + patience - lost_for, 0.05
     while True:
         # Decided before the read: a write that lands during it may be missed by it.
-        remaining = lost_at + patience - world.now()
+        remaining = settled_at - world.monotonic()
         can_still_land = remaining > 0 if check.settle else not all(map(world.has_ended, marks))
         try:
             found = await _holds(call, check)

@@ -94,7 +94,7 @@ class Run:
         """`link` is given if admission has already recorded the first attempt on it."""
         stint, loop = self.stint, asyncio.get_running_loop()
         signals, topic = stint.ledger.signals, records.run_topic(stint.id)
-        remaining = stint.operation.deadline_at - self._world.now()
+        remaining = stint.deadline_at - self._world.monotonic()
         deadline = loop.call_later(remaining, lambda: self.interrupt(Overdue()))
         signals.listen(topic, self._signalled)
         try:
@@ -162,7 +162,7 @@ class Run:
         call = self.call
         if self._stop:
             raise self._stop
-        if self._world.now() >= self.stint.operation.deadline_at:
+        if self._world.monotonic() >= self.stint.deadline_at:
             raise Overdue
         self.stint.check_lease()
         self._tool, self._definition = tool, tool.definition if tool else None
@@ -278,7 +278,7 @@ class Run:
         """Raises Stop unless the server's own state shows what became of a lost write."""
         operation, world = self.stint.operation, self._world
         if operation.is_write and isinstance(failure, MaybeSent):
-            settled = await rules.reconcile(self.call, world.now(), operation.processes, world)
+            settled = await rules.reconcile(self.call, 0, operation.processes, world)
             if settled:
                 return settled
         is_unreadable = failure.kind is Failure.UNREADABLE

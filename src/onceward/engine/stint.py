@@ -20,9 +20,13 @@ class Disowned(Stop):
 
 
 class Stint:
-    def __init__(self, ledger: Ledger, operation: Operation, *, is_casual: bool) -> None:
+    def __init__(
+        self, ledger: Ledger, operation: Operation, deadline_at: float, *, is_casual: bool
+    ) -> None:
         self.ledger, self.operation = ledger, operation
         self.id, self.run = operation.id, operation.run or ""
+        # Both are by the monotonic clock.
+        self.deadline_at, self._recorded_at = deadline_at, ledger.world.monotonic()
         # Nothing depends on the record of a read without a key or a lock, so nothing waits for it.
         self.is_casual = is_casual
 
@@ -30,15 +34,16 @@ class Stint:
         """Raises Stop if the change is not stored, or the operation is no longer ours."""
         if self.is_casual:
             self.ledger.later(transitions.advance, self.id, self.run, change)
-            self.operation = apply(self.operation, change, self.ledger.world.now())
+            self.operation = apply(self.operation, change, self.ledger.now())
         elif change.state is State.RUNNING and self.operation.is_write:
             await self.keep(self.ledger.sync(transitions.advance, self.id, self.run, change))
+            self._recorded_at = self.ledger.world.monotonic()
         else:
             await self.keep(self.ledger.write(transitions.advance, self.id, self.run, change))
 
     def check_lease(self) -> None:
         """Raises Stop if a write may have been taken over since its attempt was recorded."""
-        if self.operation.is_write and not self.ledger.database.has_held(self.operation.updated_at):
+        if self.operation.is_write and not self.ledger.database.has_held(self._recorded_at):
             raise Stop(Code.LEDGER_UNAVAILABLE, "The lease of its node lapsed before it was sent")
 
     async def keep(self, stored: asyncio.Future[Operation | None]) -> None:

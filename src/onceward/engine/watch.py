@@ -18,9 +18,11 @@ from onceward.upstream.exchange import Listener
 
 
 class Watch:
+    """Its times are by the monotonic clock."""
+
     def __init__(self, ledger: Ledger, caller: Listener, progress_token: Any = None) -> None:
         self.caller, self.client = caller, caller.origin.client
-        self.arrived_at = ledger.world.now()
+        self.arrived_at = ledger.world.monotonic()
         self.deadline_at = self.receipt_at = math.inf
         self.admit_by = math.inf  # After this it stops waiting for its server's hints.
         self.takes_task = self.wants_task = False
@@ -96,13 +98,13 @@ class Watch:
         return self.deadline_at if self._asks else min(self.deadline_at, self.receipt_at)
 
     async def sleep(self, until: float) -> None:
-        await self.bell.wait(None if until == math.inf else until - self._ledger.world.now())
+        await self.bell.wait(None if until == math.inf else until - self._ledger.world.monotonic())
 
     async def until(self, future: asyncio.Future[Any], by: float = math.inf) -> bool:
         """False if the caller left, or `by` or its deadline passed, before `future` was done."""
         future.add_done_callback(self.wake)
         while not (future.done() or self.has_left):
-            if self._ledger.world.now() >= (limit := min(by, self.deadline_at)):
+            if self._ledger.world.monotonic() >= (limit := min(by, self.deadline_at)):
                 break
             await self.sleep(limit)
         future.remove_done_callback(self.wake)
@@ -140,7 +142,7 @@ class Watch:
 
     async def ask(self, method: str, params: Fields) -> Answer | None:
         """None if the caller leaves without answering."""
-        now = self._ledger.world.now
+        now = self._ledger.world.monotonic
         self._paused_at = self._paused_at if self._asks else now()
         self._asks.append(asking := asyncio.create_task(self.caller.ask(method, params)))
         try:

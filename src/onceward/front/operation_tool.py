@@ -106,17 +106,17 @@ class OperationTool:
 
     async def _look_on(self, watch: Watch, operation: Operation) -> Answer | None:
         """An operator's wait. It resends nothing, and the answer is still owed to its caller."""
-        ledger, until = self._ledger, min(watch.answer_by, operation.deadline_at)
+        ledger, until = self._ledger, min(watch.answer_by, self._ledger.deadline_of(operation))
         with ledger.signals.awaiting([operation.id], watch.wake):
             while not watch.has_left:
                 if (stored := await ledger.read(records.load, operation.id)) is None:
                     raise Refused(f"Operation {operation.id} is no longer kept")
                 if stored.operation.state not in ACTIVE:
                     return self._results.render(outcome_of(stored, replayed=True), None)
-                if ledger.world.now() >= until or self._engine.is_draining:
+                if ledger.world.monotonic() >= until or self._engine.is_draining:
                     receipt = Outcome(stored.operation, code=Code.STILL_RUNNING, replayed=True)
                     return self._results.render(receipt, None)
-                await watch.sleep(min(until, ledger.world.now() + 1))
+                await watch.sleep(min(until, ledger.world.monotonic() + 1))
         return None
 
     async def _resolve(self, operation: Operation, arguments: Fields, actor: str) -> Operation:

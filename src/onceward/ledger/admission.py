@@ -35,11 +35,11 @@ def admit(tx: Tx, application: Application) -> tuple[Verdict, Stored]:
     call = application.operation
     verdict, earlier = _judge(tx, call, application.repeat_window)
     if verdict is Verdict.RUN and call.parent and not _has_plan_run(tx, call.parent):
-        return verdict, Stored(apply(call, _STALE_STEP, tx.now))  # Its key is left to the owner.
+        return verdict, Stored(apply(call, _STALE_STEP, tx.moment))  # The key stays the owner's.
     if verdict is Verdict.RUN:
         return verdict, Stored(_record(tx, application, earlier))
     if verdict is Verdict.REPLAY:
-        delivery.claim(tx, earlier.id)
+        delivery.claim(tx, earlier)
         return verdict, records.with_answer(tx, earlier)
     return verdict, Stored(earlier)
 
@@ -78,7 +78,7 @@ def _judge(tx: Tx, call: Operation, repeat_window: float) -> tuple[Verdict, Oper
     if call.is_write and (twins := _twins(tx, call)):
         overtaken = partial(locks.was_overtaken, tx)
         return repeats.judge_without_key(
-            call, twins, now=tx.now, repeat_window=repeat_window, overtaken=overtaken
+            call, twins, now=tx.moment, repeat_window=repeat_window, overtaken=overtaken
         )
     return Verdict.RUN, call
 
@@ -104,7 +104,9 @@ def _record(tx: Tx, application: Application, earlier: Operation) -> Operation:
     first = _first_step(tx, operation, application)
     if not is_new:
         return transitions.step(tx, operation, first) if first else operation
-    operation = apply(operation, first, tx.now) if first else structs.replace(operation, version=1)
+    operation = (
+        apply(operation, first, tx.moment) if first else structs.replace(operation, version=1)
+    )
     records.insert(tx, operation)
     records.add_history(tx, operation, first or Change(State.QUEUED, "Admitted"), None)
     if operation.state is State.ABORTED and operation.locks:
@@ -116,6 +118,7 @@ def _reopen(tx: Tx, call: Operation, earlier: Operation) -> Operation:
     kept = {name: getattr(earlier, name) for name in ("id", "created_at", "version", "attempts")}
     aborted = structs.replace(call, state=earlier.state, **kept)
     records.redescribe(tx, aborted)
+    locks.note_late_joiner(tx, aborted)
     return transitions.step(tx, aborted, Change(State.QUEUED, "The same key came again"))
 
 

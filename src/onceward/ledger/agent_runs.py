@@ -9,6 +9,7 @@ import msgspec
 from msgspec import structs
 
 from onceward.core.agent_run import AT_WORK, NEXT_STATES, AgentRun, AgentState, Due, ToolCall, Turn
+from onceward.ledger import retention
 from onceward.ledger.database import Tx
 
 _FIELDS = AgentRun.__struct_fields__
@@ -104,7 +105,8 @@ def begin(tx: Tx, run: AgentRun) -> AgentRun:
 
 def _forget_old(tx: Tx) -> None:
     """Each new run clears away a few old ones, so they cannot pile up."""
-    for run in _select(tx, "state = 'finished' AND updated_at + keep_for < ?1 LIMIT 10", tx.now):
+    is_old = f"updated_at + keep_for < ?1 AND NOT {retention.has_calls('agent')}"
+    for run in _select(tx, f"state = 'finished' AND {is_old} LIMIT 10", tx.now):
         delete(tx, run.id)
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from onceward.core.operation import Moment
+
 T = TypeVar("T")
 Change = TypeVar("Change", bound=Callable[..., Any])
 Row = tuple[Any, ...]
@@ -79,11 +81,11 @@ class Insisted(NamedTuple):
 class Tx:
     """One transaction, as a query or a change sees it."""
 
-    def __init__(self, connection: Connection, node: str, now: float) -> None:
+    def __init__(self, connection: Connection, node: str, moment: Moment) -> None:
         self.run, self.rows, self.expect = connection.run, connection.rows, connection.expect
         self.is_alive, self.is_present = connection.is_alive, connection.is_present
         self.evict = connection.evict
-        self.node, self.now = node, now
+        self.node, self.moment, self.now = node, moment, moment.wall
         self.topics: dict[str, None] = {}
         self.insisted: Insisted | None = None  # Of the change that is running.
 
@@ -119,10 +121,13 @@ class Database(Protocol):
 
     async def size(self) -> int: ...
 
+    def clock(self) -> tuple[str, float]:
+        """The name of the steady clock that all nodes share, and its reading."""
+
     def hold(self, node: str) -> None:
         """Shows other nodes that `node` lives, until it closes or dies."""
 
     def has_held(self, since: float) -> bool:
-        """Whether nobody can have taken over what this node owned at that time."""
+        """Whether nobody can have taken over what this node owned at that monotonic time."""
 
     async def close(self) -> None: ...

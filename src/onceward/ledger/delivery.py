@@ -1,5 +1,6 @@
 """Records whether a write's answer reached a caller."""
 
+from onceward.core.operation import Operation
 from onceward.ledger.database import Narrow, Tx
 
 _END_WAIT = Narrow("UPDATE operations SET delivery = ?2 WHERE id = ?1 AND delivery = ?3")
@@ -9,9 +10,9 @@ _CLAIM = Narrow(
 )
 
 
-def claim(tx: Tx, operation_id: str) -> None:
+def claim(tx: Tx, operation: Operation) -> None:
     """A caller has come for an answer that an earlier one missed."""
-    tx.run(_CLAIM, operation_id, tx.node, tx.now)
+    tx.run(_CLAIM, operation.id, tx.node, operation.time_at(tx.moment))
 
 
 def delivered(tx: Tx, operation_id: str) -> None:

@@ -10,6 +10,7 @@ from typing import Any, TypeVarTuple
 
 from msgspec import Struct
 
+from onceward.core.operation import Moment, Operation
 from onceward.ledger import signals
 from onceward.ledger.database import (
     LOOKUPS,
@@ -79,6 +80,13 @@ class Ledger:
         self._insisted: Insisted | None = None  # While `insist` hands a change in.
         self._insistences = itertools.count()
 
+    def now(self) -> Moment:
+        return Moment(self.world.now(), *self.database.clock())
+
+    def deadline_of(self, operation: Operation) -> float:
+        """Its deadline by this process's monotonic clock."""
+        return self.world.monotonic() + operation.time_left(self.now())
+
     async def read(self, query: Callable[[Tx, *Args], T], *arguments: *Args) -> T:
         return await self.database.read(lambda connection: query(self._tx(connection), *arguments))
 
@@ -143,7 +151,7 @@ class Ledger:
         return Insisted(f"{self.node} {next(self._insistences)}", False)
 
     def _tx(self, connection: Connection) -> Tx:
-        return Tx(connection, self.node, self.world.now())
+        return Tx(connection, self.node, self.now())
 
     def _submit(
         self, change: Callable[..., T], arguments: tuple[Any, ...], urgency: Urgency

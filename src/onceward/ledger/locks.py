@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from onceward.core.operation import Code, Lock, Operation, State
 from onceward.ledger import records
-from onceward.ledger.database import Tx
+from onceward.ledger.database import Narrow, Tx
 
 LOOK_AHEAD = 100_000  # Operations. It bounds how long one question holds the ledger.
 _END = 2**62
@@ -70,17 +70,36 @@ def obstacle(tx: Tx, operation: Holder) -> Obstacle | None:
     return None
 
 
+def note_late_joiner(tx: Tx, operation: Operation) -> None:
+    """For a write that joins its queues after its admission, as one does once it is approved."""
+    if operation.locks and operation.is_write:
+        tx.run(Narrow("UPDATE operations SET joined_late = TRUE WHERE id = ?1"), operation.id)
+
+
 def was_overtaken(tx: Tx, operation: Operation) -> bool:
-    """Whether a later write has taken one of its locks. Few ask, so no call pays to record it."""
-    sql = f"""SELECT 1 FROM (
-                  SELECT effect, attempts, updated_at, locks FROM operations
-                  WHERE position > (SELECT position FROM operations WHERE id = ?1)
-                  ORDER BY position LIMIT {LOOK_AHEAD}
-              ) AS later
-              WHERE effect != 'read' AND attempts > 0 AND updated_at >= ?2 AND locks LIKE ?3
-              LIMIT 1"""
-    patterns = (f"%{lock.name}%" for lock in operation.locks)
-    return any(tx.row(sql, operation.id, operation.updated_at, name) for name in patterns)
+    """Whether another write has taken one of its locks since it ended.
+
+    Few ask, so ordinary calls record nothing for it. Such a write was either admitted later, or
+    admitted earlier and joined the queue late.
+    """
+    nearest = f"""SELECT effect, attempts, updated_at, clock, clock_offset, locks FROM operations
+        WHERE {{}} (SELECT position FROM operations WHERE id = ?1) ORDER BY position {{}}
+        LIMIT {LOOK_AHEAD}"""
+    ended = operation.updated_at, operation.clock, operation.updated_at - operation.clock_offset
+    return any(
+        tx.row(
+            f"""SELECT 1 FROM ({others}) AS others
+                WHERE effect != 'read' AND attempts > 0 AND locks LIKE ?2 AND CASE
+                    WHEN clock = ?4 THEN updated_at - clock_offset >= ?5 ELSE updated_at >= ?3 END
+                LIMIT 1""",
+            *(operation.id, f"%{lock.name}%", *ended),
+        )
+        for lock in operation.locks
+        for others in (
+            nearest.format("position >", "ASC"),
+            nearest.format("joined_late AND position <", "DESC"),
+        )
+    )
 
 
 def release(tx: Tx, operation: Operation) -> None:

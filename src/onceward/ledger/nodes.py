@@ -105,10 +105,10 @@ def orphaned_runs(tx: Tx) -> list[str]:
     )
 
 
-def casual_reads(tx: Tx, before: float) -> list[Operation]:
-    """This node's open reads whose record nobody waits for, last changed before `before`."""
-    condition = "owner = ?1 AND effect = 'read' AND key IS NULL AND updated_at < ?2"
-    return records.select(tx, f"{IS_ACTIVE} AND state = 'running' AND {condition}", tx.node, before)
+def casual_reads(tx: Tx) -> list[Operation]:
+    """This node's open reads whose record nobody waits for."""
+    condition = "owner = ?1 AND effect = 'read' AND key IS NULL"
+    return records.select(tx, f"{IS_ACTIVE} AND state = 'running' AND {condition}", tx.node)
 
 
 def expire_orphan(tx: Tx, operation_id: str) -> None:

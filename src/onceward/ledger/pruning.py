@@ -15,10 +15,10 @@ from onceward.ledger.nodes import IS_OPEN_RUN
 STEP = 200  # Rows to a change.
 
 _IS_SETTLED = "state IN ('succeeded', 'failed', 'aborted')"
-_HAS_EXPIRED = "updated_at + keep_for < ?1"
-_IS_OLD = f"coalesce(updated_at < ?2, {_HAS_EXPIRED})"
+_IS_OLD = f"coalesce(updated_at < ?2, {retention.HAS_EXPIRED})"
+_IS_OLD_RUN = "coalesce(updated_at < ?2, updated_at + keep_for < ?1)"
 # A run goes on from its calls. And an answer that its caller missed is what a retry comes for.
-_IS_SPARE = f"""{_IS_SETTLED} AND (delivery = 'done' OR {_HAS_EXPIRED})
+_IS_SPARE = f"""{_IS_SETTLED} AND (delivery = 'done' OR {retention.HAS_EXPIRED})
     AND NOT EXISTS (SELECT 1 FROM plan_runs WHERE {IS_OPEN_RUN}
                     AND (id = operations.parent OR key = operations.id))
     AND NOT EXISTS (SELECT 1 FROM agent_runs WHERE state != 'finished'
@@ -26,7 +26,6 @@ _IS_SPARE = f"""{_IS_SETTLED} AND (delivery = 'done' OR {_HAS_EXPIRED})
 
 
 class Order(NamedTuple):
-    now: float
     before: float | None  # None leaves it to each one's own retention.
     is_dry_run: bool
 
@@ -55,7 +54,7 @@ def _operations(tx: Tx, order: Order, position: int) -> Progress:
     rows = tx.rows(
         f"""SELECT position, id, principal, key, {_IS_OLD}, {_IS_SPARE}
             FROM operations WHERE position > ?3 ORDER BY position LIMIT {STEP}""",
-        *(order.now, order.before, position),
+        *retention.window(tx, order.before, position),
     )
     awaited, counts = _predecessors(tx), Counter[str]()
     for _, operation_id, principal, key, is_old, is_spare in rows:
@@ -78,11 +77,11 @@ def _predecessors(tx: Tx) -> set[tuple[str, str]]:
 def _plan_runs(tx: Tx, order: Order, position: int) -> Progress:
     """A served plan's key is the id of its call, so the run stays for as long as that does."""
     rows = tx.rows(
-        f"""SELECT position, id, {_IS_OLD} AND state IN ('succeeded', 'failed', 'cancelled')
+        f"""SELECT position, id, {_IS_OLD_RUN} AND state IN ('succeeded', 'failed', 'cancelled')
                 AND NOT EXISTS (SELECT 1 FROM operations WHERE id = run.key
                                 AND NOT ({_IS_OLD} AND {_IS_SPARE}))
             FROM plan_runs AS run WHERE position > ?3 ORDER BY position LIMIT {STEP}""",
-        *(order.now, order.before, position),
+        *retention.window(tx, order.before, position),
     )
     old = [run_id for _, run_id, can_go in rows if can_go]
     for run_id in () if order.is_dry_run else old:
@@ -92,9 +91,9 @@ def _plan_runs(tx: Tx, order: Order, position: int) -> Progress:
 
 def _agent_runs(tx: Tx, order: Order, last_id: str) -> Progress:
     old = tx.column(
-        f"""SELECT id FROM agent_runs WHERE {_IS_OLD} AND state = 'finished' AND id > ?3
+        f"""SELECT id FROM agent_runs WHERE {_IS_OLD_RUN} AND state = 'finished' AND id > ?3
             ORDER BY id LIMIT {STEP}""",
-        *(order.now, order.before, last_id),
+        *(tx.now, order.before, last_id),
     )
     for run_id in () if order.is_dry_run else old:
         agent_runs.delete(tx, run_id)

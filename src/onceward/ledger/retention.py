@@ -3,28 +3,35 @@
 Each step takes a time and a position, and gives the position to go on from, or None at the end.
 """
 
-from onceward.ledger.database import Tx
+from onceward.ledger.database import Row, Tx
 from onceward.ledger.nodes import IS_OPEN_RUN
 
 STEP = 100  # Rows to a change.
 # A plan's run goes on from its steps' operations and answers, so they stay while it is open.
 _SETTLED = f"""state IN ('succeeded', 'failed', 'aborted') AND (parent IS NULL OR parent NOT IN (
     SELECT id FROM plan_runs WHERE {IS_OPEN_RUN}))"""
-_NOT_OWED = f"{_SETTLED} AND (delivery = 'done' OR updated_at < ?2)"
+# `Operation.time_at` as SQL, for a query whose parameters are those of `window`.
+_NOW = "CASE WHEN clock = ?4 THEN ?5 + clock_offset ELSE ?1 END"
+HAS_EXPIRED = f"updated_at + keep_for < {_NOW}"
+_NOT_OWED = f"{_SETTLED} AND (delivery = 'done' OR updated_at + ?1 - ?2 < {_NOW})"
+
+
+def window(tx: Tx, before: float | None, position: int) -> Row:
+    """The parameters of a step's query: past `position`, and older than `before`."""
+    return tx.now, before, position, tx.moment.clock, tx.moment.uptime
 
 
 def forget_old(tx: Tx, before: float, position: int) -> int | None:
     """Deletes the expired among operations admitted before `before`."""
     rows = tx.rows(
-        f"""SELECT position, id, created_at, {_SETTLED} AND updated_at + keep_for < ?1
-            FROM operations WHERE position > ?2 ORDER BY position LIMIT {STEP}""",
-        tx.now,
-        position,
+        f"""SELECT position, id, created_at < ?2, {_SETTLED} AND {HAS_EXPIRED}
+            FROM operations WHERE position > ?3 ORDER BY position LIMIT {STEP}""",
+        *window(tx, before, position),
     )
     for _, operation_id, _, is_old in rows:
         if is_old:
             delete(tx, operation_id)
-    return rows[-1][0] if len(rows) == STEP and rows[-1][2] < before else None
+    return rows[-1][0] if len(rows) == STEP and rows[-1][2] else None
 
 
 def drop_payloads(tx: Tx, before: float, position: int) -> int | None:
@@ -32,9 +39,8 @@ def drop_payloads(tx: Tx, before: float, position: int) -> int | None:
     rows = tx.rows(
         f"""SELECT payloads.position, operation, kind, length(body), {_NOT_OWED}
             FROM payloads JOIN operations ON id = operation
-            WHERE payloads.position > ?1 ORDER BY payloads.position LIMIT {STEP}""",
-        position,
-        before,
+            WHERE payloads.position > ?3 ORDER BY payloads.position LIMIT {STEP}""",
+        *window(tx, before, position),
     )
     freed = 0
     for reached, operation_id, kind, size, can_go in rows:
@@ -49,9 +55,8 @@ def forget_keyless(tx: Tx, before: float, position: int) -> int | None:
     """The last resort for space. Nothing can ask for these operations again."""
     rows = tx.rows(
         f"""SELECT position, id, {_NOT_OWED} AND key IS NULL AND NOT is_task
-            FROM operations WHERE position > ?1 ORDER BY position LIMIT {STEP}""",
-        position,
-        before,
+            FROM operations WHERE position > ?3 ORDER BY position LIMIT {STEP}""",
+        *window(tx, before, position),
     )
     for _, operation_id, can_go in rows:
         if can_go:
@@ -60,11 +65,15 @@ def forget_keyless(tx: Tx, before: float, position: int) -> int | None:
 
 
 def forget_plan_runs(tx: Tx, before: float, position: int) -> int | None:
-    """A served plan's key is the id of its call, which may be sent again until it is settled."""
+    """A served plan's key is the id of its call, which may be sent again until it is settled.
+
+    A run also stays for as long as its steps do, whose age no step of the wall clock can change.
+    """
     rows = tx.rows(
         f"""SELECT position, id, created_at,
                    NOT {IS_OPEN_RUN} AND updated_at + keep_for < ?1
                    AND NOT EXISTS (SELECT 1 FROM operations WHERE id = plan_runs.key)
+                   AND NOT {has_calls("plan")}
             FROM plan_runs WHERE position > ?2 ORDER BY position LIMIT {STEP}""",
         tx.now,
         position,
@@ -73,6 +82,13 @@ def forget_plan_runs(tx: Tx, before: float, position: int) -> int | None:
         if is_old:
             delete_plan_run(tx, run_id)
     return rows[-1][0] if len(rows) == STEP and rows[-1][2] < before else None
+
+
+def has_calls(kind: str) -> str:
+    """SQL for whether a row of `plan_runs` or `agent_runs` has an operation, found by its key."""
+    prefix = f"'{kind}/' || {kind}_runs.id"
+    return f"""EXISTS (SELECT 1 FROM operations WHERE principal = {kind}_runs.principal
+                       AND key > {prefix} || '/' AND key < {prefix} || '0')"""
 
 
 def delete_plan_run(tx: Tx, run_id: str) -> None:

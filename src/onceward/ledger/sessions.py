@@ -30,12 +30,15 @@ def load(tx: Tx, session_id: str, principal: str, endpoint: str, since: float) -
 
 
 def post(tx: Tx, session_id: str, body: bytes) -> None:
-    tx.run("DELETE FROM mail WHERE session = ?1 AND at < ?2", session_id, tx.now - MAIL_KEPT)
     # Readers go on from the last time that they saw, so it must grow, whatever the clocks say.
-    latest = tx.column("SELECT max(at) FROM mail WHERE session = ?1", session_id)[0] or 0
-    at = max(tx.now, latest + 1e-6)
+    at = max(tx.now, latest_mail(tx, session_id) + 1e-6)
+    tx.run("DELETE FROM mail WHERE session = ?1 AND at < ?2", session_id, at - MAIL_KEPT)
     tx.run("INSERT INTO mail VALUES (?1, ?2, ?3, ?4)", session_id, tx.node, at, body)
     tx.signal(session_id)
+
+
+def latest_mail(tx: Tx, session_id: str) -> float:
+    return tx.column("SELECT max(at) FROM mail WHERE session = ?1", session_id)[0] or 0
 
 
 def mail(tx: Tx, session_id: str, since: float) -> Sequence[Row]:

@@ -194,6 +194,9 @@ class Sqlite:
                  FROM pragma_page_count, pragma_freelist_count, pragma_page_size"""
         return int(await self.read(lambda connection: connection.rows(sql)[0][0]))
 
+    def clock(self) -> tuple[str, float]:
+        return system.boot_name(), time.monotonic()
+
     def hold(self, node: str) -> None:
         try:
             self._nodes.mkdir(mode=0o700, exist_ok=True)

@@ -22,7 +22,7 @@ _reads_operation = looks_up(lambda operation_id, *_: [records.with_id(operation_
 
 
 def step(tx: Tx, before: Operation, change: Change, actor: str | None = None) -> Operation:
-    after = apply(before, change, tx.now)
+    after = apply(before, change, tx.moment)
     records.update(tx, after)
     records.add_history(tx, after, change, actor)
     if after.locks:
@@ -57,6 +57,7 @@ def join_queues(tx: Tx, operation_id: str, run: str) -> Operation | None:
     operation = records.get(tx, operation_id)
     if operation and operation.is_owned_by(run):
         locks.join(tx, operation)
+        locks.note_late_joiner(tx, operation)
     return operation
 
 
@@ -85,7 +86,7 @@ def _record_late_answer(
         kind, reason = f"late {kind}", f"Another attempt's answer came late: {change.state}"
     else:
         in_doubt = structs.replace(before, state=State.UNKNOWN, answered=True, run=run)
-        after, reason = apply(in_doubt, change, tx.now), "The server's answer came late"
+        after, reason = apply(in_doubt, change, tx.moment), "The server's answer came late"
         if before.state not in ANSWERED or before.state is not after.state:
             after = structs.replace(after, delivery=Delivery.MISSED)
     was_decided = before.lost_at is None and (before.state not in ACTIVE or before.run != run)
@@ -108,7 +109,7 @@ def settle(tx: Tx, judged: Operation, change: Change, actor: str | None) -> Oper
     return step(tx, operation, change, actor) if operation.state is State.UNKNOWN else None
 
 
-def take(tx: Tx, seen: Operation, run: str, deadline_at: float) -> Operation | None:
+def take(tx: Tx, seen: Operation, run: str, time_left: float) -> Operation | None:
     """Makes this node the owner of an operation that has none. None if another was quicker."""
     operation = records.get(tx, seen.id)
     if operation and operation.is_owned_by(run):
@@ -119,6 +120,7 @@ def take(tx: Tx, seen: Operation, run: str, deadline_at: float) -> Operation | N
     if operation.state in ACTIVE:
         records.update(tx, operation)
         return operation
+    deadline_at = operation.time_at(tx.moment) + time_left
     operation = structs.replace(operation, deadline_at=deadline_at, resume=None)
     return step(tx, operation, Change(State.QUEUED, "It is safe to repeat, and a caller waits"))
 

@@ -71,17 +71,17 @@ class Calls:
     async def make(self, call: Call, limit: float | None, say: Say) -> Stored | None:
         """Waits out a full queue or a busy ledger. None if the run was halted meanwhile."""
         world = self._ledger.world
-        give_up_at = world.now() + min(limit or call.policy.deadline, call.policy.deadline)
+        give_up_at = world.monotonic() + min(limit or call.policy.deadline, call.policy.deadline)
         pause = 0.05
         while True:
-            call = structs.replace(call, deadline=max(give_up_at - world.now(), 0.001))
+            call = structs.replace(call, deadline=max(give_up_at - world.monotonic(), 0.001))
             watch = self._watch(say)
             outcome = await self._engine.call(call, watch)
             if outcome and outcome.code is Code.KEY_REUSED:
                 # A late answer has changed what its arguments come out as. The first call stands.
                 return await self.attend(outcome.operation, say)
             stored = await self._received(outcome, watch)
-            if stored.operation.code not in _PASSING or world.now() + pause >= give_up_at:
+            if stored.operation.code not in _PASSING or world.monotonic() + pause >= give_up_at:
                 return stored
             say(stored.operation.detail)
             if not await self.rest(world.jitter(pause)):
@@ -90,7 +90,8 @@ class Calls:
 
     async def attend(self, operation: Operation, say: Say) -> Stored:
         watch = self._watch(say)
-        watch.deadline_at = max(operation.deadline_at, watch.arrived_at + 5)  # To reconcile.
+        time_to_reconcile = watch.arrived_at + 5
+        watch.deadline_at = max(self._ledger.deadline_of(operation), time_to_reconcile)
         return await self._received(await self._engine.attend(operation, watch), watch)
 
     async def rest(self, seconds: float) -> bool:

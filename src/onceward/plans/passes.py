@@ -143,7 +143,7 @@ class Pass:
         return False
 
     async def _perform(self, start: Start) -> list[Action]:
-        step, run, now = start.step, self._run, self._ledger.world.now
+        step, run, now = start.step, self._run, self._ledger.world.monotonic
         key = plan_runs.step_key(run.id, step.id, start.polls)
         call = self._calls.prepare(
             step.tool, start.arguments, key, wants_approval=start.wants_approval

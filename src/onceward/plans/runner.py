@@ -240,7 +240,7 @@ class Plans:
             return
         # A served plan's key is its call's id. A roadmap's is that of a call which only stored it.
         call = None if run.is_amendable else await ledger.read(records.get, run.key or "")
-        if call and call.deadline_at <= ledger.world.now():
+        if call and call.time_left(ledger.now()) <= 0:
             await self.stop(run.id, "Cancelled: its call's deadline passed")
         if run.id not in self._driving:
             self._drive(run, survey.inputs_of(run))

@@ -29,7 +29,7 @@ class CallLog:
             "state": state,
             "code": code or None,
             "replayed": replayed,
-            "duration_ms": round(1000 * (time.time() - watch.arrived_at), 3),
+            "duration_ms": round(1000 * (time.monotonic() - watch.arrived_at), 3),
             "trace_id": trace_id or None,
             "span_id": span_id or None,
         }

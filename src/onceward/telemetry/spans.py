@@ -1,6 +1,7 @@
 """An OpenTelemetry span for each call: a child of the caller's, and the parent of the server's."""
 
 import threading
+import time
 
 from msgspec import structs
 from opentelemetry.context import Context
@@ -44,7 +45,7 @@ class Spans:
                 "gen_ai.operation.name": "execute_tool",
                 "onceward.server": call.target.name,
             },
-            start_time=int(watch.arrived_at * 1e9),
+            start_time=time.time_ns() - int((time.monotonic() - watch.arrived_at) * 1e9),
         )
         meta.pop(trace_context.STATE, None)  # It is put back if it belongs to this trace.
         _W3C.inject(meta, set_span_in_context(span))

@@ -31,7 +31,7 @@ class Tally:
         tools = self.servers[call.target.name]
         tally = tools.get(call.tool) or _tally_for(call, tools)
         tally.endings[ending_of(watch, outcome)] += 1
-        tally.durations.add(time.time() - watch.arrived_at)
+        tally.durations.add(time.monotonic() - watch.arrived_at)
 
 
 def _tally_for(call: Call, tools: dict[str, ToolTally]) -> ToolTally:

@@ -26,7 +26,8 @@ class Seat:
         stream_id = hashlib.sha256(session_id.encode()).hexdigest()[:32]
         self._recorder = Recorder(gateway, stream_id, Outbox(BACKLOG))
         self.session = Session(session_id, caller, self._ledger, self._recorder)
-        self.seen_at = self.stored_at = self.mail_read_at = self._ledger.world.now()
+        self.seen_at = self.stored_at = self._ledger.world.monotonic()
+        self.mail_read_at = 0.0
         self.users = 0
         self._readers: dict[str, Reader] = {}
         self._sent: int | None = None  # How much of the unprompted stream has gone out.
@@ -37,7 +38,7 @@ class Seat:
 
     def __exit__(self, *_: object) -> None:
         self.users -= 1
-        self.seen_at = self._ledger.world.now()
+        self.seen_at = self._ledger.world.monotonic()
 
     def profile(self) -> bytes:
         client, uris = self.session.origin.client, sorted(self.session.uris)

@@ -8,6 +8,7 @@ from onceward.front.gateway import Gateway
 from onceward.front.http.seat import Seat
 from onceward.front.http.wire import HttpError
 from onceward.ledger import LedgerError, sessions
+from onceward.ledger.database import Tx
 from onceward.protocol import jsonrpc
 from onceward.protocol.jsonrpc import Notification, Response
 
@@ -36,24 +37,29 @@ class Sessions:
 
     async def find(self, session_id: str, caller: Caller) -> Seat:
         principal = caller.principal
-        if session_id not in self._seats and (profile := await self._load(session_id, principal)):
-            self._restore(session_id, caller, profile)
+        if session_id not in self._seats and (found := await self._load(session_id, principal)):
+            self._restore(session_id, caller, *found)
         seat = self._seats[session_id][0] if session_id in self._seats else None
         if seat is None or seat.session.origin.principal != principal:
             raise HttpError(404, "This session has ended, or never began. Send initialize again")
         seat.session.go_on_as(caller)
         return seat
 
-    async def _load(self, session_id: str, principal: str) -> bytes | None:
-        since = self._ledger.world.now() - self._idle
-        return await self._ledger.read(sessions.load, session_id, principal, self._endpoint, since)
+    async def _load(self, session_id: str, principal: str) -> tuple[bytes, float] | None:
+        """Its profile, and the time of its latest mail."""
 
-    def _restore(self, session_id: str, caller: Caller, profile: bytes) -> None:
+        def load(tx: Tx) -> tuple[bytes, float] | None:
+            profile = sessions.load(tx, session_id, principal, self._endpoint, tx.now - self._idle)
+            return (profile, sessions.latest_mail(tx, session_id)) if profile else None
+
+        return await self._ledger.read(load)
+
+    def _restore(self, session_id: str, caller: Caller, profile: bytes, mail_at: float) -> None:
         if session_id not in self._seats:
             seat = Seat(self._gateway, session_id, caller)
             seat.session.begin(seat.read_profile(profile))
             seat.session.initialized()
-            seat.session.is_greeted, seat.stored_at = True, 0
+            seat.session.is_greeted, seat.stored_at, seat.mail_read_at = True, 0, mail_at
             self._gateway.join(seat.session)
             self._gateway.helpers.start(self._gateway.resubscribe(seat.session))
             self._seat(seat)
@@ -106,15 +112,15 @@ class Sessions:
         while True:
             period = min(self._idle / 4, 60)
             await asyncio.sleep(period)
-            now = ledger.world.now()
+            now, wall = ledger.world.monotonic(), ledger.world.now()
             for seat, _ in list(self._seats.values()):
                 seat.seen_at = now if seat.users else seat.seen_at
                 if seat.seen_at < now - self._idle:
                     self._unseat(seat)
                 elif seat.seen_at > seat.stored_at:
                     seat.stored_at = seat.seen_at
-                    ledger.later(sessions.touch, seat.id, seat.seen_at)
-            ledger.later(sessions.expire, self._endpoint, now - self._idle - period)
+                    ledger.later(sessions.touch, seat.id, wall - (now - seat.seen_at))
+            ledger.later(sessions.expire, self._endpoint, wall - self._idle - period)
 
     def stop_streams(self) -> None:
         for seat, _ in self._seats.values():

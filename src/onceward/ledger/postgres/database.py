@@ -8,8 +8,9 @@ import contextlib
 from collections.abc import AsyncIterator, Callable, Iterable
 
 from onceward.ledger.database import Busy, Connection, LedgerError, Lookup, T, Unstored
-from onceward.ledger.postgres import lease, preparing
+from onceward.ledger.postgres import clock, lease, preparing
 from onceward.ledger.postgres.address import Address
+from onceward.ledger.postgres.clock import Clock
 from onceward.ledger.postgres.lease import Lease
 from onceward.ledger.postgres.preparing import WRITE_LOCK
 from onceward.ledger.postgres.transaction import Transaction
@@ -95,13 +96,16 @@ class Postgres:
         self._readers.idle.append(wire)
         self._lease: Lease | None = None
         self._keeper: asyncio.Task[None] | None = None
+        self._clock = Clock()
 
     @classmethod
     async def open(cls, url: str, *, may_create: bool = True) -> "Postgres":
         address = Address(url)
         wire = await Wire.open(address)
         try:
-            return cls(address, await preparing.prepare(address, wire, may_create), wire)
+            database = cls(address, await preparing.prepare(address, wire, may_create), wire)
+            database._clock.set(*(await wire.query(f"SELECT {clock.READING}"))[0])
+            return database
         except BaseException:
             wire.close()
             raise
@@ -125,12 +129,13 @@ class Postgres:
         self, work: Callable[[Connection], T], lookups: Iterable[Lookup], *, is_careful: bool
     ) -> T:
         held, is_committing = self._lease, False
-        check = [statement(lease.CHECK, held.node)] if held else []
+        check = statement(f"SELECT EXISTS ({lease.CHECK}), {clock.READING}", held and held.node)
         try:
             async with self._writers.wire() as wire:
-                transaction = Transaction(wire, [*_BEGIN_WRITE, *check])
+                transaction = Transaction(wire, [*_BEGIN_WRITE, check])
                 transaction.is_careful = is_careful
-                is_on_record = await transaction.begin(lookups)
+                ((is_on_record, started, uptime),) = await transaction.begin(lookups)
+                self._clock.set(started, uptime)
                 asked_at = lease.moment()
                 if held and not is_on_record:
                     held.start_afresh()
@@ -165,6 +170,9 @@ class Postgres:
 
     async def size(self) -> int:
         return await self.read(_size)
+
+    def clock(self) -> tuple[str, float]:
+        return self._clock.read()
 
     def hold(self, node: str) -> None:
         if self._lease is None:

@@ -47,7 +47,7 @@ class Lease:
         return self._since <= since and self.age < self.duration
 
     def start_afresh(self) -> None:
-        self._since, self._renewed = time.time(), (-math.inf, -math.inf)
+        self._since, self._renewed = time.monotonic(), (-math.inf, -math.inf)
 
     def renewed(self, asked_at: Moment) -> None:
         self._renewed = max(self._renewed, asked_at)

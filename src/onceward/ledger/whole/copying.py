@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec import Struct, structs
 
 from onceward import system
-from onceward.core.operation import AttemptResult, Code, give_up
+from onceward.core.operation import AttemptResult, Code, Moment, give_up
 from onceward.ledger import is_on_postgres, nodes, records, transitions
 from onceward.ledger.database import Tx
 from onceward.ledger.whole import sqlite, tables
@@ -65,7 +65,7 @@ def create(location: str, original: Contents) -> Summary:
         copy.migrate(tables.latest_format())
         live_nodes = copy.count("nodes")
         if live_nodes:
-            _part_from_original(Tx(copy, "copy", time.time()))
+            _part_from_original(Tx(copy, "copy", Moment(time.time(), "copy", 0)))
         return structs.replace(summarise(copy), live_nodes=live_nodes)
 
 

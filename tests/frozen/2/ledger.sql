@@ -1,0 +1,346 @@
+PRAGMA application_id = 1330529093;
+PRAGMA user_version = 2;
+BEGIN TRANSACTION;
+CREATE TABLE agent_calls (
+    run       TEXT NOT NULL,
+    turn      INTEGER NOT NULL,
+    number    INTEGER NOT NULL,
+    id        TEXT NOT NULL,
+    tool      TEXT NOT NULL,
+    arguments TEXT NOT NULL,
+    redacted  BOOLEAN NOT NULL,
+    result    TEXT,  -- Null while the call is due.
+    is_error  BOOLEAN NOT NULL,
+    PRIMARY KEY (run, turn, number)
+);
+INSERT INTO "agent_calls" VALUES('01a2aea6-2ce2-7c7b-a172-a2dcfdbdd558',1,1,'1','pay','{"ref": "gas"}',0,'paid gas',0);
+CREATE TABLE agent_runs (
+    id         TEXT PRIMARY KEY,
+    principal  TEXT NOT NULL,
+    key        TEXT,
+    goal       TEXT NOT NULL,
+    created_at REAL NOT NULL,
+    keep_for   REAL NOT NULL,
+    state      TEXT NOT NULL,
+    updated_at REAL NOT NULL,
+    detail     TEXT NOT NULL,
+    owner      TEXT,
+    seconds    REAL NOT NULL,
+    options    TEXT,
+    CONSTRAINT one_agent_run_per_key UNIQUE (principal, key)
+);
+INSERT INTO "agent_runs" VALUES('01a2aea6-2ce2-7c7b-a172-a2dcfdbdd558','local','agent','Pay the gas',1.79822645577830338473e+09,3153600000.0,'finished',1.79822645582581019398e+09,'',NULL,4.70526218414306640625e-02,NULL);
+CREATE TABLE agent_turns (
+    run    TEXT NOT NULL,
+    turn   INTEGER NOT NULL,
+    at     REAL NOT NULL,
+    text   TEXT NOT NULL,
+    tokens INTEGER NOT NULL,
+    memo   TEXT NOT NULL,
+    PRIMARY KEY (run, turn)
+);
+INSERT INTO "agent_turns" VALUES('01a2aea6-2ce2-7c7b-a172-a2dcfdbdd558',1,1.7982264558207716942e+09,'',0,'');
+INSERT INTO "agent_turns" VALUES('01a2aea6-2ce2-7c7b-a172-a2dcfdbdd558',2,1.79822645582536125175e+09,'Paid',0,'');
+CREATE TABLE events (
+    stream TEXT NOT NULL,
+    number INTEGER NOT NULL,
+    kind   TEXT NOT NULL,  -- progress, message or answer
+    at     REAL NOT NULL,
+    body   BLOB NOT NULL,
+    change TEXT,           -- The change that added it, if that may be handed in again.
+    PRIMARY KEY (stream, number)
+);
+INSERT INTO "events" VALUES('5bf756b7a19e97bdea20887d56201847',1,'progress',1.79822645605819153788e+09,X'7B226A736F6E727063223A22322E30222C226D6574686F64223A226E6F74696669636174696F6E732F70726F6772657373222C22706172616D73223A7B2270726F6772657373546F6B656E223A312C2270726F6772657373223A317D7D',NULL);
+INSERT INTO "events" VALUES('5bf756b7a19e97bdea20887d56201847',2,'progress',1.79822645605819153788e+09,X'7B226A736F6E727063223A22322E30222C226D6574686F64223A226E6F74696669636174696F6E732F70726F6772657373222C22706172616D73223A7B2270726F6772657373546F6B656E223A312C2270726F6772657373223A327D7D',NULL);
+INSERT INTO "events" VALUES('5bf756b7a19e97bdea20887d56201847',3,'progress',1.79822645605819153788e+09,X'7B226A736F6E727063223A22322E30222C226D6574686F64223A226E6F74696669636174696F6E732F70726F6772657373222C22706172616D73223A7B2270726F6772657373546F6B656E223A312C2270726F6772657373223A337D7D',NULL);
+INSERT INTO "events" VALUES('5bf756b7a19e97bdea20887d56201847',4,'progress',1.79822645605819153788e+09,X'7B226A736F6E727063223A22322E30222C226D6574686F64223A226E6F74696669636174696F6E732F70726F6772657373222C22706172616D73223A7B2270726F6772657373546F6B656E223A312C2270726F6772657373223A347D7D',NULL);
+INSERT INTO "events" VALUES('5bf756b7a19e97bdea20887d56201847',5,'answer',1.79822645605856776241e+09,X'7B226A736F6E727063223A22322E30222C226964223A313030392C22726573756C74223A7B22636F6E74656E74223A5B7B2274797065223A202274657874222C202274657874223A2022706169642073747265616D6564227D5D2C2269734572726F72223A66616C73652C225F6D657461223A7B226F6E6365776172642F6F7065726174696F6E223A7B226964223A2230316132616561362D326466362D373262622D616432612D306665613162646465316232222C227374617465223A22737563636565646564222C227265706C61796564223A66616C73657D7D7D7D',NULL);
+CREATE TABLE fences (
+    name      TEXT NOT NULL,
+    operation TEXT NOT NULL,
+    PRIMARY KEY (name, operation)
+) WITHOUT ROWID;
+INSERT INTO "fences" VALUES('dec723bd528a46f25b1d0519be5cdf2f','01a2aea6-2ad9-791e-871c-69df78214e82');
+CREATE TABLE history (
+    operation TEXT NOT NULL,
+    version   INTEGER NOT NULL,
+    at        REAL NOT NULL,
+    state     TEXT NOT NULL,
+    actor     TEXT NOT NULL,
+    reason    TEXT NOT NULL,
+    began     INTEGER,
+    ended     TEXT,
+    conflict  BOOLEAN NOT NULL DEFAULT FALSE,
+    PRIMARY KEY (operation, version)
+) WITHOUT ROWID;
+INSERT INTO "history" VALUES('01a2aea6-2ad3-7060-ab2a-93f2e2653062',1,1.79822645525157713891e+09,'running','node 987c04ab8177','Admitted and sent',1,NULL,0);
+INSERT INTO "history" VALUES('01a2aea6-2ad3-7060-ab2a-93f2e2653062',2,1.79822645525323867796e+09,'succeeded','node 987c04ab8177','The server answered',NULL,'answered',0);
+INSERT INTO "history" VALUES('01a2aea6-2ad6-70ec-90bb-4d0cf1592118',1,1.79822645525468373297e+09,'running','node 987c04ab8177','Admitted and sent',1,NULL,0);
+INSERT INTO "history" VALUES('01a2aea6-2ad6-70ec-90bb-4d0cf1592118',2,1.79822645525590300557e+09,'failed','node 987c04ab8177','The server answered with an error',NULL,'answered',0);
+INSERT INTO "history" VALUES('01a2aea6-2ad8-7cfc-b85f-a90e575f342b',1,1.79822645525669145586e+09,'queued','node 987c04ab8177','Admitted',NULL,NULL,0);
+INSERT INTO "history" VALUES('01a2aea6-2ad8-7cfc-b85f-a90e575f342b',2,1.79822645525733256334e+09,'aborted','node 987c04ab8177','It was to follow the call with key ''failed'', which is failed',NULL,NULL,0);
+INSERT INTO "history" VALUES('01a2aea6-2ad9-791e-871c-69df78214e82',1,1.79822645525808978077e+09,'running','node 987c04ab8177','Admitted and sent',1,NULL,0);
+INSERT INTO "history" VALUES('01a2aea6-2ad9-791e-871c-69df78214e82',2,1.79822645526047873495e+09,'unknown','node 987c04ab8177','Server bank gave no answer: it exited with status 9',NULL,'maybe sent',0);
+INSERT INTO "history" VALUES('01a2aea6-2b11-7b4b-904b-ed3490c256bf',1,1.79822645531351256367e+09,'running','node 987c04ab8177','Admitted and sent',1,NULL,0);
+INSERT INTO "history" VALUES('01a2aea6-2b11-7b4b-904b-ed3490c256bf',2,1.79822645531555128095e+09,'succeeded','node 987c04ab8177','The server answered',NULL,'answered',0);
+INSERT INTO "history" VALUES('01a2aea6-2b14-7e06-a1b0-c36ce4a0fe96',1,1.79822645531673169132e+09,'running','node 987c04ab8177','Admitted and sent',1,NULL,0);
+INSERT INTO "history" VALUES('01a2aea6-2b14-7e06-a1b0-c36ce4a0fe96',2,1.79822645531834101675e+09,'succeeded','node 987c04ab8177','The server answered',NULL,'answered',0);
+INSERT INTO "history" VALUES('01a2aea6-2c63-7e3a-bfea-0c2fe2b3b52a',1,1.79822645565133214001e+09,'running','node b4cdc81f763c','Admitted and sent',1,NULL,0);
+INSERT INTO "history" VALUES('01a2aea6-2c63-7e3a-bfea-0c2fe2b3b52a',2,1.79822645565339112277e+09,'succeeded','node b4cdc81f763c','The server answered',NULL,'answered',0);
+INSERT INTO "history" VALUES('01a2aea6-2c66-786f-99ea-e43541511b4f',1,1.79822645565430140491e+09,'running','node b4cdc81f763c','Admitted and sent',1,NULL,0);
+INSERT INTO "history" VALUES('01a2aea6-2c66-786f-99ea-e43541511b4f',2,1.79822645565550279615e+09,'succeeded','node b4cdc81f763c','The server answered',NULL,'answered',0);
+INSERT INTO "history" VALUES('01a2aea6-2d0e-70a4-82c2-2629e3e4ee25',1,1.79822645582218813894e+09,'running','node ff54d6a4a3ce','Admitted and sent',1,NULL,0);
+INSERT INTO "history" VALUES('01a2aea6-2d0e-70a4-82c2-2629e3e4ee25',2,1.79822645582390189169e+09,'succeeded','node ff54d6a4a3ce','The server answered',NULL,'answered',0);
+INSERT INTO "history" VALUES('01a2aea6-2df6-72bb-ad2a-0fea1bdde1b2',1,1.79822645605494570728e+09,'running','node b53fd274aa64','Admitted and sent',1,NULL,0);
+INSERT INTO "history" VALUES('01a2aea6-2df6-72bb-ad2a-0fea1bdde1b2',2,1.7982264560573093891e+09,'succeeded','node b53fd274aa64','The server answered',NULL,'answered',0);
+INSERT INTO "history" VALUES('01a2aea6-2dfb-713f-bd2f-9f827a836e4a',1,1.79822645605932021142e+09,'running','node 987c04ab8177','Admitted and sent',1,NULL,0);
+INSERT INTO "history" VALUES('01a2aea6-2e0f-7d04-aa54-2e5c5cc760f6',1,1.79822645608004403109e+09,'queued','node 987c04ab8177','Admitted',NULL,NULL,0);
+INSERT INTO "history" VALUES('01a2aea6-2e24-7887-8cd7-c35ed69d36ed',1,1.79822645610016870493e+09,'queued','node 987c04ab8177','Admitted',NULL,NULL,0);
+INSERT INTO "history" VALUES('01a2aea6-2e24-7887-8cd7-c35ed69d36ed',2,1.79822645610103631018e+09,'waiting','node 987c04ab8177','It needs a person''s approval',NULL,NULL,0);
+INSERT INTO "history" VALUES('01a2aea6-2f71-7869-a1df-fc4d5adf2d86',1,1.7982264564334115982e+09,'running','node 1535d30f095f','Admitted and sent',1,NULL,0);
+CREATE TABLE locks (
+    position  INTEGER PRIMARY KEY,
+    name      TEXT NOT NULL,
+    operation TEXT NOT NULL,
+    exclusive BOOLEAN NOT NULL,
+    UNIQUE (operation, name)
+);
+INSERT INTO "locks" VALUES(1,'9b53b85d469aff67e07799b89e2d868b','01a2aea6-2dfb-713f-bd2f-9f827a836e4a',1);
+INSERT INTO "locks" VALUES(2,'9b53b85d469aff67e07799b89e2d868b','01a2aea6-2e0f-7d04-aa54-2e5c5cc760f6',1);
+CREATE TABLE mail (
+    session TEXT NOT NULL,
+    node    TEXT NOT NULL,
+    at      REAL NOT NULL,
+    body    BLOB NOT NULL
+);
+CREATE TABLE nodes (
+    id         TEXT PRIMARY KEY,
+    pid        INTEGER NOT NULL,
+    role       TEXT NOT NULL,
+    started_at REAL NOT NULL,
+    servers    TEXT NOT NULL DEFAULT '{}'  -- Each server's health, by name.
+) WITHOUT ROWID;
+INSERT INTO "nodes" VALUES('1535d30f095f',13539,'plan',1.79822645639930868153e+09,'{"bank":"up, revision 2025-11-25"}');
+INSERT INTO "nodes" VALUES('987c04ab8177',13493,'serve',1.79822645521618485449e+09,'{"bank":"up, revision 2025-11-25"}');
+INSERT INTO "nodes" VALUES('b53fd274aa64',13531,'serve --http 49561',1.79822645601863694191e+09,'{"bank":"up, revision 2025-11-25"}');
+CREATE TABLE operations (
+    position    INTEGER PRIMARY KEY,  -- The order of admission.
+    id          TEXT NOT NULL UNIQUE,
+    principal   TEXT NOT NULL,
+    server      TEXT NOT NULL,
+    setup       TEXT NOT NULL,
+    tool        TEXT NOT NULL,
+    key         TEXT,
+    source      TEXT,
+    digest      TEXT NOT NULL,
+    likeness    TEXT NOT NULL,
+    redacted    BOOLEAN NOT NULL,
+    created_at  REAL NOT NULL,
+    keep_for    REAL NOT NULL,
+    effect      TEXT NOT NULL,
+    key_argument TEXT,
+    definition  TEXT,
+    locks       TEXT NOT NULL,
+    after       TEXT NOT NULL,
+    deadline_at REAL NOT NULL,
+    state       TEXT NOT NULL,
+    updated_at  REAL NOT NULL,
+    owner       TEXT,
+    run         TEXT,
+    version     INTEGER NOT NULL,
+    attempts    INTEGER NOT NULL,
+    code        TEXT,
+    detail      TEXT NOT NULL,
+    pause       TEXT,
+    approved    BOOLEAN NOT NULL,
+    answered    BOOLEAN NOT NULL,
+    lost_at     REAL,
+    processes   TEXT NOT NULL,
+    delivery    TEXT NOT NULL,
+    courier     TEXT,
+    claimed_at  REAL NOT NULL,
+    stopped_by  TEXT,
+    resume      TEXT,
+    progress    TEXT,
+    is_task     BOOLEAN NOT NULL,
+    parent      TEXT,
+    scopes      TEXT NOT NULL,
+    repeats     INTEGER NOT NULL DEFAULT 0,  -- Calls that came again, and were not sent.
+    repeated_at REAL, clock TEXT, clock_offset REAL NOT NULL DEFAULT 0, joined_late BOOLEAN NOT NULL DEFAULT FALSE,                        -- When the last of them came.
+    CONSTRAINT doubt_is_never_aborted CHECK (state != 'aborted' OR lost_at IS NULL),
+    CONSTRAINT only_open_work_is_owned CHECK (
+        owner IS NULL OR state = 'running' OR state = 'queued' OR state = 'waiting'
+    )
+);
+INSERT INTO "operations" VALUES(1,'01a2aea6-2ad3-7060-ab2a-93f2e2653062','local','bank','81fa7f5b8446ddabb370bb7b1380663f','pay','succeeded',NULL,'27c355c39b8082e9496f40c35706739f','27c355c39b8082e9496f40c35706739f',0,1.7982264552514111996e+09,3153600000.0,'write',NULL,'07da7e83be1a79c0','[]','[]',1.79823005525020670897e+09,'succeeded',1.79822645525323867796e+09,NULL,'93f2e2653062',2,1,NULL,'The server answered',NULL,0,1,NULL,'remote','done','987c04ab8177',0.0,NULL,NULL,NULL,0,NULL,'',0,NULL,'c8d36b1c',1.79822581020200228689e+09,0);
+INSERT INTO "operations" VALUES(2,'01a2aea6-2ad6-70ec-90bb-4d0cf1592118','local','bank','81fa7f5b8446ddabb370bb7b1380663f','pay','failed',NULL,'ae5c9c485573fa4ae2c14f8f6ab6a7eb','ae5c9c485573fa4ae2c14f8f6ab6a7eb',0,1.79822645525458335875e+09,3153600000.0,'write',NULL,'07da7e83be1a79c0','[]','[]',1.7982300552545142174e+09,'failed',1.79822645525590300557e+09,NULL,'4d0cf1592118',2,1,NULL,'The server answered with an error',NULL,0,1,NULL,'remote','done','987c04ab8177',0.0,NULL,NULL,NULL,0,NULL,'',0,NULL,'c8d36b1c',1.79822581020200276372e+09,0);
+INSERT INTO "operations" VALUES(3,'01a2aea6-2ad8-7cfc-b85f-a90e575f342b','local','bank','81fa7f5b8446ddabb370bb7b1380663f','pay','aborted',NULL,'a02c938f3b6c925366143e7565016887','a02c938f3b6c925366143e7565016887',0,1.79822645525659131999e+09,3153600000.0,'write',NULL,'07da7e83be1a79c0','[]','["failed"]',1.79823005525652956961e+09,'aborted',1.79822645525733256334e+09,NULL,'a90e575f342b',2,0,'PREDECESSOR_FAILED','It was to follow the call with key ''failed'', which is failed',NULL,0,0,NULL,'','done','987c04ab8177',0.0,NULL,NULL,NULL,0,NULL,'',0,NULL,'c8d36b1c',1.79822581020200371738e+09,0);
+INSERT INTO "operations" VALUES(4,'01a2aea6-2ad9-791e-871c-69df78214e82','local','bank','81fa7f5b8446ddabb370bb7b1380663f','pay','unknown',NULL,'621cbb39dc3a7c9b7babe7f7d8437aca','621cbb39dc3a7c9b7babe7f7d8437aca',0,1.79822645525798344612e+09,3153600000.0,'write',NULL,'07da7e83be1a79c0','[["dec723bd528a46f25b1d0519be5cdf2f","safe",true]]','[]',1.79823005525791382785e+09,'unknown',1.79822645526047873495e+09,NULL,'69df78214e82',2,1,'OUTCOME_UNKNOWN','Server bank gave no answer: it exited with status 9',NULL,0,0,1.79822645526047873495e+09,'remote','missed','987c04ab8177',0.0,NULL,NULL,NULL,0,NULL,'',0,NULL,'c8d36b1c',1.79822581020200324055e+09,0);
+INSERT INTO "operations" VALUES(5,'01a2aea6-2b11-7b4b-904b-ed3490c256bf','local','bank','81fa7f5b8446ddabb370bb7b1380663f','pay',NULL,NULL,'52dc6c70f4f416f68acbb09583711d32','52dc6c70f4f416f68acbb09583711d32',0,1.79822645531340074534e+09,3153600000.0,'write',NULL,'07da7e83be1a79c0','[]','[]',1.79823005526136875148e+09,'succeeded',1.79822645531555128095e+09,NULL,'ed3490c256bf',2,1,NULL,'The server answered',NULL,0,1,NULL,'remote','done','987c04ab8177',0.0,NULL,NULL,NULL,0,NULL,'',0,NULL,'c8d36b1c',1.79822581020200252532e+09,0);
+INSERT INTO "operations" VALUES(6,'01a2aea6-2b14-7e06-a1b0-c36ce4a0fe96','local','bank','81fa7f5b8446ddabb370bb7b1380663f','pay',NULL,NULL,'7ef4f6a46b2b0faedfa5b1ba222a6af5','7ef4f6a46b2b0faedfa5b1ba222a6af5',0,1.79822645531663370135e+09,3153600000.0,'write',NULL,'07da7e83be1a79c0','[]','[]',1.79823005531652593607e+09,'succeeded',1.79822645531834101675e+09,NULL,'c36ce4a0fe96',2,1,NULL,'The server answered',NULL,0,1,NULL,'remote','done','987c04ab8177',1.79822645531873798368e+09,NULL,NULL,NULL,1,NULL,'',0,NULL,'c8d36b1c',1.79822581020200276372e+09,0);
+INSERT INTO "operations" VALUES(7,'01a2aea6-2c63-7e3a-bfea-0c2fe2b3b52a','local','bank','81fa7f5b8446ddabb370bb7b1380663f','pay','plan/01a2aea6-2c61-70fa-9d39-27a508d4f4fd/one',NULL,'73e2101c3ac4fbed9fada49d0277b306','73e2101c3ac4fbed9fada49d0277b306',0,1.79822645565123462674e+09,3153600000.0,'write',NULL,'07da7e83be1a79c0','[]','[]',1.79823005565118288992e+09,'succeeded',1.79822645565339112277e+09,NULL,'0c2fe2b3b52a',2,1,NULL,'The server answered',NULL,0,1,NULL,'remote','done','b4cdc81f763c',0.0,NULL,NULL,NULL,0,'01a2aea6-2c61-70fa-9d39-27a508d4f4fd','',0,NULL,'c8d36b1c',1.79822581020200324055e+09,0);
+INSERT INTO "operations" VALUES(8,'01a2aea6-2c66-786f-99ea-e43541511b4f','local','bank','81fa7f5b8446ddabb370bb7b1380663f','pay','plan/01a2aea6-2c61-70fa-9d39-27a508d4f4fd/two',NULL,'749df0aee113fd7ac000fe344df7441f','749df0aee113fd7ac000fe344df7441f',0,1.79822645565423774719e+09,3153600000.0,'write',NULL,'07da7e83be1a79c0','[]','[]',1.79823005565420269971e+09,'succeeded',1.79822645565550279615e+09,NULL,'e43541511b4f',2,1,NULL,'The server answered',NULL,0,1,NULL,'remote','done','b4cdc81f763c',0.0,NULL,NULL,NULL,0,'01a2aea6-2c61-70fa-9d39-27a508d4f4fd','',0,NULL,'c8d36b1c',1.79822581020200300211e+09,0);
+INSERT INTO "operations" VALUES(9,'01a2aea6-2d0e-70a4-82c2-2629e3e4ee25','local','bank','81fa7f5b8446ddabb370bb7b1380663f','pay','agent/01a2aea6-2ce2-7c7b-a172-a2dcfdbdd558/1.1',NULL,'c11911ec44459f958dbed2203c52d00b','c11911ec44459f958dbed2203c52d00b',0,1.79822645582208967204e+09,3153600000.0,'write',NULL,'07da7e83be1a79c0','[]','[]',1.79823005582200336456e+09,'succeeded',1.79822645582390189169e+09,NULL,'2629e3e4ee25',2,1,NULL,'The server answered',NULL,0,1,NULL,'remote','done','ff54d6a4a3ce',0.0,NULL,NULL,NULL,0,NULL,'',0,NULL,'c8d36b1c',1.79822581020200324055e+09,0);
+INSERT INTO "operations" VALUES(10,'01a2aea6-2df6-72bb-ad2a-0fea1bdde1b2','local','bank','81fa7f5b8446ddabb370bb7b1380663f','pay',NULL,NULL,'bb82f9e1baaef776d33846dde15ff42f','bb82f9e1baaef776d33846dde15ff42f',0,1.79822645605482244485e+09,3153600000.0,'write',NULL,'07da7e83be1a79c0','[]','[]',1.79823005605376601214e+09,'succeeded',1.7982264560573093891e+09,NULL,'0fea1bdde1b2',2,1,NULL,'The server answered',NULL,0,1,NULL,'remote','done','b53fd274aa64',0.0,NULL,NULL,NULL,0,NULL,'',0,NULL,'c8d36b1c',1.79822581020200324055e+09,0);
+INSERT INTO "operations" VALUES(11,'01a2aea6-2dfb-713f-bd2f-9f827a836e4a','local','bank','81fa7f5b8446ddabb370bb7b1380663f','pay','running',NULL,'46f881ad660d655a26aecad7878e08b2','46f881ad660d655a26aecad7878e08b2',0,1.79822645605919671056e+09,3153600000.0,'write',NULL,'07da7e83be1a79c0','[["9b53b85d469aff67e07799b89e2d868b","door",true]]','[]',1.79823005605907797815e+09,'running',1.79822645605932021142e+09,'987c04ab8177','9f827a836e4a',1,1,NULL,'Admitted and sent',NULL,0,0,NULL,'remote','awaited','987c04ab8177',0.0,NULL,NULL,NULL,0,NULL,'',0,NULL,'c8d36b1c',1.79822581020200347899e+09,0);
+INSERT INTO "operations" VALUES(12,'01a2aea6-2e0f-7d04-aa54-2e5c5cc760f6','local','bank','81fa7f5b8446ddabb370bb7b1380663f','pay','queued',NULL,'fb8e4213ee277a19d3151e91e44b0959','fb8e4213ee277a19d3151e91e44b0959',0,1.7982264560799107551e+09,3153600000.0,'write',NULL,'07da7e83be1a79c0','[["9b53b85d469aff67e07799b89e2d868b","door",true]]','[]',1.79823005607979536052e+09,'queued',1.7982264560799107551e+09,'987c04ab8177','2e5c5cc760f6',1,0,NULL,'',NULL,0,0,NULL,'','awaited','987c04ab8177',0.0,NULL,NULL,NULL,0,NULL,'',0,NULL,'c8d36b1c',1.79822581020200252532e+09,0);
+INSERT INTO "operations" VALUES(13,'01a2aea6-2e24-7887-8cd7-c35ed69d36ed','local','bank','81fa7f5b8446ddabb370bb7b1380663f','bill','waiting',NULL,'ef98a14a4e68a43dbb3ef5a106822c92','ef98a14a4e68a43dbb3ef5a106822c92',0,1.79822645610005044936e+09,3153600000.0,'write',NULL,'f63216aaa348b8e5','[]','[]',1.79823005609995365148e+09,'waiting',1.79822645610103631018e+09,'987c04ab8177','c35ed69d36ed',2,0,NULL,'It needs a person''s approval','approval',0,0,NULL,'','awaited','987c04ab8177',0.0,NULL,NULL,NULL,0,NULL,'',0,NULL,'c8d36b1c',1.79822581020200347899e+09,0);
+INSERT INTO "operations" VALUES(14,'01a2aea6-2f71-7869-a1df-fc4d5adf2d86','local','bank','81fa7f5b8446ddabb370bb7b1380663f','pay','plan/01a2aea6-2f6f-76cf-bc2a-5633cc6940f3/first',NULL,'fb0aead6d1162c554b995e2ecf303768','fb0aead6d1162c554b995e2ecf303768',0,1.7982264564333209991e+09,3153600000.0,'write',NULL,'07da7e83be1a79c0','[]','[]',1.79823005643327379224e+09,'running',1.7982264564334115982e+09,'1535d30f095f','fc4d5adf2d86',1,1,NULL,'Admitted and sent',NULL,0,0,NULL,'remote','awaited','1535d30f095f',0.0,NULL,NULL,NULL,0,'01a2aea6-2f6f-76cf-bc2a-5633cc6940f3','',0,NULL,'c8d36b1c',1.79822581020200371738e+09,0);
+CREATE TABLE payloads (
+    position  INTEGER PRIMARY KEY,
+    operation TEXT NOT NULL,
+    kind      TEXT NOT NULL,  -- arguments, result, error, late result or late error
+    part      INTEGER NOT NULL,
+    body      BLOB NOT NULL,
+    UNIQUE (operation, kind, part)
+);
+INSERT INTO "payloads" VALUES(1,'01a2aea6-2ad3-7060-ab2a-93f2e2653062','arguments',0,X'7B22726566223A202272656E74222C2022746F223A20225A6F5C7530306562222C2022616D6F756E74223A20313030303030303030303030303030303030303030303030303030303030307D');
+INSERT INTO "payloads" VALUES(2,'01a2aea6-2ad3-7060-ab2a-93f2e2653062','result',0,X'7B22636F6E74656E74223A5B7B2274797065223A202274657874222C202274657874223A2022706169642072656E74227D5D2C2269734572726F72223A66616C73657D');
+INSERT INTO "payloads" VALUES(3,'01a2aea6-2ad6-70ec-90bb-4d0cf1592118','arguments',0,X'7B22726566223A20226465636C696E6564222C20226661756C74223A20226572726F72227D');
+INSERT INTO "payloads" VALUES(4,'01a2aea6-2ad6-70ec-90bb-4d0cf1592118','result',0,X'7B22636F6E74656E74223A5B7B2274797065223A202274657874222C202274657874223A20226465636C696E6564206465636C696E6564227D5D2C2269734572726F72223A747275657D');
+INSERT INTO "payloads" VALUES(5,'01a2aea6-2ad8-7cfc-b85f-a90e575f342b','arguments',0,X'7B22726566223A20226561726C79227D');
+INSERT INTO "payloads" VALUES(6,'01a2aea6-2ad9-791e-871c-69df78214e82','arguments',0,X'7B22726566223A20226C6F7374222C20226661756C74223A20226469655F6166746572227D');
+INSERT INTO "payloads" VALUES(7,'01a2aea6-2b11-7b4b-904b-ed3490c256bf','arguments',0,X'7B22726566223A20226B65796C657373227D');
+INSERT INTO "payloads" VALUES(8,'01a2aea6-2b11-7b4b-904b-ed3490c256bf','result',0,X'7B22636F6E74656E74223A5B7B2274797065223A202274657874222C202274657874223A202270616964206B65796C657373227D5D2C2269734572726F72223A66616C73657D');
+INSERT INTO "payloads" VALUES(9,'01a2aea6-2b14-7e06-a1b0-c36ce4a0fe96','arguments',0,X'7B22726566223A20227461736B227D');
+INSERT INTO "payloads" VALUES(10,'01a2aea6-2b14-7e06-a1b0-c36ce4a0fe96','result',0,X'7B22636F6E74656E74223A5B7B2274797065223A202274657874222C202274657874223A202270616964207461736B227D5D2C2269734572726F72223A66616C73657D');
+INSERT INTO "payloads" VALUES(11,'01a2aea6-2c63-7e3a-bfea-0c2fe2b3b52a','arguments',0,X'7B22726566223A226F6E65227D');
+INSERT INTO "payloads" VALUES(12,'01a2aea6-2c63-7e3a-bfea-0c2fe2b3b52a','result',0,X'7B22636F6E74656E74223A5B7B2274797065223A202274657874222C202274657874223A202270616964206F6E65227D5D2C2269734572726F72223A66616C73657D');
+INSERT INTO "payloads" VALUES(13,'01a2aea6-2c66-786f-99ea-e43541511b4f','arguments',0,X'7B22726566223A2274776F227D');
+INSERT INTO "payloads" VALUES(14,'01a2aea6-2c66-786f-99ea-e43541511b4f','result',0,X'7B22636F6E74656E74223A5B7B2274797065223A202274657874222C202274657874223A2022706169642074776F227D5D2C2269734572726F72223A66616C73657D');
+INSERT INTO "payloads" VALUES(15,'01a2aea6-2d0e-70a4-82c2-2629e3e4ee25','arguments',0,X'7B22726566223A22676173227D');
+INSERT INTO "payloads" VALUES(16,'01a2aea6-2d0e-70a4-82c2-2629e3e4ee25','result',0,X'7B22636F6E74656E74223A5B7B2274797065223A202274657874222C202274657874223A20227061696420676173227D5D2C2269734572726F72223A66616C73657D');
+INSERT INTO "payloads" VALUES(17,'01a2aea6-2df6-72bb-ad2a-0fea1bdde1b2','arguments',0,X'7B22726566223A202273747265616D6564227D');
+INSERT INTO "payloads" VALUES(18,'01a2aea6-2df6-72bb-ad2a-0fea1bdde1b2','result',0,X'7B22636F6E74656E74223A5B7B2274797065223A202274657874222C202274657874223A2022706169642073747265616D6564227D5D2C2269734572726F72223A66616C73657D');
+INSERT INTO "payloads" VALUES(19,'01a2aea6-2dfb-713f-bd2f-9f827a836e4a','arguments',0,X'7B22726566223A202272756E6E696E67222C202267617465223A2022676F227D');
+INSERT INTO "payloads" VALUES(20,'01a2aea6-2e0f-7d04-aa54-2e5c5cc760f6','arguments',0,X'7B22726566223A2022717565756564227D');
+INSERT INTO "payloads" VALUES(21,'01a2aea6-2e24-7887-8cd7-c35ed69d36ed','arguments',0,X'7B22726566223A202277616974696E67227D');
+INSERT INTO "payloads" VALUES(22,'01a2aea6-2f71-7869-a1df-fc4d5adf2d86','arguments',0,X'7B22726566223A226669727374222C2267617465223A22676F227D');
+CREATE TABLE plan_runs (
+    position     INTEGER PRIMARY KEY,
+    id           TEXT NOT NULL UNIQUE,
+    principal    TEXT NOT NULL,
+    scopes       TEXT NOT NULL,
+    key          TEXT,
+    name         TEXT NOT NULL,
+    digest       TEXT NOT NULL,
+    is_whole     BOOLEAN NOT NULL,
+    is_amendable BOOLEAN NOT NULL,
+    created_at   REAL NOT NULL,
+    updated_at   REAL NOT NULL,
+    keep_for     REAL NOT NULL,
+    state        TEXT NOT NULL,
+    revision     INTEGER NOT NULL,
+    owner        TEXT,
+    has_locks    BOOLEAN NOT NULL,
+    cause        TEXT,
+    culprit      TEXT,
+    is_cancelled BOOLEAN NOT NULL,
+    pause        TEXT NOT NULL,
+    blocker      TEXT,
+    stuck        TEXT,
+    locks        TEXT NOT NULL,
+    tools        TEXT NOT NULL,
+    inputs       TEXT NOT NULL,
+    plan         TEXT NOT NULL,
+    summary      TEXT,
+    UNIQUE (principal, key)
+);
+INSERT INTO "plan_runs" VALUES(1,'01a2aea6-2c61-70fa-9d39-27a508d4f4fd','local','','finished','check','e3c1e71cbb819ea260f3f615fe331343',1,0,1.7982264556493439675e+09,1.79822645565595674518e+09,3153600000.0,'succeeded',1,NULL,0,NULL,NULL,0,'',NULL,NULL,'[]','{"pay":["bank","81fa7f5b8446ddabb370bb7b1380663f","pay"]}','{}','{"name":"check","steps":[{"id":"one","tool":"pay","arguments":{"ref":"one"}},{"id":"two","tool":"pay","arguments":{"ref":"two"}}]}','[{"id":"one","tool":"pay","needs":[],"state":"succeeded","detail":"","operation":"01a2aea6-2c63-7e3a-bfea-0c2fe2b3b52a","result":null},{"id":"two","tool":"pay","needs":["one"],"state":"succeeded","detail":"","operation":"01a2aea6-2c66-786f-99ea-e43541511b4f","result":null}]');
+INSERT INTO "plan_runs" VALUES(2,'01a2aea6-2f6f-76cf-bc2a-5633cc6940f3','local','','open','check','8efc4a7fa55e3148c368bb5be9d3dce8',1,0,1.79822645643141460413e+09,1.79822645643217968939e+09,3153600000.0,'running',1,'1535d30f095f',0,NULL,NULL,0,'',NULL,NULL,'[]','{"pay":["bank","81fa7f5b8446ddabb370bb7b1380663f","pay"]}','{}','{"name":"check","steps":[{"id":"first","tool":"pay","arguments":{"ref":"first","gate":"go"}},{"id":"second","tool":"pay","arguments":{"ref":"second"}}]}',NULL);
+CREATE TABLE plan_steps (
+    run          TEXT NOT NULL,
+    step         TEXT NOT NULL,
+    undo_retries INTEGER NOT NULL DEFAULT 0,
+    undo_skipped BOOLEAN NOT NULL DEFAULT FALSE,
+    PRIMARY KEY (run, step)
+) WITHOUT ROWID;
+CREATE TABLE questions (
+    operation    TEXT NOT NULL,
+    round        INTEGER NOT NULL,
+    token        TEXT NOT NULL UNIQUE,  -- Our own requestState.
+    likeness     TEXT NOT NULL,
+    server_state TEXT,                  -- A digest of the server's requestState.
+    pause        TEXT NOT NULL,
+    body         BLOB NOT NULL,
+    responses    BLOB NOT NULL,
+    is_open      BOOLEAN NOT NULL,
+    PRIMARY KEY (operation, round)
+);
+INSERT INTO "questions" VALUES('01a2aea6-2e24-7887-8cd7-c35ed69d36ed',1,'onceward:a6c3af5ed4f66d10873c3f8afa42c950','ef98a14a4e68a43dbb3ef5a106822c92',NULL,'approval',X'7B22726573756C7454797065223A22696E7075745F7265717569726564222C22696E7075745265717565737473223A7B22617070726F76616C223A7B226D6574686F64223A22656C696369746174696F6E2F637265617465222C22706172616D73223A7B226D657373616765223A22416C6C6F772062696C6C206F6E2062616E6B2C207769746820746865736520617267756D656E74733F5C6E7B5C227265665C223A205C2277616974696E675C227D222C22726571756573746564536368656D61223A7B2274797065223A226F626A656374222C2270726F70657274696573223A7B7D7D7D7D7D7D',X'7B7D',1);
+CREATE TABLE secrets (
+    name  TEXT PRIMARY KEY,
+    value TEXT NOT NULL
+) WITHOUT ROWID;
+INSERT INTO "secrets" VALUES('digest','3058677be2f8e646c6b4d4b0d11b554fe878a74f7f982d52d8ac6955b34f9f06');
+CREATE TABLE sessions (
+    id        TEXT PRIMARY KEY,
+    principal TEXT NOT NULL,
+    endpoint  TEXT NOT NULL,
+    profile   BLOB NOT NULL,  -- What the client declared and asked for.
+    seen_at   REAL NOT NULL
+);
+INSERT INTO "sessions" VALUES('e0fe43dcd25ffad8182290fa7ab84ec2','local','/mcp ',X'7B227265766973696F6E223A22323032352D31312D3235222C226361706162696C6974696573223A7B7D2C22696E666F223A7B226E616D65223A20227465737473222C202276657273696F6E223A202231227D2C226C6F675F6C6576656C223A6E756C6C2C2275726973223A5B5D7D',1.79822645605191135404e+09);
+CREATE TABLE signals (
+    position INTEGER PRIMARY KEY,
+    node     TEXT NOT NULL,
+    topics   TEXT NOT NULL
+);
+INSERT INTO "signals" VALUES(1,'987c04ab8177','key:460da8dc');
+INSERT INTO "signals" VALUES(2,'987c04ab8177','01a2aea6-2ad3-7060-ab2a-93f2e2653062 key:460da8dc');
+INSERT INTO "signals" VALUES(3,'987c04ab8177','key:83d92130');
+INSERT INTO "signals" VALUES(4,'987c04ab8177','01a2aea6-2ad6-70ec-90bb-4d0cf1592118 key:83d92130');
+INSERT INTO "signals" VALUES(5,'987c04ab8177','key:c6cdc26b');
+INSERT INTO "signals" VALUES(6,'987c04ab8177','01a2aea6-2ad8-7cfc-b85f-a90e575f342b key:c6cdc26b');
+INSERT INTO "signals" VALUES(7,'987c04ab8177','key:45832176');
+INSERT INTO "signals" VALUES(8,'987c04ab8177','01a2aea6-2ad9-791e-871c-69df78214e82 key:45832176');
+INSERT INTO "signals" VALUES(9,'987c04ab8177','01a2aea6-2b11-7b4b-904b-ed3490c256bf');
+INSERT INTO "signals" VALUES(10,'987c04ab8177','01a2aea6-2b14-7e06-a1b0-c36ce4a0fe96');
+INSERT INTO "signals" VALUES(11,'b4cdc81f763c','run:01a2aea6-2c61-70fa-9d39-27a508d4f4fd');
+INSERT INTO "signals" VALUES(12,'b4cdc81f763c','key:5b61ae01');
+INSERT INTO "signals" VALUES(13,'b4cdc81f763c','01a2aea6-2c63-7e3a-bfea-0c2fe2b3b52a key:5b61ae01');
+INSERT INTO "signals" VALUES(14,'b4cdc81f763c','key:30c7a296');
+INSERT INTO "signals" VALUES(15,'b4cdc81f763c','01a2aea6-2c66-786f-99ea-e43541511b4f key:30c7a296');
+INSERT INTO "signals" VALUES(16,'b4cdc81f763c','run:01a2aea6-2c61-70fa-9d39-27a508d4f4fd');
+INSERT INTO "signals" VALUES(17,'ff54d6a4a3ce','key:260a31f4');
+INSERT INTO "signals" VALUES(18,'ff54d6a4a3ce','01a2aea6-2d0e-70a4-82c2-2629e3e4ee25 key:260a31f4');
+INSERT INTO "signals" VALUES(19,'b53fd274aa64','01a2aea6-2df6-72bb-ad2a-0fea1bdde1b2');
+INSERT INTO "signals" VALUES(20,'b53fd274aa64','5bf756b7a19e97bdea20887d56201847');
+INSERT INTO "signals" VALUES(21,'b53fd274aa64','5bf756b7a19e97bdea20887d56201847');
+INSERT INTO "signals" VALUES(22,'987c04ab8177','key:c7840fde');
+INSERT INTO "signals" VALUES(23,'987c04ab8177','key:514b0516');
+INSERT INTO "signals" VALUES(24,'987c04ab8177','key:807f0b1f');
+INSERT INTO "signals" VALUES(25,'987c04ab8177','01a2aea6-2e24-7887-8cd7-c35ed69d36ed key:807f0b1f');
+INSERT INTO "signals" VALUES(26,'1535d30f095f','run:01a2aea6-2f6f-76cf-bc2a-5633cc6940f3');
+INSERT INTO "signals" VALUES(27,'1535d30f095f','key:32ac2962');
+CREATE TABLE streams (
+    id         TEXT PRIMARY KEY,
+    session    TEXT NOT NULL,
+    owner      TEXT,
+    request    BLOB,               -- The requests that it answers: id, method and progress token.
+    operation  TEXT,
+    last       INTEGER NOT NULL DEFAULT 0,
+    lost       INTEGER NOT NULL DEFAULT 0,  -- No cursor before this event can be resumed.
+    events     INTEGER NOT NULL DEFAULT 0,
+    size       INTEGER NOT NULL DEFAULT 0,
+    finished   BOOLEAN NOT NULL DEFAULT FALSE,
+    updated_at REAL NOT NULL
+);
+INSERT INTO "streams" VALUES('5bf756b7a19e97bdea20887d56201847','e0fe43dcd25ffad8182290fa7ab84ec2','b53fd274aa64',X'5B5B313030392C22746F6F6C732F63616C6C222C315D5D','01a2aea6-2df6-72bb-ad2a-0fea1bdde1b2',5,0,5,372,1,1.79822645605856776241e+09);
+CREATE UNIQUE INDEX one_operation_per_key ON operations (principal, key) WHERE key IS NOT NULL;
+CREATE INDEX undelivered ON operations (likeness) WHERE delivery != 'done';
+CREATE INDEX not_succeeded ON operations (state, position) WHERE state != 'succeeded';
+CREATE INDEX tasks ON operations (principal, position) WHERE is_task;
+CREATE INDEX questions_by_call ON questions (likeness);
+CREATE INDEX lock_queue ON locks (name, position);
+CREATE INDEX lock_writers ON locks (name, position) WHERE exclusive;
+CREATE INDEX mail_by_session ON mail (session, at);
+CREATE INDEX streams_by_session ON streams (session);
+CREATE INDEX streams_by_age ON streams (updated_at);
+CREATE INDEX finished_agent_runs ON agent_runs ((updated_at + keep_for)) WHERE state = 'finished';
+CREATE INDEX open_plan_runs ON plan_runs (owner) WHERE state IN ('running', 'undoing', 'paused');
+CREATE INDEX late_joiners ON operations (position) WHERE joined_late;
+CREATE TRIGGER prune_signals AFTER INSERT ON signals WHEN NEW.position % 100 = 0 BEGIN
+    DELETE FROM signals WHERE position <= NEW.position - 2000;
+END;
+COMMIT;
