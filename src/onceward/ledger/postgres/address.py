@@ -2,9 +2,10 @@
 
 import os
 import re
+from typing import Any
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict
+from psycopg.conninfo import conninfo_attempts_async, conninfo_to_dict
 
 from onceward.core.text import one_line
 from onceward.ledger.database import LedgerError
@@ -17,7 +18,8 @@ _INVALID = (
 
 
 class Address:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, needs_primary: bool = False) -> None:
+        """A node needs the primary. A command that only looks may be pointed at a standby."""
         try:
             given = {name: str(value) for name, value in conninfo_to_dict(url).items()}
         except (psycopg.Error, UnicodeError):
@@ -26,12 +28,20 @@ class Address:
         # A password that is not encoded spills into these three, which are shown.
         if "@" in host + database or not re.fullmatch(r"[\d,]*", port):
             raise LedgerError(_INVALID)
-        self.parameters = _DEFAULTS | given | {"client_encoding": "UTF8"}
+        choice = {"target_session_attrs": "read-write"} if "," in host else {}
+        self.parameters = _DEFAULTS | choice | given | {"client_encoding": "UTF8"}
+        self.needs_primary = needs_primary
+        self.last_good: dict[str, Any] | None = None  # One of `servers`.
         self._name = f"postgresql://{host}{port and ':'}{port}/{database}"
         self._password = given.get("password") or os.environ.get("PGPASSWORD")
 
     def __str__(self) -> str:
         return self._name
+
+    async def servers(self) -> list[dict[str, Any]]:
+        """The parameters for each address of each host. The last that worked comes first."""
+        found: list[Any] = await conninfo_attempts_async(self.parameters)
+        return sorted(found, key=lambda server: server != self.last_good)
 
     def explain(self, cause: object) -> str:
         text = str(cause).strip().partition("\n")[0].rpartition("failed: ")[2]

@@ -5,7 +5,7 @@ So every change sees all earlier ones, and positions are in the order of commits
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 
 from onceward.ledger.database import Busy, Connection, LedgerError, Lookup, T, Unstored
 from onceward.ledger.postgres import clock, lease, preparing
@@ -13,8 +13,8 @@ from onceward.ledger.postgres.address import Address
 from onceward.ledger.postgres.clock import Clock
 from onceward.ledger.postgres.lease import Lease
 from onceward.ledger.postgres.preparing import WRITE_LOCK
-from onceward.ledger.postgres.transaction import Transaction
-from onceward.ledger.postgres.wire import PATIENCE, Dropped, Rejected, Wire, statement
+from onceward.ledger.postgres.transaction import ABOUT_SERVER, Transaction
+from onceward.ledger.postgres.wire import PATIENCE, Dropped, Rejected, Silent, Wire, statement
 
 READERS = 3
 STALL = 2  # Seconds that a silent node may keep the write lock.
@@ -22,7 +22,9 @@ ROW_SIZE = 1000  # About what an operation takes with its history and indexes, w
 
 # For one transaction only, so that they hold behind a pooler too. Every query is written for an
 # index, and a plan that was made while a table was empty must not outlive that.
-_SETTINGS = """SELECT set_config('search_path', 'onceward', TRUE),
+_SETTINGS = f"""SELECT {ABOUT_SERVER},
+    set_config('search_path', 'onceward', TRUE),
+    set_config('client_min_messages', 'warning', TRUE),
     set_config('idle_in_transaction_session_timeout', ?1, TRUE),
     set_config('lock_timeout', '1s', TRUE),
     set_config('plan_cache_mode', 'force_generic_plan', TRUE),
@@ -45,11 +47,15 @@ _END_STALLED = f"""SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_a
     WHERE locktype = 'advisory' AND classid = 0 AND objid = {WRITE_LOCK} AND granted
     AND datname = current_database() AND state = 'active' AND wait_event_type = 'Client'
     AND query_start < clock_timestamp() - interval '{STALL} seconds'"""
+# Such a wait is never cancelled: that would make a commit visible which the standby lacks.
+_STANDBY_IS_AWAY = """SELECT 1 FROM pg_stat_activity WHERE wait_event = 'SyncRep'
+    AND query_start < clock_timestamp() - interval '2 seconds' LIMIT 1"""
 
 
 class Pool:
-    def __init__(self, address: Address, size: int) -> None:
+    def __init__(self, address: Address, size: int, connect: Callable[[], Awaitable[Wire]]) -> None:
         self.idle: list[Wire] = []
+        self._connect = connect
         self._address, self._room = address, asyncio.Semaphore(size)
 
     @contextlib.asynccontextmanager
@@ -60,10 +66,10 @@ class Pool:
         except TimeoutError:
             raise LedgerError(self._address.explain("it does not keep up")) from None
         try:
-            wire = self.idle.pop() if self.idle else await Wire.open(self._address)
+            wire = self.idle.pop() if self.idle else await self._connect()
             try:
                 yield wire
-            except Dropped:
+            except (Dropped, Silent):
                 self.close()  # The others have most likely gone the same way.
                 raise
             finally:
@@ -72,6 +78,9 @@ class Pool:
             self._room.release()
 
     async def _put_back(self, wire: Wire) -> None:
+        if wire.is_held_up and not wire.is_closed:
+            self.idle.append(wire)
+            return
         if wire.is_in_transaction:
             with contextlib.suppress(LedgerError):
                 await wire.query("ROLLBACK")
@@ -92,7 +101,9 @@ class Postgres:
         self.secret, self.lease_time = secret, 15.0
         self.on_news: Callable[[], None] = lambda: None
         self._address = address
-        self._writers, self._readers = Pool(address, 1), Pool(address, READERS)
+        self._writers = Pool(address, 1, self._connect_to_write)
+        self._readers = Pool(address, READERS, lambda: Wire.open(address))
+        self._has_unreplicated_commit = False  # It is visible, but a failover may lose it.
         self._readers.idle.append(wire)
         self._lease: Lease | None = None
         self._keeper: asyncio.Task[None] | None = None
@@ -100,7 +111,7 @@ class Postgres:
 
     @classmethod
     async def open(cls, url: str, *, may_create: bool = True) -> "Postgres":
-        address = Address(url)
+        address = Address(url, needs_primary=may_create)
         wire = await Wire.open(address)
         try:
             database = cls(address, await preparing.prepare(address, wire, may_create), wire)
@@ -109,6 +120,19 @@ class Postgres:
         except BaseException:
             wire.close()
             raise
+
+    async def _connect_to_write(self) -> Wire:
+        wire = await Wire.open(self._address)
+        wire.is_standby_away = self._is_standby_away
+        wire.on_unreplicated = self._note_unreplicated_commit
+        return wire
+
+    def _note_unreplicated_commit(self) -> None:
+        self._has_unreplicated_commit = True
+
+    async def _is_standby_away(self) -> bool:
+        async with self._readers.wire() as wire:
+            return bool(await wire.query(_STANDBY_IS_AWAY))
 
     async def write(
         self, work: Callable[[Connection], T], *, sync: bool, lookups: Iterable[Lookup] = ()
@@ -150,6 +174,7 @@ class Postgres:
                 result = await transaction.perform(renew_and_work)
                 is_committing = True
                 await transaction.commit()
+                self._has_unreplicated_commit = False
         except LedgerError as fault:
             if is_committing or isinstance(fault, Busy | Rejected):
                 raise
@@ -159,6 +184,8 @@ class Postgres:
         return result
 
     async def read(self, work: Callable[[Connection], T]) -> T:
+        if self._has_unreplicated_commit:
+            await self.write(lambda _: None, sync=True)  # Waits until the standby has it.
         try:
             return await self._read(work)
         except Dropped:
@@ -175,9 +202,10 @@ class Postgres:
         return self._clock.read()
 
     def hold(self, node: str) -> None:
+        self._address.needs_primary = True
         if self._lease is None:
             self._lease = Lease(node, self.lease_time)
-            keeping = self._lease.keep(self._address, lambda: self.on_news())
+            keeping = self._lease.keep(self._connect_to_write, lambda: self.on_news())
             self._keeper = asyncio.create_task(keeping)
 
     def has_held(self, since: float) -> bool:

@@ -5,17 +5,18 @@ import contextlib
 import math
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from onceward.ledger.database import LedgerError
-from onceward.ledger.postgres.address import Address
 from onceward.ledger.postgres.preparing import WRITE_LOCK
-from onceward.ledger.postgres.wire import Wire
+from onceward.ledger.postgres.wire import HeldUp, Wire, statement
 
 CHECK = "SELECT 1 FROM leases WHERE node = ?1"
 TAKE = """INSERT INTO leases VALUES (?1, clock_timestamp(), make_interval(secs => ?2), ?3)
           ON CONFLICT (node) DO UPDATE SET renewed_at = excluded.renewed_at"""
 _RENEW = "UPDATE onceward.leases SET renewed_at = clock_timestamp() WHERE node = ?1 RETURNING 1"
+# A session that waits for a lock does not notice that its client has gone.
+_LIMIT_WAIT = statement("SELECT set_config('lock_timeout', '4s', TRUE)")
 _SHOW_PRESENCE = f"SELECT pg_try_advisory_lock({WRITE_LOCK}, ?1)"
 IS_PRESENT = f"""SELECT 1 FROM leases WHERE node = ?1
                  AND (is_pooled OR NOT pg_try_advisory_xact_lock_shared({WRITE_LOCK}, ?2))"""
@@ -52,11 +53,13 @@ class Lease:
     def renewed(self, asked_at: Moment) -> None:
         self._renewed = max(self._renewed, asked_at)
 
-    async def keep(self, address: Address, on_news: Callable[[], None]) -> None:
+    async def keep(
+        self, connect: Callable[[], Awaitable[Wire]], on_news: Callable[[], None]
+    ) -> None:
         """On a connection of its own, so that no wait for the write lock lets the lease lapse."""
         while True:
             with contextlib.suppress(LedgerError):
-                await self._keep_on(await Wire.open(address), on_news)
+                await self._keep_on(await connect(), on_news)
             await asyncio.sleep(min(self.duration / 8, 0.5))
 
     async def _keep_on(self, wire: Wire, on_news: Callable[[], None]) -> None:
@@ -67,13 +70,19 @@ class Lease:
                 await wire.query("LISTEN onceward")
                 self.is_listening = True
             while True:
-                is_shown = (
-                    is_shown or (await wire.query(_SHOW_PRESENCE, number_of(self.node)))[0][0]
-                )
-                asked_at = moment()
-                if await wire.query(_RENEW, self.node):
-                    self.renewed(asked_at)
-                await wire.listen(self.duration / 4)
+                with contextlib.suppress(HeldUp):
+                    is_shown = is_shown or await self._show_presence(wire)
+                    await self._renew(wire)
+                    await wire.listen(self.duration / 4)
         finally:
             self.is_listening = False
             wire.close()
+
+    async def _show_presence(self, wire: Wire) -> bool:
+        return bool((await wire.query(_SHOW_PRESENCE, number_of(self.node)))[0][0])
+
+    async def _renew(self, wire: Wire) -> None:
+        asked_at = moment()
+        _, renewal = await wire.exchange([_LIMIT_WAIT, statement(_RENEW, self.node)])
+        if renewal.ntuples:
+            self.renewed(asked_at)

@@ -17,10 +17,25 @@ from psycopg.pq.abc import PGresult
 from onceward.ledger.database import Connection, LedgerError, Lookup, Narrow, Row, T
 from onceward.ledger.postgres import dialect, lease
 from onceward.ledger.postgres.backlog import Backlog
-from onceward.ledger.postgres.wire import Rejected, Statement, Wire, rows_of, statement
+from onceward.ledger.postgres.wire import (
+    IS_READ_ONLY,
+    Rejected,
+    Statement,
+    Wire,
+    rows_of,
+    statement,
+)
 from onceward.protocol.rawjson import encode
 
 MAX_HELD_BACK = 2000  # Statements, so that a long change does not fall silent for long.
+
+# Asked in every transaction, since behind a pooler each may go to another server.
+ABOUT_SERVER = f"{IS_READ_ONLY}, current_setting('synchronous_standby_names') != ''"
+# What a change found may be a commit that the standby lacks. A commit waits for the standby to
+# have all before it, but only if it wrote something itself.
+_WRITE_SOMETHING = statement(
+    "UPDATE format SET version = version WHERE txid_current_if_assigned() IS NULL"
+)
 
 
 @functools.lru_cache(1000)
@@ -61,7 +76,9 @@ class Foresight:
 
 class Transaction:
     def __init__(self, wire: Wire, opening: Iterable[Statement]) -> None:
+        """`opening` is a BEGIN, then a query that starts with ABOUT_SERVER, then any others."""
         self.was_evicted = False
+        self.has_standby: bool | None = None  # A synchronous one. Known after the first trip.
         self.is_careful = False  # Sends each statement by itself, to see which one is at fault.
         self._wire, self._backlog = wire, Backlog()
         for each in opening:
@@ -102,11 +119,18 @@ class Transaction:
         return result
 
     async def commit(self) -> None:
+        if self.has_standby:
+            self._backlog.add(_WRITE_SOMETHING)
         self._backlog.add(statement("COMMIT"))
         await self._flush()
 
     async def _flush(self) -> list[PGresult]:
-        return await self._wire.exchange(self._backlog.take())
+        results = await self._wire.exchange(self._backlog.take())
+        if self.has_standby is None:
+            self.has_standby = results[1].get_value(0, 1) == b"t"
+            if results[1].get_value(0, 0) == b"t":
+                await self._wire.leave_read_only_server()
+        return results
 
     def _last_result(self) -> PGresult:
         loop = greenlet.getcurrent().parent

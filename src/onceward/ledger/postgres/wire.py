@@ -1,7 +1,8 @@
 """One connection, on the event loop. Any number of statements share one round trip."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
 import psycopg
@@ -17,6 +18,7 @@ Statement = tuple[str, list[bytes | None], Sequence[int]]  # SQL, values and the
 
 PATIENCE = 10.0  # For a database that has gone silent.
 MAX_PREPARED = 300
+IS_READ_ONLY = "(pg_is_in_recovery() OR current_setting('default_transaction_read_only')::bool)"
 
 _LOCK_NOT_AVAILABLE = "55P03"
 _BAD_DATA = ("22", "23", "54")  # Classes of error: a value, a constraint or a limit.
@@ -29,6 +31,14 @@ class Dropped(LedgerError):
 
 class Rejected(LedgerError):
     """The fault of one statement, not of the database."""
+
+
+class Silent(LedgerError):
+    """No answer came, so the connection was closed."""
+
+
+class HeldUp(LedgerError):
+    """Commits wait for a synchronous standby. The connection stays open, with its answer due."""
 
 
 def statement(sql: str, *parameters: Any) -> Statement:
@@ -46,6 +56,14 @@ def rows_of(result: PGresult) -> list[Row]:
     ]
 
 
+@contextlib.contextmanager
+def _connecting(address: Address) -> Iterator[None]:
+    try:
+        yield
+    except (psycopg.Error, OSError, UnicodeError) as fault:
+        raise LedgerError(address.explain(fault)) from None
+
+
 class Wire:
     """psycopg connects. The rest is libpq's pipeline, at a fraction of the cost of a cursor."""
 
@@ -54,23 +72,63 @@ class Wire:
         # A pooler hands each transaction to any session, so nothing may be left in one.
         self.is_pooled = True
         self.on_notice: Callable[[str], None] = lambda _: None
+        # For a connection that commits: asks the server, over another, why there is no answer.
+        self.is_standby_away: Callable[[], Awaitable[bool]] | None = None
+        self.on_unreplicated: Callable[[], None] = lambda: None
+        self.is_held_up = False
         self._prepared: dict[str, bytes] = {}
         self._bell = Bell()
+        # Of the exchange under way.
+        self._preparing: dict[int, str] = {}
+        self._results: list[PGresult] = []
+        self._is_unreplicated = False
+        connection.add_notice_handler(self._note_warning)
 
     @classmethod
     async def open(cls, address: Address) -> "Wire":
-        parameters: dict[str, Any] = address.parameters
-        try:
+        """To the first of the address's servers that will do."""
+        cause = ""
+        with _connecting(address):
+            servers = await address.servers()
+        for server in servers:
+            try:
+                wire = await cls._open(address, server)
+            except LedgerError as fault:
+                cause = str(fault)
+            else:
+                address.last_good = server
+                return wire
+        raise LedgerError(cause)
+
+    @classmethod
+    async def _open(cls, address: Address, server: dict[str, Any]) -> "Wire":
+        with _connecting(address):
             connection = await psycopg.AsyncConnection.connect(
-                **parameters, autocommit=True, prepare_threshold=None
+                **server, autocommit=True, prepare_threshold=None
             )
-        except (psycopg.Error, OSError, UnicodeError) as fault:
-            raise LedgerError(address.explain(fault)) from None
         wire = cls(address, connection)
         connection.pgconn.enter_pipeline_mode()
-        ((backend,),) = await wire.query("SELECT pg_backend_pid()")
-        wire.is_pooled = backend != connection.pgconn.backend_pid
+        try:
+            ((backend, is_read_only),) = await wire.query(
+                f"SELECT pg_backend_pid(), {IS_READ_ONLY}"
+            )
+            wire.is_pooled = backend != connection.pgconn.backend_pid
+            if is_read_only:
+                await wire.leave_read_only_server()
+        except BaseException:
+            wire.close()
+            raise
         return wire
+
+    async def leave_read_only_server(self) -> None:
+        """If the primary is needed, closes the connection and raises Dropped."""
+        if not self._address.needs_primary:
+            return
+        if self.is_pooled:  # Otherwise the pooler would keep its own connection to this server.
+            with contextlib.suppress(LedgerError):
+                await self.query("SELECT pg_terminate_backend(pg_backend_pid())")
+        self.close()
+        raise Dropped(self._address.explain("its server is read-only, as a standby is"))
 
     @property
     def is_closed(self) -> bool:
@@ -88,15 +146,34 @@ class Wire:
 
     async def exchange(self, statements: Sequence[Statement]) -> list[PGresult]:
         """Raises the first error, after which no statement has run."""
+        if self.is_held_up:
+            await self._exchange(None)
+            if self.is_in_transaction:  # Whoever began it has given up, so it must not commit.
+                self.close()
+                raise Dropped(self._address.explain("a transaction was left unfinished"))
+        return await self._exchange(statements)
+
+    async def _exchange(self, statements: Sequence[Statement] | None) -> list[PGresult]:
+        """Without statements, it goes on with the exchange that was held up."""
         try:
-            preparing = self._send(statements)
-            results = await self._receive()
+            if statements is not None:
+                self._preparing, self._is_unreplicated = self._send(statements), False
+            await self._receive()
+        except HeldUp:
+            # Closing would not end the server's wait, so each new connection would be one more.
+            self.is_held_up = True
+            raise
         except psycopg.Error as fault:
             self.close()
             raise Dropped(self._address.explain(fault)) from None
         except BaseException:
             self.close()  # Its answers would be taken for those of the next exchange.
             raise
+        preparing, results = self._preparing, self._results
+        self._results, self.is_held_up = [], False
+        if self._is_unreplicated:
+            self.close()
+            raise LedgerError(self._address.explain("a commit has not reached its standby"))
         for index, result in enumerate(results):
             if result.status == _ERROR:
                 for sql in (sql for place, sql in preparing.items() if place >= index):
@@ -122,21 +199,39 @@ class Wire:
         pg.pipeline_sync()
         return preparing
 
-    async def _receive(self) -> list[PGresult]:
-        pg = self._pg
-        results: list[PGresult] = []
+    async def _receive(self) -> None:
+        pg, results = self._pg, self._results
         while True:
-            if not await self._wait(PATIENCE, is_writing=bool(pg.flush())):
-                raise LedgerError(self._address.explain(f"it was silent for {PATIENCE:g} s"))
+            if not await self._wait(PATIENCE / 2, is_writing=bool(pg.flush())):
+                await self._wait_longer()
             while not pg.is_busy():
                 if (result := pg.get_result()) is None:
                     if self.is_closed:
                         raise psycopg.OperationalError(pg.get_error_message())
                 elif result.status == _SYNC:
                     self._pass_on_notices()
-                    return results
+                    return
                 else:
                     results.append(result)
+
+    async def _wait_longer(self) -> None:
+        """For the second half of its patience, unless the server can say what holds it up."""
+        loop = asyncio.get_running_loop()
+        until = loop.time() + PATIENCE / 2
+        is_away = False
+        with contextlib.suppress(LedgerError, TimeoutError):
+            async with asyncio.timeout_at(until):
+                is_away = self.is_standby_away is not None and await self.is_standby_away()
+        if is_away:
+            raise HeldUp(self._address.explain("its commits wait for a synchronous standby"))
+        if not await self._wait(until - loop.time(), is_writing=bool(self._pg.flush())):
+            raise Silent(self._address.explain(f"it was silent for {PATIENCE:g} s"))
+
+    def _note_warning(self, warning: psycopg.errors.Diagnostic) -> None:
+        """A commit whose wait is cancelled reports success. Only this warning says otherwise."""
+        if warning.source_function == "SyncRepWaitForLSN":  # Its text may be in any language.
+            self._is_unreplicated = True
+            self.on_unreplicated()
 
     async def _wait(self, seconds: float, *, is_writing: bool = False) -> bool:
         loop, socket = asyncio.get_running_loop(), self._pg.socket
