@@ -13,7 +13,7 @@ from pathlib import Path
 import uvloop
 
 from chaos import checks, disks, processes
-from chaos.faults import MachineFaults, ReplicaFaults, RollingRestart
+from chaos.faults import FailoverFaults, MachineFaults, ReplicaFaults, RollingRestart
 from chaos.fleet import Fleet
 from chaos.replicas import replicas
 from chaos.run import run
@@ -28,6 +28,9 @@ def parse():
     faults.add_argument("--rolling", type=int, help="only restart each replica, this many times")
     add("--writes", type=int, required=True)
     add("--replicas", action="store_true", help="run on PostgreSQL, behind nginx")
+    add("--failover", action="store_true", help="the same, with failovers in place of restarts")
+    add("--bound", type=float, default=30, help="seconds for an outcome, once the faults stop")
+    add("--keyless", type=float, help="the share of writes that have no key")
     add("--seed", type=int, default=0)
     add("--setting", default="", help="a line for the top of onceward.toml")
     add("--no-mount", action="store_true", help="fill the disk with RLIMIT_FSIZE")
@@ -53,8 +56,11 @@ def on_one_machine(home, options):
 
 @contextlib.contextmanager
 def on_replicas(home, options):
-    faults = RollingRestart(options.rolling) if options.rolling else ReplicaFaults(options.kills)
-    with replicas(home, options.setting) as fleet:
+    if options.rolling:
+        faults = RollingRestart(options.rolling)
+    else:
+        faults = (FailoverFaults if options.failover else ReplicaFaults)(options.kills)
+    with replicas(home, options.setting, fails_over=options.failover) as fleet:
         yield fleet, faults
 
 
@@ -62,13 +68,17 @@ def main(options):
     home = Path(tempfile.mkdtemp(prefix="onceward-chaos-"))
     processes.adopt_orphans()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    set_up = on_replicas if options.replicas or options.rolling else on_one_machine
+    is_replicated = options.replicas or options.rolling or options.failover
+    set_up = on_replicas if is_replicated else on_one_machine
     began, broken = time.monotonic(), None
     with contextlib.ExitStack() as stack:
         stack.callback(processes.kill_all)
         fleet, faults = stack.enter_context(set_up(home, options))
+        if options.keyless is not None:
+            faults.habits = faults.habits._replace(keyless=options.keyless)
         try:
-            evidence, figures = uvloop.run(run(fleet, faults, options.writes, options.seed))
+            running = run(fleet, faults, options.writes, options.seed, options.bound)
+            evidence, figures = uvloop.run(running)
             broken = checks.violations(evidence)
         finally:
             if broken != {}:

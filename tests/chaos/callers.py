@@ -6,15 +6,17 @@ import random
 import time
 from typing import NamedTuple
 
-from chaos.evidence import Told
+from chaos import evidence
+from chaos.evidence import Told, Write
+from chaos.wires import Http
 
 AT_ONCE = 48  # First tries in flight. Retries go on beside them.
-GIVE_UP_AFTER = 60
 TOOLS = ["pay", "send"]  # Only `pay` has a reconcile rule.
+PREFIXES = ["", "", "", "", "old__", "new__"]  # The stdio server, and the HTTP one in each era.
 
 
 class Habits(NamedTuple):
-    keyless: float = 0  # The share of writes. A kill can defeat the guard that these rely on.
+    keyless: float = 0.15  # The share of writes.
     slow: float = 0.02  # The odds of a long delay before the effect, and again after it.
     most_open: int = 100_000  # Writes that have yet to end. No more are begun beyond this.
 
@@ -24,57 +26,121 @@ class Callers:
         self._fleet, self._tasks, self._seed, self._habits = fleet, tasks, seed, habits
         self._slots = asyncio.Semaphore(AT_ONCE)
         self._open = asyncio.Semaphore(habits.most_open)
-        self.begun = self.unfinished = 0
-        self.told, self.unended, self.errors = [], [], collections.Counter()
-        self.heard, self.ways = collections.Counter(), collections.Counter()
+        self._unfinished = {}  # The task of each caller who is still asking, by its write's ref.
+        self._keyed = []  # The parameters of every write that has a key.
+        self._locks_in_doubt = set()
+        self.begun = self.keys_asked_for = 0
+        self.writes, self.told, self.last_told, self.unended = {}, [], [], []
+        self.errors, self.heard, self.ways = (collections.Counter() for _ in range(3))
+        self.longest_wait = 0, None  # The seconds that a caller went without an outcome, and who.
 
     async def begin_up_to(self, count):
         while self.begun < count:
             await self._open.acquire()
             await self._slots.acquire()
-            self._tasks.create_task(self._write(self.begun))
+            chance = random.Random(f"{self._seed} {self.begun}")
+            params = _compose(self.begun, chance, self._habits)
+            ref, locks = _ref(params), params["_meta"].get("onceward/locks", ())
+            self.writes[ref] = Write(_has_key(params), frozenset(locks))
+            if _has_key(params):
+                self._keyed.append(params)
+            self._unfinished[ref] = self._tasks.create_task(self._write(params, chance))
             self.begun += 1
-            self.unfinished += 1
 
-    async def _write(self, number):
-        chance = random.Random(f"{self._seed} {number}")
-        params = _compose(number, chance, self._habits)
-        give_up_at = time.monotonic() + GIVE_UP_AFTER
+    async def finish(self, bound):
+        """Once the faults have stopped, every caller must be content within `bound` seconds."""
+        if self._unfinished:
+            await asyncio.wait(self._unfinished.values(), timeout=bound)
+        for ref, task in self._unfinished.items():
+            task.cancel()
+            self.unended.append(f"{ref} was still being asked for {bound} s after the last fault")
+
+    async def ask_for_every_key(self, bound):
+        """Each must get an outcome within `bound` seconds, whatever its caller heard before."""
+        chance, keyed = random.Random(self._seed), iter(self._keyed)
+        wires = [wire for node in self._fleet.up() for wire in node.wires]
+        failures = []
+
+        async def ask_in_turn():
+            # The first failure decides the run, and each further one would cost a whole bound.
+            while not failures and (params := next(keyed, None)):
+                self.keys_asked_for += 1
+                if failure := await self._demand_outcome(params, chance.choice(wires), bound):
+                    failures.append(failure)
+
+        await asyncio.gather(*(ask_in_turn() for _ in range(AT_ONCE)))
+        self.unended = failures + self.unended
+
+    async def _demand_outcome(self, params, wire, bound):
+        """Says what went wrong, if anything. It keeps to one node, so no other can cover for it."""
+        end, told = time.monotonic() + bound, None
+        while (left := end - time.monotonic()) > 0:
+            told = await self._ask(params, wire, left) or told
+            if told and self._is_final(params, told):
+                self.last_told.append(told)
+                return None
+            await asyncio.sleep(0.1)
+        heard = f"only {told.code}" if told else "no answer"
+        return f"the key {_ref(params)} got {heard} in {bound} s, over {wire.name}"
+
+    def _is_final(self, params, told):
+        if told.code == "OUTCOME_UNKNOWN":  # A reconcile rule must settle it.
+            return told.state == "unknown" and params["name"].endswith("send")
+        if told.code == "RESOURCE_IN_DOUBT":
+            locks = self.writes[told.ref].locks
+            if not locks & self._locks_in_doubt:
+                for ref in evidence.read_refs_in_doubt(self._fleet.ledger):
+                    self._locks_in_doubt |= self.writes[ref].locks
+            return bool(locks & self._locks_in_doubt)
+        return told.code is None and told.state in evidence.ANSWERED
+
+    async def _write(self, params, chance):
         if _has_key(params):
             is_content, patience = _is_content, 0.05 if chance.random() < 0.05 else 1
-        else:  # The guard cannot see a timeout that crosses the answer inside a proxy.
-            is_content, patience = _may_have_run, GIVE_UP_AFTER
-        told = await self._ask(params, chance, patience)
+        else:  # The guard cannot see a timeout that crosses the answer.
+            is_content, patience = _is_content_without_key, None
+        pause, waiting_since = 0.01, time.monotonic()
+        asking = self._tasks.create_task(self._ask_anywhere(params, chance, patience))
+        await asyncio.wait([asking], timeout=1)  # Or one frozen node would soon hold every slot.
         self._slots.release()
-        pause, knows = 0.01, False
-        while not is_content(told, chance):
-            knows = knows or _is_outcome(told)
-            if time.monotonic() > give_up_at:
-                if not knows:  # Otherwise it had ended, and was only being asked for again.
-                    self.unended.append(f"{params['arguments']['ref']}, last told {told}")
+        told = await asking
+        while True:
+            wait = time.monotonic() - waiting_since
+            self.longest_wait = max(self.longest_wait, (wait, _ref(params)))
+            if told and told.code in (None, "OUTCOME_UNKNOWN", "RESOURCE_IN_DOUBT"):
+                waiting_since = time.monotonic()
+            if told and is_content(told, chance):
                 break
             await asyncio.sleep(pause * chance.random())
-            pause, patience = min(2 * pause, 1), max(patience, min(2 * patience, 8))
-            told = await self._ask(params, chance, patience)
-        self.unfinished -= 1
+            pause, patience = min(2 * pause, 1), patience and min(2 * patience, 8)
+            told = await self._ask_anywhere(params, chance, patience)
+        del self._unfinished[_ref(params)]
         self._open.release()
 
-    async def _ask(self, params, chance, patience):
-        """None if no outcome was heard."""
+    async def _ask_anywhere(self, params, chance, patience):
         if not (places := self._fleet.ways_in()):
             return None
-        wire, asked_at = chance.choice(chance.choice(places)), time.time()
+        return await self._ask(params, chance.choice(chance.choice(places)), patience)
+
+    async def _ask(self, params, wire, patience):
+        """None if no outcome was heard."""
+        ref, asked_at = _ref(params), time.time()
         try:
             async with asyncio.timeout(patience):
-                response = await wire.request("tools/call", params)
-        except (ConnectionError, TimeoutError) as fault:
-            self.heard["timeout" if isinstance(fault, TimeoutError) else "broken wire"] += 1
+                response = await wire.request("tools/call", params, may_be_cut=_has_key(params))
+        except TimeoutError:
+            self.heard["timeout"] += 1
+            return None
+        except ConnectionError:
+            self.heard["broken wire" + ("" if _has_key(params) else " without a key")] += 1
+            if isinstance(wire, Http):
+                self.writes[ref] = self.writes[ref]._replace(http_broke_at=time.time())
             return None
         if "error" in response:
             self.heard["JSON-RPC error"] += 1
             self.errors[response["error"]["message"]] += 1
             return None
-        result, ref = response["result"], params["arguments"]["ref"]
+        result = response["result"]
         tag, text = result["_meta"]["onceward/operation"], result["content"][-1]["text"]
         serial = text if text.startswith("serial-") else None
         told = Told(ref, tag["id"], asked_at, tag["state"], tag.get("code"), serial)
@@ -97,26 +163,27 @@ def _compose(number, chance, habits):
         # The names move on, because an unknown write keeps its locks until someone settles it.
         accounts = chance.sample(range(6), chance.randint(1, 2))
         meta["onceward/locks"] = [f"account:{number // 100}:{account}" for account in accounts]
-    return {"name": TOOLS[number % 2], "arguments": arguments, "_meta": meta}
+    name = chance.choice(PREFIXES) + TOOLS[number % 2]
+    return {"name": name, "arguments": arguments, "_meta": meta}
+
+
+def _ref(params):
+    return params["arguments"]["ref"]
 
 
 def _has_key(params):
     return "onceward/key" in params["_meta"]
 
 
-def _is_outcome(told):
-    return told is not None and told.code in (None, "OUTCOME_UNKNOWN")
-
-
-def _may_have_run(told, chance):
-    """Without a key, asking again after an answer would be a new write."""
-    return told is not None and told.state != "aborted"
+def _is_content_without_key(told, chance):
+    """Asking again after an answer would be a new write. After anything else it is a retry."""
+    if told.state in evidence.ANSWERED:
+        return True
+    return told.code in ("OUTCOME_UNKNOWN", "RESOURCE_IN_DOUBT") and chance.random() < 0.4
 
 
 def _is_content(told, chance):
     """Some ask again although they know, and some let an abort stand."""
-    if told is None:
-        return False
     if told.code == "RESOURCE_IN_DOUBT":
         return chance.random() < 0.4
     if told.code == "LEDGER_UNAVAILABLE":

@@ -1,10 +1,22 @@
 """What a run leaves to be judged: the server's record, the ledger, and what callers were told."""
 
+import collections
 import dataclasses
+import itertools
 import json
 from typing import NamedTuple
 
 from ledger_sql import is_postgres, rows
+
+ANSWERED = ("succeeded", "failed")
+
+
+class Write(NamedTuple):
+    """What a caller asked for."""
+
+    has_key: bool
+    locks: frozenset[str] = frozenset()
+    http_broke_at: float = 0  # When an HTTP connection last broke while it awaited this answer.
 
 
 class Effect(NamedTuple):
@@ -25,26 +37,31 @@ class Told(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """An operation in the ledger."""
+    """An operation in the ledger. Without a key, each try of a write may be one."""
 
-    operation: str
+    ref: str
     tool: str
     state: str
     serial: str | None
     # When its first attempt began, not counting those that the ledger has since called aborted.
     sent_at: float | None
+    admitted_at: float
+    attempts_at: tuple[float, ...]  # When each of its attempts began.
+    was_delivered: bool
 
 
 @dataclasses.dataclass
 class Evidence:
+    writes: dict[str, Write]  # By ref.
     effects: list[Effect]
     told: list[Told]
-    entries: dict[str, Entry]  # By the write's ref.
+    last_told: list[Told]  # The outcome of each key, once the faults had stopped.
+    entries: dict[str, Entry]  # By the operation's id.
     leftovers: list[str]
     log: list[str]
     unended: list[str]
     crashes: list[str]
-    may_be_unknown: bool = True  # Not if every stop was an orderly one.
+    is_orderly: bool = False  # Nothing was killed, so nothing may be unknown or repeated.
 
 
 OPEN = "SELECT id, state FROM operations WHERE state IN ('queued', 'waiting', 'running')"
@@ -62,14 +79,14 @@ LEFTOVERS = {
 }
 ON_SQLITE = {"damage": "SELECT * FROM pragma_integrity_check WHERE integrity_check != 'ok'"}
 ON_POSTGRES = {"a lease": "SELECT node FROM leases"}
-# Without a key, each try of a write may be an operation. The last that was not aborted stands.
-ENTRIES = """
-    SELECT (SELECT body FROM payloads WHERE operation = id AND kind = 'arguments'), id, tool, state,
-        (SELECT body FROM payloads WHERE operation = id AND kind = 'result'),
-        (SELECT min(at) FROM history WHERE operation = id AND state = 'running' AND version > (
-            SELECT coalesce(max(version), 0) FROM history WHERE operation = id AND state = 'aborted'
-        ))
-    FROM operations WHERE tool != 'receipt' ORDER BY state != 'aborted', position"""
+ARGUMENTS = "(SELECT body FROM payloads WHERE operation = id AND kind = 'arguments')"
+ENTRIES = f"""
+    SELECT {ARGUMENTS}, id, tool, state,
+        (SELECT body FROM payloads WHERE operation = id AND kind = 'result'), delivery = 'done'
+    FROM operations WHERE tool != 'receipt'"""
+HISTORY = "SELECT operation, state, at FROM history ORDER BY operation, version"
+# Only a person could settle these, since `send` has no reconcile rule.
+IN_DOUBT = f"SELECT {ARGUMENTS} FROM operations WHERE state = 'unknown' AND tool = 'send'"
 
 
 def read_effects(record):
@@ -79,10 +96,31 @@ def read_effects(record):
 
 
 def read_entries(ledger):
-    return {
-        json.loads(arguments)["ref"]: Entry(operation, tool, state, _serial(result), sent_at)
-        for arguments, operation, tool, state, result, sent_at in rows(ledger, ENTRIES)
-    }
+    histories, entries = collections.defaultdict(list), {}
+    for operation, *step in rows(ledger, HISTORY):
+        histories[operation].append(step)
+    for arguments, operation, tool, state, result, was_delivered in rows(ledger, ENTRIES):
+        history = histories[operation]
+        entries[operation] = Entry(
+            json.loads(arguments)["ref"],
+            tool,
+            state,
+            _serial(result),
+            sent_at=_sent_at(history),
+            admitted_at=history[0][1],
+            attempts_at=tuple(at for step, at in history if step == "running"),
+            was_delivered=bool(was_delivered),
+        )
+    return entries
+
+
+def _sent_at(history):
+    since_last_abort = itertools.takewhile(lambda step: step[0] != "aborted", reversed(history))
+    return min((at for state, at in since_last_abort if state == "running"), default=None)
+
+
+def read_refs_in_doubt(ledger):
+    return {json.loads(arguments)["ref"] for (arguments,) in rows(ledger, IN_DOUBT)}
 
 
 def _serial(result):

@@ -5,6 +5,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import math
 import os
 import signal
 import time
@@ -17,12 +18,13 @@ from chaos.replicas import LEASE, LONGEST_FREEZE
 from chaos.wires import Http
 
 GATEWAY_SHARE = 0.32  # Of all kills. A gateway is far dearer to start than a server.
+REMOTE_SHARE = 0.08  # Likewise. Each of these strikes the calls of every gateway.
 
 
 class Faults:
     """What can befall any fleet. Each kind of ledger adds a fault of its own."""
 
-    habits, may_leave_unknown = Habits(), True
+    habits, is_orderly = Habits(), False
 
     def __init__(self, kills):
         self._kills = kills
@@ -33,8 +35,9 @@ class Faults:
     def plan(self, fleet, callers, tasks, chance):
         self._fleet, self._callers, self._tasks, self._chance = fleet, callers, tasks, chance
         kills = self._kills
-        gateways = round(GATEWAY_SHARE * kills)
-        plan = [self.kill_gateway] * gateways + [self.kill_server] * (kills - gateways)
+        gateways, remotes = round(GATEWAY_SHARE * kills), math.ceil(REMOTE_SHARE * kills)
+        plan = [self.kill_gateway] * gateways + [self.kill_remote] * remotes
+        plan += [self.kill_server] * (kills - gateways - remotes)
         plan += [self.freeze] * (2 + kills // 10) + [self.cut] * (4 + kills // 5)
         self._chance.shuffle(plan)
         troubles = self._ledger_faults()
@@ -57,12 +60,23 @@ class Faults:
                 for pid in node.servers():
                     with contextlib.suppress(ProcessLookupError):
                         os.kill(pid, signal.SIGKILL)
-                        self.counts["servers killed"] += 1
+                        self.counts["stdio servers killed"] += 1
                         return
             for node in nodes:  # A server is started again only when it is needed.
                 with contextlib.suppress(ConnectionError):
                     await node.wires[0].request("tools/list", {})
             await asyncio.sleep(0.01)
+
+    async def kill_remote(self):
+        while not self._fleet.remote.is_running:
+            await asyncio.sleep(0.01)
+        self._fleet.remote.kill()
+        self.counts["HTTP servers killed"] += 1
+        self._lift(self._restart_remote(self._chance.choice([0, 0, 0.5])))
+
+    async def _restart_remote(self, seconds_down):
+        await asyncio.sleep(seconds_down)
+        await self._fleet.remote.start()
 
     async def cut(self):
         wires = [wire for way in self._fleet.ways_in() for wire in way if isinstance(wire, Http)]
@@ -145,9 +159,38 @@ class ReplicaFaults(Faults):
         self._lift(self._restart(mode, self._chance.choices([0, 0.5, 1.5 * LEASE], [6, 3, 1])[0]))
 
     async def _restart(self, mode, seconds_down):
-        await asyncio.to_thread(self._fleet.cluster.stop, mode)
+        await asyncio.to_thread(self._fleet.database.primary.stop, mode)
         await asyncio.sleep(seconds_down)
-        await asyncio.to_thread(self._fleet.cluster.start)
+        await asyncio.to_thread(self._fleet.database.primary.start)
+        self._troubling_ledger.release()
+
+
+class FailoverFaults(ReplicaFaults):
+    """The primary crashes for good, and its standby takes its address."""
+
+    def __init__(self, kills):
+        super().__init__(kills)
+        self._absences = itertools.cycle([1, 0])
+
+    def _ledger_faults(self):
+        return [self.fail_over] * (2 + self._kills // 20)
+
+    async def fail_over(self):
+        await self._troubling_ledger.acquire()
+        database, seconds_away = self._fleet.database, next(self._absences)
+        if seconds_away:
+            # The primary then holds commits that the standby never gets. None may be acted on.
+            await asyncio.to_thread(database.standby.stop, "immediate")
+        self.counts["failovers"] += 1
+        self._lift(self._replace_primary(database, seconds_away))
+
+    async def _replace_primary(self, database, seconds_away):
+        await asyncio.sleep(seconds_away)
+        await asyncio.to_thread(database.primary.stop, "immediate")
+        if seconds_away:
+            await asyncio.to_thread(database.standby.start)
+        await asyncio.to_thread(database.promote_standby)
+        await asyncio.to_thread(database.add_standby)
         self._troubling_ledger.release()
 
 
@@ -155,7 +198,7 @@ class RollingRestart:
     """Stops each replica in turn while it has writes under way, and waits for its successor."""
 
     habits = Habits(keyless=0.5, slow=0.15, most_open=64)
-    may_leave_unknown, lasting = False, 0
+    is_orderly, lasting = True, 0
 
     def __init__(self, rounds):
         self._rounds = rounds

@@ -15,8 +15,11 @@ from pathlib import Path
 from rig import NEW, OLD, ONCEWARD, RECONCILE
 
 from chaos import processes, wires
+from chaos.remote import Remote
 
 SERVER = Path(__file__).with_name("server.py")
+SETTLE = 5  # By then a node that was taken over has thawed, and a server has done its work.
+SETTLING = f'{RECONCILE}settle = "{SETTLE}s"\n'
 
 
 class Node:
@@ -73,12 +76,19 @@ class Fleet:
         self._is_stopping = False
         self.record.write_text("ref operation time state serial")
         arguments = ["-I", "-S", str(SERVER), str(self.record)]
+        self.remote = Remote([sys.executable, *arguments])
+        remotes = "".join(
+            f'[servers.{era}]\nurl = "http://127.0.0.1:{self.remote.port}/{era}"\n'
+            + SETTLING.replace("bank", era)
+            for era in ("old", "new")
+        )
         (home / "onceward.toml").write_text(
             f"{top}\n[servers.bank]\ncommand = {json.dumps(sys.executable)}\n"
-            f'args = {json.dumps(arguments)}\nprefix = ""\n{rule}'
+            f'args = {json.dumps(arguments)}\nprefix = ""\n{rule}{remotes}'
         )
 
-    def start(self, tasks):
+    async def start(self, tasks):
+        await self.remote.start()
         self._keepers = [tasks.create_task(self._keep(port)) for port in self.ports]
         self._reaper = tasks.create_task(self._reap())
 
@@ -110,6 +120,7 @@ class Fleet:
         await asyncio.wait(self._keepers, timeout=20)
         for task in [*self._keepers, self._reaper]:
             task.cancel()
+        self.remote.close()
 
     async def _reap(self):
         while True:

@@ -7,36 +7,59 @@ import subprocess
 import ledger_sql
 import nginx
 import postgres
-from rig import NEW, OLD, RECONCILE, free_port
+from rig import NEW, OLD, free_port
 
 from chaos import evidence, processes, wires
-from chaos.fleet import Fleet
+from chaos.fleet import SETTLING, Fleet
 
 LEASE, LONGEST_FREEZE = 2, 3.5
-SETTLE = 5  # A replica that was taken over has thawed by then, and its server has done its work.
+
+
+class Database:
+    """A primary. With `fails_over` it has a synchronous standby, and an address that can move."""
+
+    def __init__(self, stack, *, fails_over):
+        self._stack = stack
+        # PostgreSQL runs as another user, who may not reach $TMPDIR.
+        self.primary = stack.enter_context(postgres.Cluster(parent="/tmp"))
+        self.url, self.standby = self.primary.url(), None
+        if fails_over:
+            self._address = stack.enter_context(postgres.Proxy(self.primary.port))
+            self.url = self._address.url(self.url)
+            self.add_standby()
+
+    def add_standby(self):
+        self.standby = self._stack.enter_context(self.primary.standby(synchronous=True))
+        self.standby.catch_up()  # Commits have not waited for it until now.
+
+    def promote_standby(self):
+        self.standby.promote()
+        self.primary, self.standby = self.standby, None
+        self._address.switch(self.primary.port)
+
+    def pids(self):
+        return [cluster.pid for cluster in (self.primary, self.standby) if cluster]
 
 
 @contextlib.contextmanager
-def replicas(home, top):
-    # PostgreSQL runs as another user, who may not reach $TMPDIR.
-    with postgres.Cluster(parent="/tmp") as cluster:
-        ports = [free_port() for _ in range(3)]
+def replicas(home, top, *, fails_over):
+    with contextlib.ExitStack() as stack:
+        database, ports = Database(stack, fails_over=fails_over), [free_port() for _ in range(3)]
         with nginx.balancing(home, ports, preexec_fn=processes.die_with_parent) as balancer:
-            yield Replicas(home, top, cluster, ports, *balancer)
+            yield Replicas(home, top, database, ports, *balancer)
 
 
 class Replicas(Fleet):
     quorum = 2
     ledger_faults = "refused|starting up|shutting down|not yet accepting|closed the|terminating"
 
-    def __init__(self, home, top, cluster, ports, balancer, port):
-        top, rule = f'lease = "{LEASE}s"\n{top}', f'{RECONCILE}settle = "{SETTLE}s"\n'
-        super().__init__(home, cluster.url(), top, rule)
-        self.cluster, self.ports = cluster, ports
+    def __init__(self, home, top, database, ports, balancer, port):
+        super().__init__(home, database.url, f'lease = "{LEASE}s"\n{top}', SETTLING)
+        self.database, self.ports = database, ports
         self._balancer, self._port, self._wires = balancer, port, []
 
-    def start(self, tasks):
-        super().start(tasks)
+    async def start(self, tasks):
+        await super().start(tasks)
         tasks.create_task(self._greet())
 
     async def _greet(self):
@@ -52,7 +75,7 @@ class Replicas(Fleet):
         return [self._wires] if self._wires else []
 
     def processes(self):
-        ours = self.cluster.pid, self._balancer.pid
+        ours = *self.database.pids(), self._balancer.pid
         return [process for process in super().processes() if process.pid not in ours]
 
     def figures(self):

@@ -1,4 +1,4 @@
-"""One run: writes and faults in step, then calm, then the evidence."""
+"""One run: writes and faults in step, then calm and a call for every key, then the evidence."""
 
 import asyncio
 import collections
@@ -7,8 +7,8 @@ import time
 
 import ledger_sql
 
-from chaos import evidence, processes
-from chaos.callers import GIVE_UP_AFTER, Callers
+from chaos import checks, evidence, processes
+from chaos.callers import Callers
 
 
 async def within(seconds, condition, pause=0.01):
@@ -19,12 +19,12 @@ async def within(seconds, condition, pause=0.01):
     return is_true
 
 
-async def run(fleet, faults, writes, seed):
-    """Gives the evidence, and the figures to report."""
+async def run(fleet, faults, writes, seed, bound):
+    """Gives the evidence, and the figures to report. `bound` is how long an outcome may take."""
     chance = random.Random(seed)
     try:
         async with asyncio.TaskGroup() as tasks:
-            fleet.start(tasks)
+            await fleet.start(tasks)
             callers = Callers(fleet, tasks, seed, faults.habits)
             plan = faults.plan(fleet, callers, tasks, chance)
             await _nodes_up(fleet, len(fleet.ports))
@@ -33,19 +33,24 @@ async def run(fleet, faults, writes, seed):
                 await callers.begin_up_to(writes * number // len(plan))
                 await asyncio.sleep(chance.uniform(0, 0.01))
                 await fault()
-            await within(2 * GIVE_UP_AFTER, lambda: not (callers.unfinished or faults.lasting))
+            assert await within(120, lambda: not faults.lasting), "a fault was never lifted"
+            await _nodes_up(fleet, len(fleet.ports))
+            await callers.finish(bound)
+            await callers.ask_for_every_key(bound)
             leftovers = await _settle(fleet)
     finally:
         (fleet.home / "gateways.log").write_text("\n".join(fleet.log))
     found = evidence.Evidence(
+        writes=callers.writes,
         effects=evidence.read_effects(fleet.record),
         told=callers.told,
+        last_told=callers.last_told,
         entries=evidence.read_entries(fleet.ledger),
         leftovers=leftovers + evidence.read_leftovers(fleet.ledger),
         log=[*fleet.log, *callers.errors],
         unended=callers.unended,
         crashes=fleet.crashes,
-        may_be_unknown=faults.may_leave_unknown,
+        is_orderly=faults.is_orderly,
     )
     return found, _figures(found, callers, faults) | fleet.figures()
 
@@ -61,7 +66,6 @@ async def _settle(fleet):
     def unsettled(*queries):
         return [row for sql in queries for row in ledger_sql.rows(fleet.ledger, sql)]
 
-    await _nodes_up(fleet, len(fleet.ports))
     await within(30, lambda: len(unsettled(evidence.NODES)) <= len(fleet.ports), pause=0.25)
     await within(30, lambda: not unsettled(evidence.OPEN, evidence.UNRECONCILED), pause=0.25)
     # Stopping would tidy these away, so they are looked for first.
@@ -77,9 +81,14 @@ async def _settle(fleet):
 def _figures(found, callers, faults):
     entries = found.entries.values()
     unknown = collections.Counter(entry.tool for entry in entries if entry.state == "unknown")
+    excuses = collections.Counter(excuse for _, excuse in checks.repeats(found) if excuse)
     return {
         "writes": callers.begun,
+        "writes without a key": sum(not write.has_key for write in found.writes.values()),
         "effects": len(found.effects),
+        "repeats that the guard cannot see": _spell(excuses) or 0,
+        "keys asked for at the end": callers.keys_asked_for,
+        "longest wait for an outcome": "{:.1f} s, by {}".format(*callers.longest_wait),
         **dict(sorted(faults.counts.items())),
         "unknown with a reconcile rule": unknown["pay"],
         "unknown without": unknown["send"],

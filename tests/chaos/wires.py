@@ -26,10 +26,10 @@ class Wire:
                 raise ConnectionError(response)
             await self.notify("notifications/initialized", {})
 
-    async def request(self, method, params):
+    async def request(self, method, params, *, may_be_cut=True):
         if self.era == NEW:
             params = {**params, "_meta": {**STAMP, **params.get("_meta", {})}}
-        return await self._exchange(next(IDS), method, params)
+        return await self._exchange(next(IDS), method, params, may_be_cut)
 
 
 class Stdio(Wire):
@@ -46,7 +46,7 @@ class Stdio(Wire):
             raise ConnectionError("the gateway has gone")
         self._writer.write(line + b"\n")
 
-    async def _exchange(self, request_id, method, params):
+    async def _exchange(self, request_id, method, params, may_be_cut):
         self._write(encode(method, params, id=request_id))
         response = self._open[request_id] = asyncio.get_running_loop().create_future()
         try:
@@ -81,18 +81,18 @@ class Http(Wire):
     async def notify(self, method, params):
         await self._post(encode(method, params), "")
 
-    async def _exchange(self, request_id, method, params):
+    async def _exchange(self, request_id, method, params, may_be_cut):
         mirrored = ""
         if self.era == NEW:
             mirrored = f"mcp-method: {method}\r\nmcp-name: {params.get('name', '')}\r\n"
-        body = await self._post(encode(method, params, id=request_id), mirrored)
+        body = await self._post(encode(method, params, id=request_id), mirrored, may_be_cut)
         events = [line[5:] for line in body.split(b"\n") if line.startswith(b"data:")]
         for message in map(json.loads, filter(bytes.strip, events or [body])):
             if "method" not in message:
                 return message
         raise ConnectionError("the stream ended without an answer")
 
-    async def _post(self, body, headers):
+    async def _post(self, body, headers, may_be_cut=True):
         if self._port is None:
             raise ConnectionError("the gateway has gone")
         if self._session:
@@ -103,7 +103,8 @@ class Http(Wire):
             f"mcp-protocol-version: {self.era}\r\ncontent-length: {len(body)}\r\n\r\n"
         )
         reader, writer = await self._connection()
-        self._busy.add(writer)
+        if may_be_cut:
+            self._busy.add(writer)
         try:
             writer.write(head.encode() + body)
             answer = await self._response(reader)
@@ -143,7 +144,7 @@ class Http(Wire):
         return body
 
     def cut(self):
-        """Cuts every connection that awaits an answer, and says how many there were."""
+        """Cuts the connections that await an answer, and says how many there were."""
         cut, self._busy = self._busy, set()
         for writer in cut:
             writer.transport.abort()
