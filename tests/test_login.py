@@ -113,7 +113,7 @@ def test_a_write_that_was_given_up_during_a_refresh_is_never_sent(rig, issuer):
     age(issuer, 3600)
     issuer.may_refresh.clear()
     late = client.call("pay", {"ref": "late"}, meta={"onceward/deadlineMs": 1000})
-    assert code(late) and operation(late)["state"] != "running"
+    assert (operation(late)["state"], code(late)) == ("aborted", "DEADLINE_EXCEEDED")
     issuer.may_refresh.set()
     assert pay(client, "gas") == "paid gas"
     assert rig.effects() == ["gas"] and issuer.refreshes == 1

@@ -104,15 +104,20 @@ def test_a_route_that_ran_and_chose_403_is_not_taken_for_unsent(rig):
 
 
 def tool_call_to(port):
-    """Gives what the transport alone makes of one call, which is given up at once."""
+    """Gives what the transport alone makes of one call, which is given up as it leaves."""
 
     async def call():
         url = f"http://127.0.0.1:{port}"
         settings = ServerSettings(name="shop", prefix="", url=url, headers=OWN_TOKEN)
         transport, ended = upstream.Packets(settings, 1 << 20), asyncio.Future()
-        await transport.open(SimpleNamespace(end=lambda _, outcome: ended.set_result(outcome)))
+
+        def release(exchange):
+            exchange.cancelled_at = asyncio.get_running_loop().time()
+            return True
+
+        link = SimpleNamespace(release=release, end=lambda _, outcome: ended.set_result(outcome))
+        await transport.open(link)
         exchange = Exchange(1, "tools/call", None, {})
-        exchange.cancelled_at = asyncio.get_running_loop().time()
         params = {"name": "order", "_meta": {OPERATION_ID: str(uuid.uuid4())}}
         transport.send(Request(1, "tools/call", params), exchange)
         try:

@@ -31,6 +31,13 @@ class Follower:
         self._one_at_a_time: asyncio.Lock | None = None
         self._is_over = False
 
+    def may_send(self) -> bool:
+        try:
+            self._stint.check_lease()
+        except Stop:
+            return False
+        return True
+
     async def ask(self, method: str, params: Fields) -> Answer:
         task = asyncio.current_task()
         assert task is not None

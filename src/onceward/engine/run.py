@@ -121,7 +121,7 @@ class Run:
                 await self.stint.refresh()
             except Stop as stop:
                 # An attempt in flight goes on without its operation: its answer still counts.
-                is_moot = isinstance(stop, Disowned) and self._attempt is not None
+                is_moot = isinstance(stop, Disowned) and self._attempt and self._attempt.has_left
                 if stop.code is not Code.LEDGER_UNAVAILABLE and not is_moot:
                     self.interrupt(stop)
 
@@ -295,7 +295,8 @@ class Run:
             self.onlookers.save()
             return None
         if attempt and not isinstance(outcome, NotSent):
-            self._last, self._in_doubt = AttemptResult.MAYBE_SENT, True
+            if attempt.has_left:
+                self._last, self._in_doubt = AttemptResult.MAYBE_SENT, True
             attempt.cancel(stop.reason, self._record_late)
             is_stuck = isinstance(stop, Overdue) and operation.is_write
             if is_stuck and self.call.policy.on_stuck == "restart":

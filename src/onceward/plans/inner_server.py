@@ -69,13 +69,19 @@ class _Inner(Transport):
         if isinstance(message, Request) and exchange:
             if message.method == "tools/call":
                 self._calls[exchange.id] = Invocation(message.params, exchange)
+            exchange.is_held = True
             self._tasks.start(self._answer(message, exchange))
         elif isinstance(message, Notification) and message.method == mcp.CANCELLED:
             call = self._calls.get(message.params["requestId"])
             if call and not call.cancelled.done():
                 call.cancelled.set_result(message.params["reason"])
 
+    def withdraw(self, exchange: Exchange) -> None:
+        self._calls.pop(exchange.id, None)
+
     async def _answer(self, request: Request, exchange: Exchange) -> None:
+        if not self._receiver.release(exchange):
+            return
         try:
             outcome = await self._outcome(request, exchange)
         except LedgerError as fault:

@@ -167,7 +167,7 @@ def unreadable(code: int, cause: str, head: bytes, tail: bytes) -> Malformed:
     return Malformed(code, cause, request_id, b"result" in found or b"error" in found)
 
 
-def serialize(message: Message) -> bytes:
+def serialize(message: Message, *, method_last: bool = False) -> bytes:
     """The message on one line, without a line end."""
     envelope: Fields = {"jsonrpc": "2.0"}
     if not isinstance(message, Notification):
@@ -175,9 +175,11 @@ def serialize(message: Message) -> bytes:
     if isinstance(message, Response):
         envelope["error" if message.answer.is_error else "result"] = message.answer.body
     else:
-        envelope["method"] = message.method
+        if not method_last:
+            envelope["method"] = message.method
         if message.params:
             envelope["params"] = message.params
+        envelope["method"] = message.method
     data = encode(envelope)
     if b"\n" in data or b"\r" in data:  # In valid JSON these can only be spacing.
         data = data.translate(None, b"\r\n")

@@ -18,6 +18,9 @@ class Follower(Listener, Protocol):
     def bookmark(self, bookmark: Fields) -> None:
         """Notes how another process could pick the attempt up."""
 
+    def may_send(self) -> bool:
+        """False once another node may have taken the operation over."""
+
     async def ask_all(self, requests: Fields) -> Fields:
         """Gets the caller's answers to a task's `inputRequests`, under the same keys."""
 
@@ -38,7 +41,7 @@ class Attempt:
         exchange = self._exchange = link.send(
             "tools/call", params, self._follower, mirrors=mirrors, passed_headers=passed_headers
         )
-        exchange.on_bookmark = self._follower.bookmark
+        exchange.on_bookmark, exchange.may_leave = self._follower.bookmark, self._follower.may_send
         return await self._conclude(await exchange.wait())
 
     def _wants_task(self, tool: Tool, as_task: bool) -> bool:
@@ -55,6 +58,13 @@ class Attempt:
         self.link.route_progress(exchange.id, exchange)
         self.link.transport.resume(exchange, string(bookmark["cursor"]) or "")
         return await self._conclude(await exchange.wait())
+
+    @property
+    def has_left(self) -> bool:
+        """Whether the server may have the call. If not, `cancel` sees to it that it never will."""
+        if self._task_id is not None or (exchange := self._exchange) is None:
+            return True
+        return not (exchange.is_held or isinstance(exchange.outcome, NotSent))
 
     @property
     def outcome(self) -> Outcome | None:

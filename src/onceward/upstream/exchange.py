@@ -82,6 +82,9 @@ class Exchange:
     ) -> None:
         self.id, self.method, self.listener, self.headers = request_id, method, listener, headers
         self.outcome: Outcome | None = None
+        # The transport has yet to let the request go, so the server cannot act on it.
+        self.is_held = False
+        self.may_leave: Callable[[], bool] | None = None  # Asked last, if it had to wait.
         self.cancelled_at: float | None = None
         self.progress_token: int | None = None
         self.on_end: Callable[[Outcome], None] | None = None

@@ -80,7 +80,10 @@ class Link:
             self.route_progress(exchange.id, exchange)
         if self.fault is None:
             params = {**params, "_meta": meta} if meta else params
-            self.transport.send(Request(exchange.id, method, params), exchange)
+            try:
+                self.transport.send(Request(exchange.id, method, params), exchange)
+            except MemoryError:
+                self.end(exchange, NotSent("the request does not fit in the gateway's memory"))
         else:
             self.end(exchange, NotSent(self.fault, stale=True))
         return exchange
@@ -137,8 +140,21 @@ class Link:
         if self.fault is None:
             self.transport.send(Notification(method, params), None)
 
+    def release(self, exchange: Exchange) -> bool:
+        if exchange.is_held and exchange.may_leave and not exchange.may_leave():
+            self.end(exchange, NotSent("its node lost the right to send it"))
+        if exchange.outcome is not None or exchange.cancelled_at is not None:
+            return False
+        exchange.is_held = False
+        return True
+
     def cancel(self, exchange: Exchange, reason: str) -> None:
-        """Asks the server to stop. The exchange stays open where a late answer could come."""
+        """Withdraws a request that has not left, or else asks the server to stop.
+
+        In the second case the exchange stays open where a late answer could come.
+        """
+        if exchange.is_held:
+            self.end(exchange, NotSent("it was withdrawn before it left"))
         if not self._pending.cancel(exchange):
             return
         if self.settings.send_cancels or exchange.method == LISTEN:
@@ -154,10 +170,16 @@ class Link:
     def end(self, exchange: Exchange, outcome: Outcome) -> None:
         if exchange.outcome is not None:
             return
+        if exchange.is_held:  # However an exchange ends, its request must not leave afterwards.
+            exchange.is_held = False
+            self.transport.withdraw(exchange)
+            if isinstance(outcome, MaybeSent) and not (outcome.status or outcome.unreadable):
+                outcome = NotSent(outcome.reason, stale=self.fault is not None)
         exchange.outcome = outcome
         self._pending.remove(exchange)
-        if exchange.on_end:
-            exchange.on_end(outcome)
+        on_end, exchange.on_end = exchange.on_end, None  # A cycle would keep the call in memory.
+        if on_end:
+            on_end(outcome)
         if self.fault is not None:
             self._close_if_spent()
 
@@ -192,6 +214,8 @@ class Link:
         if self._closing is None:
             self._closing = asyncio.create_task(close())
             self.retire(cause)
+            for exchange in [each for each in self._pending.open.values() if each.is_held]:
+                self.end(exchange, NotSent(cause, stale=True))
         return self._closing
 
     def receive(self, data: bytes | Oversized, parent: Exchange | None) -> None:

@@ -43,7 +43,6 @@ class Packets(WebTransport):
     def __init__(self, settings: ServerSettings, max_message: int) -> None:
         super().__init__(settings, max_message)
         self._endpoints: dict[str, str] = {}  # By the tool's name.
-        self._under_way: dict[Exchange, asyncio.Task[None]] = {}
 
     async def open(self, receiver: Receiver) -> None:
         await super().open(receiver)
@@ -51,17 +50,16 @@ class Packets(WebTransport):
         self._tasks.start(self._watch_health())
 
     def send(self, message: Message, exchange: Exchange | None) -> None:
-        """A packet cannot be cancelled, so a call that is given up may still be answered."""
+        """A packet that has left cannot be cancelled, so it may still be answered late."""
         if isinstance(message, Request) and exchange:
-            self._under_way[exchange] = self._tasks.start(self._answer(message, exchange))
+            exchange.is_held = True
+            self._start(exchange, self._answer(message, exchange))
 
     async def _answer(self, request: Request, exchange: Exchange) -> None:
         try:
-            outcome = await self._outcome(request)
+            outcome = await self._outcome(request, exchange)
         except Unavailable as fault:
             outcome = NotSent(str(fault))
-        finally:
-            del self._under_way[exchange]
         self._receiver.end(exchange, outcome)
 
     def _drop_overdue(self) -> None:
@@ -72,14 +70,14 @@ class Packets(WebTransport):
                 answering.cancel()
                 self._receiver.end(exchange, MaybeSent("it never answered"))
 
-    async def _outcome(self, request: Request) -> Outcome:
+    async def _outcome(self, request: Request, exchange: Exchange) -> Outcome:
         match request.method:
             case "server/discover":
                 return Answer({"supportedVersions": [mcp.NEW], "capabilities": {"tools": {}}})
             case "tools/list":
                 return Answer({"tools": await self._list_tools()})
             case "tools/call":
-                return await self._call(request.params)
+                return await self._call(request.params, exchange)
         return jsonrpc.error(jsonrpc.METHOD_NOT_FOUND, f"Method not found: {request.method}")
 
     async def _check_health(self) -> None:
@@ -146,7 +144,7 @@ class Packets(WebTransport):
             raise Unavailable(f"what it serves at {one_line(path)} is no JSON object")
         return Raw(encode(fields))
 
-    async def _call(self, params: Fields) -> Outcome:
+    async def _call(self, params: Fields, exchange: Exchange) -> Outcome:
         name = string(params["name"]) or ""
         if name not in self._endpoints:
             await self._list_tools()
@@ -155,7 +153,7 @@ class Packets(WebTransport):
         url, packet = self._at(f"/v1/{self._endpoints[name]}"), _packet_for(params)
         headers, body = _HEADERS | packet.trace_context, envelope.write(packet)
         try:
-            async with await self._request("POST", url, headers, body) as response:
+            async with await self._request("POST", url, headers, body, exchange) as response:
                 if response.status != 202:
                     return await self._judge(response, packet)
                 location = response.headers.get("Location", "")

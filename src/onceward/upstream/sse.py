@@ -35,7 +35,12 @@ class Sse(WebTransport):
         self._endpoint = target
 
     def send(self, message: Message, exchange: Exchange | None) -> None:
-        self._tasks.start(self._post(jsonrpc.serialize(message), exchange))
+        posting = self._post(jsonrpc.serialize(message), exchange)
+        if exchange is None:
+            self._tasks.start(posting)
+        else:
+            exchange.is_held = True
+            self._start(exchange, posting)
 
     async def confirm(self, message: Message) -> None:
         await self._post(jsonrpc.serialize(message), None)

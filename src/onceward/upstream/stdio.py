@@ -18,11 +18,14 @@ from onceward.protocol import jsonrpc
 from onceward.protocol.framing import LineReader, Oversized
 from onceward.upstream import trace
 from onceward.upstream.exchange import Exchange, NotSent, Unavailable
+from onceward.upstream.pipe import InputPipe
 from onceward.upstream.transport import Receiver, Transport
 
 log = logging.getLogger(__name__)
 
 GRACE = 0.75  # After its input closes, and again after SIGTERM.
+MAX_NOTIFICATIONS = 1 << 20  # In bytes, of those that wait for a server to read.
+LINE_COST = 256  # What keeping a line takes, beyond its own bytes.
 
 
 class _Lines(asyncio.Protocol):
@@ -40,6 +43,26 @@ class _Lines(asyncio.Protocol):
         self.closed.set_result(None)
 
 
+class _Allowance:
+    """Bounds the lines of one kind that wait in a pipe and, unlike requests, have no deadline."""
+
+    def __init__(self, pipe: InputPipe, limit: int) -> None:
+        self._pipe, self._limit, self._size = pipe, limit, 0
+        self._waiting: collections.deque[tuple[object, int]] = collections.deque()
+        self.dropped = 0  # In a row.
+
+    def put(self, line: bytes) -> None:
+        while self._waiting and not self._pipe.holds(self._waiting[0][0]):
+            self._size -= self._waiting.popleft()[1]
+        if self._size > self._limit:
+            self.dropped += 1
+            return
+        key, size, self.dropped = object(), len(line) + LINE_COST, 0
+        self._waiting.append((key, size))
+        self._size += size
+        self._pipe.put(key, line)
+
+
 class Stdio(Transport):
     def __init__(
         self, settings: ServerSettings, max_message: int, inherited: Mapping[str, str] = os.environ
@@ -49,7 +72,6 @@ class Stdio(Transport):
         self._stderr_tail: collections.deque[str] = collections.deque(maxlen=5)
         self._loop = asyncio.get_running_loop()
         self._exited: asyncio.Future[None] = self._loop.create_future()
-        self._unwritten: list[bytes] = []
         self._pipes: list[asyncio.BaseTransport] = []
         self._supervisor: asyncio.Task[None] | None = None
 
@@ -57,12 +79,14 @@ class Stdio(Transport):
         self._receiver = receiver
         self._tree = self._spawn()
         self.mark, process = self._tree.mark, self._tree.process
+        assert process.stdin is not None
+        self._stdin = InputPipe(process.stdin, receiver.release, self._refuse_calls)
+        self._notifications = _Allowance(self._stdin, MAX_NOTIFICATIONS)
+        self._responses = _Allowance(self._stdin, max(self.max_message, MAX_NOTIFICATIONS))
         self._stdout = _Lines(self.max_message, self._receive)
         self._stderr = _Lines(1 << 16, self._log)
         threading.Thread(target=self._await_exit, name="server", daemon=True).start()
         self._supervisor = self._loop.create_task(self._supervise())
-        self._stdin, _ = await self._loop.connect_write_pipe(asyncio.Protocol, process.stdin)
-        self._pipes.append(self._stdin)
         self._pipes.append(
             (await self._loop.connect_read_pipe(lambda: self._stdout, process.stdout))[0]
         )
@@ -89,33 +113,40 @@ class Stdio(Transport):
             raise Unavailable(f"the command {command!r} cannot be run: {cause}") from None
 
     def send(self, message: jsonrpc.Message, exchange: Exchange | None) -> None:
-        if not self._stdin.is_closing() and self._tree.process.returncode is None:
-            if not self._unwritten:
-                self._loop.call_soon(self._write)
-            self._unwritten += jsonrpc.serialize(message), b"\n"
-            if trace.is_on:
-                trace.message(self._settings.name, trace.SENT, self._unwritten[-2])
-        elif exchange and exchange.method == "tools/call":
-            self._receiver.retire("it no longer reads its input")
-            self._receiver.end(exchange, NotSent("it no longer reads its input", stale=True))
-        # Any other request waits for the exit, whose status and stderr explain more.
+        line = jsonrpc.serialize(message, method_last=exchange is not None) + b"\n"
+        if trace.is_on:
+            trace.message(self._settings.name, trace.SENT, line)
+        if exchange:
+            exchange.is_held = True
+            self._stdin.put(exchange, line)
+            if self._stdin.is_closed or self._tree.process.returncode is not None:
+                self._refuse_calls()
+            return
+        allowance = self._responses if type(message) is jsonrpc.Response else self._notifications
+        allowance.put(line)
+        if allowance.dropped == 1:
+            log.warning("%s does not read its input, so messages are dropped", self._settings.name)
+
+    def withdraw(self, exchange: Exchange) -> None:
+        self._stdin.withdraw(exchange)
+
+    def _refuse_calls(self) -> None:
+        """Any other request waits for the exit, whose status and stderr explain more."""
+        for exchange in self._stdin.requests:
+            if exchange.method == "tools/call":
+                self._receiver.retire("it no longer reads its input")
+                self._receiver.end(exchange, NotSent("it no longer reads its input", stale=True))
 
     def _receive(self, line: bytes | Oversized) -> None:
         if trace.is_on:
             trace.message(self._settings.name, trace.RECEIVED, line)
         self._receiver.receive(line, None)
 
-    def _write(self) -> None:
-        """The calls that one commit releases share one write."""
-        lines, self._unwritten = self._unwritten, []
-        if lines and not self._stdin.is_closing():
-            self._stdin.write(b"".join(lines))
-
     async def close(self, *, at_once: bool) -> None:
         if self._supervisor is None:
             return
-        if not at_once and self._pipes:
-            self._write()
+        if not at_once:
+            self._stdin.flush()
             self._stdin.close()
             await asyncio.wait([self._exited], timeout=GRACE)
             self._tree.terminate()
@@ -138,6 +169,7 @@ class Stdio(Transport):
         await asyncio.wait([self._exited], timeout=GRACE)
         await asyncio.to_thread(self._tree.kill)
         await asyncio.wait([self._stdout.closed, self._stderr.closed], timeout=GRACE)
+        self._stdin.close()
         for pipe in self._pipes:
             pipe.close()
         self._receiver.lose(_describe_exit(self._tree.process.returncode) + self.last_words())

@@ -43,7 +43,6 @@ class Streamable(WebTransport):
         super().__init__(settings, max_message)
         self._session = string(bookmark.get("session"))
         self._owns_session = not bookmark
-        self._streams: dict[Exchange, asyncio.Task[None]] = {}
         self.has_heard_get = asyncio.Event()  # A GET has been answered, in whatever way.
 
     def send(self, message: Message, exchange: Exchange | None) -> None:
@@ -51,10 +50,11 @@ class Streamable(WebTransport):
         if exchange is None:
             self._tasks.start(self._tell(body, getattr(message, "method", None)))
         else:
-            self._track(exchange, self._tasks.start(self._call(body, exchange)))
+            exchange.is_held = True
+            self._start(exchange, self._call(body, exchange))
 
     def resume(self, exchange: Exchange, cursor: str) -> None:
-        self._track(exchange, self._tasks.start(self._resume(exchange, _Place(cursor))))
+        self._start(exchange, self._resume(exchange, _Place(cursor)))
 
     async def confirm(self, message: Message) -> None:
         await self._tell(jsonrpc.serialize(message), None)
@@ -63,7 +63,7 @@ class Streamable(WebTransport):
             await asyncio.wait_for(self.has_heard_get.wait(), 0.25)
 
     def hang_up(self, exchange: Exchange) -> bool:
-        if task := self._streams.get(exchange):
+        if task := self._under_way.get(exchange):
             task.cancel()
         return True
 
@@ -72,16 +72,12 @@ class Streamable(WebTransport):
 
     async def close(self, *, at_once: bool) -> None:
         # A call that is still open may yet be resumed, by another process.
-        is_in_use = any(e.outcome is None and e.cancelled_at is None for e in self._streams)
+        is_in_use = any(e.outcome is None and e.cancelled_at is None for e in self._under_way)
         if self._session and self._owns_session and not (at_once or is_in_use):
             with contextlib.suppress(*FAULTS):
                 async with asyncio.timeout(1):
                     (await self._request("DELETE", self._url, self._headers())).release()
         await super().close(at_once=at_once)
-
-    def _track(self, exchange: Exchange, task: asyncio.Task[None]) -> None:
-        self._streams[exchange] = task
-        task.add_done_callback(lambda _: self._streams.pop(exchange))
 
     def _headers(self, method: str | None = None) -> dict[str, str]:
         if method == "initialize":

@@ -15,6 +15,9 @@ class Receiver(Protocol):
     def receive(self, data: bytes | Oversized, parent: Exchange | None) -> None:
         """`parent` is the exchange on whose own stream the data came, if it has one."""
 
+    def release(self, exchange: Exchange) -> bool:
+        """Whether a held request may still leave. If so, it counts as sent from now on."""
+
     def end(self, exchange: Exchange, outcome: Outcome) -> None: ...
 
     def retire(self, cause: str) -> None:
@@ -41,8 +44,15 @@ class Transport:
         raise NotImplementedError
 
     def send(self, message: Message, exchange: Exchange | None) -> None:
-        """Never raises. If a request cannot go, its exchange is ended."""
+        """If a request cannot go, its exchange is ended. Raises only MemoryError, before it goes.
+
+        A transport that does not send a request at once sets `exchange.is_held`, and later asks
+        `Receiver.release`, with no wait between that and the write that completes the request.
+        """
         raise NotImplementedError
+
+    def withdraw(self, exchange: Exchange) -> None:
+        """The exchange ended while it was held. Frees whatever was kept for sending it."""
 
     async def close(self, *, at_once: bool) -> None:
         raise NotImplementedError

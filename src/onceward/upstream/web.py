@@ -1,9 +1,12 @@
 """What the two HTTP transports share: a client, and what its faults and statuses prove."""
 
+import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Coroutine, Mapping
 
 import aiohttp
+from aiohttp.abc import AbstractStreamWriter
+from aiohttp.http import StreamWriter
 from yarl import URL
 
 from onceward import system
@@ -28,8 +31,44 @@ REFUSALS = (401, 403, 429)
 # Shorter than servers commonly keep an idle connection. A request written to one that the server
 # is just closing could not be told from a lost answer.
 KEEP_ALIVE = 1.5
+AT_ONCE = 1 << 13  # A body of this size fits into any socket's buffer.
+PIECE = 1 << 17
 
 _BEFORE_SENDING = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.InvalidURL)
+
+
+class _Body(aiohttp.BytesPayload):
+    """A request's body, which is completed only if the link releases it at that moment.
+
+    aiohttp sends the headers with the first piece, once it has a connection. A long body is held
+    until its last byte, so that a server that reads slowly never gets all of a withdrawn one.
+    """
+
+    def __init__(self, data: bytes, exchange: Exchange, receiver: Receiver) -> None:
+        super().__init__(data)
+        self._data, self._exchange, self._receiver = memoryview(data), exchange, receiver
+
+    async def write_with_length(self, writer: AbstractStreamWriter, _length: int | None) -> None:
+        assert isinstance(writer, StreamWriter)
+        data, transport = self._data, writer.transport
+        try:
+            if len(data) > AT_ONCE and self._exchange.is_held:
+                head, data = data[:-1], data[-1:]
+                for start in range(0, len(head), PIECE):
+                    await writer.write(head[start : start + PIECE])
+                pause = 0.0
+                while (
+                    transport and not transport.is_closing() and transport.get_write_buffer_size()
+                ):
+                    await asyncio.sleep(pause)  # asyncio does not tell when its buffer is empty.
+                    pause = min(2 * pause + 0.001, 0.05)
+            if not self._receiver.release(self._exchange):
+                raise Withheld("it was withdrawn")
+        except BaseException:
+            if transport:
+                transport.abort()  # Closing would wait for the server to read what is buffered.
+            raise
+        await writer.write(data)
 
 
 class WebTransport(Transport):
@@ -39,6 +78,7 @@ class WebTransport(Transport):
         super().__init__(settings, max_message)
         self._url = URL(settings.url or "")
         self._tasks = Background()
+        self._under_way: dict[Exchange, asyncio.Task[None]] = {}
         self._bearer = None if has_own_credentials(settings) else Bearer(str(self._url))
         self._http = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE),
@@ -54,6 +94,15 @@ class WebTransport(Transport):
         await self._tasks.cancel()
         await self._http.close()
 
+    def withdraw(self, exchange: Exchange) -> None:
+        task = self._under_way.get(exchange)
+        if task and task is not asyncio.current_task():
+            task.cancel()
+
+    def _start(self, exchange: Exchange, work: Coroutine[None, None, None]) -> None:
+        task = self._under_way[exchange] = self._tasks.start(work)
+        task.add_done_callback(lambda _: self._under_way.pop(exchange))
+
     async def _request(
         self,
         verb: str,
@@ -64,16 +113,13 @@ class WebTransport(Transport):
     ) -> aiohttp.ClientResponse:
         """Sends it with the login's token, and once more with a new one if that is safe."""
         if (bearer := self._bearer) is None:
-            return await self._send(verb, url, headers, body)
+            return await self._send(verb, url, headers, body, exchange)
 
         async def send_with(login: Login | None) -> aiohttp.ClientResponse:
             if login is None:
-                return await self._send(verb, url, headers, body)
-            # It may have been given up, and even reconciled, while it waited for a refresh.
-            if exchange and (exchange.cancelled_at is not None or exchange.outcome is not None):
-                raise Withheld("it was cancelled while its login was refreshed")
+                return await self._send(verb, url, headers, body, exchange)
             token = {"Authorization": f"Bearer {login.grant.access_token}"}
-            return await self._send(verb, url, {**headers, **token}, body)
+            return await self._send(verb, url, {**headers, **token}, body, exchange)
 
         is_call = exchange is not None and exchange.method == "tools/call"
         try:
@@ -85,10 +131,14 @@ class WebTransport(Transport):
                 with contextlib.suppress(LoginError):
                     await bearer.replace(login)  # For the next call.
                 return response
+            if exchange and exchange.cancelled_at is None:
+                exchange.is_held = True  # It was refused, so it counts as unsent again.
             with contextlib.ExitStack() as unwanted:
                 unwanted.callback(response.release)
                 if (login := await bearer.replace(login)) is None:
                     unwanted.pop_all()
+                    if exchange:
+                        exchange.is_held = False  # The response says what became of it.
                     return response
         except LoginError as fault:
             raise self._withheld(fault) from None
@@ -103,8 +153,18 @@ class WebTransport(Transport):
         return Withheld(f"{fault}. Run `{login_command(self._settings)}`")
 
     async def _send(
-        self, verb: str, url: URL, headers: Mapping[str, str], body: bytes | None
+        self,
+        verb: str,
+        url: URL,
+        headers: Mapping[str, str],
+        body: bytes | None,
+        exchange: Exchange | None,
     ) -> aiohttp.ClientResponse:
+        data: bytes | _Body | None = body
+        if exchange and body:
+            if exchange.outcome is not None or exchange.cancelled_at is not None:
+                raise Withheld("it was cancelled while its login was refreshed")
+            data = _Body(body, exchange, self._receiver)
         accept = "text/event-stream" if verb == "GET" else "application/json, text/event-stream"
         headers = {"Accept": accept, **headers}
         if body is not None:
@@ -117,7 +177,7 @@ class WebTransport(Transport):
             trace.message(name, trace.SENT, body or b"")
         # A redirect would send a write a second time.
         response = await self._http.request(
-            verb, url, headers=headers, data=body, allow_redirects=False
+            verb, url, headers=headers, data=data, allow_redirects=False
         )
         if trace.is_on:
             line = f"HTTP {response.status} to {verb}"
