@@ -1,5 +1,6 @@
 """Turns a call into the operation that records it."""
 
+from collections.abc import Collection
 from typing import Any
 
 from onceward.core.expressions import ExpressionError
@@ -70,15 +71,16 @@ def describe(
 def arguments_to_store(call: Call) -> tuple[bytes, bool]:
     """The arguments as the ledger may hold them, and whether any was redacted."""
     hidden: set[str] = set()
-
-    def redact(value: Any) -> Any:
-        if (fields := as_object(value)) is not None:
-            hidden.update(fields.keys() & call.policy.redact)
-            return {n: MASK if n in call.policy.redact else redact(v) for n, v in fields.items()}
-        return [redact(item) for item in items(value)] or value
-
-    stored = redact(call.arguments) if call.policy.redact else call.arguments
+    stored = _redact(call.arguments, call.policy.redact, hidden) if call.policy.redact else None
     return encode(stored if hidden else call.arguments), bool(hidden)
+
+
+def _redact(value: Any, names: Collection[str], hidden: set[str]) -> Any:
+    """Adds to `hidden` each of `names` that it finds."""
+    if (fields := as_object(value)) is not None:
+        hidden.update(fields.keys() & names)
+        return {n: MASK if n in names else _redact(v, names, hidden) for n, v in fields.items()}
+    return [_redact(item, names, hidden) for item in items(value)] or value
 
 
 def locks_of(call: Call, *, redacted: bool) -> tuple[Lock, ...]:
