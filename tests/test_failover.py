@@ -2,16 +2,21 @@
 
 import contextlib
 import itertools
+import json
 import time
 
 import postgres
 import pytest
-from rig import Rig, code, operation, until, words
+from clients import TAKES_TASKS
+from rig import NEW, OLD, Rig, code, operation, until, words
+from test_readiness import NO_LEDGER, READY, probe
+from waiting import let_pass
 
 from onceward.ledger.postgres.wire import PATIENCE
 
 SESSIONS = "SELECT pid FROM pg_stat_activity WHERE application_name = 'onceward'"
 HELD_UP = f"{SESSIONS} AND wait_event = 'SyncRep'"
+LOGGING = ("serve", "--log-json")
 REFS = (f"ref{number}" for number in itertools.count())
 
 
@@ -202,3 +207,253 @@ def test_no_answer_is_told_on_a_commit_whose_wait_for_the_standby_was_cancelled(
         assert code(retry) == "LEDGER_UNAVAILABLE" and client.box(pending).empty()
         standby.start()
         assert words(client.finish(pending)) == "paid a"
+
+
+# A partition
+
+
+@contextlib.contextmanager
+def answered_within(seconds):
+    """A bound that is promised, which no faster machine would change."""
+    began = time.monotonic()
+    yield
+    assert time.monotonic() - began < seconds
+
+
+def call_in_time(client, *call, **options):
+    """Gives the whole JSON-RPC answer to a call with a deadline of one second."""
+    with answered_within(1.5):
+        return client.answer(client.start(*call, meta=within(1000), **options))
+
+
+def test_in_a_partition_a_call_that_cannot_be_admitted_ends_by_its_deadline(rig, address, connect):
+    client = connect()
+    assert can_pay(client)
+    address.silence()
+    for key, state in [(None, "aborted"), ("k", "unknown")]:
+        refused = operation(call_in_time(client, "pay", {"ref": "a"}, key=key)["result"])
+        assert (refused["code"], refused["state"]) == ("LEDGER_UNAVAILABLE", state)
+    assert words(call_in_time(client, "echo", {"text": "read"})["result"]) == "read"
+    address.resume()
+    until(lambda: can_pay(client))
+    assert not rig.effects("a")
+    assert words(client.call("pay", {"ref": "a"}, key="k")) == "paid a"
+    assert rig.effects("a") == 1
+
+
+@pytest.mark.parametrize("server_answers", [True, False], ids=["answered", "unanswered"])
+def test_in_a_partition_a_sent_write_is_unknown_by_its_deadline(
+    rig, address, connect, server_answers
+):
+    client, payment = connect(), {"ref": "a", "gate": "go"}
+    assert can_pay(client)
+    with answered_within(1.5):
+        pending = client.start("pay", payment, key="k", meta=within(1000))
+        until(lambda: rig.effects("a"))
+        address.silence()
+        if server_answers:
+            rig.mark("go")
+        assert code(client.finish(pending)) == "OUTCOME_UNKNOWN"
+    address.resume()
+    retry = client.call("pay", payment, key="k")
+    assert code(retry) == (None if server_answers else "OUTCOME_UNKNOWN")
+    assert rig.effects("a") == 1
+
+
+def test_in_a_partition_a_queued_write_ends_by_its_deadline(rig, primary, address):
+    rig.configure('[servers.bank.tools.edit]\nlocks = ["file"]', top='lease = "15s"')
+    client = rig.stdio()
+    client.start("edit", {"ref": "first", "gate": "go"})
+    until(lambda: rig.events("start"))
+    with answered_within(1.5):
+        pending = client.start("edit", {"ref": "second"}, meta=within(1000))
+        until(lambda: count(primary, "SELECT 1 FROM onceward.operations WHERE state = 'queued'"))
+        address.silence()
+        assert operation(client.finish(pending))["state"] == "aborted"
+
+
+def test_in_a_partition_a_wait_for_another_nodes_write_ends_by_its_deadline(rig, primary, address):
+    one, two, payment = rig.stdio(), rig.stdio(), {"ref": "a", "gate": "go"}
+    assert can_pay(two)
+    one.start("pay", payment, key="k")
+    until(lambda: rig.effects("a"))
+    with postgres.connect(primary.url()) as other, other.transaction():
+        # The retry is admitted, and then stalls as it looks for nodes that have died.
+        other.execute("LOCK onceward.nodes")
+        with answered_within(1.5):
+            pending = two.start("pay", payment, key="k", meta=within(1000))
+            let_pass(0.5)
+            address.silence()
+            assert code(two.finish(pending)) == "STILL_RUNNING"
+    assert rig.effects("a") == 1
+
+
+def test_in_a_partition_the_operation_tool_answers_by_its_deadline(rig, address):
+    client = rig.stdio()
+    paid = operation(client.call("pay", {"ref": "a"}))["id"]
+    address.silence()
+    for action in ["list", "wait", "cancel", "resolve"]:
+        answer = call_in_time(client, "onceward_operation", {"action": action, "operation": paid})
+        assert "The ledger did not answer" in answer["error"]["message"]
+
+
+def test_a_wait_with_a_deadline_ends_with_a_receipt(rig):
+    client = rig.stdio()
+    client.start("pay", {"ref": "a", "gate": "go"})
+    waiting = {"action": "wait", "operation": rig.reaches("running")["id"]}
+    assert code(call_in_time(client, "onceward_operation", waiting)["result"]) == "STILL_RUNNING"
+
+
+def test_in_a_partition_a_further_round_ends_by_its_deadline(rig, address):
+    client = rig.stdio(NEW)
+    assert can_pay(client)
+    address.silence()
+    request = client.tool_call("pay", {"ref": "a"}, meta=within(1000))
+    request["params"] |= {"requestState": "state", "inputResponses": {}}
+    with answered_within(1.5):
+        assert (
+            "The ledger did not answer" in client.answer(client.send(request))["error"]["message"]
+        )
+
+
+def test_in_a_partition_a_task_that_cannot_be_stored_is_refused_by_its_deadline(rig, address):
+    rig.configure(top='lease = "15s"\nanswer_within = "0.8s"')
+    client = rig.stdio(NEW, capabilities=TAKES_TASKS)
+    until(lambda: "content" in client.call("echo", {"text": "The server is up"}))
+    with answered_within(1.5):
+        pending = client.start("pay", {"ref": "a", "gate": "go"}, meta=within(1000))
+        until(lambda: rig.effects("a"))
+        address.silence()
+        assert "The ledger did not answer" in client.answer(pending)["error"]["message"]
+
+
+def test_in_a_partition_sessions_and_probes_are_answered(rig, address):
+    one, two = rig.http(OLD), rig.http()
+    assert probe(two.port) == READY
+    address.silence()
+    stranger = two.another(OLD, session=one.session)  # This node has yet to read that session.
+    with answered_within(1.5):
+        assert stranger.start("pay", {"ref": "a"}, meta=within(1000)).response().status == 503
+    newcomer = one.another()
+    assert code(call_in_time(newcomer, "pay", {"ref": "a"})["result"]) == "LEDGER_UNAVAILABLE"
+    with answered_within(3.5):
+        assert probe(two.port) == NO_LEDGER
+    address.resume()
+    until(lambda: probe(two.port) == READY)
+    assert not rig.effects("a")
+
+
+# Records that a failover loses
+
+
+def fail_over(primary, standby, address):
+    primary.stop("immediate")
+    standby.promote()
+    address.switch(standby.port)
+
+
+def complaints(rig, operation_id):
+    entries = [json.loads(line) for line in rig.stderr().splitlines() if line.startswith("{")]
+    errors = [entry["message"] for entry in entries if entry["level"] == "error"]
+    return [message for message in errors if operation_id in message]
+
+
+def assert_is_sound(rig):
+    checked = rig.cli("ledger", "check")
+    assert checked.returncode == 0, checked.stdout
+
+
+@pytest.mark.parametrize("is_noticed_early", [True, False], ids=["running", "answered"])
+def test_a_write_whose_record_a_failover_lost_is_reported_and_put_back(
+    rig, primary, address, is_noticed_early
+):
+    client, payment = rig.stdio(args=LOGGING), {"ref": "a", "gate": "go"}
+    assert can_pay(client)
+    with primary.standby() as standby:
+        standby.fall_behind()
+        pending = client.start("pay", payment, key="k")
+        lost = rig.reaches("running")["id"]
+        primary.stop("immediate")
+        if not is_noticed_early:
+            rig.mark("go")
+        assert not can_pay(client)
+        standby.promote()
+        address.switch(standby.port)
+        if is_noticed_early:
+            rig.reaches("running")
+            assert code(client.call("pay", payment, key="k", meta=within(500))) == "STILL_RUNNING"
+            rig.mark("go")
+        assert words(client.finish(pending)) == "paid a"
+        assert "has lost the record" in complaints(rig, lost)[0]
+        shown = rig.show(lost)
+        assert shown["state"] == "succeeded" and "lost its record" in shown["conflict"]
+        assert operation(rig.stdio().call("pay", payment, key="k"))["id"] == lost
+        assert_is_sound(rig)
+    assert rig.effects("a") == 1
+
+
+@pytest.mark.parametrize("is_taken_over", [False, True], ids=["queued", "taken-over"])
+def test_a_sent_write_that_a_failover_rolled_back_is_reported_and_put_right(
+    rig, primary, address, is_taken_over
+):
+    rig.configure('[servers.bank.tools.pay]\nlocks = ["account"]', top='lease = "15s"')
+    client, payment = rig.stdio(args=LOGGING), {"ref": "a", "gate": "go"}
+    client.start("pay", {"ref": "first", "gate": "first"})
+    until(lambda: rig.effects("first"))
+    pending = client.start("pay", payment, key="k")
+    lost = rig.reaches("queued")["id"]
+    with primary.standby() as standby:
+        standby.fall_behind()
+        rig.mark("first")
+        until(lambda: rig.effects("a"))
+        primary.stop("immediate")
+        rig.mark("go")
+        standby.promote()
+        if is_taken_over:  # By a node that gets there first, and sees it as never sent.
+            postgres.query(standby.url(), "UPDATE onceward.leases SET duration = '0s'")
+            aborted = rig.cli("log", "--state", "aborted", "--json", "--ledger", standby.url())
+            assert lost in aborted.stdout
+        address.switch(standby.port)
+        assert words(client.finish(pending)) == "paid a"
+        assert "has lost the record" in complaints(rig, lost)[0]
+        assert words(client.call("pay", payment, key="k")) == "paid a"
+        assert_is_sound(rig)
+    assert rig.effects("a") == 1
+
+
+def test_a_queued_write_whose_record_a_failover_lost_is_never_sent(rig, primary, address):
+    rig.configure('[servers.bank.tools.pay]\nlocks = ["account"]', top='lease = "15s"')
+    client = rig.stdio(args=LOGGING)
+    first = client.start("pay", {"ref": "first", "gate": "go"})
+    until(rig.effects)
+    with primary.standby() as standby:
+        standby.fall_behind()
+        pending = client.start("pay", {"ref": "a"}, key="k")
+        lost = rig.reaches("queued")["id"]
+        fail_over(primary, standby, address)
+        refused = operation(client.finish(pending))
+        assert (refused["code"], refused["state"]) == ("LEDGER_UNAVAILABLE", "aborted")
+        until(lambda: complaints(rig, lost))
+        rig.mark("go")
+        client.finish(first)
+        assert rig.reaches("aborted")["id"] == lost and not rig.effects("a")
+        assert_is_sound(rig)
+
+
+def test_a_write_that_ran_again_while_its_record_was_lost_is_reported(rig, primary, address):
+    client, payment = rig.stdio(args=LOGGING), {"ref": "a", "gate": "go"}
+    assert can_pay(client)
+    with primary.standby() as standby:
+        standby.fall_behind()
+        pending = client.start("pay", payment, key="k")
+        lost = rig.reaches("running")["id"]
+        primary.stop("immediate")
+        standby.promote()
+        rig.mark("go")
+        rig.ledger = standby.url()
+        again = operation(rig.stdio().call("pay", payment, key="k"))["id"]
+        address.switch(standby.port)
+        assert operation(client.finish(pending))["id"] == lost != again
+        assert any("may have run twice" in line for line in complaints(rig, lost))
+        assert rig.show(lost)["state"] == "succeeded" and rig.effects("a") == 2
+        assert_is_sound(rig)

@@ -13,12 +13,11 @@ from onceward.core.repeats import Verdict
 from onceward.core.text import seconds
 from onceward.engine import describe, rules
 from onceward.engine.call import Call, Closing, Outcome, Overdue, Overloaded, Removed, Stop
-from onceward.engine.following import GRACE
 from onceward.engine.run import Run
 from onceward.engine.runs import Runs
 from onceward.engine.stint import Stint
 from onceward.engine.turnstile import Ticket
-from onceward.engine.watch import Watch
+from onceward.engine.watch import GRACE, TOO_LATE, Watch
 from onceward.ledger import Ledger, LedgerError, admission
 from onceward.ledger.admission import Application
 from onceward.ledger.database import Unstored
@@ -93,7 +92,7 @@ class Admissions:
             admitted = self._submit(application, is_casual=is_casual)
             if ticket:
                 ticket.pass_through()
-            verdict, stored = await self._await_verdict(admitted, operation)
+            verdict, stored = await self._await_verdict(admitted, operation, watch)
         except BaseException:
             place.leave()
             raise
@@ -168,13 +167,10 @@ class Admissions:
         return admitted
 
     async def _await_verdict(
-        self, admitted: asyncio.Future[tuple[Verdict, Stored]], operation: Operation
+        self, admitted: asyncio.Future[tuple[Verdict, Stored]], operation: Operation, watch: Watch
     ) -> tuple[Verdict, Stored]:
-        ledger, patience = (
-            self._ledger,
-            max(operation.deadline_at - operation.created_at, 0) + GRACE,
-        )
-        timer = admitted.get_loop().call_later(patience, _give_up, admitted)
+        ledger, window = self._ledger, self.settings.repeat_window
+        timer = admitted.get_loop().call_later(watch.patience(GRACE), _give_up, admitted)
         try:
             return await admitted
         except LedgerError as fault:
@@ -186,7 +182,8 @@ class Admissions:
             self._helpers.start(ledger.insist(withdraw))
         # A retry must not hear "no effect" of a write that happened, and reading may still work.
         try:
-            repeat = await ledger.read(admission.as_repeat, operation, self.settings.repeat_window)
+            async with watch.in_time():
+                repeat = await ledger.read(admission.as_repeat, operation, window)
         except LedgerError:
             raise Unrecorded(operation, cause, is_new=False) from None
         if repeat is None:
@@ -196,4 +193,4 @@ class Admissions:
 
 def _give_up(admitted: asyncio.Future[tuple[Verdict, Stored]]) -> None:
     if not admitted.done():
-        admitted.set_exception(LedgerError("The ledger did not answer before the call's deadline"))
+        admitted.set_exception(LedgerError(TOO_LATE))

@@ -8,6 +8,8 @@ from onceward.core.operation import ACTIVE, Change, Code, Operation, State
 from onceward.core.text import one_line
 from onceward.ledger import Ledger, LedgerError, nodes, records, reports, transitions
 
+CANCEL_WITHIN = 3.0
+
 
 class Refused(Exception):
     """The decision does not apply. The text says why."""
@@ -55,7 +57,9 @@ async def approve(
     raise Refused(f"Operation {operation.id} is not waiting for approval")
 
 
-async def cancel(ledger: Ledger, operation: Operation, actor: str, within: float = 3) -> Operation:
+async def cancel(
+    ledger: Ledger, operation: Operation, actor: str, within: float = CANCEL_WITHIN
+) -> Operation:
     """Gives the operation as it ended, or as it stands if its node did not act in time."""
     if operation.state not in ACTIVE:
         raise Refused(f"Operation {operation.id} has already ended: it is {operation.state}")

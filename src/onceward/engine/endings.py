@@ -15,7 +15,7 @@ from onceward.ledger.records import Stored
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.rawjson import encode, plain
 
-PATIENCE = 0.3  # For the ledger to store an ending that is safe to tell without it.
+PATIENCE = 0.25  # For the ledger to store an ending that is safe to tell without it.
 
 
 class Ending(Struct, frozen=True):
@@ -68,7 +68,12 @@ async def store(stint: Stint, ending: Ending) -> Operation | None:
     """Retries the ledger, never the tool."""
     ledger = stint.ledger
     submit = ledger.sync if stint.operation.is_write else ledger.write
-    stored: Operation | None = await ledger.insist(partial(submit, *_change(stint, ending)))
+    known = stint.operation
+    change: tuple[Any, ...] = (*_change(stint, ending), known)
+    stored: Operation | None = await ledger.insist(partial(submit, *change))
+    while stored is None and known.is_write:
+        await stint.put_back(known)
+        stored = await ledger.insist(partial(submit, *change))
     return stored
 
 

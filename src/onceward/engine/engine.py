@@ -155,7 +155,9 @@ class Engine:
             if rounds.is_further(call.params):
                 link = call.connection.link
                 is_new = link is None or link.is_new
-                if found := await rounds.find(self.ledger, call, server_is_new=is_new):
+                async with watch.in_time():
+                    found = await rounds.find(self.ledger, call, server_is_new=is_new)
+                if found:
                     if ticket:
                         ticket.pass_through()
                     outcome = await self._continue(call, watch, found[0].token, found[1])
@@ -240,7 +242,8 @@ class Engine:
             # The next round carries this request's `_meta`, but always the first one's arguments.
             params = {**call.params, "arguments": run.call.arguments}
             run.call = structs.replace(run.call, params=params, origin=call.origin)
-        await watch.respond(token, responses)
+        async with watch.in_time():
+            await watch.respond(token, responses)
         return await self._follow(operation, watch, call, replayed=False)
 
     async def attend(self, operation: Operation, watch: Watch) -> Outcome | None:
@@ -256,9 +259,10 @@ class Engine:
         if outcome is None or outcome.operation.state is not State.UNKNOWN:
             return outcome
         try:
-            reconciling = await self._recovery.pursue(
-                outcome.operation, watch.caller.origin, call, watch.deadline_at
-            )
+            async with watch.in_time():
+                reconciling = await self._recovery.pursue(
+                    outcome.operation, watch.caller.origin, call, watch.deadline_at
+                )
         except LedgerError:
             return outcome
         if reconciling:

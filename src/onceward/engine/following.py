@@ -7,13 +7,11 @@ from collections.abc import Awaitable, Callable, Mapping
 from onceward.core.operation import ACTIVE, ANSWERED, Code, Delivery, Operation, Question, State
 from onceward.engine.call import Outcome, Stop
 from onceward.engine.run import Run
-from onceward.engine.watch import Watch
+from onceward.engine.watch import GRACE, Watch
 from onceward.ledger import Ledger, LedgerError, delivery, nodes, questions, records, transitions
 from onceward.ledger.database import Tx
 from onceward.ledger.records import Stored
 from onceward.protocol import mcp
-
-GRACE = 0.5  # Past its deadline, for an operation's own run to say how it ended.
 
 
 def outcome_of(stored: Stored, *, replayed: bool) -> Outcome:
@@ -100,22 +98,26 @@ class Following:
         if run := self._run:
             self._stored = run.ending or Stored(run.stint.operation)
             return run.waits.question
-        ledger, operation_id = self._ledger, self._stored.operation.id
         try:
-            if self._signals is None:
-                self._signals = contextlib.ExitStack()
-                self._signals.enter_context(
-                    ledger.signals.awaiting([operation_id], self._watch.wake)
-                )
-                await nodes.reap(ledger)
-            stored, question = await ledger.read(_load, operation_id)
-            self._stored = stored or self._stored
-            if self._stored.operation.owner is None and self._stored.operation.state in ACTIVE:
-                await adopt(self._stored.operation)
-                self._attach()
+            async with self._watch.in_time():
+                return await self._look_in_ledger(adopt)
         except LedgerError:
             asyncio.get_running_loop().call_later(0.1, self._watch.wake)
             return None
+
+    async def _look_in_ledger(
+        self, adopt: Callable[[Operation], Awaitable[None]]
+    ) -> Question | None:
+        ledger, operation_id = self._ledger, self._stored.operation.id
+        if self._signals is None:
+            self._signals = contextlib.ExitStack()
+            self._signals.enter_context(ledger.signals.awaiting([operation_id], self._watch.wake))
+            await nodes.reap(ledger)
+        stored, question = await ledger.read(_load, operation_id)
+        self._stored = stored or self._stored
+        if self._stored.operation.owner is None and self._stored.operation.state in ACTIVE:
+            await adopt(self._stored.operation)
+            self._attach()
         return question
 
     def _deadline_at(self) -> float:
@@ -159,7 +161,8 @@ class Following:
             watch.owes = False
         elif not watch.owes and operation.delivery is not Delivery.DONE:
             with contextlib.suppress(LedgerError):
-                await self._ledger.write(delivery.claim, operation)
+                async with watch.in_time():
+                    await self._ledger.write(delivery.claim, operation)
             watch.owe()
         return outcome_of(self._stored, replayed=self._replayed)
 

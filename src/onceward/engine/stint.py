@@ -1,15 +1,19 @@
 """A node's hold on one operation: every write to its record goes through here."""
 
 import asyncio
+import logging
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVarTuple
 
 from onceward.core.operation import Change, Code, Operation, State, apply
 from onceward.engine.call import Stop
-from onceward.ledger import Ledger, LedgerError, records, transitions
+from onceward.ledger import Ledger, LedgerError, losses, records, transitions
 from onceward.ledger.database import T, Tx
 
 Args = TypeVarTuple("Args")
+
+log = logging.getLogger(__name__)
 
 
 class Disowned(Stop):
@@ -32,14 +36,15 @@ class Stint:
 
     async def advance(self, change: Change) -> None:
         """Raises Stop if the change is not stored, or the operation is no longer ours."""
+        step = self.id, self.run, change, self.operation
         if self.is_casual:
             self.ledger.later(transitions.advance, self.id, self.run, change)
             self.operation = apply(self.operation, change, self.ledger.now())
         elif change.state is State.RUNNING and self.operation.is_write:
-            await self.keep(self.ledger.sync(transitions.advance, self.id, self.run, change))
+            await self.keep(self.ledger.sync(transitions.advance, *step))
             self._recorded_at = self.ledger.world.monotonic()
         else:
-            await self.keep(self.ledger.write(transitions.advance, self.id, self.run, change))
+            await self.keep(self.ledger.write(transitions.advance, *step))
 
     def check_lease(self) -> None:
         """Raises Stop if a write may have been taken over since its attempt was recorded."""
@@ -47,8 +52,9 @@ class Stint:
             raise Stop(Code.LEDGER_UNAVAILABLE, "The lease of its node lapsed before it was sent")
 
     async def keep(self, stored: asyncio.Future[Operation | None]) -> None:
+        known = self.operation
         try:
-            self._accept(await stored)
+            self._accept(known, await stored)
         except LedgerError as fault:
             raise Stop(Code.LEDGER_UNAVAILABLE, str(fault)) from None
 
@@ -60,11 +66,33 @@ class Stint:
 
     async def refresh(self) -> None:
         """Learns what others did to the operation. Raises Stop if they ended or cancelled it."""
-        self._accept(await self.read(records.get, self.id))
+        known = self.operation
+        stored = await self.read(records.get, self.id)
+        # At once, so that a retry finds it. One that is still unsent is given up instead.
+        if known.is_write and known.state is State.RUNNING and losses.is_lost(known, stored):
+            stored = await self.put_back(known)
+        self._accept(known, stored)
 
-    def _accept(self, stored: Operation | None) -> None:
-        if stored is None:
-            raise Stop(Code.LEDGER_UNAVAILABLE, "Its record is missing from the ledger")
+    async def put_back(self, known: Operation) -> Operation | None:
+        """For a write whose record the ledger has lost."""
+        log.error(
+            "The ledger has lost the record of operation %s (%s on %s), or its latest part, as a "
+            "failover or a restore can. This node is putting it back. Other records of that time "
+            "may be lost for good, and a retry of such a write would run it again",
+            *(self.id, known.tool, known.server),
+        )
+        stored = await self.ledger.insist(partial(self.ledger.sync, losses.put_back, known))
+        if stored and stored.key != known.key:
+            log.error(
+                "Operation %s may have run twice: another call took its key while its record was "
+                "lost. It is now on record without a key",
+                self.id,
+            )
+        return stored
+
+    def _accept(self, known: Operation, stored: Operation | None) -> None:
+        if stored is None or losses.is_lost(known, stored):
+            raise Stop(Code.LEDGER_UNAVAILABLE, "The ledger has lost its record")
         if not stored.is_owned_by(self.run):
             raise Disowned
         if stored.version >= self.operation.version:

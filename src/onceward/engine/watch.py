@@ -1,8 +1,9 @@
 """One request's view of an operation: what it hears, how long it waits, and what it is owed."""
 
 import asyncio
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from msgspec import Raw
@@ -10,11 +11,26 @@ from msgspec import Raw
 from onceward.concurrency import Bell
 from onceward.core.operation import Pause, Question
 from onceward.engine.follower import REFUSAL
-from onceward.ledger import Ledger, delivery, questions
+from onceward.ledger import Ledger, LedgerError, delivery, questions
 from onceward.protocol import mcp, translate
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.rawjson import Fields, as_object, members, plain
 from onceward.upstream.exchange import Listener
+
+# A request is answered within half a second of its deadline, whatever the ledger does.
+GRACE = 0.35  # For the ledger to admit a call, and for its run to say how it ended.
+LAST_LOOK = 0.4  # For any other use of the ledger.
+TOO_LATE = "The ledger did not answer before the call's deadline"
+
+
+@contextlib.asynccontextmanager
+async def ledger_within(seconds: float) -> AsyncIterator[None]:
+    """Ends the block with a LedgerError. Changes that it has handed in may still be stored."""
+    try:
+        async with asyncio.timeout(None if seconds == math.inf else seconds):
+            yield
+    except TimeoutError:
+        raise LedgerError(TOO_LATE) from None
 
 
 class Watch:
@@ -96,6 +112,16 @@ class Watch:
     def answer_by(self) -> float:
         """Time spent waiting for the caller's own input does not count towards a receipt."""
         return self.deadline_at if self._asks else min(self.deadline_at, self.receipt_at)
+
+    def patience(self, grace: float = LAST_LOOK) -> float:
+        """How much longer it may wait for the ledger."""
+        if self.deadline_at == 0:  # It was hurried.
+            return grace
+        return max(self.deadline_at + grace - self._ledger.world.monotonic(), 0.02)
+
+    def in_time(self) -> contextlib.AbstractAsyncContextManager[None]:
+        """For a use of the ledger that the answer waits for."""
+        return ledger_within(self.patience())
 
     async def sleep(self, until: float) -> None:
         await self.bell.wait(None if until == math.inf else until - self._ledger.world.monotonic())

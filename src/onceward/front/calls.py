@@ -14,7 +14,7 @@ from onceward.front.session import Inbound
 from onceward.front.tasks import Tasks
 from onceward.protocol import headers, mcp
 from onceward.protocol.jsonrpc import INVALID_PARAMS, Answer, RpcError
-from onceward.protocol.rawjson import as_object, plain, string
+from onceward.protocol.rawjson import Fields, as_object, plain, string
 from onceward.upstream.exchange import Unavailable
 
 MAX_NAMES = 1000  # Locks or predecessors on one call.
@@ -37,6 +37,7 @@ class Calls:
         settings, watch = self._engine.settings, inbound.watching(self._engine.ledger)
         watch.answer_within(settings.answer_within)
         if name == OPERATION_TOOL and settings.operation_tool:
+            watch.deadline_at = watch.arrived_at + deadline_in(inbound.meta)
             return await self._operation_tool.call(inbound, watch)
         router = self._router
         ticket = turnstile.ticket([t.name for t in router.may_have(name)]) if turnstile else None
@@ -52,7 +53,8 @@ class Calls:
         if outcome is None:
             return None
         if call.as_task or (watch.takes_task and outcome.code is Code.STILL_RUNNING):
-            return await self._tasks.hand_out(inbound, outcome)
+            async with watch.in_time():
+                return await self._tasks.hand_out(inbound, outcome)
         catalog = call.connection.catalog if outcome.replayed or outcome.answer is None else None
         tool = catalog.tools.get(call.tool) if catalog else None
         return self._results.render(
@@ -63,7 +65,7 @@ class Calls:
         targets = self._router.may_have(name)
         guesses = [(target, name.removeprefix(target.settings.prefix)) for target in targets]
         deadline = min(
-            _deadline(plain(inbound.meta.get("onceward/deadlineMs"))) or math.inf,
+            deadline_in(inbound.meta),
             max((target.policy(tool).deadline for target, tool in guesses), default=math.inf),
         )
         finding = asyncio.ensure_future(self._router.find_tool(name, inbound.origin))
@@ -125,6 +127,11 @@ def _key(in_meta: Any, in_header: str | None) -> str | None:
     if key is not None and not _is_name(key):
         raise RpcError(INVALID_PARAMS, "onceward/key must be a string of 1 to 255 characters")
     return key
+
+
+def deadline_in(meta: Fields) -> float:
+    """The seconds that a call's `_meta` allows it."""
+    return _deadline(plain(meta.get("onceward/deadlineMs"))) or math.inf
 
 
 def _deadline(milliseconds: Any) -> float | None:

@@ -52,12 +52,16 @@ class OperationTool:
         action, caller = arguments.get("action"), inbound.origin.caller
         try:
             if action == "list":
-                return await self._list(caller)
+                async with watch.in_time():
+                    return await self._list(caller)
             if action not in ("wait", "cancel", "resolve"):
                 raise Refused('"action" must be list, wait, cancel or resolve')
             if not isinstance(part := arguments.get("operation"), str):
                 raise Refused(f'{action} needs the id of an "operation"')
-            operation = await decisions.find(self._ledger, part, caller.confined_to, caller.server)
+            async with watch.in_time():
+                operation = await decisions.find(
+                    self._ledger, part, caller.confined_to, caller.server
+                )
             if action == "wait" and operation.principal != caller.principal:
                 return await self._look_on(watch, operation)
             if action == "wait":
@@ -65,9 +69,13 @@ class OperationTool:
             if operation.setup not in self._router.setups:
                 raise Refused(f"Operation {operation.id} is on a server that is not served here")
             actor = caller.actor(ACTOR)
-            if action == "cancel":
-                return self._report(await decisions.cancel(self._ledger, operation, actor))
-            return self._report(await self._resolve(operation, arguments, actor))
+            async with watch.in_time():
+                if action == "cancel":
+                    within = min(decisions.CANCEL_WITHIN, watch.patience(0))
+                    return self._report(
+                        await decisions.cancel(self._ledger, operation, actor, within)
+                    )
+                return self._report(await self._resolve(operation, arguments, actor))
         except Refused as refusal:
             return Answer({"content": [mcp.text_block(f"{refusal}.")], "isError": True})
 
@@ -97,10 +105,11 @@ class OperationTool:
     async def _wait(self, inbound: Inbound, watch: Watch, operation: Operation) -> Answer | None:
         if rounds.is_further(inbound.params):
             token, responses = rounds.read(inbound.params)
-            question = await self._ledger.read(questions.latest, operation.id)
-            if question is None or question.token != token:
-                raise rounds.forged()
-            await watch.respond(question.token, responses)
+            async with watch.in_time():
+                question = await self._ledger.read(questions.latest, operation.id)
+                if question is None or question.token != token:
+                    raise rounds.forged()
+                await watch.respond(question.token, responses)
         outcome = await self._engine.attend(operation, watch)
         return self._results.render(outcome, None) if outcome else None
 
@@ -109,7 +118,9 @@ class OperationTool:
         ledger, until = self._ledger, min(watch.answer_by, self._ledger.deadline_of(operation))
         with ledger.signals.awaiting([operation.id], watch.wake):
             while not watch.has_left:
-                if (stored := await ledger.read(records.load, operation.id)) is None:
+                async with watch.in_time():
+                    stored = await ledger.read(records.load, operation.id)
+                if stored is None:
                     raise Refused(f"Operation {operation.id} is no longer kept")
                 if stored.operation.state not in ACTIVE:
                     return self._results.render(outcome_of(stored, replayed=True), None)

@@ -97,6 +97,7 @@ class Signals:
             self._hurry.ring()
 
     async def _poll(self, position: int) -> None:
+        has_failed = False
         while True:
             if self._database.brings_news:
                 await asyncio.sleep(PAUSE)
@@ -105,6 +106,10 @@ class Signals:
                 await asyncio.sleep(EAGER_POLL)
             else:
                 await self._hurry.wait(IDLE_POLL)
-            with contextlib.suppress(LedgerError):
+            try:
                 position, topics = await self._read(_since, position)
-                self.ring(list(self._listeners) if topics is None else topics)
+            except LedgerError:
+                has_failed = True
+            else:  # An outage may have been a failover, which can undo changes without a signal.
+                self.ring(list(self._listeners) if topics is None or has_failed else topics)
+                has_failed = False

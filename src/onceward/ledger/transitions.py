@@ -15,7 +15,7 @@ from onceward.core.operation import (
     apply,
     give_up,
 )
-from onceward.ledger import locks, records
+from onceward.ledger import locks, losses, records
 from onceward.ledger.database import Narrow, Tx, looks_up
 
 _reads_operation = looks_up(lambda operation_id, *_: [records.with_id(operation_id)])
@@ -40,9 +40,16 @@ def _settle_locks(tx: Tx, before: Operation, after: Operation) -> None:
 
 
 @_reads_operation
-def advance(tx: Tx, operation_id: str, run: str, change: Change) -> Operation | None:
-    """An owner's change. Gives the operation as it now stands, which may be someone else's."""
+def advance(
+    tx: Tx, operation_id: str, run: str, change: Change, known: Operation | None = None
+) -> Operation | None:
+    """An owner's change. Gives the operation as it now stands, which may be someone else's.
+
+    None if its record is missing, or is older than the `known` one.
+    """
     operation = records.get(tx, operation_id)
+    if known and losses.is_lost(known, operation):
+        return None
     if operation is None or not operation.is_owned_by(run) or operation.state is change.state:
         return operation
     if not operation.is_in_flight:
@@ -63,10 +70,18 @@ def join_queues(tx: Tx, operation_id: str, run: str) -> Operation | None:
 
 @_reads_operation
 def record_answer(
-    tx: Tx, operation_id: str, run: str, change: Change, kind: str, body: bytes
+    tx: Tx,
+    operation_id: str,
+    run: str,
+    change: Change,
+    kind: str,
+    body: bytes,
+    known: Operation | None = None,
 ) -> Operation | None:
     """Stores what the server said. It is taken even from a run that no longer owns the call."""
     operation = records.get(tx, operation_id)
+    if known and losses.is_lost(known, operation):
+        return None
     if operation is None or (operation.answered and operation.run == run):
         return operation
     if not operation.is_owned_by(run):

@@ -1,17 +1,21 @@
 """Streams whose events are stored before they are sent, so that any node can resume them."""
 
+import asyncio
 import logging
 import re
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from msgspec import structs
 
 from onceward.concurrency import Bell
+from onceward.engine.watch import TOO_LATE
 from onceward.front.gateway import Gateway
 from onceward.front.http.wire import KEEP_ALIVE, HttpError, Wire
 from onceward.front.outbox import Channel, Letter, Outbox, letter, report
 from onceward.ledger import LedgerError, delivery, nodes, streams
+from onceward.ledger.database import T
 from onceward.ledger.streams import Bounds, Stream
 from onceward.protocol import framing
 from onceward.protocol.jsonrpc import Notification, Request
@@ -41,6 +45,8 @@ class Recorder(Channel):
         self._ledger, self._reader = gateway.engine.ledger, reader
         self._bounds = Bounds(settings.max_stream_events, settings.max_stream_size)
         self._is_intact = True
+        self._is_late = False
+        self._storing: asyncio.Future[Any] | None = None
 
     def send(self, message: Notification | Request) -> None:
         self.pending.put(letter(message))
@@ -50,7 +56,9 @@ class Recorder(Channel):
 
     async def create(self, session: str, request: bytes | None, operation_id: str | None) -> bool:
         try:
-            await self._ledger.write(streams.create, self.id, session, request, operation_id)
+            await self._wait_for(
+                self._ledger.write(streams.create, self.id, session, request, operation_id)
+            )
         except LedgerError as fault:
             self._break(fault)
         return self._is_intact
@@ -75,10 +83,22 @@ class Recorder(Channel):
         if self._reader is None:
             return await self._ledger.insist(append)
         try:
-            return await append() if self._is_intact else 0
+            return await self._wait_for(append()) if self._is_intact else 0
         except LedgerError as fault:
             self._break(fault)
             return 0
+
+    def _wait_for(self, storing: asyncio.Future[T]) -> asyncio.Future[T]:
+        self._storing = storing
+        if self._is_late:
+            self.stop_waiting()
+        return storing
+
+    def stop_waiting(self) -> None:
+        """The answer is due, so what the ledger has yet to store goes out without a cursor."""
+        self._is_late = True
+        if self._storing and not self._storing.done():
+            self._storing.set_exception(LedgerError(TOO_LATE))
 
     def _break(self, fault: LedgerError) -> None:
         """The client still gets its answer, but its cursors would now skip events."""

@@ -52,7 +52,7 @@ class Endpoint:
             return await post.answer(session, parsed)
         if isinstance(parsed, Request) and parsed.method == "initialize":
             return await self._initialize(wire, parsed)
-        seat = await self._seat(wire, parsed.id if isinstance(parsed, Request) else None)
+        seat = await self._seat(wire, parsed if isinstance(parsed, Request) else None)
         with seat:
             return await SessionPost(self.gateway, wire, seat.session).answer(seat.session, parsed)
 
@@ -65,7 +65,8 @@ class Endpoint:
             wire.response_headers.append((b"mcp-session-id", seat.id.encode()))
         await wire.reply(200, reply.body)
 
-    async def _seat(self, wire: Wire, request_id: jsonrpc.RequestId | None) -> Seat:
+    async def _seat(self, wire: Wire, request: Request | None) -> Seat:
+        request_id = request.id if request else None
         revision = wire.headers.get("mcp-protocol-version", mcp.OLD)
         if revision not in mcp.OLD_REVISIONS:
             cause = f"MCP-Protocol-Version must be one of {', '.join(mcp.REVISIONS)}"
@@ -73,7 +74,7 @@ class Endpoint:
         if (session_id := wire.headers.get("mcp-session-id")) is None:
             cause = "The Mcp-Session-Id header is missing. Send initialize first"
             raise HttpError(400, cause, request_id=request_id)
-        return await self.sessions.find(session_id, wire.caller)
+        return await self.sessions.find(session_id, wire.caller, request)
 
     async def sse(self, wire: Wire) -> None:
         """The transport of 2024-11-05. Its session ends with its one stream."""

@@ -17,6 +17,7 @@ from onceward.protocol.rawjson import encode
 # it only keeps proxies from cutting it, and it costs the error's own HTTP status.
 OLD_ERA_PATIENCE = 0.5
 NEW_ERA_PATIENCE = 10.0
+LONGEST_WAIT = 10.0  # Of an answer, for the ledger to store it as an event of its stream.
 
 
 class Post(Channel):
@@ -144,9 +145,22 @@ class SessionPost(Post):
             self._operation_id = None
             if self._recorder:
                 self._recorder.follows(None)
-        await super()._end_stream(reply)
+        patience = max(
+            (r.watch.patience() for r in self._requests if r.watch), default=LONGEST_WAIT
+        )
+        timer = asyncio.get_running_loop().call_later(
+            min(patience, LONGEST_WAIT), self._stop_waiting
+        )
+        try:
+            await super()._end_stream(reply)
+        finally:
+            timer.cancel()
         if reply is None and self._recorder:
             self._gateway.engine.ledger.later(streams.delete, self._recorder.id)
+
+    def _stop_waiting(self) -> None:
+        if self._recorder:
+            self._recorder.stop_waiting()
 
     def _disconnected(self) -> None:
         for inbound in self._requests:

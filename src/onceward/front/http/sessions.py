@@ -2,17 +2,28 @@
 
 import asyncio
 import contextlib
+import math
 
 from onceward.core.callers import Caller
+from onceward.engine.watch import LAST_LOOK, ledger_within
+from onceward.front.calls import deadline_in
 from onceward.front.gateway import Gateway
 from onceward.front.http.seat import Seat
 from onceward.front.http.wire import HttpError
 from onceward.ledger import LedgerError, sessions
 from onceward.ledger.database import Tx
 from onceward.protocol import jsonrpc
-from onceward.protocol.jsonrpc import Notification, Response
+from onceward.protocol.jsonrpc import Notification, Request, Response, RpcError
+from onceward.protocol.rawjson import members
 
 MAX_IN_MEMORY = 10_000  # Beyond this the idlest are set aside, and read back when they return.
+
+
+def _patience(request: Request | None) -> float:
+    with contextlib.suppress(RpcError):  # A bad deadline is refused later, with its call.
+        if request:
+            return deadline_in(members(request.params.get("_meta"))) + LAST_LOOK
+    return math.inf
 
 
 class Sessions:
@@ -35,10 +46,13 @@ class Sessions:
         )
         await asyncio.wait([self._gateway.helpers.start(saving)], timeout=1)
 
-    async def find(self, session_id: str, caller: Caller) -> Seat:
+    async def find(self, session_id: str, caller: Caller, request: Request | None) -> Seat:
         principal = caller.principal
-        if session_id not in self._seats and (found := await self._load(session_id, principal)):
-            self._restore(session_id, caller, *found)
+        if session_id not in self._seats:
+            async with ledger_within(_patience(request)):
+                found = await self._load(session_id, principal)
+            if found:
+                self._restore(session_id, caller, *found)
         seat = self._seats[session_id][0] if session_id in self._seats else None
         if seat is None or seat.session.origin.principal != principal:
             raise HttpError(404, "This session has ended, or never began. Send initialize again")

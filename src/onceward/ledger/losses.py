@@ -1,0 +1,46 @@
+"""Puts back the record of a write that the ledger has lost, as a failover or a restore can."""
+
+from msgspec import structs
+
+from onceward.core.operation import Change, Delivery, Operation
+from onceward.ledger import locks, records
+from onceward.ledger.database import Tx
+
+_PUT_BACK = "The ledger lost its record, and its node put it back"
+
+
+def is_lost(known: Operation, stored: Operation | None) -> bool:
+    """Whether the ledger has less of a write than `known`, which its owner saw committed."""
+    if stored is None or not known.is_write:
+        return stored is None
+    if stored.run == known.run:
+        return stored.version < known.version
+    # Others have acted on what was left. What they sent or stored must not be overwritten.
+    return stored.attempts < known.attempts and not (stored.may_have_landed or stored.answered)
+
+
+def put_back(tx: Tx, known: Operation) -> Operation | None:
+    """Gives the operation as it now stands. It lacks its key if another has taken that since."""
+    stored = records.get(tx, known.id)
+    if not is_lost(known, stored):
+        return stored
+    kept = stored.version if stored else 0
+    # Whether its caller still waits was lost too. If in doubt, a retry gets the stored answer.
+    version = max(kept, known.version) + 1
+    operation = structs.replace(known, version=version, delivery=Delivery.MISSED)
+    if stored:
+        operation = structs.replace(operation, key=stored.key)
+        records.redescribe(tx, operation)
+        records.update(tx, operation)
+    else:
+        if known.key is not None and records.by_key(tx, known.principal, known.key):
+            operation = structs.replace(operation, key=None)
+        records.insert(tx, operation)
+    for number in range(kept + 1, version):  # A history has no gaps.
+        entry = structs.replace(operation, version=number)
+        records.add_history(tx, entry, Change(known.state, "This entry was lost"), None)
+    records.add_history(tx, operation, Change(known.state, _PUT_BACK), None, conflict=True)
+    locks.unfence(tx, operation)
+    if operation.is_in_flight:
+        locks.join(tx, operation)
+    return operation
