@@ -8,7 +8,7 @@ from onceward.cli import serving
 from onceward.cli.flags import Json, Location
 from onceward.config import units
 
-app = typer.Typer(rich_markup_mode=None, help="Check, back up, move and prune the ledger.")
+app = typer.Typer(rich_markup_mode=None, help="Check, repair, back up, move and prune the ledger.")
 
 
 @app.command()
@@ -17,6 +17,14 @@ def check(ledger: Location = None, as_json: Json = False) -> None:
     from onceward.cli import ledger_keeping
 
     raise typer.Exit(ledger_keeping.check(ledger, as_json))
+
+
+@app.command()
+def repair(ledger: Location = None, as_json: Json = False) -> None:
+    """Free what `check` finds stuck, while gateways go on. It settles no write."""
+    from onceward.cli import ledger_keeping
+
+    raise typer.Exit(ledger_keeping.repair(ledger, as_json))
 
 
 @app.command()

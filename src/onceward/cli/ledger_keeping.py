@@ -1,14 +1,14 @@
-"""`onceward ledger check` and `prune`."""
+"""`onceward ledger check`, `repair` and `prune`."""
 
 import contextlib
 
 from onceward import config
-from onceward.cli import output
+from onceward.cli import output, serving
 from onceward.cli.exits import Exit
 from onceward.cli.wording import counted
 from onceward.core.text import one_line
-from onceward.ledger import open_ledger, pruning
-from onceward.ledger.whole import checking, copying
+from onceward.ledger import nodes, open_ledger, pruning
+from onceward.ledger.whole import checking, copying, repairing
 
 
 def check(location: str | None, as_json: bool) -> Exit:
@@ -16,14 +16,49 @@ def check(location: str | None, as_json: bool) -> Exit:
         problems = checking.problems(ledger)
     if as_json:
         output.write_json({"ok": not problems, "format": ledger.format, "problems": problems})
-    elif not problems:
-        output.write("The ledger is sound\n")
     else:
-        for problem in problems:
-            more = problem.count - len(problem.examples)
-            lines = [*map(one_line, problem.examples), *[f"and {more:,} more"] * (more > 0)]
-            output.write("\n  ".join([f"{problem.message}:", *lines]) + "\n")
+        _show(problems)
+        if any(problem.rule in repairing.RULES for problem in problems):
+            output.write("`onceward ledger repair` frees what is stuck\n")
     return Exit.FAILURE if problems else Exit.OK
+
+
+def _show(problems: list[checking.Problem]) -> None:
+    if not problems:
+        output.write("The ledger is sound\n")
+    for problem in problems:
+        more = problem.count - len(problem.examples)
+        lines = [*map(one_line, problem.examples), *[f"and {more:,} more"] * (more > 0)]
+        output.write("\n  ".join([f"{problem.message}:", *lines]) + "\n")
+
+
+def repair(location: str | None, as_json: bool) -> Exit:
+    place = config.ledger_location(location)
+    problems, repairs = _problems(place), []
+    # A change to a damaged database, or to rows that cannot be read, could only do harm.
+    if not any(problem.rule in repairing.UNSAFE_WITH for problem in problems):
+        repairs = serving.run(_repair(place))
+        problems = _problems(place)
+    if as_json:
+        output.write_json({"ok": not problems, "repairs": repairs, "problems": problems})
+    else:
+        for each in repairs:
+            output.write(one_line(f"{each.subject}: {each.action}") + "\n")
+        if problems:
+            output.write("What follows was not repaired\n")
+        _show(problems)
+    return Exit.FAILURE if problems else Exit.OK
+
+
+def _problems(place: str) -> list[checking.Problem]:
+    with copying.snapshot(place) as ledger:
+        return checking.problems(ledger)
+
+
+async def _repair(place: str) -> list[repairing.Repair]:
+    async with contextlib.aclosing(await open_ledger(place, may_create=False)) as ledger:
+        await nodes.reap(ledger)
+        return await ledger.sync(repairing.repair)
 
 
 async def prune(location: str | None, age: float | None, is_dry_run: bool, as_json: bool) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 
+from onceward import system
 from onceward.config.errors import dotted, nearest
 from onceward.config.ready_made import preset, preset_for
 from onceward.core.operation import Effect
@@ -25,6 +26,7 @@ def judge(launch: Launch, target: Target, tools: Mapping[str, Tool]) -> Iterator
         yield Finding(Level.NOTE, "unprotected", cause, "Run `onceward install`", writes)
         return
     yield Finding(Level.NOTE, "writes", "These count as writes", None, writes)
+    yield from _rules_without_settle(target, writes)
     blind = tuple(
         name
         for name in writes
@@ -34,6 +36,21 @@ def judge(launch: Launch, target: Target, tools: Mapping[str, Tool]) -> Iterator
     if blind:
         cause = "These have no way to reconcile, so a lost answer leaves them unknown"
         yield Finding(Level.NOTE, "no_reconcile", cause, _remedy(launch, tools, blind), blind)
+
+
+def _rules_without_settle(target: Target, writes: tuple[str, ...]) -> Iterator[Finding]:
+    server = target.settings
+    if server.url:
+        reason = "It is remote"
+    elif system.launches_elsewhere([server.command or "", *server.args]):
+        reason = "Its command only launches or reaches a server elsewhere"
+    else:
+        return
+    rules = {name: target.policy(name).reconcile for name in writes}
+    if names := tuple(name for name, rule in rules.items() if rule and not rule.settle):
+        cause = f"{reason}, so the rules of these can never show that a lost write did not happen"
+        fix = "Give each `reconcile` rule a `settle`: how long a lost write may still land"
+        yield Finding(Level.WARNING, "no_settle", cause, fix, names)
 
 
 def _remedy(launch: Launch, tools: Mapping[str, Tool], blind: tuple[str, ...]) -> str:

@@ -43,6 +43,7 @@ class Housekeeping:
         while True:
             await asyncio.sleep(WATCHFUL_TICK if signals.awaited else 4 * WATCHFUL_TICK)
             with contextlib.suppress(LedgerError):
+                ledger.database.hold(ledger.node)  # On SQLite, this also checks the files.
                 if not ledger.database.has_held(ledger.world.monotonic()):
                     await ledger.write(lambda _: None)  # Any commit takes the lease anew.
                 await nodes.reap(ledger)

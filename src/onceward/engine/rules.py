@@ -81,7 +81,9 @@ async def reconcile(call: Call, lost_for: float, processes: str, world: World) -
     check = call.policy.reconcile
     if check is None or not call.is_whole:
         return None
-    marks = processes.split()
+    marks, server = processes.split(), call.target.settings
+    if system.launches_elsewhere([server.command or "", *server.args]):
+        marks.append(system.REMOTE)  # An earlier release stored the mark of the launcher itself.
     patience = check.settle or (0 if system.REMOTE in marks else TREE_ENDS_WITHIN)
     settled_at, delay = world.monotonic() + patience - lost_for, 0.05
     while True:

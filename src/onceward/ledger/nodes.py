@@ -46,12 +46,16 @@ def _succeed(tx: Tx, node: str, is_dead: bool) -> None:
         return None
     if is_dead:
         return take_over(tx, node, f"Its node ({node}) died")
-    # It may yet thaw and send what it was about to, even to a new process. Only `settle` helps.
+    return take_over_in_doubt(tx, node, f"The lease of its node ({node}) lapsed")
+
+
+def take_over_in_doubt(tx: Tx, node: str, reason: str) -> None:
+    """The node may yet thaw and send what it was about to. Only `settle` helps against that."""
     for operation in records.select(tx, f"{IS_ACTIVE} AND owner = ?1", node):
         if operation.may_have_landed:
             processes = f"{operation.processes} {system.REMOTE}"
             records.update(tx, structs.replace(operation, processes=processes))
-    return take_over(tx, node, f"The lease of its node ({node}) lapsed")
+    take_over(tx, node, reason)
 
 
 def take_over(tx: Tx, node: str, reason: str) -> None:

@@ -3,9 +3,15 @@
 Statements run on the event loop, where they take microseconds and never wait for a lock. Only
 COMMIT, which waits for the disk, runs on a thread. Running statements there too would be slower:
 each would have to win the interpreter back from the loop.
+
+The files are checked before each commit, after each synced one, and whenever `hold` is called. If
+only `-wal` or `-shm` is gone, the records are saved and the ledger is reopened. If the database
+itself is, everything is refused from then on: another one has other keys and another secret.
 """
 
 import asyncio
+import contextlib
+import logging
 import os
 import queue
 import secrets
@@ -18,8 +24,19 @@ from typing import Any
 import apsw
 
 from onceward import system
-from onceward.ledger import schema
-from onceward.ledger.database import Busy, Connection, LedgerError, Lookup, NoLedger, Row, T
+from onceward.ledger import node_files, schema, sqlite_files
+from onceward.ledger.database import (
+    Busy,
+    Connection,
+    LedgerError,
+    Lookup,
+    NoLedger,
+    Row,
+    T,
+    Unstored,
+)
+
+log = logging.getLogger(__name__)
 
 APPLICATION_ID = 0x4F4E4345  # "ONCE"
 OPEN_PATIENCE = 15.0
@@ -45,12 +62,12 @@ def explain(path: Path, fault: Exception) -> Exception:
     return LedgerError(f"Cannot use the ledger {path}: {cause}")
 
 
-def _nodes_folder(path: Path) -> Path:
-    return path.with_name(f"{path.name}-nodes")
-
-
 def holds_anything(path: Path) -> bool:
-    return path.exists() and path.stat().st_size > 0
+    try:
+        status = sqlite_files.status_of(path)
+    except OSError as fault:
+        raise explain(path, fault) from None
+    return status is not None and status.st_size > 0
 
 
 def format_of(rows: Callable[[str], Sequence[Row]], path: Path, latest: int) -> int:
@@ -70,7 +87,7 @@ class _Connection:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self.db = apsw.Connection(str(path), statementcachesize=200)
+        self.db = apsw.Connection(str(path), apsw.SQLITE_OPEN_READWRITE, statementcachesize=200)
         self._cursor = self.db.cursor()
 
     def run(self, sql: str, *parameters: Any) -> None:
@@ -89,12 +106,15 @@ class _Connection:
         pass
 
     def is_alive(self, node: str) -> bool:
-        return system.is_held(_nodes_folder(self._path) / node)
+        return node_files.is_alive(self._path, node, self.rows)
 
     is_present = is_alive
 
     def evict(self, node: str) -> bool:
-        return not self.is_alive(node)
+        if self.is_alive(node):
+            return False
+        node_files.remove(self._path, node)
+        return True
 
     def roll_back(self) -> None:
         if self.db.in_transaction:
@@ -107,32 +127,48 @@ class Sqlite:
     def __init__(self, path: Path, *, may_create: bool = True) -> None:
         self.on_news: Callable[[], None] = lambda: None
         self.path = path.expanduser().resolve()  # Every node must find the same lock files.
-        self._nodes = _nodes_folder(self.path)
-        self._held: tuple[Path, int] | None = None
+        self._name = self.path if ".." in path.parts else path.expanduser().absolute()
+        self._presence: node_files.Presence | None = None
+        self._files: sqlite_files.OpenFiles | None = None  # None while no connection is open.
+        self._refusal: str | None = None  # Once set, it is for good.
+        self._is_writing = False
+        self._must_enrol = False  # Others may have taken this node for dead.
+        self._is_forgotten = False  # They have.
         try:
             if not (may_create or holds_anything(self.path)):
                 raise NoLedger(self.path)
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if not self.path.exists():
+            if sqlite_files.status_of(self.path) is None:
                 self.path.touch(mode=0o600)  # SQLite gives its side files the same mode.
-            self._writer = _Connection(self.path)
-            try:
-                self.secret = _patiently(self._prepare)
-            except BaseException:
-                self._writer.db.close()
-                raise
-            self._reader = _Connection(self.path)
+            self._database = self.path.stat()
+            self.secret = patiently(self._open)
         except (OSError, apsw.Error) as fault:
             raise explain(self.path, fault) from None
-        # A reader waits only while SQLite rebuilds its index after a crash.
-        self._reader.db.set_busy_timeout(200)
-        self._syncs = True
         self._commits: queue.SimpleQueue[asyncio.Future[None] | None] = queue.SimpleQueue()
         threading.Thread(target=self._commit_for_ever, name="commit", daemon=True).start()
 
+    def _open(self) -> bytes:
+        """Gives the ledger's secret."""
+        sqlite_files.refuse_while_stale(self.path)
+        with contextlib.ExitStack() as undo:
+            self._writer = _Connection(self.path)
+            undo.callback(self._writer.db.close)
+            secret = self._prepare()
+            self._reader = _Connection(self.path)
+            undo.callback(self._reader.db.close)
+            # A reader waits only while SQLite rebuilds its index after a crash.
+            self._reader.db.set_busy_timeout(200)
+            self._reader.rows("PRAGMA user_version")  # It opens the log now, and not a later one.
+            files = sqlite_files.OpenFiles(self.path, self._name, secret)
+            undo.callback(files.close)
+            if files.database != (self._database.st_dev, self._database.st_ino):
+                raise LedgerError(f"The ledger {self.path} was replaced while it was being opened")
+            undo.pop_all()
+        self._files, self._syncs = files, True
+        return secret
+
     def _prepare(self) -> bytes:
         writer = self._writer
-        writer.roll_back()
         scripts = schema.migrations("sqlite")
         version = self._version(len(scripts))  # Before anything changes a file that is not ours.
         writer.run(f"PRAGMA page_size = {PAGE_SIZE}")
@@ -155,18 +191,98 @@ class Sqlite:
     async def write(
         self, work: Callable[[Connection], T], *, sync: bool, lookups: Iterable[Lookup] = ()
     ) -> T:
+        self._require_files()
         writer = self._writer
         if sync != self._syncs:
             writer.run(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
             self._syncs = sync
+        self._is_writing = True
         try:
             writer.run("BEGIN IMMEDIATE")
+            self._keep_presence()  # Under the write lock, so that no eviction can follow unseen.
+            writer.was_evicted = self._must_enrol
             result = work(writer)
             await self._commit()
         except Exception:
             writer.roll_back()
             raise
+        finally:
+            self._is_writing = False
+        self._must_enrol = self._is_forgotten = False
+        # On the loop: a `stat` takes two microseconds, but on the thread each would have to win
+        # the interpreter back.
+        if sync and (cause := self._check_files()):
+            raise LedgerError(cause)
         return result
+
+    def _require_files(self) -> None:
+        """Raises Unstored unless the connections are open, on the files that others would find."""
+        cause = self._check_files()
+        if self._files is None:
+            self._reopen()
+        elif cause:
+            raise Unstored(cause)
+
+    def _check_files(self) -> str | None:
+        """Lets go of files that have changed. Gives the reason why a commit may not be found."""
+        try:
+            loss = self._files.loss() if self._files else None
+        except OSError as fault:
+            return str(explain(self.path, fault))
+        if loss is None:
+            return None
+        is_saved = loss.keeps_database and loss.keeps_log
+        if not is_saved and loss.may_checkpoint:
+            is_saved = self._checkpoint()
+        self._disconnect(may_checkpoint=False)
+        if loss.keeps_database and is_saved:
+            log.error("%s. Its records are safe, and the ledger is being reopened", loss.cause)
+        else:
+            self._refuse(f"{loss.cause}{'' if is_saved else '. Its latest records may be lost'}")
+        return f"Cannot use the ledger: {loss.cause}"
+
+    def _refuse(self, cause: str) -> None:
+        self._refusal = f"Cannot use the ledger: {cause}. Restart this node"
+        log.error("%s. Until then it sends no write", self._refusal)
+
+    def _checkpoint(self) -> bool:
+        """Moves every record into the database file. The empty log can then spoil no other one."""
+        with contextlib.suppress(LedgerError):
+            self._writer.db.set_busy_timeout(500)
+            for _ in range(100):  # SQLite does not wait for another node that is doing the same.
+                _, frames, copied = self._writer.rows("PRAGMA wal_checkpoint(TRUNCATE)")[0]
+                if frames >= 0:
+                    return bool(frames == copied)
+                time.sleep(0.01)
+        return False
+
+    def _disconnect(self, *, may_checkpoint: bool) -> None:
+        """By default the last connection checkpoints, and deletes `-wal` and `-shm` by name."""
+        if self._files:
+            for connection in (self._reader, self._writer):
+                connection.db.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, int(not may_checkpoint))
+                connection.db.close()
+            self._files.close()
+            self._files = None
+
+    def _reopen(self) -> None:
+        """Raises Busy until the other nodes have let go too."""
+        try:
+            if not self._refusal:
+                status = sqlite_files.status_of(self._name)
+                is_same = status and os.path.samestat(status, self._database)
+                if is_same and self._open() == self.secret:
+                    log.warning("The ledger %s is open again", self.path)
+                    return
+                self._disconnect(may_checkpoint=False)
+                self._refuse(f"{self._name} was deleted, moved or replaced")
+        except (OSError, apsw.Error) as fault:
+            raise Unstored(str(explain(self.path, fault))) from None
+        raise Unstored(self._refusal)
+
+    def _keep_presence(self) -> None:
+        if self._presence and self._presence.restore():
+            self._must_enrol = True
 
     def _commit(self) -> asyncio.Future[None]:
         done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -183,6 +299,8 @@ class Sqlite:
                 done.get_loop().call_soon_threadsafe(done.set_result, None)
 
     async def read(self, work: Callable[[Connection], T]) -> T:
+        if self._files is None:
+            self._reopen()
         try:
             self._reader.run("BEGIN")
             return work(self._reader)
@@ -198,26 +316,37 @@ class Sqlite:
         return system.boot_name(), time.monotonic()
 
     def hold(self, node: str) -> None:
-        try:
-            self._nodes.mkdir(mode=0o700, exist_ok=True)
-            if self._held is None or not self._held[0].exists():
-                self._held = self._nodes / node, system.hold_file(self._nodes / node)
-        except OSError as fault:
-            raise explain(self.path, fault) from None
+        """Call it several times a second: that is how an idle node notices what has changed."""
+        if self._is_writing and self._presence:
+            return  # That write makes the same checks.
+        if not self._is_writing:
+            self._require_files()
+        if self._presence is None:
+            try:
+                self._presence = node_files.Presence(self.path, node, self._read_rows)
+            except OSError as fault:
+                raise explain(self.path, fault) from None
+            return
+        self._keep_presence()
+        if not self._read_rows("SELECT 1 FROM nodes WHERE id = ?1", node):
+            self._must_enrol = self._is_forgotten = True
+
+    def _read_rows(self, sql: str, *parameters: Any) -> Sequence[Row]:
+        return self._reader.rows(sql, *parameters)
 
     def has_held(self, since: float) -> bool:
-        return True
+        return not (self._refusal or self._is_forgotten)
 
     async def close(self) -> None:
         self._commits.put(None)
-        self._reader.db.close()
-        self._writer.db.close()
-        if self._held:
-            self._held[0].unlink(missing_ok=True)
-            os.close(self._held[1])
+        self._disconnect(may_checkpoint=self._check_files() is None)
+        self._refusal = self._refusal or f"The ledger {self.path} is closed"
+        if self._presence:
+            self._presence.close()
+            self._presence = None
 
 
-def _patiently(prepare: Callable[[], T]) -> T:
+def patiently(prepare: Callable[[], T]) -> T:
     """SQLite's own busy timeout does not cover nodes that race to create one ledger."""
     give_up_at = time.monotonic() + OPEN_PATIENCE
     while time.monotonic() < give_up_at:

@@ -15,6 +15,15 @@ from onceward.protocol import rawjson
 
 EXAMPLES = 5
 
+# What follows FROM in a query for the rows that break a rule. `repairing` mends the same rows.
+UNOWNED_WORK = f"""(SELECT id, owner FROM operations WHERE {IS_ACTIVE} UNION ALL
+                    SELECT id, owner FROM plan_runs WHERE {IS_OPEN_RUN}) AS work
+                   WHERE owner IS NOT NULL AND owner NOT IN (SELECT id FROM nodes)"""
+STALE_LOCKS = f"""locks WHERE operation NOT IN (SELECT id FROM operations WHERE {IS_ACTIVE})
+                  AND operation NOT IN (SELECT id FROM plan_runs WHERE {IS_OPEN_RUN})"""
+STALE_FENCES = """fences WHERE NOT EXISTS (
+                      SELECT 1 FROM operations WHERE id = operation AND lost_at IS NOT NULL)"""
+
 
 class Problem(Struct):
     rule: str
@@ -71,10 +80,10 @@ def _read_payload(parts: list[Row]) -> None:
     rawjson.split(b"".join(part[3] for part in parts))
 
 
-def _unfenced(ledger: Access) -> Iterator[str]:
+def unfenced(rows: Callable[[str], Iterable[Row]]) -> Iterator[str]:
     sql = f"""SELECT {records.COLUMNS}, (SELECT count(*) FROM fences WHERE operation = id)
               FROM operations WHERE state != 'succeeded' AND state = 'unknown'"""
-    for *row, fences in ledger.stream(sql):
+    for *row, fences in rows(sql):
         if _reads(records.from_row, row):
             operation = records.from_row(tuple(row))
             if fences < len({lock.name for lock in operation.locks if lock.declared}):
@@ -135,31 +144,23 @@ _RULES: list[tuple[str, str, Finder]] = [
     (
         "owners",
         "Open work belongs to a node that is not on record, so nobody will take it over",
-        _where(
-            f"""(SELECT id, owner FROM operations WHERE {IS_ACTIVE} UNION ALL
-                 SELECT id, owner FROM plan_runs WHERE {IS_OPEN_RUN}) AS work
-                WHERE owner IS NOT NULL AND owner NOT IN (SELECT id FROM nodes)"""
-        ),
+        _where(UNOWNED_WORK),
     ),
     (
         "locks",
         "Locks are held for work that has ended or is gone",
-        _where(
-            f"""locks WHERE operation NOT IN (SELECT id FROM operations WHERE {IS_ACTIVE})
-                AND operation NOT IN (SELECT id FROM plan_runs WHERE {IS_OPEN_RUN})""",
-            "DISTINCT operation",
-        ),
+        _where(STALE_LOCKS, "DISTINCT operation"),
     ),
     (
         "stale_fences",
         "Resources are kept in doubt by writes that are settled or gone",
-        _where(
-            """fences WHERE NOT EXISTS (
-                   SELECT 1 FROM operations WHERE id = operation AND lost_at IS NOT NULL)""",
-            "DISTINCT operation",
-        ),
+        _where(STALE_FENCES, "DISTINCT operation"),
     ),
-    ("missing_fences", "Unknown writes no longer keep their declared locks", _unfenced),
+    (
+        "missing_fences",
+        "Unknown writes no longer keep their declared locks",
+        lambda ledger: unfenced(ledger.stream),
+    ),
     ("orphans", "Rows belong to an operation, run or stream that is gone", _orphans),
 ]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import apsw
 
-from onceward.ledger import schema, sqlite
+from onceward.ledger import schema, sqlite, sqlite_files
 from onceward.ledger.database import LedgerError, NoLedger, Row
 from onceward.ledger.whole import files
 from onceward.ledger.whole.access import Access
@@ -78,6 +78,10 @@ def _opened(path: Path, name: Path) -> Iterator[_File]:
 def snapshot(path: Path) -> Iterator[Access]:
     if not sqlite.holds_anything(path):
         raise NoLedger(path)
+    try:
+        sqlite.patiently(lambda: sqlite_files.refuse_while_stale(path.resolve()))
+    except (OSError, apsw.Error) as fault:
+        raise sqlite.explain(path, fault) from None
     with _opened(path, path) as file:
         file.run("PRAGMA query_only = ON; BEGIN")
         file.format = sqlite.format_of(file.rows, path, latest_format())

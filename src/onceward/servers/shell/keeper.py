@@ -43,7 +43,11 @@ def main(orders: int, reports: int, *locks: int) -> None:
         exit_code = _wait(leader, orders, signals)
     finally:
         if exit_code is None:
-            _end_tree(leader)
+            try:
+                _end_tree(leader)
+            except BaseException:  # Its processes could not be listed, but its group can be ended.
+                os.killpg(leader, signal.SIGKILL)
+                raise
     if exit_code is not None:
         os.write(reports, b"%d " % exit_code)
 
