@@ -181,7 +181,7 @@ def test_every_promise_holds_through_failovers_to_a_synchronous_standby(on_repli
 
 @pytest.mark.timeout(300)
 def test_a_failover_that_loses_commits_is_caught(on_replicas):
-    options = ["--failover", "--kills", "4", "--writes", "400"]
+    options = ["--failover", "--kills", "4", "--writes", "400", "--bound", "3"]
     figures = on_replicas(*options, status=1, PGOPTIONS="-c synchronous_commit=local")
     assert figures["BROKEN, unrecorded effects"]
 

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import random
+import sys
 import time
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from chaos.evidence import Told, Write
 from chaos.wires import Http
 
 AT_ONCE = 48  # First tries in flight. Retries go on beside them.
+FAULTS_PASS_WITHIN = 60
 TOOLS = ["pay", "send"]  # Only `pay` has a reconcile rule.
 PREFIXES = ["", "", "", "", "old__", "new__"]  # The stdio server, and the HTTP one in each era.
 
@@ -22,7 +24,9 @@ class Habits(NamedTuple):
 
 
 class Callers:
-    def __init__(self, fleet, tasks, seed, habits):
+    def __init__(self, fleet, tasks, seed, habits, bound):
+        """`bound` is the seconds that an outcome may take, once the faults have stopped."""
+        self._bound = bound
         self._fleet, self._tasks, self._seed, self._habits = fleet, tasks, seed, habits
         self._slots = asyncio.Semaphore(AT_ONCE)
         self._open = asyncio.Semaphore(habits.most_open)
@@ -36,7 +40,7 @@ class Callers:
 
     async def begin_up_to(self, count):
         while self.begun < count:
-            await self._open.acquire()
+            await self._await_room()
             await self._slots.acquire()
             chance = random.Random(f"{self._seed} {self.begun}")
             params = _compose(self.begun, chance, self._habits)
@@ -47,16 +51,25 @@ class Callers:
             self._unfinished[ref] = self._tasks.create_task(self._write(params, chance))
             self.begun += 1
 
-    async def finish(self, bound):
-        """Once the faults have stopped, every caller must be content within `bound` seconds."""
+    async def _await_room(self):
+        """No new fault strikes meanwhile, so a gateway that ends no write would stall the run."""
+        seconds = FAULTS_PASS_WITHIN + self._bound
+        try:
+            await asyncio.wait_for(self._open.acquire(), seconds)
+        except TimeoutError:
+            self.unended.append(f"none of {len(self._unfinished)} open writes ended in {seconds} s")
+            self._open = asyncio.Semaphore(sys.maxsize)
+
+    async def finish(self):
+        """Once the faults have stopped, every caller must be content within the bound."""
         if self._unfinished:
-            await asyncio.wait(self._unfinished.values(), timeout=bound)
+            await asyncio.wait(self._unfinished.values(), timeout=self._bound)
         for ref, task in self._unfinished.items():
             task.cancel()
-            self.unended.append(f"{ref} was still being asked for {bound} s after the last fault")
+            self.unended.append(f"{ref} was still open {self._bound} s after the last fault")
 
-    async def ask_for_every_key(self, bound):
-        """Each must get an outcome within `bound` seconds, whatever its caller heard before."""
+    async def ask_for_every_key(self):
+        """Each must get an outcome within the bound, whatever its caller heard before."""
         chance, keyed = random.Random(self._seed), iter(self._keyed)
         wires = [wire for node in self._fleet.up() for wire in node.wires]
         failures = []
@@ -65,15 +78,15 @@ class Callers:
             # The first failure decides the run, and each further one would cost a whole bound.
             while not failures and (params := next(keyed, None)):
                 self.keys_asked_for += 1
-                if failure := await self._demand_outcome(params, chance.choice(wires), bound):
+                if failure := await self._demand_outcome(params, chance.choice(wires)):
                     failures.append(failure)
 
         await asyncio.gather(*(ask_in_turn() for _ in range(AT_ONCE)))
         self.unended = failures + self.unended
 
-    async def _demand_outcome(self, params, wire, bound):
+    async def _demand_outcome(self, params, wire):
         """Says what went wrong, if anything. It keeps to one node, so no other can cover for it."""
-        end, told = time.monotonic() + bound, None
+        end, told = time.monotonic() + self._bound, None
         while (left := end - time.monotonic()) > 0:
             told = await self._ask(params, wire, left) or told
             if told and self._is_final(params, told):
@@ -81,7 +94,7 @@ class Callers:
                 return None
             await asyncio.sleep(0.1)
         heard = f"only {told.code}" if told else "no answer"
-        return f"the key {_ref(params)} got {heard} in {bound} s, over {wire.name}"
+        return f"the key {_ref(params)} got {heard} in {self._bound} s, over {wire.name}"
 
     def _is_final(self, params, told):
         if told.code == "OUTCOME_UNKNOWN":  # A reconcile rule must settle it.

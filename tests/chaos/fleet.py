@@ -104,7 +104,7 @@ class Fleet:
         return processes.children(os.getpid())
 
     def figures(self):
-        return {}
+        return {"megabytes in the ledger": self.ledger.stat().st_size >> 20}
 
     def keep_ledger(self):
         """A tmpfs ends with this process."""

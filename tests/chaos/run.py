@@ -8,7 +8,7 @@ import time
 import ledger_sql
 
 from chaos import checks, evidence, processes
-from chaos.callers import Callers
+from chaos.callers import FAULTS_PASS_WITHIN, Callers
 
 
 async def within(seconds, condition, pause=0.01):
@@ -25,7 +25,7 @@ async def run(fleet, faults, writes, seed, bound):
     try:
         async with asyncio.TaskGroup() as tasks:
             await fleet.start(tasks)
-            callers = Callers(fleet, tasks, seed, faults.habits)
+            callers = Callers(fleet, tasks, seed, faults.habits, bound)
             plan = faults.plan(fleet, callers, tasks, chance)
             await _nodes_up(fleet, len(fleet.ports))
             for number, fault in enumerate(plan, 1):
@@ -33,11 +33,12 @@ async def run(fleet, faults, writes, seed, bound):
                 await callers.begin_up_to(writes * number // len(plan))
                 await asyncio.sleep(chance.uniform(0, 0.01))
                 await fault()
-            assert await within(120, lambda: not faults.lasting), "a fault was never lifted"
+            is_calm = await within(FAULTS_PASS_WITHIN, lambda: not faults.lasting)
+            assert is_calm, "a fault was never lifted"
             await _nodes_up(fleet, len(fleet.ports))
-            await callers.finish(bound)
-            await callers.ask_for_every_key(bound)
-            leftovers = await _settle(fleet)
+            await callers.finish()
+            await callers.ask_for_every_key()
+            leftovers = await _settle(fleet, bound)
     finally:
         (fleet.home / "gateways.log").write_text("\n".join(fleet.log))
     found = evidence.Evidence(
@@ -60,14 +61,14 @@ async def _nodes_up(fleet, count):
     assert is_up, f"fewer than {count} gateways came up: {fleet.log[-5:]}"
 
 
-async def _settle(fleet):
+async def _settle(fleet, bound):
     """Lets the nodes finish and stops them. Gives what they should not have left."""
 
     def unsettled(*queries):
         return [row for sql in queries for row in ledger_sql.rows(fleet.ledger, sql)]
 
-    await within(30, lambda: len(unsettled(evidence.NODES)) <= len(fleet.ports), pause=0.25)
-    await within(30, lambda: not unsettled(evidence.OPEN, evidence.UNRECONCILED), pause=0.25)
+    await within(bound, lambda: len(unsettled(evidence.NODES)) <= len(fleet.ports), pause=0.25)
+    await within(bound, lambda: not unsettled(evidence.OPEN, evidence.UNRECONCILED), pause=0.25)
     # Stopping would tidy these away, so they are looked for first.
     left = [f"before the stop: {row}" for row in unsettled(evidence.OPEN, evidence.QUEUED)]
     for node in fleet.up():
