@@ -82,3 +82,26 @@ def test_no_stored_answer_is_given_once_an_earlier_admitted_write_has_overtaken_
     client.finish(early)
     client.call("pay", write)
     assert rig.effects() == ["A", "B", "A"]
+
+
+@pytest.mark.parametrize("left", ["queued", "aborted"])
+def test_a_write_that_only_queued_again_does_not_make_a_stored_answer_stale(rig, left):
+    client, write = rig.stdio(), {"ref": "A", "gate": "go"}
+    on_file, on_both = {"onceward/locks": ["file"]}, {"onceward/locks": ["file", "other"]}
+    failing = {"ref": "B", "fault": "die_before"}
+    lost = operation(client.call("pay", failing, key="B", meta=on_both))
+    assert rig.cli("resolve", lost["id"], "--not-done").returncode == 0
+    missed = client.start("pay", write, meta=on_file)
+    until(rig.effects)
+    client.cancel(missed, "timed out")
+    client.call("echo")
+    rig.mark("go")
+    rig.reaches("succeeded")
+    client.start("pay", {"ref": "C", "gate": "never"}, meta={"onceward/locks": ["other"]})
+    until(lambda: rig.effects("C"))
+    again = start_waiting(client, "pay", failing, "B", on_both)
+    if left == "aborted":
+        client.cancel(again)
+        rig.reaches("aborted")
+    assert operation(client.call("pay", write, meta=on_file))["replayed"]
+    assert rig.effects() == ["A", "C"]

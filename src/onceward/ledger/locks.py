@@ -80,16 +80,19 @@ def was_overtaken(tx: Tx, operation: Operation) -> bool:
     """Whether another write has taken one of its locks since it ended.
 
     Few ask, so ordinary calls record nothing for it. Such a write was either admitted later, or
-    admitted earlier and joined the queue late.
+    admitted earlier and joined the queue late. One that is aborted, or queued again after an
+    abort, has overwritten nothing, however lately it changed.
     """
-    nearest = f"""SELECT effect, attempts, updated_at, clock, clock_offset, locks FROM operations
+    nearest = f"""SELECT effect, attempts, state, lost_at, updated_at, clock, clock_offset, locks
+        FROM operations
         WHERE {{}} (SELECT position FROM operations WHERE id = ?1) ORDER BY position {{}}
         LIMIT {LOOK_AHEAD}"""
     ended = operation.updated_at, operation.clock, operation.updated_at - operation.clock_offset
     return any(
         tx.row(
             f"""SELECT 1 FROM ({others}) AS others
-                WHERE effect != 'read' AND attempts > 0 AND locks LIKE ?2 AND CASE
+                WHERE effect != 'read' AND attempts > 0 AND locks LIKE ?2
+                AND (state NOT IN ('queued', 'aborted') OR lost_at IS NOT NULL) AND CASE
                     WHEN clock = ?4 THEN updated_at - clock_offset >= ?5 ELSE updated_at >= ?3 END
                 LIMIT 1""",
             *(operation.id, f"%{lock.name}%", *ended),
