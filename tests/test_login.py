@@ -106,11 +106,15 @@ def test_a_write_that_may_have_passed_a_401_is_not_sent_again(rig, issuer):
     assert rig.effects() == ["rent", "gas"] and issuer.refreshes == 1
 
 
-def test_a_write_that_was_given_up_during_a_refresh_is_never_sent(rig, issuer):
+@pytest.mark.parametrize("is_refused_first", [False, True])
+def test_a_write_that_was_given_up_during_a_refresh_is_never_sent(rig, issuer, is_refused_first):
     log_in(issuer.url)
     client = rig.stdio()
     assert client.tools()
-    age(issuer, 3600)
+    if is_refused_first:
+        issuer.access.clear()
+    else:
+        age(issuer, 3600)
     issuer.may_refresh.clear()
     late = client.call("pay", {"ref": "late"}, meta={"onceward/deadlineMs": 1000})
     assert (operation(late)["state"], code(late)) == ("aborted", "DEADLINE_EXCEEDED")

@@ -12,6 +12,14 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
+def report(message: str, fault: BaseException) -> None:
+    """For a fault that nobody handles. The loop's owner hears of a lack of memory, and may exit."""
+    if isinstance(fault, MemoryError):
+        asyncio.get_running_loop().call_exception_handler({"message": message, "exception": fault})
+    else:
+        log.error(message, exc_info=fault)
+
+
 class Bell:
     """Tells one waiter to look again. A ring that comes early is kept for the next wait."""
 
@@ -63,7 +71,7 @@ class Background:
     def _forget(self, task: asyncio.Task[Any]) -> None:
         del self._tasks[task]
         if not task.cancelled() and (fault := task.exception()):
-            log.error("Internal error", exc_info=fault)
+            report("Internal error", fault)
 
     async def finish(self, within: float | None) -> None:
         if self._tasks:

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from onceward import config
 from onceward.cli.hangups import Hangups
 from onceward.cli.logs import log_requests, log_to_stderr, start_tracing
+from onceward.cli.memory import exit_when_out_of_memory
 from onceward.cli.reloading import Reloader
 from onceward.config import ConfigError, Settings
 from onceward.config.anchoring import anchored
@@ -156,6 +157,7 @@ async def _serve(
     listener: socket.socket | None,
     hangups: Hangups,
 ) -> None:
+    exit_when_out_of_memory()
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         with contextlib.suppress(NotImplementedError):

@@ -100,7 +100,18 @@ def too_large(max_payload: int) -> Refusal:
     return Refusal("PAYLOAD_TOO_LARGE", message, {"max_payload": max_payload})
 
 
+def out_of_memory() -> Refusal:
+    return Refusal("PAYLOAD_TOO_LARGE", "The packet does not fit in memory")
+
+
 def parse(data: bytes) -> Fields:
+    try:
+        return _parse(data)
+    except MemoryError:
+        raise out_of_memory() from None
+
+
+def _parse(data: bytes) -> Fields:
     if rawjson.nests_deeper_than(data, MAX_DEPTH):
         raise Refusal("INVALID_JSON", f"The JSON is nested more than {MAX_DEPTH} levels deep")
     try:

@@ -11,7 +11,7 @@ from onceward.core.bounds import Place
 from onceward.core.operation import Change, Code, Delivery, Lock, Operation, State, apply
 from onceward.core.repeats import Verdict
 from onceward.core.text import seconds
-from onceward.engine import describe, rules
+from onceward.engine import describe, old_digests, rules
 from onceward.engine.call import Call, Closing, Outcome, Overdue, Overloaded, Removed, Stop
 from onceward.engine.run import Run
 from onceward.engine.runs import Runs
@@ -61,6 +61,10 @@ class Admissions:
             locks = describe.locks_of(call, redacted=redacted)
         except Stop as stop:
             refusal = refusal or stop
+        digests = describe.digests(call)
+        if digests[0].startswith(describe.ABRIDGED):
+            matching = self._helpers.start(old_digests.matching(call, digests, self._ledger))
+            digests = matching.result() if await watch.until(matching) else digests
         while ticket and (ahead := ticket.ahead(call.target.name, takes_locks=bool(locks))):
             if not await watch.until(ahead):
                 break
@@ -76,6 +80,7 @@ class Admissions:
             redacted=redacted,
             time_left=watch.deadline_at - now,
             keep_for=self.settings.retention,
+            known_digests=digests,
         )
         if watch.is_away and operation.is_write:
             operation = structs.replace(operation, delivery=Delivery.MISSED)

@@ -9,18 +9,28 @@ from onceward.core.text import MASK, one_line, printable
 from onceward.engine import paths
 from onceward.engine.call import Call, Stop
 from onceward.ledger import Ledger
-from onceward.protocol.rawjson import as_object, canonical, encode, items, members
+from onceward.protocol.rawjson import Abridged, as_object, canonical, encode, items, members
 from onceward.upstream.catalog import Tool
 
+ABRIDGED = "e-"  # Starts the digest of an abridged form.
 
-def digests(call: Call) -> tuple[str, str]:
+
+def digests(call: Call, *, in_full: bool = False) -> tuple[str, str]:
     """Of the whole call, and of the part that makes two calls the same."""
     scope = encode([call.origin.principal, call.target.setup, call.tool])
-    whole = call.target.digest(scope + canonical(call.arguments))
+    whole = _digest(call, scope, canonical(call.arguments), in_full)
     if (identity := call.policy.identity) is None:
         return whole, whole
     part = {name: value for name, value in members(call.arguments).items() if name in identity}
-    return whole, call.target.digest(scope + canonical(part))
+    return whole, _digest(call, scope, canonical(part), in_full)
+
+
+def _digest(call: Call, scope: bytes, form: bytes, in_full: bool) -> str:
+    if type(form) is not Abridged:
+        return call.target.digest(scope + form)
+    if in_full:
+        return call.target.digest(scope, form.in_full())
+    return ABRIDGED + call.target.digest(scope + form)
 
 
 def describe(
@@ -32,8 +42,9 @@ def describe(
     redacted: bool,
     time_left: float,
     keep_for: float,
+    known_digests: tuple[str, str] | None = None,
 ) -> Operation:
-    digest, likeness = digests(call)
+    digest, likeness = known_digests or digests(call)
     effect = call.target.effect(call.tool, tool)
     operation_id, now = ledger.world.uuid(), ledger.now()
     return Operation(

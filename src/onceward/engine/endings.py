@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from onceward.concurrency import Background
-from onceward.core.operation import ANSWERED, AttemptResult, Change, Code, Operation, State
+from onceward.core.operation import ANSWERED, AttemptResult, Change, Code, Operation, State, give_up
 from onceward.engine.stint import Stint
 from onceward.ledger import transitions
 from onceward.ledger.records import Stored
@@ -42,6 +42,19 @@ _SUCCEEDED = Change(State.SUCCEEDED, "The server answered", attempt=AttemptResul
 
 
 async def record(
+    stint: Stint, ending: Ending, publish: Callable[[Stored], None], tasks: Background
+) -> None:
+    try:
+        return await _record(stint, ending, publish, tasks)
+    except MemoryError:
+        if ending.answer is None:
+            raise
+    reason = "The server's answer does not fit in the gateway's memory"
+    lost = give_up(stint.operation.is_write, Code.INVALID_RESULT, reason, AttemptResult.MAYBE_SENT)
+    return await _record(stint, Ending(lost), publish, tasks)
+
+
+async def _record(
     stint: Stint, ending: Ending, publish: Callable[[Stored], None], tasks: Background
 ) -> None:
     ledger, operation = stint.ledger, stint.operation

@@ -3,6 +3,7 @@
 import errno
 import functools
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 
 from msgspec import structs
@@ -80,9 +81,11 @@ class Target:
             "reconcile" in changes for _, changes in settings.tools
         )
 
-    def digest(self, data: bytes) -> str:
+    def digest(self, data: bytes, more: Iterable[bytes] = ()) -> str:
         hasher = self._hasher.copy()
         hasher.update(data)
+        for piece in more:
+            hasher.update(piece)
         return hasher.hexdigest()
 
     def effect(self, name: str, tool: Tool | None) -> Effect:

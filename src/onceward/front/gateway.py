@@ -91,6 +91,9 @@ class Gateway:
             answer = fault.answer
         except (Unavailable, LedgerError) as fault:
             answer = jsonrpc.error(INTERNAL_ERROR, str(fault))
+        except MemoryError:
+            inbound.written(False)
+            answer = jsonrpc.OUT_OF_MEMORY
         except asyncio.CancelledError:
             if not inbound.is_cancelled or task is None or task.uncancel():
                 raise

@@ -59,9 +59,17 @@ class Intake:
                 self.responses.append(Response(inbound.id, given))
         if not self.responses:
             return None
-        bodies = [jsonrpc.serialize(response) for response in self.responses]
-        body = b"[%b]" % b",".join(bodies) if self.is_batch else bodies[0]
+        try:
+            body = self._serialize()
+        except MemoryError:
+            self._written(False)  # So that a retry gets the stored answer, and is not run again.
+            self.responses = [Response(each.id, jsonrpc.OUT_OF_MEMORY) for each in self.responses]
+            body = self._serialize()
         return Letter(Kind.ANSWER, body, on_written=self._written)
+
+    def _serialize(self) -> bytes:
+        bodies = [jsonrpc.serialize(response) for response in self.responses]
+        return b"[%b]" % b",".join(bodies) if self.is_batch else bodies[0]
 
     def _written(self, has_arrived: bool) -> None:
         for inbound in self.requests:

@@ -52,7 +52,7 @@ class _Stdio:
         for line in lines:
             if trace.is_on:
                 trace.message(trace.CLIENT, trace.RECEIVED, line)
-            if isinstance(line, Oversized) or line.strip():
+            if isinstance(line, Oversized) or (line and not line.isspace()):
                 self._duplex.receive(line)
         # A client that sends without reading is made to wait, rather than fill our memory.
         if self._duplex.outbox.size <= self._max_message:
@@ -91,7 +91,7 @@ class _Stdio:
     def _write_for_ever(self) -> None:
         while True:
             bodies, written = self._output.get()
-            self._on_loop(written.set_result, _write(b"\n".join([*bodies, b""])))
+            self._on_loop(written.set_result, _write_lines(bodies))
             del bodies
 
     def _on_loop(self, callback: Callable[..., None], *arguments: object) -> None:
@@ -105,6 +105,14 @@ def _read() -> bytes:
             return os.read(0, 1 << 18)
         except BlockingIOError:
             select.select([0], [], [])
+
+
+def _write_lines(lines: list[bytes]) -> bool:
+    try:
+        data = b"\n".join([*lines, b""])
+    except MemoryError:
+        return all(_write(line) and _write(b"\n") for line in lines)
+    return _write(data)
 
 
 def _write(data: bytes) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, TypeVarTuple
 
 from msgspec import Struct
 
+from onceward.concurrency import report
 from onceward.core.operation import Moment, Operation
 from onceward.ledger import signals
 from onceward.ledger.database import (
@@ -53,7 +54,7 @@ class _Item(Struct):
         if self.done is not None and not self.done.done():
             self.done.set_exception(fault)
         elif not isinstance(fault, LedgerError):
-            log.error("A change to the ledger failed", exc_info=fault)
+            report("A change to the ledger failed", fault)
 
 
 class _BadItem(Exception):
@@ -204,6 +205,8 @@ class Ledger:
         except Busy as fault:
             await self._wait_for_lock(batch, fault)
         except Exception as fault:
+            if isinstance(fault, MemoryError):  # No one change is to blame, so none can be refused.
+                report("A commit failed", fault)
             for item in batch:
                 item.fail(fault)
                 item.failures += 1

@@ -56,6 +56,8 @@ _CAUSES: dict[type[Exception], str] = {
 def explain(path: Path, fault: Exception) -> Exception:
     if isinstance(fault, apsw.ConstraintError | apsw.TooBigError):
         return fault  # The fault of one change, not of the ledger.
+    if isinstance(fault, apsw.NoMemError):
+        return MemoryError()
     if isinstance(fault, apsw.BusyError):
         return Busy(f"Another process holds the write lock of the ledger {path}")
     cause = _CAUSES.get(type(fault)) or getattr(fault, "strerror", None) or fault

@@ -8,19 +8,21 @@ EDGE = 4096  # How much of each end of an unreadable message is kept, to search 
 
 
 class Oversized(Struct, frozen=True):
-    """The two ends of something that passed the limit. The middle is gone."""
+    """The two ends of something that was too large to keep. The middle is gone."""
 
     head: bytes
     tail: bytes
+    lacked_memory: bool = False  # It was within the limit, but memory ran out.
 
 
 class Collector:
-    """Gathers the pieces of one message, and keeps only its ends once it passes the limit."""
+    """Gathers the pieces of one message, and keeps only its ends once it is too large."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._buffer = bytearray()
         self._head: bytes | None = None
+        self._lacked_memory = False
 
     def __bool__(self) -> bool:
         return bool(self._buffer)
@@ -30,18 +32,31 @@ class Collector:
         return self._head is not None
 
     def add(self, piece: bytes | Oversized) -> None:
-        self._buffer += piece.head if isinstance(piece, Oversized) else piece
-        if self._head is None and (isinstance(piece, Oversized) or len(self._buffer) > self._limit):
-            self._head = bytes(self._buffer[:EDGE])
         if isinstance(piece, Oversized):
+            self._drop_middle(piece.head, lacked_memory=piece.lacked_memory)
             self._buffer = bytearray(piece.tail)
-        elif self._head is not None:
-            self._buffer = self._buffer[-EDGE:]
+        elif self._head is not None or len(self._buffer) + len(piece) > self._limit:
+            self._drop_middle(piece, lacked_memory=False)
+        else:
+            try:
+                self._buffer += piece
+            except MemoryError:
+                self._drop_middle(piece, lacked_memory=True)
+
+    def _drop_middle(self, piece: bytes, *, lacked_memory: bool) -> None:
+        if self._head is None:
+            self._head = bytes(self._buffer[:EDGE] + piece[:EDGE])[:EDGE]
+            self._lacked_memory = lacked_memory
+        self._buffer = (self._buffer[-EDGE:] + piece[-EDGE:])[-EDGE:]
 
     def take(self) -> bytes | Oversized:
-        data, head = bytes(self._buffer), self._head
-        self._buffer, self._head = bytearray(), None
-        return data if head is None else Oversized(head, data)
+        try:
+            data = bytes(self._buffer)
+        except MemoryError:
+            self._drop_middle(b"", lacked_memory=True)
+            data = bytes(self._buffer)
+        head, self._buffer, self._head = self._head, bytearray(), None
+        return data if head is None else Oversized(head, data, self._lacked_memory)
 
 
 class LineReader:
@@ -104,14 +119,19 @@ class EventReader:
         return events
 
     def _read_field(self, line: bytes | Oversized) -> None:
-        name, _, value = (line.head if isinstance(line, Oversized) else line).partition(b":")
-        value = value.removeprefix(b" ")
+        try:
+            name, _, value = (line.head if isinstance(line, Oversized) else line).partition(b":")
+            value = value.removeprefix(b" ")
+        except MemoryError:
+            assert isinstance(line, bytes)
+            self._read_field(Oversized(line[:EDGE], line[-EDGE:], lacked_memory=True))
+            return
         if name == b"data":
             if self._has_data_line:
                 self._data.add(b"\n")
             self._has_data_line = True
             if isinstance(line, Oversized):  # Its tail may reach back into the field's name.
-                self._data.add(Oversized(value, line.tail[-len(value) :]))
+                self._data.add(Oversized(value, line.tail[-len(value) :], line.lacked_memory))
             else:
                 self._data.add(value)
         elif name in (b"event", b"id") and b"\0" not in value:
@@ -122,7 +142,7 @@ class EventReader:
 
 def _without_bom(line: bytes | Oversized) -> bytes | Oversized:
     if isinstance(line, Oversized):
-        return Oversized(line.head.removeprefix(BOM_UTF8), line.tail)
+        return Oversized(line.head.removeprefix(BOM_UTF8), line.tail, line.lacked_memory)
     return line.removeprefix(BOM_UTF8)
 
 

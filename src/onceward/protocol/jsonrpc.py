@@ -16,6 +16,7 @@ INVALID_PARAMS = -32602
 INTERNAL_ERROR = -32603
 
 MAX_DEPTH = 200
+NO_MEMORY = "The message does not fit in the gateway's memory"
 
 RequestId = int | str
 
@@ -37,6 +38,14 @@ class Answer(Struct, frozen=True):
 
 def error(code: int, message: str, data: Any = None) -> Answer:
     return Answer({"code": code, "message": message} | ({"data": data} if data else {}), True)
+
+
+# For a request that was taken in, and so may have been acted on.
+OUT_OF_MEMORY = error(
+    INTERNAL_ERROR,
+    "The request or its answer does not fit in the gateway's memory. A write may have happened:"
+    " `onceward log` and the onceward_operation tool show whether it did",
+)
 
 
 class RpcError(Exception):
@@ -88,12 +97,20 @@ Incoming = Message | Malformed
 def read(data: bytes | Oversized, limit: int) -> Incoming | list[Incoming]:
     if isinstance(data, Oversized):
         cause = f"The message is larger than the limit of {limit} bytes (max_message)"
+        cause = NO_MEMORY if data.lacked_memory else cause
         return unreadable(INVALID_REQUEST, cause, data.head, data.tail)
     return parse(data)
 
 
 def parse(data: bytes) -> Incoming | list[Incoming]:
     """One message, or a list for a batch. Never raises."""
+    try:
+        return _parse(data)
+    except MemoryError:
+        return unreadable(INVALID_REQUEST, NO_MEMORY, data[:EDGE], data[-EDGE:])
+
+
+def _parse(data: bytes) -> Incoming | list[Incoming]:
     if rawjson.nests_deeper_than(data, MAX_DEPTH):
         cause = f"The message is nested deeper than the limit of {MAX_DEPTH} levels"
         return unreadable(INVALID_REQUEST, cause, data[:EDGE], data[-EDGE:])

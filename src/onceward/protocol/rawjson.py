@@ -7,6 +7,7 @@ each function falls back on the standard library's laxer parser.
 
 import json
 import re
+from collections.abc import Iterator
 from decimal import Decimal
 from itertools import accumulate
 from typing import Any
@@ -15,6 +16,12 @@ import msgspec
 from msgspec import Raw
 
 Fields = dict[str, Any]
+
+# The canonical form of a whole number spells out its final zeros. Stored digests depend on these.
+FEW_ZEROS = 20  # So many are always spelt out.
+MOST_ZEROS = 4300  # More never are.
+ZERO_BUDGET = 1 << 16  # For all the runs between those two in one value. Past it, none of them is.
+_MANY_ZEROS = re.compile(b"0" * (FEW_ZEROS + 1))
 
 _OBJECT = msgspec.json.Decoder(dict[str, Raw])
 _ARRAY = msgspec.json.Decoder(list[Raw])
@@ -30,24 +37,39 @@ def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not JSON")
 
 
-def _canonical_number(text: str) -> Raw:
-    """One spelling for each number, exact at any precision: 100, 100.0 and 1e2 are the same."""
+def _marked_number(text: str) -> str:
+    """One spelling for each number, exact at any precision: 100, 100.0 and 1e2 are the same.
+
+    A run of many zeros is given as its length between two NULs, which JSON never holds.
+    """
     try:
-        sign, digits, exponent = Decimal(text).as_tuple()
+        magnitude = Decimal(text).adjusted()
     except ArithmeticError:
-        return Raw(text)
-    whole = "".join(map(str, digits))
-    significant = whole.rstrip("0")
+        return text
+    significant = text.lower().partition("e")[0].replace(".", "").lstrip("-0").rstrip("0")
     if not significant:
-        return Raw("0")
-    scale = int(exponent) + len(whole) - len(significant)
-    tail = "0" * scale if 0 <= scale <= 4300 else f"e{scale}"
-    return Raw("-" * sign + significant + tail)
+        return "0"
+    scale = magnitude + 1 - len(significant)
+    if not 0 <= scale <= MOST_ZEROS:
+        tail = f"e{scale}"
+    else:
+        tail = "0" * scale if scale <= FEW_ZEROS else f"\0{scale}\0"
+    return "-" * text.startswith("-") + significant + tail
+
+
+def _any_number(text: str) -> Raw:
+    return Raw(_marked_number(text))
+
+
+def _short_number(text: str) -> Raw:
+    if "\0" in (number := _marked_number(text)):
+        raise ValueError("It has many zeros")
+    return Raw(number)
 
 
 _LAX_SCANNER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=_refuse_constant)
-_CANONICAL = msgspec.json.Decoder(float_hook=_canonical_number)
-_LAX_CANONICAL = json.JSONDecoder(parse_int=_canonical_number, parse_float=_canonical_number)
+_CANONICAL = msgspec.json.Decoder(float_hook=_short_number)
+_LAX_CANONICAL = json.JSONDecoder(parse_int=_any_number, parse_float=_any_number)
 
 
 def split(data: bytes | Raw) -> Fields | list[Any] | None:
@@ -110,9 +132,16 @@ def string(value: Any) -> str | None:
 
 def encode(value: Any) -> bytes:
     try:
-        return _ENCODER.encode(value)
+        return _encode(_ENCODER, value)
     except UnicodeEncodeError:
         return _encode_laxly(value)
+
+
+def _encode(encoder: msgspec.json.Encoder, value: Any) -> bytes:
+    """When memory runs out, msgspec's `encode` crashes the process, while `encode_into` raises."""
+    buffer = bytearray()
+    encoder.encode_into(value, buffer)
+    return bytes(buffer)
 
 
 def _encode_laxly(value: Any, *, sort: bool = False) -> bytes:
@@ -123,18 +152,42 @@ def _encode_laxly(value: Any, *, sort: bool = False) -> bytes:
     if isinstance(value, list | tuple):
         return b"[" + b",".join(_encode_laxly(item, sort=sort) for item in value) + b"]"
     try:
-        return _ENCODER.encode(value)
+        return _encode(_ENCODER, value)
     except UnicodeEncodeError:
         return json.dumps(value).encode()
+
+
+class Abridged(bytes):
+    """A canonical form that writes 1e4300 and its like as such, since it has too many of them."""
+
+    pieces: list[bytes]  # Text and the length of a run of zeros, by turns.
+
+    def in_full(self) -> Iterator[bytes]:
+        return _spelt_out(self.pieces)
 
 
 def canonical(value: Any) -> bytes:
     """The same bytes for equal JSON values, whatever their key order, spacing or escapes."""
     data = value if type(value) is Raw else encode(value)
+    if len(data) <= ZERO_BUDGET or not _MANY_ZEROS.search(data):  # msgspec has no hook for ints.
+        try:
+            return _encode(_SORTING_ENCODER, _CANONICAL.decode(data))
+        except (msgspec.DecodeError, ValueError):
+            pass
+    tree = _LAX_CANONICAL.decode(bytes(data).decode())
     try:
-        return _SORTING_ENCODER.encode(_CANONICAL.decode(data))
-    except msgspec.DecodeError:
-        return _encode_laxly(_LAX_CANONICAL.decode(bytes(data).decode()), sort=True)
+        pieces = _encode(_SORTING_ENCODER, tree).split(b"\0")
+    except UnicodeEncodeError:
+        pieces = _encode_laxly(tree, sort=True).split(b"\0")
+    if sum(map(int, pieces[1::2])) <= ZERO_BUDGET:
+        return b"".join(_spelt_out(pieces))
+    form = Abridged(b"".join(b"e" + each if n % 2 else each for n, each in enumerate(pieces)))
+    form.pieces = pieces
+    return form
+
+
+def _spelt_out(pieces: list[bytes]) -> Iterator[bytes]:
+    return (b"0" * int(each) if n % 2 else each for n, each in enumerate(pieces))
 
 
 def nests_deeper_than(data: bytes, limit: int) -> bool:

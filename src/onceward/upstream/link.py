@@ -9,7 +9,7 @@ from onceward.config import ServerSettings
 from onceward.core import trace_context
 from onceward.core.text import masked, one_line
 from onceward.protocol import headers, jsonrpc, mcp, translate
-from onceward.protocol.framing import Oversized
+from onceward.protocol.framing import EDGE, Oversized
 from onceward.protocol.jsonrpc import Answer, Malformed, Notification, Request, Response
 from onceward.protocol.mcp import Client, Greeting
 from onceward.protocol.rawjson import Fields, members, plain
@@ -237,7 +237,10 @@ class Link:
             return jsonrpc.read(data, self.transport.max_message)
         parsed = jsonrpc.parse(data)
         if isinstance(parsed, Malformed) and not data.isascii():
-            parsed = jsonrpc.parse(data.decode(errors="replace").encode())
+            try:
+                parsed = jsonrpc.parse(data.decode(errors="replace").encode())
+            except MemoryError:
+                return self._parse(Oversized(data[:EDGE], data[-EDGE:], lacked_memory=True))
             if not isinstance(parsed, Malformed):
                 self._warn("sent bytes that are not UTF-8, which became U+FFFD")
         return parsed
@@ -255,7 +258,7 @@ class Link:
     ) -> None:
         if message.is_response and (exchange := self._pending.open.get(message.id, parent)):
             self.end(exchange, MaybeSent(f"its answer is unusable. {message.cause}", True))
-        elif isinstance(data, Oversized):
+        elif isinstance(data, Oversized) or message.cause == jsonrpc.NO_MEMORY:
             self._warn(f"sent a message that was dropped. {message.cause}")
         elif data.strip():
             self._warn(f"wrote something that is not MCP: {data.decode(errors='replace')}")

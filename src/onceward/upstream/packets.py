@@ -16,6 +16,7 @@ from onceward.core.contract import Refusal
 from onceward.core.envelope import Envelope
 from onceward.core.text import masked, one_line, timestamp
 from onceward.protocol import jsonrpc, mcp
+from onceward.protocol.framing import Oversized
 from onceward.protocol.jsonrpc import Answer, Message, Request
 from onceward.protocol.rawjson import Fields, as_object, encode, items, members, plain, string
 from onceward.upstream.exchange import (
@@ -60,6 +61,8 @@ class Packets(WebTransport):
             outcome = await self._outcome(request, exchange)
         except Unavailable as fault:
             outcome = NotSent(str(fault))
+        except MemoryError:
+            outcome = MaybeSent(jsonrpc.NO_MEMORY, unreadable=not exchange.is_held)
         self._receiver.end(exchange, outcome)
 
     def _drop_overdue(self) -> None:
@@ -178,7 +181,10 @@ class Packets(WebTransport):
             return MaybeSent(f"it could not be polled: {self._judge_fault(fault).reason}")
 
     async def _judge(self, response: aiohttp.ClientResponse, sent: Envelope) -> Outcome:
-        packet = envelope.read(_object_in(await self._body(response)) or {})[0]
+        body = await self._body(response)
+        if isinstance(body, Oversized) and body.lacked_memory:
+            raise MemoryError
+        packet = envelope.read(_object_in(body) or {})[0]
         is_ours = packet.context_id.lower() == sent.context_id
         code, message = (string((packet.error or {}).get(name)) for name in ("code", "message"))
         # A route may choose 403 or 429 after its effect. Only a door's refusal shows "not sent".

@@ -15,6 +15,7 @@ from onceward.config import ServerSettings
 from onceward.core.hosts import is_loopback
 from onceward.core.text import MASK, masked, one_line
 from onceward.protocol.framing import Collector, Event, EventReader, Oversized
+from onceward.protocol.jsonrpc import NO_MEMORY
 from onceward.upstream import trace
 from onceward.upstream.bearer import Bearer, has_own_credentials, login_command, missing_scope
 from onceward.upstream.exchange import Exchange, MaybeSent, NotSent
@@ -26,7 +27,7 @@ class Withheld(Exception):
     """A request was kept back, and the server has not acted on it."""
 
 
-FAULTS = (aiohttp.ClientError, TimeoutError, OSError, ValueError, Withheld)
+FAULTS = (aiohttp.ClientError, TimeoutError, OSError, ValueError, MemoryError, Withheld)
 REFUSALS = (401, 403, 429)
 # Shorter than servers commonly keep an idle connection. A request written to one that the server
 # is just closing could not be told from a lost answer.
@@ -212,6 +213,8 @@ class WebTransport(Transport):
     def _judge_fault(self, fault: Exception) -> NotSent | MaybeSent:
         if isinstance(fault, Withheld):
             return NotSent(str(fault))
+        if isinstance(fault, MemoryError):
+            return MaybeSent(NO_MEMORY, unreadable=True)
         # The text of a response error holds the whole URL.
         text = fault.message if isinstance(fault, aiohttp.ClientResponseError) else str(fault)
         cause = one_line(masked(text, self._settings.secrets)) or type(fault).__name__

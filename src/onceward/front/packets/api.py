@@ -71,6 +71,8 @@ class PacketApi:
         contract.check_length(wire.headers.get("content-length"), settings.max_payload)
         body = await wire.body(settings.max_payload + contract.ENVELOPE_ROOM)
         if isinstance(body, Oversized):
+            if body.lacked_memory:
+                raise contract.out_of_memory()
             raise contract.too_large(settings.max_payload)
         fields, patience = contract.parse(body), _patience(wire, settings.answer_within)
         sender = Sender(wire.caller, wire.headers)

@@ -80,6 +80,8 @@ class Batch:
     async def _answer(self, number: int, line: bytes | Oversized, ticket: Ticket) -> Reply:
         try:
             if isinstance(line, Oversized):
+                if line.lacked_memory:
+                    raise contract.out_of_memory()
                 raise contract.too_large(self._max_payload)
             fields = contract.parse(line)
         except Refusal as refusal:

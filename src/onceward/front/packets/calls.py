@@ -140,6 +140,9 @@ def refusal_for(fault: Exception) -> Refusal:
         return fault
     if isinstance(fault, LedgerError):
         return Refusal("LEDGER_UNAVAILABLE", str(fault))
+    if isinstance(fault, MemoryError):
+        message = "The packet or its answer does not fit in memory. A write may have happened"
+        return Refusal("INTERNAL_ERROR", message)
     log.error("Internal error in a packet's call", exc_info=fault)
     return Refusal("INTERNAL_ERROR", "Internal error in Onceward: its log has more")
 
