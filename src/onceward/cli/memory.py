@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import select
 import threading
 from typing import Any, NoReturn
 
@@ -33,7 +34,6 @@ def exit_when_out_of_memory() -> None:
 def _exit() -> NoReturn:
     """An orderly stop needs memory too, and the ledger is made to survive a crash."""
     with contextlib.suppress(OSError):
-        os.set_blocking(2, False)  # A full pipe must not keep the process alive.
-        os.write(2, _LAST_WORDS)
-        os.set_blocking(2, True)
+        if select.select([], [2], [], 1)[1]:  # A full pipe must not keep the process alive.
+            os.write(2, _LAST_WORDS)
     os._exit(1)

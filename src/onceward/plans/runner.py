@@ -25,7 +25,7 @@ from onceward.plans.files import PlanError, PlanFile
 from onceward.plans.model import Plan
 from onceward.plans.passes import Pass
 from onceward.plans.reports import RunReport, StepReport
-from onceward.protocol.rawjson import canonical, encode, plain
+from onceward.protocol.rawjson import Abridged, canonical, encode, plain
 from onceward.upstream.exchange import Origin
 
 Observer = Callable[[StepReport], None]
@@ -269,7 +269,11 @@ class Plans:
 
     def _digest(self, data: bytes) -> str:
         """As `Target.digest` makes them, so that a run's locks are those of the tools."""
-        return hashlib.blake2b(data, key=self._ledger.database.secret, digest_size=16).hexdigest()
+        hasher = hashlib.blake2b(key=self._ledger.database.secret, digest_size=16)
+        # Inputs have been read as floats, so spelling one out adds 308 zeros at most.
+        for piece in data.in_full() if isinstance(data, Abridged) else [data]:
+            hasher.update(piece)
+        return hasher.hexdigest()
 
     def _missing_server(self, run: PlanRun) -> str | None:
         missing = (name for name in run.tools if target_of(self._engine, run, name) is None)
