@@ -33,7 +33,7 @@ def main(first, count=1):
             totals.update(counts)
             if fault:
                 failures += 1
-                print(f"seed {seed}: {fault[-300:]}", flush=True)
+                print(f"seed {seed}: {fault[:300]}", flush=True)
     print(f"{count} histories, {failures} failed", dict(totals.most_common()))
     return min(failures, 1)
 

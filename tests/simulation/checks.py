@@ -1,6 +1,7 @@
 """The promises, judged by the bank's own record and by what the callers were told."""
 
 import itertools
+import math
 
 from simulation.server import WRITES
 
@@ -33,6 +34,8 @@ def promises(history):
     honest(history)
     every_call_ends(history)
     in_order(history)
+    no_stale_answer(history)
+    only_what_is_allowed(history)
 
 
 def _effects(history, operation):
@@ -62,7 +65,7 @@ def guard_can_see(history, intent):
     requests = [request for request in history.requests if request.params is intent]
     crossed_a_death = any(r.is_cancelled and r.connection.node.is_dead for r in requests)
     may_be_stale = "onceward/locks" in intent["_meta"]
-    was_silent = any(r.timed_out_in_silence and r.answers for r in requests)
+    was_silent = any(r.was_stalled or (r.timed_out_in_silence and r.answers) for r in requests)
     return not (crossed_a_death or was_silent or may_be_stale or history.disk_was_faulty)
 
 
@@ -105,10 +108,11 @@ def every_call_ends(history):
 
 def in_order(history):
     landed = [write for write in history.bank.writes if write.landed_at is not None]
-    # An operation that was opened again went to the back of its queues.
+    # One that waited for a key or a person, or was opened again, went to the back of its queues.
     positions = dict(
         history.disk.rows(
-            """SELECT id, position FROM operations WHERE after = '[]' AND NOT EXISTS (
+            """SELECT id, position FROM operations
+               WHERE after = '[]' AND NOT approved AND NOT EXISTS (
                    SELECT 1 FROM history WHERE operation = id AND state IN ('aborted', 'unknown')
                )"""
         )
@@ -128,6 +132,28 @@ def in_order(history):
                     earlier.landed_at <= write.sent_at for earlier in before
                 )
                 assert is_met, f"P5: {write} did not wait for {key}"
+
+
+def no_stale_answer(history):
+    """Without a key, a write that another has overwritten since is a new write, not a retry."""
+    for request in _writes_asked(history):
+        is_keyless = "onceward/key" not in request.params["_meta"]
+        if is_keyless and request.tag.get("replayed") and request.tag["state"] == "succeeded":
+            for own, other in itertools.product(
+                _effects(history, request.tag["id"]), history.bank.writes
+            ):
+                is_between = other.landed_at and own.landed_at < other.landed_at < request.sent_at
+                is_stale = is_between and _locks(history, own) & _locks(history, other)
+                assert not is_stale, f"Stale: {request.tag} was replayed after {other}"
+
+
+def only_what_is_allowed(history):
+    removed = history.bank.sends_after_removal
+    assert not removed, f"Rules: sent to a server that was removed: {removed}"
+    for write in history.bank.writes:
+        if "risky" in write.arguments:
+            approved_at = history.approved_at.get(write.operation, math.inf)
+            assert approved_at < write.sent_at, f"Rules: {write} was sent without approval"
 
 
 def nothing_is_left(history):

@@ -26,6 +26,7 @@ class Disk:
     def __init__(self, dice):
         self.dice, self.fault_rate = dice, 0.0
         self.hosts = {}
+        self.booted_at = -1000
         self.writer = None
         self.synced = {}  # Each operation's state and attempts, as a power cut would leave them.
         self._db = _database()
@@ -108,7 +109,8 @@ class Database:
         return 0
 
     def clock(self):
-        return "boot", 1000 + asyncio.get_running_loop().time()
+        booted_at = self._disk.booted_at
+        return f"boot at {booted_at}", asyncio.get_running_loop().time() - booted_at
 
     def hold(self, node):
         self._disk.hosts[node] = self._host

@@ -5,6 +5,8 @@ import contextlib
 import logging
 import random
 
+from msgspec import structs
+
 from onceward.config import ServerSettings, Settings
 from onceward.core.expressions import Condition, Template
 from onceward.core.operation import State
@@ -20,6 +22,7 @@ from simulation.server import SETTLE, WRITES, Bank
 DEADLINE = 0.4
 RECEIPT = Template({"ref": "{{ args.ref }}"})
 FOUND = Condition("result.structuredContent.found")
+RISKY = Condition("has(args.risky)")
 
 
 class History:
@@ -29,10 +32,12 @@ class History:
         self.disk = Disk(dice)
         self.bank = Bank(self.loop, dice, self.disk, self.log, is_remote=dice.random() < 0.5)
         self.world = SimulatedWorld(self.loop, dice, self.bank.processes)
+        self.has_reloads, self.has_clock_steps = dice.random() < 0.3, dice.random() < 0.3
+        self.is_crowded = dice.random() < 0.15  # All want one lock, and many need approval.
         self.settings = self._settings()
         self.deadline = DEADLINE
         self.nodes, self.requests, self.intents = [], [], []
-        self.internal_errors = []
+        self.internal_errors, self.approved_at = [], {}
         self.is_stormy = True
 
     def _settings(self):
@@ -44,7 +49,9 @@ class History:
             **({"url": "http://bank"} if is_remote else {"command": "bank", "cwd": "/"}),
             revision="2025-11-25",
             limits=Limits(max_running=dice.choice([1, 64]), max_queued=dice.choice([1, 64, 64])),
-            defaults=Policy(deadline=DEADLINE, on_stuck=dice.choice(["leave", "restart"])),
+            defaults=Policy(
+                deadline=DEADLINE, on_stuck=dice.choice(["leave", "restart"]), approve=RISKY
+            ),
             tools=(
                 ("pay_checked", {"reconcile": rule}),
                 ("pay_by_id", {"key_argument": "request_id"}),
@@ -79,6 +86,11 @@ class History:
             self.intents.append(self._invent(number))
         for _ in range(dice.randint(0, 3)):
             self.loop.after(dice.uniform(0, 0.15), self._disturb)
+        for _ in range(dice.randint(1, 2) * self.has_clock_steps):
+            self.loop.after(dice.uniform(0, 0.6), self._step_clock)
+        for _ in range(dice.randint(1, 2) * self.has_reloads):
+            self.loop.after(dice.uniform(0, 0.1), self._reload)
+        self.loop.after(0.01, self._look_for_approvals)
         await asyncio.gather(*(self._pursue(intent) for intent in self.intents))
         self.is_stormy, self.disk.fault_rate, self.bank.fault_rate = False, 0, 0
         self.log("faults stop")
@@ -93,14 +105,19 @@ class History:
     def _invent(self, number):
         dice, meta = self.dice, {}
         keys = [key for other in self.intents if (key := other["_meta"].get("onceward/key"))]
-        if dice.random() < 0.6:
+        if dice.random() < (0.3 if self.is_crowded else 0.6):
             meta["onceward/key"] = f"key-{number}"
-        if dice.random() < 0.5:
+        if self.is_crowded:
+            meta["onceward/locks"] = ["a"]
+        elif dice.random() < 0.5:
             meta["onceward/locks"] = dice.sample(["a", "b"], dice.randint(1, 2))
         if keys and dice.random() < 0.2:
             meta["onceward/after"] = [dice.choice(keys)]
         tool = dice.choice([*WRITES, "pay_checked", "peek"])
-        return {"name": tool, "arguments": {"ref": f"ref-{number}"}, "_meta": meta}
+        arguments = {"ref": f"ref-{number}"}
+        if dice.random() < (0.5 if self.is_crowded else 0.15):
+            arguments["risky"] = True
+        return {"name": tool, "arguments": arguments, "_meta": meta}
 
     async def _connect(self):
         while not (serving := [node for node in self.nodes if node.is_serving]):
@@ -118,21 +135,65 @@ class History:
                 connection = await self._connect()
             self.log("call", intent, "on node", self.nodes.index(connection.node))
             request = connection.call(intent)
-            if dice.random() < 0.15:  # Aims a crash at the steps of this very call.
+            if dice.random() < 0.2:  # Aims a crash at the steps of this very call.
                 connection.node.steps_to_live = dice.randint(1, 80)
-            patience = dice.uniform(0, 0.06) if dice.random() < 0.3 else 3
+            patience = dice.uniform(0, 0.06) if dice.random() < 0.3 + self.is_crowded / 3 else 3
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(request.over.wait(), patience)
             if request.tag.get("state") in ("succeeded", "failed") and "code" not in request.tag:
                 return
             request.timed_out_in_silence = not request.over.is_set() and patience == 3
             if not request.over.is_set() and patience < 3:
-                how = dice.choice(["timed out", "timed out", "the user said stop", "hang up"])
+                how = dice.choice(
+                    ["timed out", "timed out", "the user said stop", "hang up", "stall"]
+                )
                 self.log(how, intent["arguments"])
-                connection.end_session() if how == "hang up" else connection.cancel(request, how)
-                if how != "timed out" and "onceward/key" not in intent["_meta"]:
+                if how == "stall":
+                    request.was_stalled = True
+                    connection.stall()
+                elif how == "hang up":
+                    connection.end_session()
+                else:
+                    connection.cancel(request, how)
+                if how not in ("timed out", "stall") and "onceward/key" not in intent["_meta"]:
                     return
-            await asyncio.sleep(dice.uniform(0, 0.03))
+            await asyncio.sleep(dice.uniform(0, 0.2 if self.is_crowded else 0.03))
+            if self.has_clock_steps and dice.random() < 0.5:  # It matters most before a retry.
+                self._step_clock()
+
+    def _step_clock(self):
+        step = self.dice.choice([-1, 1]) * self.dice.choice([1, 3600, 1e8])
+        self.log("clock steps", step)
+        self.world.wall_offset += step
+
+    def _reload(self):
+        """Removes the server, restarts it or lowers its bounds, and soon puts it back as it was."""
+        if not (serving := [node for node in self.nodes if node.is_serving]):
+            return
+        node, (bank,) = self.dice.choice(serving), self.settings.servers
+        restarted = structs.replace(bank, env={"NEW": "1"})
+        narrowed = structs.replace(bank, limits=Limits(max_running=1, max_queued=1))
+        servers = self.dice.choice([(), (), (restarted,), (narrowed,)])
+        self.log("reload", "node", self.nodes.index(node), "with", len(servers), "servers")
+        node.reload(structs.replace(self.settings, servers=servers))
+        self.loop.after(self.dice.uniform(0, 0.3), node.reload, self.settings)
+
+    def _look_for_approvals(self):
+        """A person, who approves most of what waits, and stops coming when the faults do."""
+        if self.is_stormy:
+            self.loop.after(self.dice.uniform(0.01, 0.1), self._look_for_approvals)
+        if serving := [node for node in self.nodes if node.is_serving]:
+            node = self.dice.choice(serving)
+            self.loop.create_task(self._approve_one(node.ledger), context=node.context.copy())
+
+    async def _approve_one(self, ledger):
+        with contextlib.suppress(LedgerError, decisions.Refused):
+            if waiting := await ledger.read(records.select, "pause = 'approval' ORDER BY position"):
+                operation, is_approved = self.dice.choice(waiting), self.dice.random() < 0.8
+                self.log("approved" if is_approved else "denied", operation.id)
+                if is_approved:
+                    self.approved_at.setdefault(operation.id, self.loop.now)
+                await decisions.approve(ledger, operation, is_approved, "a person", "")
 
     def _disturb(self):
         dice = self.dice
@@ -154,6 +215,8 @@ class History:
             for each in self.nodes:
                 each.kill()
             self.disk.cut_power()
+            if not self.has_clock_steps:  # Across a reboot, only the wall clock is left to go by.
+                self.disk.booted_at = self.loop.now
 
     async def _cancel_one(self, ledger):
         with contextlib.suppress(LedgerError, decisions.Refused):

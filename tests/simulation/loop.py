@@ -110,9 +110,10 @@ class Loop(asyncio.BaseEventLoop):
 class SimulatedWorld(World):
     def __init__(self, loop, dice, processes):
         self._loop, self._dice, self._processes = loop, dice, processes
+        self.wall_offset = 1_800_000_000
 
     def now(self):
-        return 1_800_000_000 + self._loop.now
+        return self.wall_offset + self._loop.now
 
     def monotonic(self):
         return self._loop.now

@@ -15,8 +15,8 @@ MUTATIONS = {
     ),
     "resend after a crash": (
         "engine/recovery.py",
-        "rules.is_safe_to_repeat(call, operation) and ",
-        "",
+        "rules.is_safe_to_repeat(call, operation)",
+        "True",
         "P1",
     ),
     "resend after a lost answer": (
@@ -67,6 +67,32 @@ MUTATIONS = {
         "        if False:\n",
         "P5",
     ),
+    "let a request leave after its attempt has ended": (
+        "upstream/link.py",
+        "if exchange.outcome is not None or exchange.cancelled_at is not None:",
+        "if False:",
+        "P1",
+    ),
+    "measure an operation's age by the wall clock": (
+        "core/operation.py",
+        "if self.clock == now.clock else",
+        "if False else",
+        "P1",
+    ),
+    "wait for a delivery past the deadline": ("core/repeats.py", " and has_time", "", "P4"),
+    "send to a server that was just removed": (
+        "engine/run.py",
+        "if call.target.is_removed and self._round is None:",
+        "if False:",
+        "Rules",
+    ),
+    "forget that a write joined its queue late": (
+        "ledger/transitions.py",
+        "locks.note_late_joiner(tx, operation)",
+        "pass",
+        "Stale",
+    ),
+    "send without approval": ("engine/turn.py", "await waits.for_approval(call)", "pass", "Rules"),
     "raise no fence": ("ledger/transitions.py", "locks.fence(tx, after)", "pass", "P5"),
     "free a dead node's run of its locks": (
         "ledger/nodes.py",

@@ -5,6 +5,7 @@ import contextlib
 import json
 from dataclasses import dataclass, field
 
+from onceward.cli.reloading import Reloader
 from onceward.engine import Engine
 from onceward.front.duplex import Duplex
 from onceward.front.gateway import Gateway
@@ -29,6 +30,7 @@ class Request:
     synced_state: str | None = None  # Of its operation, at the moment of the answer.
     is_cancelled: bool = False
     timed_out_in_silence: bool = False
+    was_stalled: bool = False
     over: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
@@ -43,6 +45,7 @@ class Node(Host):
         self.history, self.loop = history, history.loop
         self.on_death = self._died
         self.connections, self.was_frozen = [], False
+        self.settings = history.settings
         self.gateway, self.stop = None, asyncio.Event()
         self.loop.create_task(self._serve(), context=self.context.copy())
 
@@ -50,7 +53,8 @@ class Node(Host):
         history = self.history
         self.ledger = Ledger(Database(history.disk, self), history.world)
         engine = Engine(history.settings, self.ledger, "simulated", history.bank.dialer)
-        planning, merges = Planning(engine), history.settings.plans is not None
+        planning = Planning(engine)
+        merges = history.settings.plans is not None or history.has_reloads
         with contextlib.suppress(LedgerError):
             async with contextlib.aclosing(self.ledger), engine.running():
                 engine.keep_house()
@@ -58,11 +62,23 @@ class Node(Host):
                     planning.serve()
                     planning.keep_house()
                 self.gateway = Gateway(engine, list(engine.targets.values()), merges=merges)
+                self._reloader = Reloader(lambda: self.settings, self.gateway, planning)
                 await self.stop.wait()
                 await engine.drain()
                 for connection in self.connections:
                     await connection.duplex.close(within=1)
                 await planning.aclose()
+
+    def reload(self, settings):
+        def reload():
+            self.settings = settings
+            self._reloader.reload()
+
+        self.loop.after(0, reload, host=self)
+
+    @property
+    def lacks_server(self):
+        return self.gateway is not None and not self.gateway.engine.settings.servers
 
     def _died(self):
         self.history.log("node died")
@@ -78,7 +94,7 @@ class Node(Host):
 class Connection:
     def __init__(self, node):
         self.node, self.loop = node, node.loop
-        self.is_closed = False
+        self.is_closed = self._is_stalled = False
         self.duplex = Duplex(node.gateway)
         self._requests = {}
         self._last_write = 0.0
@@ -117,8 +133,15 @@ class Connection:
         for request in self._requests.values():
             request.over.set()
 
+    def stall(self):
+        """The client stops reading, and the gateway cannot tell for a while."""
+        self._is_stalled = True
+        self.hang_up()
+
     async def _read(self):
         while letters := await self.duplex.outbox.take():
+            if self._is_stalled:
+                await asyncio.sleep(2)
             for letter in letters if not self.is_closed else ():
                 self._receive(json.loads(letter.body))
             report(letters, written=not self.is_closed)

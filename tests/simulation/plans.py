@@ -25,6 +25,7 @@ def history_of(seed, echo=None):
 
 class PlanHistory(History):
     def _settings(self):
+        self.has_reloads = False  # A run that loses its server waits for a person.
         settings = super()._settings()
         (bank,) = settings.servers
         by_argument = "*", {"locks": (Template("{{ args.locks }}"),)}

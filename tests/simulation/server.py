@@ -1,5 +1,6 @@
 """A bank that keeps its own record of effects, behind a network that loses, delays and repeats."""
 
+import asyncio
 import json
 from dataclasses import dataclass, field
 
@@ -52,7 +53,7 @@ class Bank:
         self.is_remote, self.fault_rate = is_remote, 0.0
         self.writes, self.processes, self.jobs = [], {}, {}
         self.wires = []
-        self.unsynced_sends = []
+        self.unsynced_sends, self.sends_after_removal = [], []
 
     def strikes(self):
         return self.dice.random() < self.fault_rate
@@ -123,6 +124,8 @@ class Wire(Transport):
         self._receiver = receiver
         if self.bank.strikes():
             raise Unavailable("it would not start")
+        if self.bank.strikes():
+            await asyncio.sleep(self.bank.dice.uniform(0, 0.2))
 
     async def close(self, *, at_once):
         self.end_process()
@@ -155,9 +158,22 @@ class Wire(Transport):
             case "tools/list":
                 self._reply(request, result={"tools": TOOLS})
             case "tools/call":
-                self._call(request, exchange)
+                self._hand_over(request, exchange)
             case "notifications/cancelled" if job := self._jobs.get(request["params"]["requestId"]):
                 job.is_cancelled = True
+
+    def _hand_over(self, request, exchange):
+        """Now, or as a connection that is slow to open would: perhaps after the call has ended."""
+        if self.host.lacks_server and request["params"]["name"] in WRITES:
+            self.bank.sends_after_removal.append(request)
+        if not self.bank.strikes():
+            return self._call(request, exchange)
+        exchange.is_held = True
+        return self._later(1.0, self._release, request, exchange)
+
+    def _release(self, request, exchange):
+        if self._receiver.release(exchange):
+            self._call(request, exchange)
 
     def _call(self, request, exchange):
         bank, end = self.bank, self._receiver.end

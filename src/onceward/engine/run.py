@@ -164,6 +164,8 @@ class Run:
             raise self._stop
         if self._world.monotonic() >= self.stint.deadline_at:
             raise Overdue
+        if call.target.is_removed and self._round is None:  # A further round goes on.
+            raise Removed(call.target)
         self.stint.check_lease()
         self._tool, self._definition = tool, tool.definition if tool else None
         params = mcp.with_meta(call.params, {OPERATION_ID: self.stint.id})

@@ -59,8 +59,6 @@ class Turn:
         if is_fresh and call.target.is_removed:
             raise Removed(call.target)
         link, tool = await self._connect(call)
-        if is_fresh and call.target.is_removed:  # While it waited for the server to start.
-            raise Removed(call.target)
         rules.vet(call, tool)
         is_write = self._stint.operation.is_write
         if not is_write and call.target.effect(call.tool, tool) is not Effect.READ:

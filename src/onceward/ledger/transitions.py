@@ -88,6 +88,8 @@ def record_answer(
         return _record_late_answer(tx, operation, run, change, kind, body)
     if operation.state is State.WAITING:
         operation = step(tx, operation, Change(State.RUNNING, "The server withdrew its question"))
+    elif operation.state is State.QUEUED:  # A read does not wait for this step to be stored.
+        operation = step(tx, operation, Change(State.RUNNING, "Sent", process=""))
     records.add_payload(tx, operation_id, kind, body)
     return step(tx, structs.replace(operation, answered=True), change)
 
