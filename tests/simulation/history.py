@@ -34,6 +34,7 @@ class History:
         self.world = SimulatedWorld(self.loop, dice, self.bank.processes)
         self.has_reloads, self.has_clock_steps = dice.random() < 0.3, dice.random() < 0.3
         self.is_crowded = dice.random() < 0.15  # All want one lock, and many need approval.
+        self.is_hasty = self.is_crowded or self.has_clock_steps  # Few keys, and many timeouts.
         self.settings = self._settings()
         self.deadline = DEADLINE
         self.nodes, self.requests, self.intents = [], [], []
@@ -105,7 +106,7 @@ class History:
     def _invent(self, number):
         dice, meta = self.dice, {}
         keys = [key for other in self.intents if (key := other["_meta"].get("onceward/key"))]
-        if dice.random() < (0.3 if self.is_crowded else 0.6):
+        if dice.random() < (0.3 if self.is_hasty else 0.6):
             meta["onceward/key"] = f"key-{number}"
         if self.is_crowded:
             meta["onceward/locks"] = ["a"]
@@ -137,7 +138,7 @@ class History:
             request = connection.call(intent)
             if dice.random() < 0.2:  # Aims a crash at the steps of this very call.
                 connection.node.steps_to_live = dice.randint(1, 80)
-            patience = dice.uniform(0, 0.06) if dice.random() < 0.3 + self.is_crowded / 3 else 3
+            patience = dice.uniform(0, 0.06) if dice.random() < 0.3 + self.is_hasty / 3 else 3
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(request.over.wait(), patience)
             if request.tag.get("state") in ("succeeded", "failed") and "code" not in request.tag:
@@ -157,7 +158,7 @@ class History:
                     connection.cancel(request, how)
                 if how not in ("timed out", "stall") and "onceward/key" not in intent["_meta"]:
                     return
-            await asyncio.sleep(dice.uniform(0, 0.2 if self.is_crowded else 0.03))
+            await asyncio.sleep(dice.uniform(0, 0.2 if self.is_hasty else 0.03))
             if self.has_clock_steps and dice.random() < 0.5:  # It matters most before a retry.
                 self._step_clock()
 
