@@ -99,7 +99,6 @@ def test_an_idle_node_notices_and_a_retry_on_the_next_ledger_pays_once(rig, ledg
 
 
 def test_an_answer_that_cannot_be_recorded_is_not_called_a_success(rig, ledger):
-    rig.configure(top='stop_within = "1s"')  # It tries to store the answer for that long.
     client = rig.stdio()
     client.call("echo")
     call = client.start("pay", {"ref": "a", "gate": "go"}, meta={"onceward/deadlineMs": 3000})
@@ -107,7 +106,8 @@ def test_an_answer_that_cannot_be_recorded_is_not_called_a_success(rig, ledger):
     LOSSES["deleted"](ledger)
     rig.mark("go")
     assert code(client.finish(call)) == "OUTCOME_UNKNOWN"
-    stop(client)
+    client.process.terminate()
+    client.process.wait(20)  # It tries to store the answer for `stop_within`, 10 s, but only once.
 
 
 def test_a_commit_fails_if_its_files_went_while_it_was_made(ledger):

@@ -17,7 +17,7 @@ READS_FINISH_WITHIN = 1.0
 class Runs:
     def __init__(self, helpers: Background) -> None:
         self.by_id: dict[str, Run] = {}
-        self.is_draining = False
+        self.is_draining = self._has_drained = False
         self._tasks, self._helpers = Background(), helpers
 
     def start(
@@ -49,6 +49,8 @@ class Runs:
 
     async def drain(self, within: float) -> None:
         """Aborts what is queued, and gives what was sent a bounded time to finish."""
+        if self._has_drained:  # What is left cannot store its ending, and has had its time.
+            within = 0
         self.is_draining = True
         self._interrupt(lambda run: not run.was_sent or run.waits.question is not None)
         await self._tasks.finish(min(within, READS_FINISH_WITHIN))
@@ -56,6 +58,7 @@ class Runs:
         await self._tasks.finish(max(within - READS_FINISH_WITHIN, 0))
         self._interrupt(lambda _: True)
         await self._tasks.finish(1)
+        self._has_drained = True
 
     def _interrupt(self, is_chosen: Callable[[Run], bool]) -> None:
         for run in filter(is_chosen, list(self.by_id.values())):

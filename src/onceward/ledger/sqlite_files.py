@@ -139,4 +139,4 @@ class OpenFiles:
             if not db.execute("SELECT 1 FROM sqlite_schema WHERE name = 'secrets'").fetchall():
                 return False
             stored = db.execute("SELECT value FROM secrets WHERE name = 'digest'").fetchall()
-        return any(value != self._secret.hex() for (value,) in stored)
+        return any(str(value).lower() != self._secret.hex() for (value,) in stored)
