@@ -457,3 +457,22 @@ def test_a_write_that_ran_again_while_its_record_was_lost_is_reported(rig, prima
         assert any("may have run twice" in line for line in complaints(rig, lost))
         assert rig.show(lost)["state"] == "succeeded" and rig.effects("a") == 2
         assert_is_sound(rig)
+
+
+def test_writes_whose_endings_a_failover_lost_become_unknown(rig, primary, address):
+    rig.configure('[servers.bank.tools.pay]\nlocks = ["account"]', top='lease = "15s"')
+    client, payment = rig.stdio(args=LOGGING), {"ref": "a"}
+    running = client.start("pay", {"ref": "first", "gate": "go"})
+    until(rig.effects)
+    queued = client.start("pay", payment, key="k")
+    rig.reaches("queued")
+    with primary.standby() as standby:
+        standby.fall_behind()
+        rig.mark("go")
+        ended = {operation(client.finish(call))["id"] for call in (running, queued)}
+        fail_over(primary, standby, address)
+        until(lambda: all(complaints(rig, each) for each in ended))
+        assert {each["id"] for each in rig.operations("unknown")} == ended
+        assert code(client.call("pay", payment, key="k")) == "OUTCOME_UNKNOWN"
+        assert_is_sound(rig)
+    assert rig.effects() == ["first", "a"]

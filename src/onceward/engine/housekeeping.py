@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import math
 from collections.abc import Awaitable, Callable, Mapping
 
@@ -13,6 +14,8 @@ from onceward.engine.target import Target
 from onceward.ledger import Ledger, LedgerError, nodes, retention, streams, transitions
 from onceward.ledger.database import Tx
 from onceward.upstream.server import HOUSEKEEPER
+
+log = logging.getLogger(__name__)
 
 TICK = 1.0
 WATCHFUL_TICK = 0.05  # While somebody waits, perhaps behind a node that has died.
@@ -49,7 +52,31 @@ class Housekeeping:
                 await nodes.reap(ledger)
 
     async def recover(self) -> None:
-        await _every(self._recover)
+        await asyncio.gather(_every(self._recover), _every(self._end_rolled_back))
+
+    async def _end_rolled_back(self) -> None:
+        """A failover can reopen an operation that this node has ended. It would stay open."""
+        ledger, runs = self._ledger, self._runs.by_id
+        suspects = [each for each in await ledger.read(nodes.own_work) if each[0] not in runs]
+        if not suspects:
+            return
+        # Most have just ended or are about to start. Others wait for a change that `insist` is
+        # retrying, and it tries each second. So this waits until the ledger has taken a few.
+        for _ in range(3):
+            await ledger.write(lambda _: None)
+            await asyncio.sleep(TICK)
+        for operation_id, version in suspects:
+            if operation_id in runs:
+                continue
+            ended = await ledger.write(nodes.end_rolled_back, operation_id, version)
+            if ended and ended.is_write:
+                log.error(
+                    "The ledger has lost the record of how operation %s (%s on %s) ended, as a "
+                    "failover or a restore can. It is now unknown, whatever its caller was told. "
+                    "Other records of that time may be lost for good, and a retry of such a "
+                    "write would run it again",
+                    *(ended.id, ended.tool, ended.server),
+                )
 
     async def tidy(self) -> None:
         def period() -> float:

@@ -5,7 +5,16 @@ import os
 from msgspec import structs
 
 from onceward import system
-from onceward.core.operation import ACTIVE, Change, Code, Operation, Pause, State
+from onceward.core.operation import (
+    ACTIVE,
+    AttemptResult,
+    Change,
+    Code,
+    Operation,
+    Pause,
+    State,
+    give_up,
+)
 from onceward.ledger import locks, records, transitions
 from onceward.ledger.database import Tx, looks_up
 from onceward.ledger.ledger import Ledger
@@ -113,6 +122,24 @@ def casual_reads(tx: Tx) -> list[Operation]:
     """This node's open reads whose record nobody waits for."""
     condition = "owner = ?1 AND effect = 'read' AND key IS NULL"
     return records.select(tx, f"{IS_ACTIVE} AND state = 'running' AND {condition}", tx.node)
+
+
+def own_work(tx: Tx) -> list[tuple[str, int]]:
+    """The id and version of this node's open operations, except its casual reads."""
+    sql = f"""SELECT id, version FROM operations WHERE {IS_ACTIVE} AND owner = ?1
+              AND (effect != 'read' OR key IS NOT NULL OR state != 'running')"""
+    return [(operation_id, version) for operation_id, version in tx.rows(sql, tx.node)]
+
+
+def end_rolled_back(tx: Tx, operation_id: str, version: int) -> Operation | None:
+    """For an operation whose ending was lost. Even if it shows as queued, it may have been sent."""
+    operation = records.get(tx, operation_id)
+    if operation is None or operation.version != version or operation.owner != tx.node:
+        return None
+    reason = "The ledger lost the record of how it ended"
+    attempt = AttemptResult.MAYBE_SENT if operation.is_in_flight else None
+    change = give_up(operation.is_write, Code.LEDGER_UNAVAILABLE, reason, attempt)
+    return transitions.step(tx, operation, change)
 
 
 def expire_orphan(tx: Tx, operation_id: str) -> None:
