@@ -238,3 +238,21 @@ def test_root_gives_its_lock_file_and_the_folder_to_the_ledgers_owner(rig):
     rig.stdio().call("pay", {"ref": "a"})
     folder = rig.home / "ledger.db-nodes"
     assert [path.stat().st_uid for path in (folder, *folder.iterdir())] == [OTHER_USER] * 2
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs process groups")
+def test_a_server_on_another_machine_of_the_same_name_is_not_seen_to_end(tmp_path, monkeypatch):
+    def be_on(machine):
+        (tmp_path / "id").write_text(machine)
+        system._process_space.cache_clear()
+
+    monkeypatch.setattr(system, "MACHINE_ID", tmp_path / "id")
+    try:
+        be_on("one")
+        tree = system.ProcessTree([sys.executable, "-c", ""], {}, None)
+        tree.kill()
+        assert system.has_ended(tree.mark)
+        be_on("two")
+        assert not system.has_ended(tree.mark)
+    finally:
+        system._process_space.cache_clear()

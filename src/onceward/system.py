@@ -19,6 +19,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 REMOTE = "remote"  # Stands for a process that nobody here can see.
+MACHINE_ID = Path("/etc/machine-id")
 
 if sys.platform == "win32":
     import msvcrt
@@ -263,14 +264,19 @@ def has_ended(mark: str) -> bool:
     """True only if every process of the tree with this mark is seen to be gone."""
     space, _, group = mark.rpartition("/")
     try:
-        return space == _process_space() and _group_has_ended(int(group))
+        return _is_here(space) and _group_has_ended(int(group))
     except OSError:
         return False
 
 
 def is_foreign(mark: str) -> bool:
     """Whether the mark was made where process ids mean something else. Raises OSError."""
-    return mark != REMOTE and mark.rpartition("/")[0] != _process_space()
+    return mark != REMOTE and not _is_here(mark.rpartition("/")[0])
+
+
+def _is_here(space: str) -> bool:
+    """The first release left the machine's id out of its marks."""
+    return space in (_process_space(), _process_space().partition("@")[0])
 
 
 def _group_has_ended(group: int) -> bool:
@@ -327,4 +333,8 @@ def _process_space() -> str:
     if sys.platform == "win32":
         return "windows"
     container = f":{Path('/proc/self/ns/pid').stat().st_ino}" if sys.platform == "linux" else ""
-    return f"{os.uname().nodename}{container}".replace(" ", "_")
+    try:  # Two machines can have one name, and outside containers they have the same inode too.
+        machine = f"@{zlib.crc32(MACHINE_ID.read_bytes()):08x}"
+    except FileNotFoundError:
+        machine = ""
+    return f"{os.uname().nodename}{container}{machine}".replace(" ", "_")
