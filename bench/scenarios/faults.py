@@ -8,7 +8,7 @@ from bench.clients import Http, notification, tool_call
 from bench.report import attempt, table
 from bench.rig import new_rig
 
-PATIENCE = 5  # How long the client waits for an answer.
+ANSWER_TIMEOUT = 5  # How long the client waits for an answer.
 PAUSE = 0.5  # Between the steps of a fault, so that the gateway has seen each.
 EDITS = 20
 
@@ -19,7 +19,7 @@ def faults(options):
     def run(fault, name):
         with new_rig() as rig:
             gateway = rig.http(name)
-            client = Http(gateway, patience=PATIENCE)
+            client = Http(gateway, patience=ANSWER_TIMEOUT)
             client.call("write", 0)
             return fault(rig, name, gateway, client)
 
@@ -45,7 +45,7 @@ def _retry(rig, gateway, client, tool):
     time.sleep(PAUSE)
     told = _outcome(lambda: client.ask(tool_call(tool, 1)))
     if told in ("an error", "no answer"):
-        told = _outcome(lambda: Http(gateway, patience=PATIENCE).ask(tool_call(tool, 1)))
+        told = _outcome(lambda: Http(gateway, patience=ANSWER_TIMEOUT).ask(tool_call(tool, 1)))
     times = rig.effects().count(1)
     return f"Ran {'once' if times == 1 else f'**{times} times**'}; the retry got {told}"
 
@@ -93,7 +93,7 @@ def gateway_dies(rig, name, gateway, client):
         gateway.process.kill()
         gateway.process.wait()
     restarted = rig.http(name)
-    return _retry(rig, restarted, Http(restarted, patience=PATIENCE), "hold")
+    return _retry(rig, restarted, Http(restarted, patience=ANSWER_TIMEOUT), "hold")
 
 
 def edits(rig, name, gateway, client):

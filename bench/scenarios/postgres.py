@@ -11,7 +11,7 @@ from bench.report import RATE, compare
 from bench.rig import new_rig, scratch
 from bench.scenarios.speed import CONNECTIONS, first_answer, under_load
 
-sys.path.append(str(peers.BENCH.parent / "tests"))
+sys.path.append(str(peers.BENCH.parent / "tests" / "support"))
 postgres = importlib.import_module("postgres")
 
 ON_POSTGRES = "onceward on PostgreSQL"

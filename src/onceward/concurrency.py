@@ -20,37 +20,37 @@ def report(message: str, fault: BaseException) -> None:
         log.error(message, exc_info=fault)
 
 
-class Bell:
+class Wakeup:
     """Tells one waiter to look again. A ring that comes early is kept for the next wait."""
 
-    __slots__ = ("_rung", "_waiter")
+    __slots__ = ("_is_set", "_waiter")
 
     def __init__(self) -> None:
-        self._rung = False
+        self._is_set = False
         self._waiter: asyncio.Future[None] | None = None
 
-    def ring(self, _cause: object = None) -> None:
-        self._rung = True
-        self._wake()
+    def wake(self, _cause: object = None) -> None:
+        self._is_set = True
+        self._resume()
 
-    def _wake(self) -> None:
+    def _resume(self) -> None:
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
 
     async def wait(self, timeout: float | None = None) -> bool:
-        """False if the time passed without a ring."""
-        if not self._rung:
+        """False if the time passed without a wake-up."""
+        if not self._is_set:
             loop = asyncio.get_running_loop()
             self._waiter = loop.create_future()
             # Timers count whole milliseconds, and a shorter one would spin.
-            timer = None if timeout is None else loop.call_later(max(timeout, 0.001), self._wake)
+            timer = None if timeout is None else loop.call_later(max(timeout, 0.001), self._resume)
             try:
                 await self._waiter
             finally:
                 if timer:
                     timer.cancel()
-        rung, self._rung = self._rung, False
-        return rung
+        was_woken, self._is_set = self._is_set, False
+        return was_woken
 
 
 class Background:

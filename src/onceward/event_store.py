@@ -21,10 +21,11 @@ from mcp.types import (
     jsonrpc_message_adapter,
 )
 
-from onceward.concurrency import Bell
-from onceward.ledger import Ledger, LedgerError, open_ledger, streams
+from onceward.concurrency import Wakeup
+from onceward.ledger import Ledger, LedgerError, open_ledger
 from onceward.ledger.database import Tx
-from onceward.ledger.streams import Bounds, Kind
+from onceward.ledger.streams import streams
+from onceward.ledger.streams.streams import Bounds, Kind
 from onceward.protocol.mcp import PROGRESS
 
 log = logging.getLogger(__name__)
@@ -108,7 +109,7 @@ class EventStore(sdk.EventStore):
         ledger, name = await self._ledger(), self._new_id()
         if not _EVENT_ID.fullmatch(f"{name}-0"):
             raise ValueError(f"new_id must give visible ASCII characters, not {name!r}")
-        if not await ledger.insist(lambda: ledger.write(_create, _key(transport, name))):
+        if not await ledger.commit_with_retry(_create, _key(transport, name)):
             raise ValueError(f"new_id gave {name!r} twice in one session")
         return name
 
@@ -119,13 +120,13 @@ class EventStore(sdk.EventStore):
         )
         events = [(_kind(message), body.encode())]
         # Raising would end the SDK's router, and with it every later answer in the session.
-        return await ledger.insist(lambda: ledger.write(streams.append, key, events, self._bounds))
+        return await ledger.commit_with_retry(streams.append, key, events, self._bounds)
 
     async def _follow(
         self, transport: Transport, name: str, sent: int, send: sdk.EventCallback
     ) -> None:
-        ledger, key, changed = await self._ledger(), _key(transport, name), Bell()
-        with ledger.signals.listening([key], changed.ring):
+        ledger, key, changed = await self._ledger(), _key(transport, name), Wakeup()
+        with ledger.signals.listening([key], changed.wake):
             while not transport.is_terminated:
                 may_grow = name in self._live.get(transport, {}).values()
                 stream, events = await ledger.read(streams.read, key, sent)
@@ -144,7 +145,7 @@ class EventStore(sdk.EventStore):
         while True:
             before = ledger.world.now() - self._max_age
             with contextlib.suppress(LedgerError):
-                while await ledger.write(streams.expire, before, 0) is not None:
+                while await ledger.commit(streams.expire, before, 0) is not None:
                     await asyncio.sleep(0.002)  # Other processes need the write lock too.
             await asyncio.sleep(min(60, self._max_age / 4))
 

@@ -22,13 +22,13 @@ def hangs_after_unknown():
     """Says OUTCOME_UNKNOWN of a key once, and never answers for that key again."""
     sound = Engine.call
 
-    async def call(engine, call, watch, ticket=None):
+    async def call(engine, call, waiter, ticket=None):
         mark = Path(f"{call.key}.unknown")
         if mark.exists():
             if ticket:  # Only this key hangs, not the session's later calls.
                 ticket.pass_through()
             await asyncio.Event().wait()
-        outcome = await sound(engine, call, watch, ticket)
+        outcome = await sound(engine, call, waiter, ticket)
         if call.key and outcome and outcome.code is Code.OUTCOME_UNKNOWN:
             mark.touch()
         return outcome
@@ -40,11 +40,11 @@ def loses_its_ledger():
     """After some calls, refuses every new write with LEDGER_UNAVAILABLE."""
     sound, calls, mark = Admissions._submit, itertools.count(), Path("ledger.lost")
 
-    def submit(admissions, application, **options):
+    def submit(admissions, request, **options):
         if next(calls) == 50:
             mark.touch()
-        if not (application.operation.is_write and mark.exists()):
-            return sound(admissions, application, **options)
+        if not (request.operation.is_write and mark.exists()):
+            return sound(admissions, request, **options)
         refusal = asyncio.get_running_loop().create_future()
         refusal.set_exception(Unstored("The ledger is gone for good"))
         return refusal

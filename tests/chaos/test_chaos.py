@@ -12,10 +12,11 @@ from pathlib import Path
 import nginx
 import postgres
 import pytest
-from chaos.checks import violations
-from chaos.evidence import Effect, Entry, Evidence, Told, Write, read_effects, read_entries
 from rig import NEW, OLD
 from waiting import until
+
+from chaos.checks import violations
+from chaos.evidence import Effect, Entry, Evidence, Told, Write, read_effects, read_entries
 
 EFFECT = Effect("rent", "op", 10.0, "succeeded", "serial-1")
 ENTRY = Entry("rent", "pay", "succeeded", "serial-1", 9.0, 9.0, (9.0,), was_delivered=False)
@@ -101,7 +102,7 @@ KILLS = ["gateways killed", "stdio servers killed", "HTTP servers killed"]
 
 def faulty(fault):
     """A value for ONCEWARD."""
-    script = Path(__file__).parent / "chaos" / "faulty_gateway.py"
+    script = Path(__file__).with_name("faulty_gateway.py")
     return shlex.join([sys.executable, "-P", str(script), fault])
 
 
@@ -117,7 +118,7 @@ def chaos(tmp_path):
 
     def run(*options, status=0, **variables):
         command = [sys.executable, "-m", "chaos", *options]
-        path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
+        path = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
         environment = {**os.environ, "PYTHONPATH": path, "TMPDIR": str(tmp_path), **variables}
         run = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert run.returncode == status, run.stdout + run.stderr
@@ -225,7 +226,7 @@ def test_the_checker_names_the_promise_that_was_broken(promise, changes):
     [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("sqlite", "postgres")],
 )
 def test_a_real_record_and_ledger_show_a_false_abort_and_the_repeat_that_follows(rig, ledger):
-    server = Path(__file__).parent / "chaos" / "server.py"
+    server = Path(__file__).with_name("server.py")
     (record := rig.home / "record").touch()
     client = rig.stdio(args=("wrap", "--", sys.executable, str(server), str(record)))
     payment = {"ref": "rent", "before": 0, "after": 60, "fails": False}

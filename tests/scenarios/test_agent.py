@@ -230,7 +230,7 @@ def test_a_resumed_run_keeps_its_endpoint_and_a_providers_own_needs_a_key():
 
 
 def test_the_reference_has_every_flag(agent):
-    reference = (Path(__file__).parent.parent / "docs" / "agent.md").read_text()
+    reference = (Path(__file__).parents[2] / "docs" / "agent.md").read_text()
     flags = set(re.findall(r"--[a-z-]+", agent.cli("agent", "run", "--help").stdout))
     assert flags - set(re.findall(r"--[a-z-]+", reference)) == {"--help"}
 

@@ -8,8 +8,8 @@ from clients import ASKABLE
 from planning import step
 from rig import NEW, OLD, RECONCILE, code, operation, until, words
 
-from onceward.core.bounds import Gate, Place
 from onceward.core.callers import Caller
+from onceward.core.limits import Limiter, Permit
 from onceward.core.policy import CallerRate, Limits, Rate
 
 NEEDS_PAY = 'allow = [{ effect = "read" }, { scope = "pay" }]\n'
@@ -68,10 +68,10 @@ def test_each_principal_has_a_rate_of_its_own(rig):
 
 
 def test_a_spent_rate_is_remembered_however_many_principals_come():
-    gate = Gate("g", Limits(caller_rate=(CallerRate(Rate(1, 100)),)))
+    gate = Limiter("g", Limits(caller_rate=(CallerRate(Rate(1, 100)),)))
 
     def is_let_in(name, now):
-        return Place([gate], name).take_rate(now, Caller(name)) is None
+        return Permit([gate], name).take_rate(now, Caller(name)) is None
 
     assert all(is_let_in(f"p{n}", n / 10) for n in range(500))
     assert not any(is_let_in(f"p{n}", 99) for n in range(500))

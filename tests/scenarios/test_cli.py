@@ -71,7 +71,7 @@ def on_a_terminal(rig, *args):
 
 def test_help_lists_every_command_and_the_reference_has_every_flag(rig):
     listed = rig.cli("--help").stdout
-    reference = (Path(__file__).parent.parent / "docs" / "commands.md").read_text()
+    reference = (Path(__file__).parents[2] / "docs" / "commands.md").read_text()
     for command in COMMANDS.split():
         assert f"\n  {command} " in listed and f"onceward {command}" in reference
         flags = set(re.findall(r"--[a-z-]+", rig.cli(command, "--help").stdout))

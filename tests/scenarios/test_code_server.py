@@ -13,7 +13,7 @@ from waiting import until
 
 pytest.importorskip("tree_sitter", reason="the extra `code` is missing")
 
-SPEAKER = Path(__file__).parent / "servers" / "language_server.py"
+SPEAKER = Path(__file__).parents[1] / "support" / "servers" / "language_server.py"
 GREETING = "# 这是一个中文的注释，用来测试编码\ndef greet(): return '你好，世界'\n"  # noqa: RUF001
 FRENCH = "# Où est le café?\ndef greet(): return 'déjà'\n"
 ENCODED = {

@@ -15,7 +15,9 @@ from turns import start_running, start_waiting
 from waiting import PATIENCE
 
 from onceward.core.callers import Caller
-from onceward.ledger import open_ledger, overview, records, reports
+from onceward.ledger import open_ledger
+from onceward.ledger.operations import records
+from onceward.ledger.reports import overview, reports
 
 NO_SUCH_ID = "01900000-0000-7000-8000-000000000000"
 VIEWERS = {
@@ -99,8 +101,8 @@ def test_a_short_id_is_found_among_any_number_of_other_principals(rig):
             (mine,) = await ledger.read(records.select, "TRUE")
             for number in range(150):  # They sort before it, and end as it does.
                 alike = f"{number:08}{mine.id[8:]}"
-                ledger.later(records.insert, structs.replace(mine, id=alike, principal="bob"))
-            await ledger.write(lambda _: None)
+                ledger.defer(records.insert, structs.replace(mine, id=alike, principal="bob"))
+            await ledger.commit(lambda _: None)
             (found,) = await ledger.read(reports.find, mine.id[-8:], "local")
             assert found.id == mine.id
 

@@ -23,7 +23,7 @@ from rig import NEW, OLD, ONCEWARD, Rig, free_port, operation, words
 from waiting import PATIENCE, until
 from websockets.sync.client import connect
 
-DEPLOY = Path(__file__).parents[1] / "deploy"
+DEPLOY = Path(__file__).parents[2] / "deploy"
 UNIT = DEPLOY / "onceward@.service"
 DOCKERFILE = (DEPLOY / "Dockerfile").read_text().replace("\\\n", "")
 BULK, LINES = "/v1/bank/pay/bulk", {"Content-Type": "application/x-ndjson"}

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from rig import NEW, OLD, operation, words
 
-PAGE = Path(__file__).parents[1] / "docs" / "protocol.md"
+PAGE = Path(__file__).parents[2] / "docs" / "protocol.md"
 
 pytestmark = pytest.mark.skipif(not shutil.which("curl"), reason="curl is missing")
 

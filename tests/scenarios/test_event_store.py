@@ -17,7 +17,7 @@ from waiting import PATIENCE, let_pass, until
 
 import onceward
 
-SERVER = Path(__file__).parent / "servers" / "resumable.py"
+SERVER = Path(__file__).parents[1] / "support" / "servers" / "resumable.py"
 
 
 class Event(NamedTuple):

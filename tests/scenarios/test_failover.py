@@ -12,7 +12,7 @@ from rig import NEW, OLD, Rig, code, operation, until, words
 from test_readiness import NO_LEDGER, READY, probe
 from waiting import let_pass
 
-from onceward.ledger.postgres.wire import PATIENCE
+from onceward.ledger.postgres.wire import SILENCE_TIMEOUT
 
 SESSIONS = "SELECT pid FROM pg_stat_activity WHERE application_name = 'onceward'"
 HELD_UP = f"{SESSIONS} AND wait_event = 'SyncRep'"
@@ -150,7 +150,7 @@ def test_a_replica_keeps_its_connections_while_its_synchronous_standby_is_away(r
     def has_outwaited_its_patience():
         assert count(primary, SESSIONS) <= 5
         seen.update(postgres.query(primary.url(), stuck))
-        return time.monotonic() > left_at + PATIENCE + 4
+        return time.monotonic() > left_at + SILENCE_TIMEOUT + 4
 
     stuck = f"{SESSIONS} AND wait_event_type IN ('Lock', 'IPC')"
     with primary.standby(synchronous=True) as standby:
@@ -159,7 +159,7 @@ def test_a_replica_keeps_its_connections_while_its_synchronous_standby_is_away(r
         left_at = time.monotonic()
         refused = client.call("pay", {"ref": "during"})
         assert code(refused) == "LEDGER_UNAVAILABLE" and "synchronous standby" in words(refused)
-        until(has_outwaited_its_patience, 2 * PATIENCE)
+        until(has_outwaited_its_patience, 2 * SILENCE_TIMEOUT)
         assert 1 <= len(seen) <= 2  # The writer and the lease. A replaced one would be a third.
         standby.start()
         until(lambda: can_pay(client))

@@ -1,4 +1,4 @@
-"""What a release stored opens whole in every later one. tests/freeze.py makes the samples."""
+"""What a release stored opens whole in every later one. freeze.py makes the samples."""
 
 import json
 import shutil
@@ -11,12 +11,12 @@ from rig import code, operation, words
 
 from onceward.core.operation import State
 from onceward.ledger import schema
-from onceward.ledger.whole import copying, export_file, tables
+from onceward.ledger.admin import copying, export_file, tables
 
 FORMATS = range(1, tables.latest_format() + 1)
 ADVICE = (
     "A released migration never changes: add a new one. "
-    "For a format that is not released yet, run `.venv/bin/python tests/freeze.py`"
+    "For a format that is not released yet, run `.venv/bin/python tests/support/freeze.py`"
 )
 
 

@@ -9,15 +9,15 @@ import jsonschema_rs
 import pytest
 from rig import words
 
-from onceward.adopt import drafts, template
-from onceward.adopt.entries import read_entries
-from onceward.adopt.files import identify
 from onceward.config import ServerSettings, load
 from onceward.config.json_schema import json_schema
 from onceward.config.ready_made import preset
+from onceward.install import drafts, template
+from onceward.install.entries import read_entries
+from onceward.install.files import identify
 from onceward.library.results import Tool
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 SCHEMA = jsonschema_rs.validator_for(json.loads(json.dumps(json_schema())))
 
 

@@ -13,12 +13,12 @@ from client_files import FILES, TOKEN, USUAL
 from clients import Stdio
 from rig import OLD, WITNESS, Rig, operation, words
 
-from onceward.adopt import changes
-from onceward.adopt.clients import CLIENTS
-from onceward.adopt.entries import read_entries
-from onceward.adopt.files import find_files, identify
-from onceward.adopt.source import Source
 from onceward.config import ConfigError, load
+from onceward.install import changes
+from onceward.install.clients import CLIENTS
+from onceward.install.entries import read_entries
+from onceward.install.files import find_files, identify
+from onceward.install.source import Source
 
 APP = "Library/Application Support" if sys.platform == "darwin" else ".config"
 SAVED = {

@@ -17,8 +17,8 @@ from freeze import FROZEN, RENT, configure, open_plan
 from rig import ONCEWARD, code, operation, until, words
 from turns import start_running, start_waiting
 
-from onceward.ledger import LedgerError, open_ledger, pruning
-from onceward.ledger.whole import checking, copying, export_file, files, tables
+from onceward.ledger import LedgerError, open_ledger
+from onceward.ledger.admin import checking, copying, export_file, files, pruning, tables
 
 SAMPLE = FROZEN / str(tables.latest_format()) / "export.jsonl"
 WHOLE = SAMPLE.read_bytes()

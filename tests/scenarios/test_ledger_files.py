@@ -15,7 +15,9 @@ from test_ledger_data import DAMAGE, broken_rules, column, load, tamper
 from test_readiness import NO_LEDGER, READY, probe
 from waiting import PATIENCE
 
-from onceward.ledger import LedgerError, open_ledger, sqlite, sqlite_files
+from onceward.ledger import LedgerError, open_ledger
+from onceward.ledger.sqlite import database as sqlite
+from onceward.ledger.sqlite import sqlite_files
 
 pytestmark = pytest.mark.sqlite
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -114,7 +116,9 @@ def test_a_commit_fails_if_its_files_went_while_it_was_made(ledger):
     async def main():
         async with contextlib.aclosing(await open_ledger(str(ledger))) as opened:
             with pytest.raises(LedgerError, match="deleted or moved"):
-                await opened.sync(lambda tx: (tx.signal("x"), remove(ledger, "-wal")))
+                await opened.commit(
+                    lambda tx: (tx.signal("x"), remove(ledger, "-wal")), durable=True
+                )
 
     asyncio.run(main())
 
@@ -166,7 +170,7 @@ def test_a_stale_node_leaves_the_files_of_the_next_ledger_alone(rig, ledger):
 
 @pytest.mark.parametrize("suffix", ["-wal", "-shm", pytest.param("", marks=on_linux)])
 def test_nobody_opens_what_is_left_while_a_frozen_node_uses_it(rig, ledger, suffix, monkeypatch):
-    monkeypatch.setattr(sqlite, "OPEN_PATIENCE", 0)
+    monkeypatch.setattr(sqlite, "OPEN_TIMEOUT", 0)
     client = rig.stdio()
     client.call("pay", {"ref": "a"}, key="k")
     with frozen(client, ledger):
@@ -194,10 +198,10 @@ def test_checkpoints_and_a_failure_to_look_are_not_taken_for_a_loss(ledger, monk
         async with contextlib.aclosing(await open_ledger(str(ledger))) as opened:
             with monkeypatch.context() as patch, pytest.raises(LedgerError, match="allocate"):
                 patch.setattr(sqlite_files, "status_of", fail)
-                await opened.sync(lambda tx: tx.signal("x"))
+                await opened.commit(lambda tx: tx.signal("x"), durable=True)
             for mode in ("PASSIVE", "TRUNCATE", "RESTART"):
                 tamper(str(ledger), f"PRAGMA wal_checkpoint({mode})")
-                await opened.sync(lambda tx: tx.signal("x" * 100_000))
+                await opened.commit(lambda tx: tx.signal("x" * 100_000), durable=True)
 
     asyncio.run(main())
 

@@ -16,7 +16,7 @@ from waiting import PATIENCE, until
 import onceward
 from onceward.library import public
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 RENT = {"ref": "rent"}
 
 

@@ -10,7 +10,8 @@ from packeting import get, packet, post
 from prometheus_client.parser import text_string_to_metric_families
 from rig import operation, until
 
-from onceward.ledger import open_ledger, unsettled
+from onceward.ledger import open_ledger
+from onceward.ledger.reports import unsettled
 from onceward.telemetry import tally
 
 

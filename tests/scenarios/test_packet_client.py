@@ -14,7 +14,7 @@ from rig import free_port
 from onceward import packets
 from onceward.packets import AsyncClient, Client, Double
 
-SCHEMAS = Path(__file__).parents[1] / "examples" / "services" / "schemas"
+SCHEMAS = Path(__file__).parents[2] / "examples" / "services" / "schemas"
 
 
 def url(port):

@@ -19,7 +19,7 @@ from onceward.protocol.jsonrpc import Request
 from onceward.upstream import packets as upstream
 from onceward.upstream.exchange import OPERATION_ID, Exchange, MaybeSent
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 OWN_TOKEN = {"Authorization": "Bearer x"}  # So that no stored login is looked for.
 ORDER = "/v1/shop/order"
 PARENT = "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01"

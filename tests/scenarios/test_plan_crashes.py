@@ -8,7 +8,7 @@ import pytest
 from planning import call, kill_at_effect, plan, report, states, step, undoable, write
 from rig import RECONCILE, until
 
-KILLED_AT = [sys.executable, str(Path(__file__).with_name("killed_at.py"))]
+KILLED_AT = [sys.executable, str(Path(__file__).parents[1] / "support" / "killed_at.py")]
 IN_A_STEP = {
     "before-sending": ("after", "running"),
     "in-mid-step": ("before", "succeeded"),

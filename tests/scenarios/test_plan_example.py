@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rig import until
 
-EXAMPLE = Path(__file__).parent.parent / "examples" / "safe"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "safe"
 
 
 def test_nobody_turns_the_dial_between_two_steps(rig):

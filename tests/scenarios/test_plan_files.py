@@ -10,7 +10,7 @@ from planning import plan, step
 from onceward.plans import PlanError, PlanFile, shape
 from onceward.plans.checker import compile_plan
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 FAULTY = """\
 name: faulty
 inputs:

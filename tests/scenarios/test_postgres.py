@@ -13,9 +13,10 @@ from planning import plan, report, step
 from rig import OLD, RECONCILE, code, operation, until, words
 
 from onceward.core.operation import Code, Effect, Operation, State
-from onceward.engine.call import Stop
+from onceward.engine.call import Abort
 from onceward.engine.stint import Stint
-from onceward.ledger import LedgerError, nodes, open_ledger, records, signals
+from onceward.ledger import LedgerError, nodes, open_ledger, signals
+from onceward.ledger.operations import records
 from onceward.ledger.postgres.preparing import WRITE_LOCK
 from onceward.library.answers import result_of
 from onceward.library.errors import OutcomeUnknown
@@ -44,7 +45,7 @@ async def secrets(*ledgers):
 async def join(ledger):
     ledger.database.hold(ledger.node)
     ledger.enrol(nodes.register, "test", "{}")
-    await ledger.write(lambda _: None)
+    await ledger.commit(lambda _: None)
 
 
 def in_state(rig, state):
@@ -137,18 +138,18 @@ def test_a_node_that_stalls_with_the_write_lock_loses_it(database, is_halfway):
 
     def another_writes():
         with contextlib.suppress(LedgerError):
-            return with_ledgers(database, 1, lambda ledger: ledger.write(names))
+            return with_ledgers(database, 1, lambda ledger: ledger.commit(names))
 
     def names(tx):
         return tx.column("SELECT name FROM secrets")
 
     async def use(ledger):
         nonlocal wire
-        await ledger.write(names)
+        await ledger.commit(names)
         wire = ledger.database._writers.idle[0].connection.pgconn
         with pytest.raises(RuntimeError):
-            await ledger.write(stall)
-        return await ledger.write(names)
+            await ledger.commit(stall)
+        return await ledger.commit(names)
 
     wire, others = None, []
     assert with_ledgers(database, 1, use) == ["digest"] and others == [["digest"]]
@@ -156,7 +157,16 @@ def test_a_node_that_stalls_with_the_write_lock_loses_it(database, is_halfway):
 
 def test_a_write_that_was_taken_over_is_not_sent_even_under_a_new_lease(database):
     def running(ledger, name):
-        texts = ["principal", "server", "setup", "tool", "digest", "likeness", "id", "run"]
+        texts = [
+            "principal",
+            "server",
+            "server_fingerprint",
+            "tool",
+            "digest",
+            "dedup_key",
+            "id",
+            "fencing_token",
+        ]
         return Operation(
             **dict.fromkeys(texts, name),
             **dict.fromkeys(["key", "key_argument", "definition", "source"]),
@@ -168,7 +178,7 @@ def test_a_write_that_was_taken_over_is_not_sent_even_under_a_new_lease(database
     async def use(one, two):
         one.database.lease_time = 3600
         await join(one)
-        stint = Stint(one, running(one, "a"), 0, is_casual=False)
+        stint = Stint(one, running(one, "a"), 0, write_behind=False)
         await one.write(records.insert, stint.operation)
         await nodes.reap(two)
         stint.check_lease()
@@ -176,8 +186,8 @@ def test_a_write_that_was_taken_over_is_not_sent_even_under_a_new_lease(database
             postgres.query(database, "UPDATE onceward.leases SET duration = '0s'")
             await nodes.reap(two)
         assert await one.write(nodes.everyone) == [one.node]
-        Stint(one, running(one, "b"), 0, is_casual=False).check_lease()
-        with pytest.raises(Stop) as stopped:
+        Stint(one, running(one, "b"), 0, write_behind=False).check_lease()
+        with pytest.raises(Abort) as stopped:
             stint.check_lease()
         return stopped.value.code, (await two.read(records.get, "a")).state
 

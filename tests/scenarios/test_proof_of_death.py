@@ -21,7 +21,7 @@ from test_doctor import doctor, troubles
 from waiting import let_pass
 
 from onceward import system
-from onceward.ledger import node_files
+from onceward.ledger.sqlite import node_files
 
 pytestmark = [
     pytest.mark.sqlite,

@@ -51,7 +51,7 @@ def scene(shared_rig):
     rig = shared_rig
     rig.configure("[servers.bank.tools.put]\napprove = true", top=f"plan_tool = true\n{STATIC}")
     tokens, port = {name: grant(rig, name) for name in ("ann", "bob")}, free_port()
-    script = Path(__file__).with_name("telling_routes.py")
+    script = Path(__file__).parents[1] / "support" / "telling_routes.py"
     process = rig.launch([sys.executable, str(script), "serve", "--http", str(port)])
     rig.await_port(process, port)
     gateway = process, port

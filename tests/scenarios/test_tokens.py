@@ -21,9 +21,9 @@ from onceward.config import token_file
 from onceward.front.auth import issuer as checking
 from onceward.front.auth import keys
 from onceward.front.http.authenticator import METADATA, Authenticator
-from onceward.front.http.wire import HttpError
+from onceward.front.http.exchange import HttpError
 
-PAGE = (Path(__file__).parents[1] / "docs" / "callers.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "callers.md").read_text()
 
 
 @pytest.fixture

@@ -2,3 +2,8 @@
 
 PYTHONPATH=tests python -m simulation FIRST_SEED [COUNT]
 """
+
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1] / "support"))  # For `python -m`, without pytest.

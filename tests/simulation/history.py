@@ -12,7 +12,8 @@ from onceward.core.expressions import Condition, Template
 from onceward.core.operation import State
 from onceward.core.policy import Check, Limits, Policy
 from onceward.engine import decisions
-from onceward.ledger import LedgerError, records
+from onceward.ledger import LedgerError
+from onceward.ledger.operations import records
 from simulation import checks
 from simulation.disk import Disk
 from simulation.loop import Loop, SimulatedWorld

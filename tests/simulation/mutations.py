@@ -3,14 +3,14 @@
 MUTATIONS = {
     "send before the sync": (
         "engine/admission.py",
-        "(ledger.sync if needs_disk else ledger.write)",
-        "ledger.write",
+        "durable=needs_disk",
+        "durable=False",
         "P2",
     ),
     "answer before the sync": (
         "engine/endings.py",
-        "ledger.sync if stint.operation.is_write else ledger.write",
-        "ledger.write",
+        "Operation | None = await ledger.commit_with_retry(*change, durable=known.is_write)",
+        "Operation | None = await ledger.commit_with_retry(*change)",
         "P2",
     ),
     "resend after a crash": (
@@ -38,7 +38,7 @@ MUTATIONS = {
         "P1",
     ),
     "call a dead node's write aborted": (
-        "ledger/transitions.py",
+        "ledger/operations/transitions.py",
         "give_up(operation.may_have_landed,",
         "give_up(False,",
         "P3",
@@ -50,7 +50,7 @@ MUTATIONS = {
         "P3",
     ),
     "take a dead node's caller for present": (
-        "ledger/admission.py",
+        "ledger/operations/admission.py",
         "not tx.is_present(node)",
         "False",
         "P1",
@@ -62,7 +62,7 @@ MUTATIONS = {
         "P4",
     ),
     "ignore the queue of a lock": (
-        "ledger/locks.py",
+        "ledger/operations/locks.py",
         "        if first:\n",
         "        if False:\n",
         "P5",
@@ -82,18 +82,18 @@ MUTATIONS = {
     "wait for a delivery past the deadline": ("core/repeats.py", " and has_time", "", "P4"),
     "send to a server that was just removed": (
         "engine/run.py",
-        "if call.target.is_removed and self._round is None:",
+        "if call.backend.is_removed and self._round is None:",
         "if False:",
         "Rules",
     ),
     "forget that a write joined its queue late": (
-        "ledger/transitions.py",
+        "ledger/operations/transitions.py",
         "locks.note_late_joiner(tx, operation)",
         "pass",
         "Stale",
     ),
     "send without approval": ("engine/turn.py", "await waits.for_approval(call)", "pass", "Rules"),
-    "raise no fence": ("ledger/transitions.py", "locks.fence(tx, after)", "pass", "P5"),
+    "raise no fence": ("ledger/operations/transitions.py", "locks.fence(tx, after)", "pass", "P5"),
     "free a dead node's run of its locks": (
         "ledger/nodes.py",
         "if not has_locks:",

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from onceward.cli.reloading import Reloader
 from onceward.engine import Engine
-from onceward.front.duplex import Duplex
-from onceward.front.gateway import Gateway
-from onceward.front.outbox import report
+from onceward.front.mcp.duplex import Duplex
+from onceward.front.mcp.outbox import report
+from onceward.front.mcp.server import McpServer
 from onceward.front.planning import Planning
 from onceward.ledger import Ledger, LedgerError
 from simulation.disk import Database
@@ -61,7 +61,7 @@ class Node(Host):
                 if merges:
                     planning.serve()
                     planning.keep_house()
-                self.gateway = Gateway(engine, list(engine.targets.values()), merges=merges)
+                self.gateway = McpServer(engine, list(engine.backends.values()), merges=merges)
                 self._reloader = Reloader(lambda: self.settings, self.gateway, planning)
                 await self.stop.wait()
                 await engine.drain()
@@ -139,12 +139,12 @@ class Connection:
         self.hang_up()
 
     async def _read(self):
-        while letters := await self.duplex.outbox.take():
+        while messages := await self.duplex.outbox.take():
             if self._is_stalled:
                 await asyncio.sleep(2)
-            for letter in letters if not self.is_closed else ():
-                self._receive(json.loads(letter.body))
-            report(letters, written=not self.is_closed)
+            for message in messages if not self.is_closed else ():
+                self._receive(json.loads(message.body))
+            report(messages, written=not self.is_closed)
 
     def _receive(self, message):
         history = self.node.history

@@ -10,7 +10,9 @@ from onceward.config import ServerSettings
 from onceward.config.settings import ServedPlans
 from onceward.core.expressions import Template
 from onceward.engine import decisions
-from onceward.ledger import LedgerError, plan_runs, records
+from onceward.ledger import LedgerError
+from onceward.ledger.operations import records
+from onceward.ledger.runs import plan_runs
 from simulation import checks
 from simulation.history import History
 from simulation.server import WRITES
@@ -56,8 +58,8 @@ class PlanHistory(History):
         keyed = {"onceward/key": name} if self.dice.random() < 0.5 else {}
         if number < 2:
             return {"name": name, "arguments": {}, "_meta": keyed}
-        twin = self.intents[number % 2]
-        return twin if twin["_meta"] else None
+        duplicate = self.intents[number % 2]
+        return duplicate if duplicate["_meta"] else None
 
     async def _pursue(self, intent):
         if intent:
@@ -77,7 +79,7 @@ class PlanHistory(History):
             for run in await ledger.read(plan_runs.select, "state = 'paused'"):
                 if run.stuck:
                     is_deadlocked = "its plan's run" in run.pause or "behind plan run" in run.pause
-                    await ledger.sync(plan_runs.decide_undo, run.id, is_deadlocked)
+                    await ledger.commit(plan_runs.decide_undo, run.id, is_deadlocked, durable=True)
                     continue
                 blocker = await ledger.read(records.get, run.blocker)
                 writes = [write for write in self.bank.writes if write.operation == run.blocker]

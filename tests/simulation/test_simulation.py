@@ -7,12 +7,12 @@ import sys
 from pathlib import Path
 
 import pytest
+
+import onceward
 from simulation.mutations import MUTATIONS
 from simulation.plans import history_of
 
-import onceward
-
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize("first", range(0, 1000, 250))

@@ -61,7 +61,7 @@ def die_after_commits(count):
 
         return counted
 
-    Ledger.sync, Ledger.write = counting(Ledger.sync), counting(Ledger.write)
+    Ledger._submit = counting(Ledger._submit)
 
 
 class Agent:

@@ -1,4 +1,4 @@
-"""Freezes the latest format in tests/frozen: a sample ledger, and its migrations' checksums.
+"""Freezes the latest format in frozen/: a sample ledger, and its migrations' checksums.
 
 Run it for a format that no release has had yet. The files of a released one never change.
 """
@@ -18,8 +18,8 @@ from rig import OLD, Rig, until
 from turns import start_running, start_waiting
 
 import onceward
+from onceward.ledger.admin import copying, export_file, tables
 from onceward.ledger.schema import MIGRATIONS
-from onceward.ledger.whole import copying, export_file, tables
 
 FROZEN = Path(__file__).parent / "frozen"
 # A key belongs to a server's command and folder, so these must be the same on every machine.

@@ -10,7 +10,7 @@ from pathlib import Path
 from rig import free_port, listening
 from waiting import until
 
-CONFIGURATION = Path(__file__).parents[1] / "deploy" / "nginx.conf"
+CONFIGURATION = Path(__file__).parents[2] / "deploy" / "nginx.conf"
 PROGRAM = shutil.which("nginx", path=os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin"]))
 MAIN = """
 daemon off;

@@ -24,7 +24,7 @@ from onceward.config import (
 from onceward.core.operation import Effect
 from onceward.core.policy import Limits, Policy, Rate
 
-DOCS = (Path(__file__).parent.parent / "docs/configuration.md").read_text(encoding="utf-8")
+DOCS = (Path(__file__).parents[2] / "docs/configuration.md").read_text(encoding="utf-8")
 EXAMPLE, PERMISSION_EXAMPLE = re.findall(r"(?s)```toml\n(.*?)```", DOCS)
 BANK = '[servers.bank]\ncommand = "bank"\n'
 PAY = BANK + "[servers.bank.tools.pay]\n"

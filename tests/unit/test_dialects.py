@@ -16,7 +16,6 @@ from onceward.core.agent_run import AgentRun, AgentState, Due, ToolCall, Turn
 from onceward.core.callers import Caller
 from onceward.core.operation import (
     AttemptResult,
-    Change,
     Delivery,
     Effect,
     Lock,
@@ -24,31 +23,19 @@ from onceward.core.operation import (
     Operation,
     Pause,
     State,
+    Transition,
 )
-from onceward.ledger import (
-    admission,
-    agent_runs,
-    delivery,
-    locks,
-    nodes,
-    open_ledger,
-    overview,
-    plan_locks,
-    plan_runs,
-    questions,
-    records,
-    reports,
-    retention,
-    sessions,
-    streams,
-    transitions,
-)
+from onceward.ledger import nodes, open_ledger, retention
+from onceward.ledger.operations import admission, delivery, locks, questions, records, transitions
 from onceward.ledger.postgres import wire
+from onceward.ledger.reports import overview, reports
+from onceward.ledger.runs import agent_runs, plan_locks, plan_runs
+from onceward.ledger.streams import sessions, streams
 
-SEND = Change(State.RUNNING, "Sent", process="server")
-ANSWER = Change(State.SUCCEEDED, "Answered", attempt=AttemptResult.ANSWERED)
-LOSE = Change(State.UNKNOWN, "Lost", attempt=AttemptResult.MAYBE_SENT)
-ASK = Change(State.WAITING, "Asked", pause=Pause.ROUND)
+SEND = Transition(State.RUNNING, "Sent", process="server")
+ANSWER = Transition(State.SUCCEEDED, "Answered", attempt=AttemptResult.ANSWERED)
+LOSE = Transition(State.UNKNOWN, "Lost", attempt=AttemptResult.MAYBE_SENT)
+ASK = Transition(State.WAITING, "Asked", pause=Pause.ROUND)
 LOCK = Lock("lock", "a file", declared=True)
 BOUNDS = streams.Bounds(3, 100)
 
@@ -57,16 +44,21 @@ def name(number):
     return f"{number:036x}"
 
 
-def apply_for(number, key=None, likeness="like", first=SEND, **more):
+def apply_for(number, key=None, dedup_key="like", first=SEND, **more):
     operation = Operation(
-        **dict.fromkeys(["principal", "server", "setup", "tool", "digest", "run"], "x"),
+        **dict.fromkeys(["principal", "server", "server_fingerprint", "tool", "digest"], "x"),
         **dict.fromkeys(["key_argument", "definition", "source"]),
         **dict.fromkeys(["created_at", "updated_at", "keep_for", "deadline_at"], number / 7),
-        **{"id": name(number), "key": key, "likeness": likeness, "redacted": False},
+        **{"id": name(number), "key": key, "dedup_key": dedup_key, "redacted": False},
         **{"effect": Effect.WRITE, "locks": (), "after": (), "state": State.QUEUED},
-        **{"owner": "node", "courier": "node", "delivery": Delivery.AWAITED},
+        **{
+            "owner": "node",
+            "fencing_token": "x",
+            "delivery_node": "node",
+            "delivery": Delivery.AWAITED,
+        },
     )
-    return admission.Application(structs.replace(operation, **more), b'{"a":1}', 60, True, first)
+    return admission.AdmitRequest(structs.replace(operation, **more), b'{"a":1}', 60, True, first)
 
 
 def play(location, batches):
@@ -75,7 +67,7 @@ def play(location, batches):
             ledger.node, results = "node", []
             for now, batch in enumerate(batches, 100):
                 ledger.now = partial(Moment, now + 0.1, "boot", now)
-                results += await asyncio.gather(*(ledger.write(*change) for change in batch))
+                results += await asyncio.gather(*(ledger.commit(*change) for change in batch))
             return results
 
     return asyncio.run(main())
@@ -90,14 +82,14 @@ def assert_alike(tmp_path, database, batches):
 
 def random_change(dice, number):
     recent, key = name(number - dice.randrange(1, 25)), f"k\0{number // 30}{dice.randrange(3)}"
-    likeness, stream = f"like{number // 30}{dice.randrange(2)}", f"s{number // 15}"
+    dedup_key, stream = f"like{number // 30}{dice.randrange(2)}", f"s{number // 15}"
     return dice.choice(
         [
-            (admission.admit, apply_for(number, key, likeness)),
-            (admission.admit, apply_for(number, None, likeness)),
-            (admission.admit, apply_for(number, None, likeness, locks=(LOCK,))),
+            (admission.admit, apply_for(number, key, dedup_key)),
+            (admission.admit, apply_for(number, None, dedup_key)),
+            (admission.admit, apply_for(number, None, dedup_key, locks=(LOCK,))),
             (admission.note, apply_for(number, effect=Effect.READ, delivery=Delivery.DONE)),
-            (transitions.advance, recent, "x", Change(State.ABORTED, "Refused")),
+            (transitions.advance, recent, "x", Transition(State.ABORTED, "Refused")),
             (transitions.advance, recent, "x", LOSE),
             (answer_if_sent, recent),
             (answer_if_sent, recent),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-SOURCE = Path(__file__).parent.parent / "src"
+SOURCE = Path(__file__).parents[2] / "src"
 
 # A package may import from any later row. The bundled servers stand apart.
 LAYERS = [
@@ -14,7 +14,7 @@ LAYERS = [
     {"__main__", "packets"},
     {"cli"},
     {"doctor"},
-    {"adopt", "agent", "console"},
+    {"install", "agent", "console"},
     {"library"},
     {"front"},
     {"telemetry"},

@@ -5,12 +5,13 @@ import contextlib
 import random
 import shutil
 import stat
-from functools import partial
 
 import apsw
 import pytest
 
-from onceward.ledger import LedgerError, open_ledger, records, schema, streams
+from onceward.ledger import LedgerError, open_ledger, schema
+from onceward.ledger.operations import records
+from onceward.ledger.streams import streams
 from onceward.protocol.rawjson import encode
 
 
@@ -33,7 +34,7 @@ def names(tx):
 
 def test_changes_that_arrive_together_share_one_transaction(location):
     async def use(ledger):
-        return await asyncio.gather(*(ledger.sync(add, str(n)) for n in range(50)))
+        return await asyncio.gather(*(ledger.commit(add, str(n), durable=True) for n in range(50)))
 
     assert len(set(with_ledger(location, use))) == 1
 
@@ -44,7 +45,11 @@ def test_one_bad_change_does_not_fail_its_batch(location):
         add(tx, "a")
 
     async def use(ledger):
-        batch = [ledger.sync(add, "a"), ledger.sync(half_done), ledger.sync(add, "b")]
+        batch = [
+            ledger.commit(add, "a", durable=True),
+            ledger.commit(half_done, durable=True),
+            ledger.commit(add, "b", durable=True),
+        ]
         results = await asyncio.gather(*batch, return_exceptions=True)
         return [isinstance(result, Exception) for result in results], await ledger.read(names)
 
@@ -53,7 +58,7 @@ def test_one_bad_change_does_not_fail_its_batch(location):
 
 def test_a_change_that_nobody_awaits_is_stored_before_the_ledger_closes(location):
     async def use(ledger):
-        ledger.later(add, "a")
+        ledger.defer(add, "a")
 
     with_ledger(location, use)
     assert with_ledger(location, lambda ledger: ledger.read(names)) == ["a"]
@@ -84,7 +89,7 @@ def test_an_older_ledger_is_migrated_and_keeps_its_secret(location, next_release
 
 
 def test_a_migration_that_fails_leaves_the_ledger_as_it_was(location, next_release, monkeypatch):
-    with_ledger(location, lambda ledger: ledger.sync(add, "a"))
+    with_ledger(location, lambda ledger: ledger.commit(add, "a", durable=True))
     next_release("DELETE FROM secrets WHERE name = 'a'; SELECT no_such_column;")
     with pytest.raises(LedgerError, match="no_such_column"):
         with_ledger(location, None)
@@ -105,7 +110,7 @@ def test_another_programs_database_is_refused_untouched(tmp_path):
 def test_every_file_is_for_its_owner_alone(tmp_path):
     async def use(ledger):
         ledger.database.hold(ledger.node)
-        await ledger.sync(add, "a")
+        await ledger.commit(add, "a", durable=True)
         return [stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*")]
 
     modes = with_ledger(tmp_path / "state" / "ledger.db", use)
@@ -118,7 +123,7 @@ def test_a_payload_comes_back_whole_and_is_never_mixed_with_a_later_one(location
 
     async def use(ledger):
         for body in (first, encode("y" * 4 * records.PART)):
-            await ledger.write(records.add_payload, "id", "result", body)
+            await ledger.commit(records.add_payload, "id", "result", body)
         return bytes(await ledger.read(records.payload, "id", "result"))
 
     assert with_ledger(location, use) == first
@@ -126,7 +131,7 @@ def test_a_payload_comes_back_whole_and_is_never_mixed_with_a_later_one(location
 
 def test_closing_waits_for_a_change_that_came_during_a_commit(location):
     async def use(ledger):
-        ledger.sync(lambda _: ledger.later(add, "a"))
+        ledger.commit(lambda _: ledger.defer(add, "a"), durable=True)
 
     with_ledger(location, use)
     assert with_ledger(location, lambda ledger: ledger.read(names)) == ["a"]
@@ -136,7 +141,7 @@ def test_text_comes_back_as_it_was_and_in_the_order_of_its_bytes(location):
     texts = sorted(["", "\0", "a\0b", "a\1", "a\1\2", "B", "a", "?1 $1 %s '\\", "é", "🙂"])
 
     async def use(ledger):
-        await asyncio.gather(*(ledger.write(add, text) for text in texts))
+        await asyncio.gather(*(ledger.commit(add, text) for text in texts))
         return await ledger.read(names)
 
     assert with_ledger(location, use) == texts
@@ -153,15 +158,17 @@ def test_events_are_added_once_although_their_commit_reported_an_error(location,
             return result
 
         def append(kind):
-            return ledger.write(streams.append, "s", [(kind, b"x")], streams.Bounds(10, 10))
+            return ledger.commit_with_retry(
+                streams.append, "s", [(kind, b"x")], streams.Bounds(10, 10)
+            )
 
-        await ledger.write(streams.create, "s", "session", None, None)
+        await ledger.commit(streams.create, "s", "session", None, None)
         monkeypatch.setattr(ledger.database, "write", lying)
         kinds = [streams.Kind.MESSAGE, streams.Kind.ANSWER]
-        numbers = [await ledger.insist(partial(append, kind)) for kind in kinds]
+        numbers = [await append(kind) for kind in kinds]
         lies.append(True)
-        ledger.later_once(streams.note, "t", None, b"y", streams.Bounds(10, 10))
-        await ledger.insist(lambda: ledger.write(lambda _: None))
+        ledger.defer_once(streams.note, "t", None, b"y", streams.Bounds(10, 10))
+        await ledger.commit_with_retry(lambda _: None)
         return numbers, [(await ledger.read(streams.read, name, 0))[1] for name in "st"]
 
     assert with_ledger(location, use) == ([1, 2], [[(1, b"x"), (2, b"x")], [(1, b"y")]])
@@ -170,9 +177,9 @@ def test_events_are_added_once_although_their_commit_reported_an_error(location,
 def test_the_size_falls_as_payloads_go(location):
     async def use(ledger):
         body = random.Random(1).randbytes(3 * 2**20)
-        await ledger.write(records.add_payload, "id", "result", body)
+        await ledger.commit(records.add_payload, "id", "result", body)
         full = await ledger.database.size()
-        await ledger.write(lambda tx: tx.run("DELETE FROM payloads"))
+        await ledger.commit(lambda tx: tx.run("DELETE FROM payloads"))
         return full, await ledger.database.size()
 
     full, empty = with_ledger(location, use)

@@ -13,20 +13,21 @@ import pytest
 
 from onceward.core.operation import (
     AttemptResult,
-    Change,
     Code,
     Effect,
     Lock,
     Moment,
     Operation,
     State,
+    Transition,
 )
-from onceward.ledger import admission, locks, nodes, open_ledger, records, transitions
+from onceward.ledger import nodes, open_ledger
 from onceward.ledger.database import Tx
+from onceward.ledger.operations import admission, locks, records, transitions
 
 LOCKS = [Lock(name, name, declared=name in "ab") for name in "abcd"]
-SEND = Change(State.RUNNING, "Sent", process="server")
-ANSWER = Change(State.SUCCEEDED, "Answered", attempt=AttemptResult.ANSWERED)
+SEND = Transition(State.RUNNING, "Sent", process="server")
+ANSWER = Transition(State.SUCCEEDED, "Answered", attempt=AttemptResult.ANSWERED)
 STEPS = 1000
 
 
@@ -103,10 +104,10 @@ class Trial:
             f"op{self.seen['arrived']}", dice.choice(self.nodes), {*wanted}, dice.random() < 0.45
         )
         joins = dice.random() < 0.85
-        application = admission.Application(
+        request = admission.AdmitRequest(
             describe(call, wanted), b"{}", 0, joins, SEND if joins else None
         )
-        _, stored = await self.commit(call.node, admission.admit, application)
+        _, stored = await self.commit(call.node, admission.admit, request)
         if not joins:
             return self.outside.append(call)
         self.model.line.append(call)
@@ -133,7 +134,7 @@ class Trial:
         if verdict == "goes":
             await self.advance(call, SEND)
         elif verdict == "refused":
-            await self.advance(call, Change(State.ABORTED, obstacle.reason, obstacle.code))
+            await self.advance(call, Transition(State.ABORTED, obstacle.reason, obstacle.code))
 
     def follow(self, call, verdict):
         assert verdict == self.model.verdict(call), f"Order: {call}"
@@ -160,9 +161,9 @@ class Trial:
         sent = [call for call in self.model.line if call.is_sent]
         if call := self.pick(self.dice.choice([sent, self.model.line])):
             if call.is_sent and call.writes:
-                change = Change(State.UNKNOWN, "Overdue", attempt=AttemptResult.MAYBE_SENT)
+                change = Transition(State.UNKNOWN, "Overdue", attempt=AttemptResult.MAYBE_SENT)
             else:
-                change = Change(State.ABORTED, "Overdue", Code.DEADLINE_EXCEEDED)
+                change = Transition(State.ABORTED, "Overdue", Code.DEADLINE_EXCEEDED)
             await self.advance(call, change)
             self.model.lose(call)
 
@@ -178,7 +179,10 @@ class Trial:
     async def settle(self):
         if call := self.pick(self.model.in_doubt):
             state = self.dice.choice([State.SUCCEEDED, State.ABORTED])
-            judged, change = await self.read(records.get, call.id), Change(state, "", cleared=True)
+            judged, change = (
+                await self.read(records.get, call.id),
+                Transition(state, "", cleared=True),
+            )
             assert await self.commit("a person", transitions.settle, judged, change, "a person")
             self.model.in_doubt.remove(call)
 
@@ -205,12 +209,12 @@ def describe(call, its_locks):
         id=call.id,
         principal="local",
         server="bank",
-        setup="bank",
+        server_fingerprint="bank",
         tool="pay",
         key=None,
         source=None,
         digest=call.id,
-        likeness=call.id,
+        dedup_key=call.id,
         redacted=False,
         created_at=0,
         keep_for=1,
@@ -223,7 +227,7 @@ def describe(call, its_locks):
         state=State.QUEUED,
         updated_at=0,
         owner=call.node,
-        run=call.id,
+        fencing_token=call.id,
     )
 
 

@@ -7,7 +7,8 @@ from collections.abc import Awaitable, Callable
 from onceward.agent.options import Options, limit_reached
 from onceward.core.agent_run import AgentRun, AgentState, Turn
 from onceward.core.text import one_line, seconds
-from onceward.ledger import Ledger, agent_runs
+from onceward.ledger import Ledger
+from onceward.ledger.runs import agent_runs
 from onceward.library.context import Context
 from onceward.library.errors import OncewardError
 from onceward.library.prompt import Prompt
@@ -27,9 +28,9 @@ async def drive(
         raise OncewardError(f"It has worked for its {seconds(options.max_time)} (--max-time)")
     except OncewardError as fault:
         # As a change, this queues behind a final answer that was stored just as time ran out.
-        if (await ledger.write(agent_runs.get, run.id)).state is not AgentState.FINISHED:
+        if (await ledger.commit(agent_runs.get, run.id)).state is not AgentState.FINISHED:
             cause = one_line(str(fault), 2000)
-            await ledger.write(agent_runs.enter, run.id, AgentState.PAUSED, cause)
+            await ledger.commit(agent_runs.enter, run.id, AgentState.PAUSED, cause)
             raise
 
 

@@ -18,7 +18,7 @@ from onceward.cli.opening import require_ledger
 from onceward.cli.progress import Progress
 from onceward.core.agent_run import AgentRun, AgentState, Due, ToolCall, reference
 from onceward.core.text import masked, needs_extra, one_line, printable
-from onceward.ledger import agent_runs
+from onceward.ledger.runs import agent_runs
 from onceward.library import context, own_tools
 from onceward.library.errors import OncewardError, OutcomeUnknown
 from onceward.library.node import Node

@@ -11,8 +11,9 @@ from onceward.cli.exits import Exit, Failure
 from onceward.cli.opening import ledger_at
 from onceward.core.agent_run import AgentRun, AgentState, ToolCall, Turn, call_key, reference
 from onceward.core.text import one_line, printable, timestamp
-from onceward.ledger import Ledger, agent_runs
+from onceward.ledger import Ledger
 from onceward.ledger.database import Tx
+from onceward.ledger.runs import agent_runs
 from onceward.library import own_tools
 from onceward.protocol.rawjson import Fields
 from onceward.upstream.exchange import LOCAL

@@ -17,8 +17,8 @@ from onceward.cli.serving import load_servers
 from onceward.core.operation import ACTIVE, ANSWERED, State
 from onceward.core.text import one_line, printable
 from onceward.engine import Engine
-from onceward.front.session import Inbound
-from onceward.ledger import records
+from onceward.front.mcp.session import RequestContext
+from onceward.ledger.operations import records
 from onceward.library import answers, arguments
 from onceward.library.errors import OncewardError, ToolError
 from onceward.library.node import Line
@@ -58,28 +58,28 @@ async def _call(
     meta = {"progressToken": "call"} | ({} if key is None else {"onceward/key": key})
     async with connected(file, location, "call") as node:
         line = Line(node, progress.show)
-        inbound = node.request(tool, checked, meta, line)
+        context = node.request(tool, checked, meta, line)
         if trace.is_on:
             asked = {"name": tool, "arguments": checked, "_meta": meta}
             trace.message(trace.CLIENT, trace.RECEIVED, encode(asked))
-        with _cancelled_by_signals(inbound):
-            answer = await node.front.answer(inbound)
+        with _cancelled_by_signals(context):
+            answer = await node.front.answer(context)
         progress.clear()
         if answer is None:
             raise await _after_cancel(node.engine, line.operation_id)
         if trace.is_on:
             trace.message(trace.CLIENT, trace.SENT, encode(answer.body))
-        _deliver(inbound, answer, as_json)
+        _deliver(context, answer, as_json)
     answers.result_of(answer, line.operation_id)
 
 
 @contextlib.contextmanager
-def _cancelled_by_signals(inbound: Inbound) -> Iterator[None]:
+def _cancelled_by_signals(context: RequestContext) -> Iterator[None]:
     """Ctrl-C is a person's cancel. SIGTERM is a timeout, which lets a sent write finish."""
     loop, numbers = asyncio.get_running_loop(), (signal.SIGINT, signal.SIGTERM)
 
     def on_signal(number: int, _frame: object) -> None:
-        loop.call_soon_threadsafe(lambda: inbound.cancel(timed_out=number == signal.SIGTERM))
+        loop.call_soon_threadsafe(lambda: context.cancel(timed_out=number == signal.SIGTERM))
 
     for number in numbers:
         signal.signal(number, on_signal)
@@ -95,7 +95,7 @@ async def _after_cancel(engine: Engine, operation_id: str | None) -> Failure:
     await engine.drain()
     if operation_id:
         # As a change, it queues behind the cancel itself.
-        operation = await engine.ledger.write(records.get, operation_id)
+        operation = await engine.ledger.commit(records.get, operation_id)
     if operation is None or operation.state is State.ABORTED:
         return Failure("Cancelled. It had no effect")
     short = wording.short(operation.id)
@@ -107,7 +107,7 @@ async def _after_cancel(engine: Engine, operation_id: str | None) -> Failure:
     return Failure(f"Cancelled, but it may have happened. {advice}", Exit.NEEDS_DECISION)
 
 
-def _deliver(inbound: Inbound, answer: Answer, as_json: bool) -> None:
+def _deliver(context: RequestContext, answer: Answer, as_json: bool) -> None:
     """An answer that could not be printed stays owed, and the same call again gets it."""
     is_printed = False
     try:
@@ -120,4 +120,4 @@ def _deliver(inbound: Inbound, answer: Answer, as_json: bool) -> None:
     except output.ReaderLeft:
         raise Failure("The answer could not be printed: the output is closed") from None
     finally:
-        inbound.written(is_printed)
+        context.written(is_printed)

@@ -134,7 +134,7 @@ def log(
     from onceward.cli import listing
     from onceward.core.envelope import key_prefix
     from onceward.core.text import printable
-    from onceward.ledger.reports import Wanted
+    from onceward.ledger.reports.reports import Wanted
 
     if limit is not None and not 0 <= limit < 2**63:
         raise typer.BadParameter("it must be a count of operations", param_hint="'--limit'")

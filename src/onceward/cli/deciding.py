@@ -13,7 +13,7 @@ from onceward.core.operation import ACTIVE, ANSWERED, Operation, State
 from onceward.core.text import one_line
 from onceward.engine import decisions
 from onceward.ledger import Ledger
-from onceward.ledger.reports import Report
+from onceward.ledger.reports.reports import Report
 
 
 async def resolve(location: str | None, part: str, done: bool, note: str, as_json: bool) -> Exit:

@@ -8,15 +8,15 @@ from pathlib import Path
 from msgspec import structs
 
 from onceward import config
-from onceward.adopt import drafts, template
-from onceward.adopt.drafts import Draft
-from onceward.adopt.entries import read_entries
-from onceward.adopt.files import ClientFile
 from onceward.cli import output, screen
 from onceward.cli.exits import Exit, Failure
 from onceward.cli.logs import log_to_stderr
 from onceward.config import ServerSettings, Settings
 from onceward.config.locations import FILE_NAME, user_config
+from onceward.install import drafts, template
+from onceward.install.drafts import Draft
+from onceward.install.entries import read_entries
+from onceward.install.files import ClientFile
 from onceward.library.errors import OncewardError
 from onceward.library.node import open_node
 from onceward.library.results import Tool

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from onceward.core.envelope import context_id_in
 from onceward.core.operation import Operation
 from onceward.core.text import timestamp
-from onceward.ledger.reports import Attempt, Entry, Node, Report
+from onceward.ledger.reports.reports import Attempt, Entry, Node, Report
 from onceward.protocol.rawjson import Fields
 
 

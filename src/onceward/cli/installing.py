@@ -10,17 +10,17 @@ from typing import Any
 
 from rich.text import Text
 
-from onceward.adopt import changes
-from onceward.adopt.changes import Change
-from onceward.adopt.clients import CLIENTS
-from onceward.adopt.entries import Entry
-from onceward.adopt.files import ClientFile, find_files, identify
 from onceward.cli import output, screen
 from onceward.cli.exits import Exit, Failure
 from onceward.config import ConfigError
 from onceward.config.errors import nearest
 from onceward.config.secrets import find_secrets
 from onceward.core.text import masked
+from onceward.install import changes
+from onceward.install.changes import Change
+from onceward.install.clients import CLIENTS
+from onceward.install.entries import Entry
+from onceward.install.files import ClientFile, find_files, identify
 
 _PLANNERS: dict[str, Callable[[ClientFile], Change]] = {
     "install": changes.install,

@@ -13,9 +13,9 @@ from onceward.cli.exits import Exit, Failure
 from onceward.cli.opening import require_ledger
 from onceward.cli.wording import counted
 from onceward.config.locations import expand_home, is_ledger_named
-from onceward.ledger.whole import copying, export_file, files, tables
-from onceward.ledger.whole.access import Access
-from onceward.ledger.whole.copying import Summary
+from onceward.ledger.admin import copying, export_file, files, tables
+from onceward.ledger.admin.access import Access
+from onceward.ledger.admin.copying import Summary
 
 
 def backup(location: str | None, file: str, as_json: bool) -> None:

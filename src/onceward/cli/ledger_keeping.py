@@ -7,8 +7,8 @@ from onceward.cli import output, serving
 from onceward.cli.exits import Exit
 from onceward.cli.wording import counted
 from onceward.core.text import one_line
-from onceward.ledger import nodes, open_ledger, pruning
-from onceward.ledger.whole import checking, copying, repairing
+from onceward.ledger import nodes, open_ledger
+from onceward.ledger.admin import checking, copying, pruning, repairing
 
 
 def check(location: str | None, as_json: bool) -> Exit:
@@ -58,7 +58,7 @@ def _problems(place: str) -> list[checking.Problem]:
 async def _repair(place: str) -> list[repairing.Repair]:
     async with contextlib.aclosing(await open_ledger(place, may_create=False)) as ledger:
         await nodes.reap(ledger)
-        return await ledger.sync(repairing.repair)
+        return await ledger.commit(repairing.repair, durable=True)
 
 
 async def prune(location: str | None, age: float | None, is_dry_run: bool, as_json: bool) -> None:

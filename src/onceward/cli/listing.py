@@ -9,8 +9,9 @@ from rich.text import Text
 from onceward.cli import fields, output, screen, wording
 from onceward.cli.exits import Exit
 from onceward.cli.opening import ledger_at
-from onceward.ledger import Ledger, LedgerError, nodes, reports
-from onceward.ledger.reports import Report, Wanted
+from onceward.ledger import Ledger, LedgerError, nodes
+from onceward.ledger.reports import reports
+from onceward.ledger.reports.reports import Report, Wanted
 
 TABLE_ROWS = 50
 POLL = 0.1

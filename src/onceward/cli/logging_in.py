@@ -10,13 +10,13 @@ from pathlib import Path
 from msgspec import structs
 
 from onceward import config
-from onceward.adopt.entries import Entry, wrapped_servers
 from onceward.cli import output
 from onceward.cli.exits import Exit, Failure
 from onceward.config import ServerSettings
 from onceward.config.commands import is_url
 from onceward.config.errors import nearest
 from onceward.core.text import printable
+from onceward.install.entries import Entry, wrapped_servers
 from onceward.upstream import logins
 from onceward.upstream.bearer import has_own_credentials
 from onceward.upstream.logins import LoginError, LoginFile

@@ -7,9 +7,9 @@ from onceward.console import access
 from onceward.console.refusals import Rejected
 from onceward.core.callers import Caller
 from onceward.front.http.app import App
-from onceward.front.http.guest import Application, Guest
+from onceward.front.http.exchange import HttpError
+from onceward.front.http.mount import Application, Mount
 from onceward.front.http.routes import Route
-from onceward.front.http.wire import HttpError
 from onceward.ledger import Ledger
 
 log = logging.getLogger(__name__)
@@ -36,6 +36,6 @@ def mount_console(ledger: Ledger, app: App, address: str) -> None:
         # The gateway has checked the Host by then.
         return Console(ledger, authorize, prefix=PREFIX, allows_host=lambda _: True)
 
-    app.routes.add_prefix(PREFIX, Route(Guest(load), is_public=True))
+    app.routes.add_prefix(PREFIX, Route(Mount(load), is_public=True))
     fragment = "" if authenticator.is_on else f"#token={own_token}"
     log.info("The console is at %s%s/%s", address, PREFIX, fragment)

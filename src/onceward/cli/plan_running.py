@@ -20,9 +20,9 @@ from onceward.cli.serving import load_servers
 from onceward.concurrency import Background
 from onceward.core.text import one_line
 from onceward.engine import Engine
-from onceward.front.merged import Merged
+from onceward.front.mcp.merged import Merged
 from onceward.ledger import open_ledger
-from onceward.ledger.plan_runs import PlanRun
+from onceward.ledger.runs.plan_runs import PlanRun
 from onceward.plans import PlanFile, Plans, RunReport, RunState, inputs, survey
 from onceward.plans.checker import compile_plan
 
@@ -34,7 +34,7 @@ async def _node(file: Path | None, location: str | None) -> AsyncIterator[tuple[
     async with (
         contextlib.aclosing(await open_ledger(config.ledger_location(location))) as ledger,
         Engine(settings, ledger, "plan").running() as engine,
-        contextlib.aclosing(Plans(engine, Merged([*engine.targets.values()], helpers))) as plans,
+        contextlib.aclosing(Plans(engine, Merged([*engine.backends.values()], helpers))) as plans,
     ):
         yield engine, plans
 

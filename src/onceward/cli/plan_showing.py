@@ -10,7 +10,7 @@ from onceward.cli import output, screen, wording
 from onceward.cli.exits import Exit
 from onceward.cli.opening import ledger_at
 from onceward.core.text import one_line, timestamp
-from onceward.ledger import plan_runs
+from onceward.ledger.runs import plan_runs
 from onceward.plans import RunReport, RunState, StepReport, StepState, survey
 
 LISTED = 50

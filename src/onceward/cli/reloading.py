@@ -5,24 +5,26 @@ from collections.abc import Callable, Iterator
 
 from onceward.config import ConfigError, ServerSettings, Settings, changes
 from onceward.config.loading import PLAN_SERVER
-from onceward.engine import Engine, Target
+from onceward.engine import Backend, Engine
 from onceward.engine.target import folder_of
-from onceward.front.gateway import Gateway
+from onceward.front.mcp.server import McpServer
 from onceward.front.planning import Planning
 from onceward.front.reloads import Prepare
 from onceward.upstream import trace
 
 log = logging.getLogger(__name__)
 
-Servers = dict[str, tuple[Target, ServerSettings]]
+Servers = dict[str, tuple[Backend, ServerSettings]]
 
 
 class Reloader:
     """A reload never waits, so no call sees half of one."""
 
-    def __init__(self, read: Callable[[], Settings], gateway: Gateway, planning: Planning) -> None:
-        self._read, self._gateway, self._planning = read, gateway, planning
-        self._engine = gateway.engine
+    def __init__(
+        self, read: Callable[[], Settings], mcp_server: McpServer, planning: Planning
+    ) -> None:
+        self._read, self._mcp_server, self._planning = read, mcp_server, planning
+        self._engine = mcp_server.engine
         self._parts: list[Prepare] = [self._prepare]
 
     def add(self, part: Prepare) -> None:
@@ -55,13 +57,13 @@ class Reloader:
             trace.masker.learn(settings)  # For the trace and the JSON log.
             with self._engine.reconfiguring(settings):
                 serve_plans()
-            self._gateway.reconfigure(list(self._engine.targets.values()))
+            self._mcp_server.reconfigure(list(self._engine.backends.values()))
 
         return apply
 
 
 def _servers(engine: Engine) -> Servers:
-    return {name: (target, target.settings) for name, target in engine.targets.items()}
+    return {name: (backend, backend.settings) for name, backend in engine.backends.items()}
 
 
 def _describe_top(old: Settings, new: Settings) -> Iterator[str]:
@@ -71,11 +73,11 @@ def _describe_top(old: Settings, new: Settings) -> Iterator[str]:
 
 def _describe_servers(had: Servers, has: Servers) -> Iterator[str]:
     yield from (f"removed {_title(name)}" for name in had if name not in has)
-    for name, (target, settings) in has.items():
+    for name, (backend, settings) in has.items():
         if name not in had:
             yield f"added {_title(name)}"
             continue
-        is_same = target is had[name][0]
+        is_same = backend is had[name][0]
         names = changes.changed_in_server(had[name][1], settings)
         if name == PLAN_SERVER:
             yield from ["changed the plans"] if names else []

@@ -9,7 +9,7 @@ from rich.text import Text
 from onceward.cli import output, wording
 from onceward.core.operation import Operation, State
 from onceward.core.text import one_line, printable
-from onceward.ledger.reports import Report
+from onceward.ledger.reports.reports import Report
 
 _COLOURS = {
     State.QUEUED: "cyan",

@@ -24,7 +24,7 @@ from onceward.config.anchoring import anchored
 from onceward.config.locations import find_config
 from onceward.core.hosts import is_loopback
 from onceward.engine import Engine
-from onceward.front.gateway import Gateway
+from onceward.front.mcp.server import McpServer
 from onceward.front.planning import Planning
 from onceward.ledger import LedgerError, open_ledger
 from onceward.telemetry.tracing import exporting_spans
@@ -176,20 +176,22 @@ async def _serve(
         if command == "serve":  # `wrap` may lack the rules that a run's steps are under.
             planning.serve()
             planning.keep_house()
-        gateway = Gateway(engine, list(engine.targets.values()), merges=command == "serve")
-        reloader = Reloader(partial(_read_again, command, options), gateway, planning)
+        mcp_server = McpServer(engine, list(engine.backends.values()), merges=command == "serve")
+        reloader = Reloader(partial(_read_again, command, options), mcp_server, planning)
         hangups.handle(reloader.reload, stop)
         if listener:
             from onceward.cli.mounting import mount_console
             from onceward.front.http.server import serve_http
 
             _ease_collector()
-            await serve_http(gateway, listener, stop, partial(mount_console, ledger), reloader.add)
+            await serve_http(
+                mcp_server, listener, stop, partial(mount_console, ledger), reloader.add
+            )
         else:
             from onceward.front.stdio import serve_stdio
 
             _ease_collector()
-            await serve_stdio(gateway, stop)
+            await serve_stdio(mcp_server, stop)
 
 
 def _ease_collector() -> None:

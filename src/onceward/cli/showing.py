@@ -10,9 +10,10 @@ from onceward.cli.exits import Exit, Failure
 from onceward.cli.opening import ledger_at
 from onceward.core.operation import Operation, Pause, State
 from onceward.engine import decisions
-from onceward.ledger import Ledger, reports
+from onceward.ledger import Ledger
 from onceward.ledger.database import Tx
-from onceward.ledger.reports import Attempt, Entry, Report
+from onceward.ledger.reports import reports
+from onceward.ledger.reports.reports import Attempt, Entry, Report
 
 Story = tuple[Report, list[Entry], list[Attempt]]
 

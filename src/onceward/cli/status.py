@@ -8,10 +8,11 @@ from onceward.cli.exits import Exit
 from onceward.cli.opening import ledger_at
 from onceward.core.operation import ACTIVE, Operation, Pause, State
 from onceward.core.text import one_line
-from onceward.ledger import plan_runs, reports
 from onceward.ledger.database import Tx
-from onceward.ledger.plan_runs import PlanRun, RunState
-from onceward.ledger.reports import Node
+from onceward.ledger.reports import reports
+from onceward.ledger.reports.reports import Node
+from onceward.ledger.runs import plan_runs
+from onceward.ledger.runs.plan_runs import PlanRun, RunState
 from onceward.protocol.rawjson import Fields
 
 TABLE_ROWS, JSON_ROWS = 20, 1000  # For each state, so that a long queue hides nothing else.

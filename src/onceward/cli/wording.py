@@ -7,7 +7,7 @@ from typing import Any
 from onceward.cli.output import json_text
 from onceward.core.operation import Operation, State
 from onceward.core.text import one_line
-from onceward.ledger.reports import Report
+from onceward.ledger.reports.reports import Report
 from onceward.library.results import block_text
 from onceward.protocol.rawjson import items, members, string
 

@@ -14,7 +14,9 @@ from onceward.console.refusals import Missing
 from onceward.core.callers import Caller
 from onceward.core.operation import Effect, State
 from onceward.engine import decisions
-from onceward.ledger import Ledger, LedgerError, nodes, overview, plan_runs
+from onceward.ledger import Ledger, LedgerError, nodes
+from onceward.ledger.reports import overview
+from onceward.ledger.runs import plan_runs
 from onceward.plans import survey
 from onceward.protocol.rawjson import Fields
 

@@ -8,9 +8,10 @@ from onceward.console.refusals import Missing
 from onceward.core.callers import Caller
 from onceward.core.operation import ACTIVE, Operation, State
 from onceward.core.text import one_line
-from onceward.ledger import overview, records, reports, tally
 from onceward.ledger.database import Tx
-from onceward.ledger.overview import Excerpt
+from onceward.ledger.operations import records, tally
+from onceward.ledger.reports import overview, reports
+from onceward.ledger.reports.overview import Excerpt
 from onceward.library.results import result_text
 from onceward.protocol.rawjson import Fields, members, string
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 from onceward.core.callers import Caller
 from onceward.core.operation import State
-from onceward.ledger import overview, reports
 from onceward.ledger.database import Tx
-from onceward.ledger.overview import Sample
+from onceward.ledger.reports import overview, reports
+from onceward.ledger.reports.overview import Sample
 from onceward.protocol.rawjson import Fields
 
 TREND = 40  # Calls in a server's small chart.

@@ -7,9 +7,11 @@ from onceward.console.refusals import Missing
 from onceward.core.agent_run import AgentRun, ToolCall, call_key
 from onceward.core.callers import Caller
 from onceward.core.text import one_line
-from onceward.ledger import agent_runs, overview, plan_runs, records
 from onceward.ledger.database import Tx
-from onceward.ledger.plan_runs import PlanRun
+from onceward.ledger.operations import records
+from onceward.ledger.reports import overview
+from onceward.ledger.runs import agent_runs, plan_runs
+from onceward.ledger.runs.plan_runs import PlanRun
 from onceward.library import own_tools
 from onceward.plans import RunReport, survey
 from onceward.protocol.rawjson import Fields

@@ -97,31 +97,31 @@ class _Lines:
     """One line for each caller."""
 
     def __init__(self) -> None:
-        self.by_caller: OrderedDict[str, OrderedDict[Place, None]] = OrderedDict()
+        self.by_caller: OrderedDict[str, OrderedDict[Permit, None]] = OrderedDict()
         self.size = 0
 
-    def add(self, place: "Place") -> None:
-        line = self.by_caller.setdefault(place.caller, OrderedDict())
-        self.size += place not in line
-        line[place] = None
+    def add(self, permit: "Permit") -> None:
+        line = self.by_caller.setdefault(permit.caller, OrderedDict())
+        self.size += permit not in line
+        line[permit] = None
 
-    def discard(self, place: "Place") -> None:
-        if (line := self.by_caller.get(place.caller)) and place in line:
-            del line[place]
+    def discard(self, permit: "Permit") -> None:
+        if (line := self.by_caller.get(permit.caller)) and permit in line:
+            del line[permit]
             self.size -= 1
             if not line:
-                del self.by_caller[place.caller]
+                del self.by_caller[permit.caller]
 
-    def take_turn(self) -> "Place":
+    def take_turn(self) -> "Permit":
         """The callers take turns, and each one's calls keep their order."""
         caller, line = next(iter(self.by_caller.items()))
         self.by_caller.move_to_end(caller)
-        place = next(iter(line))
-        self.discard(place)
-        return place
+        permit = next(iter(line))
+        self.discard(permit)
+        return permit
 
 
-class Gate:
+class Limiter:
     """The limits of one server, of one tool, or of the whole gateway."""
 
     def __init__(self, name: str, limits: Limits) -> None:
@@ -151,39 +151,41 @@ class Gate:
     def is_full(self) -> bool:
         return self.limits.max_queued is not None and self.queued.size >= self.limits.max_queued
 
-    def one_to_evict(self, caller: str) -> "Place | None":
-        """In a full queue, a caller with fewer places takes the newest of the one with most."""
+    def one_to_evict(self, caller: str) -> "Permit | None":
+        """In a full queue, a caller with fewer permits takes the newest of the one with most."""
         longest = max(self.queued.by_caller.values(), key=len, default=OrderedDict())
         is_fair = len(longest) > len(self.queued.by_caller.get(caller, ())) + 1
         return next(reversed(longest)) if is_fair else None
 
 
-class Place:
-    """One call's standing at its gates."""
+class Permit:
+    """One call's standing at its limiters."""
 
-    def __init__(self, gates: Sequence[Gate], caller: str) -> None:
-        self.gates, self.caller = gates, caller
+    def __init__(self, limiters: Sequence[Limiter], caller: str) -> None:
+        self.limiters, self.caller = limiters, caller
         self.on_running: Callable[[], None] | None = None
         self.on_evicted: Callable[[], None] | None = None
-        self.refused_by: Gate | None = None
+        self.refused_by: Limiter | None = None
         self._paid: Sequence[RateWindow] = ()
-        self._slots = 0  # It holds one at each of this many gates, counted from the first.
+        self._slots = 0  # It holds one at each of this many limiters, counted from the first.
 
     @property
     def is_running(self) -> bool:
-        return self._slots == len(self.gates)
+        return self._slots == len(self.limiters)
 
     def take_rate(self, now: float, who: Caller = LOCAL_USER) -> tuple[str, float] | None:
         """Whose rate is spent, with the time to wait, or None."""
-        if not (rated := [gate for gate in self.gates if gate.rate or gate.caller_rates]):
+        if not (
+            rated := [limiter for limiter in self.limiters if limiter.rate or limiter.caller_rates]
+        ):
             return None
         # The caller's own go first, or a turn at a shared one is kept for a call that cannot come.
         windows = [
-            (f"{who.principal} on {gate.name}", window)
-            for gate in rated
-            if gate.caller_rates and (window := gate.caller_rates.window(who, now))
+            (f"{who.principal} on {limiter.name}", window)
+            for limiter in rated
+            if limiter.caller_rates and (window := limiter.caller_rates.window(who, now))
         ]
-        windows += [(gate.name, gate.rate) for gate in rated if gate.rate]
+        windows += [(limiter.name, limiter.rate) for limiter in rated if limiter.rate]
         for name, window in windows:
             if wait := window.wait_for(self.caller, now):
                 # Rounded up to what a message shows, or a punctual caller is refused again.
@@ -198,70 +200,72 @@ class Place:
             window.refund(self.caller, taken_at)
 
     def start_now(self) -> bool:
-        if all(gate.has_slot for gate in self.gates):
-            for gate in self.gates:
-                gate.running += 1
-            self._slots = len(self.gates)
+        if all(limiter.has_slot for limiter in self.limiters):
+            for limiter in self.limiters:
+                limiter.running += 1
+            self._slots = len(self.limiters)
         return self.is_running
 
     def reserve(self) -> bool:
         """Like `queue`, but evicts nobody: the call may yet turn out to be a repeat."""
-        full = [gate for gate in self.gates if gate.is_full]
-        self.refused_by = next((gate for gate in full if not gate.one_to_evict(self.caller)), None)
+        full = [limiter for limiter in self.limiters if limiter.is_full]
+        self.refused_by = next(
+            (limiter for limiter in full if not limiter.one_to_evict(self.caller)), None
+        )
         return self.refused_by is None and (bool(full) or self.queue())
 
     def queue(self) -> bool:
         """Waits without a slot. False, with `refused_by` set, if a queue is full."""
-        if self.refused_by or self in self.gates[0].queued.by_caller.get(self.caller, ()):
+        if self.refused_by or self in self.limiters[0].queued.by_caller.get(self.caller, ()):
             return self.refused_by is None
         self.leave()
-        for gate in (gate for gate in self.gates if gate.is_full):
-            if (other := gate.one_to_evict(self.caller)) is None:
-                self.refused_by = gate
+        for limiter in (limiter for limiter in self.limiters if limiter.is_full):
+            if (other := limiter.one_to_evict(self.caller)) is None:
+                self.refused_by = limiter
                 return False
-            other.evict(gate)
-        for gate in self.gates:
-            gate.queued.add(self)
+            other.evict(limiter)
+        for limiter in self.limiters:
+            limiter.queued.add(self)
         return True
 
     def ask_for_slots(self) -> None:
         while not self.is_running:
-            gate = self.gates[self._slots]
-            if not gate.has_slot:
-                return gate.ready.add(self)
-            gate.running += 1
+            limiter = self.limiters[self._slots]
+            if not limiter.has_slot:
+                return limiter.ready.add(self)
+            limiter.running += 1
             self._slots += 1
-        for gate in self.gates:
-            gate.queued.discard(self)
+        for limiter in self.limiters:
+            limiter.queued.discard(self)
         return self.on_running() if self.on_running else None
 
-    def add_first(self, gate: Gate) -> None:
-        """Counts at a tool's gate that was set up after the call came."""
+    def add_first(self, limiter: Limiter) -> None:
+        """Counts at a tool's limiter that was set up after the call came."""
         if self.is_running:
-            gate.running += 1
-            self.gates, self._slots = (gate, *self.gates), self._slots + 1
+            limiter.running += 1
+            self.limiters, self._slots = (limiter, *self.limiters), self._slots + 1
             return
-        first = self.gates[0]
+        first = self.limiters[0]
         was_ready = self in first.ready.by_caller.get(self.caller, ())
         if self in first.queued.by_caller.get(self.caller, ()):
-            gate.queued.add(self)
+            limiter.queued.add(self)
         first.ready.discard(self)
-        self.gates = gate, *self.gates
+        self.limiters = limiter, *self.limiters
         if was_ready:
             self.ask_for_slots()
 
-    def evict(self, gate: Gate) -> None:
-        self.refused_by = gate
+    def evict(self, limiter: Limiter) -> None:
+        self.refused_by = limiter
         self.leave()
         if self.on_evicted:
             self.on_evicted()
 
     def leave(self) -> None:
-        held, self._slots = self.gates[: self._slots], 0
-        for gate in self.gates:
-            gate.queued.discard(self)
-            gate.ready.discard(self)
-        for gate in held:
-            gate.running -= 1
-            if gate.ready.size and gate.has_slot:
-                gate.ready.take_turn().ask_for_slots()
+        held, self._slots = self.limiters[: self._slots], 0
+        for limiter in self.limiters:
+            limiter.queued.discard(self)
+            limiter.ready.discard(self)
+        for limiter in held:
+            limiter.running -= 1
+            if limiter.ready.size and limiter.has_slot:
+                limiter.ready.take_turn().ask_for_slots()

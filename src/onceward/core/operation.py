@@ -95,12 +95,12 @@ class Operation(Struct, frozen=True):
     id: str
     principal: str
     server: str
-    setup: str  # Tells apart servers that share a name.
+    server_fingerprint: str  # Tells apart servers that share a name.
     tool: str
     key: str | None
     source: str | None  # Who a packet says that it is from.
     digest: str  # Of the principal, the server, the tool and all the arguments.
-    likeness: str  # The same, of only the arguments that `identity` names.
+    dedup_key: str  # The same, of only the arguments that `identity` names.
     redacted: bool
     created_at: float
     keep_for: float  # Its own node's `retention`, which no other node may cut short.
@@ -115,7 +115,9 @@ class Operation(Struct, frozen=True):
     state: State
     updated_at: float
     owner: str | None = None  # The node at work on it.
-    run: str | None = None  # Names its latest stint with an owner, unless that was taken over.
+    fencing_token: str | None = (
+        None  # Names its latest stint with an owner, unless that was taken over.
+    )
     version: int = 0  # The number of its latest history entry.
     attempts: int = 0
     code: Code | None = None
@@ -127,7 +129,7 @@ class Operation(Struct, frozen=True):
     processes: str = ""  # Where attempts that may still land were sent.
 
     delivery: Delivery = Delivery.DONE
-    courier: str | None = None  # The node whose caller awaits the answer.
+    delivery_node: str | None = None  # The node whose caller awaits the answer.
     claimed_at: float = 0.0  # When a later caller came for the answer.
     stopped_by: str | None = None  # Who asked for it to be cancelled.
     resume: str | None = None  # How any node can pick the attempt up.
@@ -159,8 +161,8 @@ class Operation(Struct, frozen=True):
     def is_write(self) -> bool:
         return self.effect is not Effect.READ
 
-    def is_owned_by(self, run: str | None) -> bool:
-        return self.owner is not None and self.run == run
+    def is_owned_by(self, fencing_token: str | None) -> bool:
+        return self.owner is not None and self.fencing_token == fencing_token
 
     @property
     def is_in_flight(self) -> bool:
@@ -179,7 +181,7 @@ class AttemptResult(StrEnum):
     MAYBE_SENT = "maybe sent"
 
 
-class Change(Struct, frozen=True):
+class Transition(Struct, frozen=True):
     """A step from one state to the next."""
 
     state: State
@@ -203,41 +205,43 @@ class Question(Struct, frozen=True):
     is_open: bool
 
 
-class IllegalChange(Exception):
+class IllegalTransition(Exception):
     pass
 
 
-def apply(operation: Operation, change: Change, now: Moment) -> Operation:
+def apply(operation: Operation, transition: Transition, now: Moment) -> Operation:
     """The operation after a change. Raises if the change would break a promise."""
-    if change.state not in NEXT_STATES[operation.state]:
-        raise IllegalChange(f"An operation cannot go from {operation.state} to {change.state}")
-    if change.state is State.RUNNING and operation.pause is Pause.APPROVAL:
-        raise IllegalChange("An operation cannot run before it is approved")
-    lost_at = _doubt_after(operation, change, now)
-    if change.state is State.ABORTED and lost_at is not None:
-        raise IllegalChange("A write that is in doubt cannot be called aborted")
+    if transition.state not in NEXT_STATES[operation.state]:
+        raise IllegalTransition(
+            f"An operation cannot go from {operation.state} to {transition.state}"
+        )
+    if transition.state is State.RUNNING and operation.pause is Pause.APPROVAL:
+        raise IllegalTransition("An operation cannot run before it is approved")
+    lost_at = _doubt_after(operation, transition, now)
+    if transition.state is State.ABORTED and lost_at is not None:
+        raise IllegalTransition("A write that is in doubt cannot be called aborted")
     step = now.wall - operation.time_at(now)  # Times that spans are measured from move with it.
     processes = operation.processes
-    if change.process is not None:
-        processes = change.process if lost_at is None else f"{processes} {change.process}"
+    if transition.process is not None:
+        processes = transition.process if lost_at is None else f"{processes} {transition.process}"
     return structs.replace(
         operation,
-        state=change.state,
+        state=transition.state,
         updated_at=now.wall,
         deadline_at=operation.deadline_at + step,
         claimed_at=operation.claimed_at and operation.claimed_at + step,
         clock=now.clock,
         clock_offset=now.wall - now.uptime,
-        owner=operation.owner if change.state in ACTIVE else None,
+        owner=operation.owner if transition.state in ACTIVE else None,
         version=operation.version + 1,
-        attempts=operation.attempts + (change.process is not None),
-        code=change.code,
-        detail=change.reason,
-        pause=change.pause,
+        attempts=operation.attempts + (transition.process is not None),
+        code=transition.code,
+        detail=transition.reason,
+        pause=transition.pause,
         lost_at=lost_at,
         processes=processes,
-        resume=operation.resume if change.process is None else None,
-        delivery=_delivery_after(operation, change.state),
+        resume=operation.resume if transition.process is None else None,
+        delivery=_delivery_after(operation, transition.state),
     )
 
 
@@ -247,19 +251,19 @@ def _delivery_after(operation: Operation, state: State) -> Delivery:
     return Delivery.MISSED if state is State.UNKNOWN else operation.delivery
 
 
-def _doubt_after(operation: Operation, change: Change, now: Moment) -> float | None:
+def _doubt_after(operation: Operation, transition: Transition, now: Moment) -> float | None:
     """Doubt is never erased, except by an answer, by evidence or by a decision."""
-    if change.cleared or change.state in ANSWERED or not operation.is_write:
+    if transition.cleared or transition.state in ANSWERED or not operation.is_write:
         return None
-    if change.attempt is AttemptResult.MAYBE_SENT:
+    if transition.attempt is AttemptResult.MAYBE_SENT:
         return now.wall
     if operation.lost_at is not None:
         return now.wall - operation.in_doubt_for(now)
-    return now.wall if change.state is State.UNKNOWN else None
+    return now.wall if transition.state is State.UNKNOWN else None
 
 
-def give_up(in_doubt: bool, code: Code, reason: str, attempt: AttemptResult | None) -> Change:
+def give_up(in_doubt: bool, code: Code, reason: str, attempt: AttemptResult | None) -> Transition:
     """How an operation ends without an answer. `code` applies only if it had no effect."""
     if in_doubt:
-        return Change(State.UNKNOWN, reason, Code.OUTCOME_UNKNOWN, attempt)
-    return Change(State.ABORTED, reason, code, attempt, cleared=True)
+        return Transition(State.UNKNOWN, reason, Code.OUTCOME_UNKNOWN, attempt)
+    return Transition(State.ABORTED, reason, code, attempt, cleared=True)

@@ -6,7 +6,7 @@ from enum import IntEnum
 from onceward.core.operation import ACTIVE, Delivery, Moment, Operation, State
 
 PARALLEL_BATCH = 2.0  # Identical calls this close together were sent together, on purpose.
-DELIVERY_PATIENCE = 5.0  # An answer that takes longer to write out counts as missed.
+DELIVERY_TIMEOUT = 5.0  # An answer that takes longer to write out counts as missed.
 
 
 class Verdict(IntEnum):
@@ -32,7 +32,7 @@ def judge_by_key(call: Operation, earlier: Operation) -> Verdict:
 
 def judge_without_key(
     call: Operation,
-    twins: Iterable[Operation],
+    duplicates: Iterable[Operation],
     *,
     now: Moment,
     repeat_window: float,
@@ -40,30 +40,39 @@ def judge_without_key(
 ) -> tuple[Verdict, Operation]:
     """The guard: did the caller receive the outcome of an earlier, identical write?
 
-    `overtaken` says whether a later write took one of a twin's locks.
+    `overtaken` says whether a later write took one of a duplicate's locks.
     """
 
-    def judge(twin: Operation) -> Verdict:
-        twin_now = twin.time_at(now)
-        age = twin_now - twin.updated_at
-        if twin.state is State.UNKNOWN:
+    def judge(duplicate: Operation) -> Verdict:
+        duplicate_now = duplicate.time_at(now)
+        age = duplicate_now - duplicate.updated_at
+        if duplicate.state is State.UNKNOWN:
             return Verdict.IN_DOUBT
-        if twin.state in ACTIVE:
-            is_fresh = twin.state is State.RUNNING and twin.attempts == 1 and age < PARALLEL_BATCH
-            return Verdict.RUN if is_fresh and twin.delivery is Delivery.AWAITED else Verdict.JOIN
-        if twin.state is State.ABORTED or twin.delivery is Delivery.DONE:
+        if duplicate.state in ACTIVE:
+            is_fresh = (
+                duplicate.state is State.RUNNING
+                and duplicate.attempts == 1
+                and age < PARALLEL_BATCH
+            )
+            return (
+                Verdict.RUN if is_fresh and duplicate.delivery is Delivery.AWAITED else Verdict.JOIN
+            )
+        if duplicate.state is State.ABORTED or duplicate.delivery is Delivery.DONE:
             return Verdict.RUN
-        on_its_way_for = min(age, twin_now - twin.claimed_at)
-        if twin.delivery is Delivery.AWAITED and on_its_way_for < DELIVERY_PATIENCE:
+        on_its_way_for = min(age, duplicate_now - duplicate.claimed_at)
+        if duplicate.delivery is Delivery.AWAITED and on_its_way_for < DELIVERY_TIMEOUT:
             # A call waits only for earlier ones, or a busy caller would wait for ever. And one that
             # came with no time left does not wait: it is recorded, and ends without being sent.
-            is_earlier = max(twin_now - twin.created_at, age) >= call.time_at(now) - call.created_at
+            is_earlier = (
+                max(duplicate_now - duplicate.created_at, age)
+                >= call.time_at(now) - call.created_at
+            )
             has_time = call.created_at < call.deadline_at
             return Verdict.AWAIT_DELIVERY if is_earlier and has_time else Verdict.RUN
-        return Verdict.REPLAY if age <= repeat_window and not overtaken(twin) else Verdict.RUN
+        return Verdict.REPLAY if age <= repeat_window and not overtaken(duplicate) else Verdict.RUN
 
     decisive = Verdict.RUN, call
-    for twin in twins:
-        if (verdict := judge(twin)) > decisive[0]:
-            decisive = verdict, twin
+    for duplicate in duplicates:
+        if (verdict := judge(duplicate)) > decisive[0]:
+            decisive = verdict, duplicate
     return decisive

@@ -4,14 +4,14 @@ import os
 import re
 from collections.abc import Iterator
 
-from onceward.adopt.clients import OTHER
-from onceward.adopt.entries import Entry
 from onceward.config import ConfigError, values
 from onceward.config.errors import Invalid
 from onceward.config.kinds import parse
 from onceward.doctor import launches, local
 from onceward.doctor.findings import Finding, fault, warning
 from onceward.doctor.launches import Launch
+from onceward.install.clients import OTHER
+from onceward.install.entries import Entry
 
 
 def obstacle(entry: Entry) -> Finding | None:

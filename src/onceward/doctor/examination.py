@@ -8,9 +8,6 @@ from pathlib import Path
 from msgspec import Struct, structs
 
 from onceward import config
-from onceward.adopt.clients import CLIENTS
-from onceward.adopt.entries import Entry, read_entries, wrapped_servers
-from onceward.adopt.files import ClientFile, find_files, identify
 from onceward.config import ConfigError, Settings
 from onceward.config.anchoring import anchored
 from onceward.config.errors import nearest
@@ -19,6 +16,9 @@ from onceward.core.text import masked
 from onceward.doctor import configuration, entries, launches, ledgers, ports, servers
 from onceward.doctor.findings import Finding, Level, Section, fault, ok
 from onceward.doctor.launches import Launch
+from onceward.install.clients import CLIENTS
+from onceward.install.entries import Entry, read_entries, wrapped_servers
+from onceward.install.files import ClientFile, find_files, identify
 from onceward.upstream.masking import Masker
 
 AT_ONCE = 8  # Commands that may be starting at the same time.

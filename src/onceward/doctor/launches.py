@@ -9,11 +9,11 @@ from pathlib import Path
 from msgspec import Struct, structs
 
 from onceward import config
-from onceward.adopt.entries import Entry
 from onceward.config import ServerSettings, Settings
 from onceward.config.commands import own_command
 from onceward.config.locations import find_config, user_config
 from onceward.config.secrets import find_secrets
+from onceward.install.entries import Entry
 
 # All that the official SDKs hand on to a server.
 _PASSED = ("HOME", "LOGNAME", "SHELL", "TERM", "USER")

@@ -9,7 +9,8 @@ import psutil
 
 from onceward.core.operation import State
 from onceward.doctor.findings import Finding, fault, ok, warning
-from onceward.ledger import LedgerError, open_ledger, reports
+from onceward.ledger import LedgerError, open_ledger
+from onceward.ledger.reports import reports
 
 _NETWORK = (
     r"nfs\d?|cifs|smb\w*|afpfs|afs|webdav|davfs|9p|drvfs|ceph|glusterfs|lustre|vboxsf|virtiofs"
@@ -46,7 +47,9 @@ async def examine(location: str) -> list[Finding]:
 async def _try_out(location: str) -> list[Finding]:
     try:
         async with contextlib.aclosing(await open_ledger(location)) as ledger:
-            counts = await ledger.sync(reports.counts)  # As a change, it needs the write lock.
+            counts = await ledger.commit(
+                reports.counts, durable=True
+            )  # As a change, it needs the write lock.
     except LedgerError as error:
         fix = "Put that right, or give another --ledger. A new one knows of no earlier call"
         return [fault("ledger", str(error), fix)]

@@ -20,7 +20,7 @@ from onceward.upstream.logins import IssuerFailed
 from onceward.upstream.sse import Sse
 from onceward.upstream.web import FAULTS, WebTransport, Withheld, is_stream
 
-PATIENCE = 15.0
+CONNECT_TIMEOUT = 15.0
 _HELLO = {"protocolVersion": mcp.OLD, "capabilities": {}, "clientInfo": OWN_INFO}
 
 
@@ -39,7 +39,7 @@ class Probe(WebTransport):
         hello = jsonrpc.serialize(jsonrpc.Request(1, "initialize", _HELLO))
         body = hello if verb == "POST" else None
         async with (
-            asyncio.timeout(min(PATIENCE, self._settings.start_within)),
+            asyncio.timeout(min(CONNECT_TIMEOUT, self._settings.start_within)),
             await self._request(verb, url, {}, body) as response,
         ):
             data = b"" if is_stream(response) else await self._body(response)

@@ -4,15 +4,15 @@ from onceward.concurrency import Background
 from onceward.doctor import local, remote, streams, tools
 from onceward.doctor.findings import Finding, fault, ok
 from onceward.doctor.launches import Launch
-from onceward.engine.target import Target
+from onceward.engine.target import Backend
 from onceward.protocol.jsonrpc import RpcError
 from onceward.protocol.rawjson import Fields
-from onceward.upstream.audience import Audience
 from onceward.upstream.catalog import Catalog, read_pages
 from onceward.upstream.exchange import Unavailable
 from onceward.upstream.handshake import Dialer
 from onceward.upstream.link import Link
 from onceward.upstream.server import HOUSEKEEPER, Server
+from onceward.upstream.subscribers import Subscribers
 from onceward.upstream.transport import Transport
 
 
@@ -36,7 +36,7 @@ async def examine(launch: Launch) -> list[Finding]:
         if found := local.cannot_start(server.command, path, server.cwd, launch.starter):
             return [found]
     try:
-        link = await dialer.dial(HOUSEKEEPER.client, Audience(Background(), lambda: None))
+        link = await dialer.dial(HOUSEKEEPER.client, Subscribers(Background(), lambda: None))
     except (Unavailable, TimeoutError) as failure:
         if dialer.heard is None:
             return [await remote.explain(launch, failure)]
@@ -59,11 +59,11 @@ async def _list_tools(launch: Launch, dialer: Dialer, link: Link) -> list[Findin
         said = failure.answer.error_message if isinstance(failure, RpcError) else failure
         return [fault("tool_list", f"Its tools cannot be listed: {said}", "See the server's log")]
     listed = Catalog(pages).tools
-    target = Target(Server(launch.server, dialer, lambda _: None), b"")
+    backend = Backend(Server(launch.server, dialer, lambda _: None), b"")
     count = f"{len(listed)} tool{'s' * (len(listed) != 1)}"
     speech = "packets" if launch.server.protocol == "packet" else f"revision {link.revision}"
     works = ok("server", f"It answers, with {speech} and {count}")
-    return [works, *tools.judge(launch, target, listed)]
+    return [works, *tools.judge(launch, backend, listed)]
 
 
 def _found(*findings: Finding | None) -> list[Finding]:

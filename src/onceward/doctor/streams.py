@@ -12,7 +12,7 @@ from onceward.upstream.pending import LISTEN
 from onceward.upstream.server import HOUSEKEEPER
 from onceward.upstream.streamable import Streamable
 
-PATIENCE = 4.0
+STREAM_TIMEOUT = 4.0
 UNBUFFER = (
     "Turn buffering off in the proxy (nginx: `proxy_buffering off`), "
     "or have the server send `X-Accel-Buffering: no`"
@@ -42,9 +42,9 @@ async def buffering(link: Link) -> Finding | None:
         exchange = link.send(LISTEN, {"notifications": {"toolsListChanged": True}}, subscriber)
         exchange.on_end = lambda _: has_heard.set()
     try:
-        await asyncio.wait_for(has_heard.wait(), PATIENCE)
+        await asyncio.wait_for(has_heard.wait(), STREAM_TIMEOUT)
     except TimeoutError:
-        cause = f"An open stream brought nothing in {seconds(PATIENCE)}"
+        cause = f"An open stream brought nothing in {seconds(STREAM_TIMEOUT)}"
         harm = "If a proxy buffers it, progress and questions come late or never"
         return warning("buffering", f"{cause}. {harm}", UNBUFFER)
     return None

@@ -9,15 +9,15 @@ from onceward.config.ready_made import preset, preset_for
 from onceward.core.operation import Effect
 from onceward.doctor.findings import Finding, Level, fault, warning
 from onceward.doctor.launches import Launch
-from onceward.engine.target import Target
-from onceward.front.names import MAX_LENGTH, public_name
+from onceward.engine.target import Backend
+from onceward.front.mcp.names import MAX_LENGTH, public_name
 from onceward.upstream.catalog import Tool
 
 
-def judge(launch: Launch, target: Target, tools: Mapping[str, Tool]) -> Iterator[Finding]:
+def judge(launch: Launch, backend: Backend, tools: Mapping[str, Tool]) -> Iterator[Finding]:
     yield from _long_names(launch, tools)
-    yield from _idle_rules(target, tools)
-    effects = {name: target.effect(name, tool) for name, tool in tools.items()}
+    yield from _idle_rules(backend, tools)
+    effects = {name: backend.effect(name, tool) for name, tool in tools.items()}
     writes = tuple(name for name, effect in effects.items() if effect is not Effect.READ)
     if not writes:
         return
@@ -26,27 +26,27 @@ def judge(launch: Launch, target: Target, tools: Mapping[str, Tool]) -> Iterator
         yield Finding(Level.NOTE, "unprotected", cause, "Run `onceward install`", writes)
         return
     yield Finding(Level.NOTE, "writes", "These count as writes", None, writes)
-    yield from _rules_without_settle(target, writes)
+    yield from _rules_without_settle(backend, writes)
     blind = tuple(
         name
         for name in writes
         if effects[name] is Effect.WRITE
-        and not (target.policy(name).reconcile or target.policy(name).key_argument)
+        and not (backend.policy(name).reconcile or backend.policy(name).key_argument)
     )
     if blind:
         cause = "These have no way to reconcile, so a lost answer leaves them unknown"
         yield Finding(Level.NOTE, "no_reconcile", cause, _remedy(launch, tools, blind), blind)
 
 
-def _rules_without_settle(target: Target, writes: tuple[str, ...]) -> Iterator[Finding]:
-    server = target.settings
+def _rules_without_settle(backend: Backend, writes: tuple[str, ...]) -> Iterator[Finding]:
+    server = backend.settings
     if server.url:
         reason = "It is remote"
     elif system.launches_elsewhere([server.command or "", *server.args]):
         reason = "Its command only launches or reaches a server elsewhere"
     else:
         return
-    rules = {name: target.policy(name).reconcile for name in writes}
+    rules = {name: backend.policy(name).reconcile for name in writes}
     if names := tuple(name for name, rule in rules.items() if rule and not rule.settle):
         cause = f"{reason}, so the rules of these can never show that a lost write did not happen"
         fix = "Give each `reconcile` rule a `settle`: how long a lost write may still land"
@@ -80,15 +80,15 @@ def _long_names(launch: Launch, tools: Mapping[str, Tool]) -> Iterator[Finding]:
             yield Finding(Level.FAULT, "name_too_long", cause, fix, long)
 
 
-def _idle_rules(target: Target, tools: Mapping[str, Tool]) -> Iterator[Finding]:
+def _idle_rules(backend: Backend, tools: Mapping[str, Tool]) -> Iterator[Finding]:
     def correction(name: str) -> str:
         return f"The nearest is `{nearest(name, tools)}`" if tools else "It lists no tools at all"
 
-    for glob in dict(target.settings.tools):
+    for glob in dict(backend.settings.tools):
         if not any(name == glob or fnmatchcase(name, glob) for name in tools):
             cause = f"The settings for `{glob}` match none of its tools, so they protect nothing"
             yield warning("unknown_tool", cause, f"Correct the name. {correction(glob)}")
-    policies = [target.policy(name) for name in tools]
+    policies = [backend.policy(name) for name in tools]
     read = {check.tool for each in policies for check in (each.reconcile, each.require) if check}
     for name in sorted(read - tools.keys()):
         cause = f"A `reconcile` or `require` rule reads `{name}`, which it does not have"

@@ -2,7 +2,7 @@
 
 from onceward.engine.call import Call, Outcome
 from onceward.engine.engine import Engine
-from onceward.engine.target import Target
-from onceward.engine.watch import Watch
+from onceward.engine.target import Backend
+from onceward.engine.watch import Waiter
 
-__all__ = ["Call", "Engine", "Outcome", "Target", "Watch"]
+__all__ = ["Backend", "Call", "Engine", "Outcome", "Waiter"]

@@ -1,27 +1,27 @@
 """Puts a call into the ledger, and starts its run if it is no repeat."""
 
 import asyncio
-from functools import partial
 
 from msgspec import structs
 
 from onceward.concurrency import Background
 from onceward.config import Settings
-from onceward.core.bounds import Place
-from onceward.core.operation import Change, Code, Delivery, Lock, Operation, State, apply
+from onceward.core.limits import Permit
+from onceward.core.operation import Code, Delivery, Lock, Operation, State, Transition, apply
 from onceward.core.repeats import Verdict
 from onceward.core.text import seconds
 from onceward.engine import describe, old_digests, rules
-from onceward.engine.call import Call, Closing, Outcome, Overdue, Overloaded, Removed, Stop
+from onceward.engine.call import Abort, Call, Closing, Outcome, Overdue, Overloaded, Removed
 from onceward.engine.run import Run
 from onceward.engine.runs import Runs
 from onceward.engine.stint import Stint
 from onceward.engine.turnstile import Ticket
-from onceward.engine.watch import GRACE, TOO_LATE, Watch
-from onceward.ledger import Ledger, LedgerError, admission
-from onceward.ledger.admission import Application
+from onceward.engine.watch import GRACE, TOO_LATE, Waiter
+from onceward.ledger import Ledger, LedgerError
 from onceward.ledger.database import Unstored
-from onceward.ledger.records import Stored
+from onceward.ledger.operations import admission
+from onceward.ledger.operations.admission import AdmitRequest
+from onceward.ledger.operations.records import Stored
 from onceward.protocol.rawjson import members, string
 from onceward.upstream.catalog import Tool
 from onceward.upstream.exchange import Origin
@@ -52,23 +52,23 @@ class Admissions:
         self.settings, self._ledger, self._runs, self._helpers = settings, ledger, runs, helpers
 
     async def admit(
-        self, call: Call, watch: Watch, ticket: Ticket | None, refusal: Stop | None
+        self, call: Call, waiter: Waiter, ticket: Ticket | None, refusal: Abort | None
     ) -> tuple[Verdict, Stored] | None:
         """None if the caller left first. A refusal applies only if the call is no repeat."""
         arguments, redacted = describe.arguments_to_store(call)
         locks: tuple[Lock, ...] = ()
         try:
             locks = describe.locks_of(call, redacted=redacted)
-        except Stop as stop:
+        except Abort as stop:
             refusal = refusal or stop
         digests = describe.digests(call)
         if digests[0].startswith(describe.ABRIDGED):
             matching = self._helpers.start(old_digests.matching(call, digests, self._ledger))
-            digests = matching.result() if await watch.until(matching) else digests
-        while ticket and (ahead := ticket.ahead(call.target.name, takes_locks=bool(locks))):
-            if not await watch.until(ahead):
+            digests = matching.result() if await waiter.until(matching) else digests
+        while ticket and (ahead := ticket.ahead(call.backend.name, takes_locks=bool(locks))):
+            if not await waiter.until(ahead):
                 break
-        if watch.has_left:
+        if waiter.has_left:
             return None
         connection = call.connection
         tool, now = call.listed(connection), self._ledger.world.monotonic()
@@ -78,104 +78,106 @@ class Admissions:
             locks,
             self._ledger,
             redacted=redacted,
-            time_left=watch.deadline_at - now,
+            time_left=waiter.deadline_at - now,
             keep_for=self.settings.retention,
             known_digests=digests,
         )
-        if watch.is_away and operation.is_write:
+        if waiter.is_away and operation.is_write:
             operation = structs.replace(operation, delivery=Delivery.MISSED)
-        place = Place(call.target.gates(call.tool), caller_of(call.origin))
+        permit = Permit(call.backend.limiters(call.tool), caller_of(call.origin))
         joins_queues = not call.after and not rules.needs_approval(call)
         is_ready = joins_queues and connection.is_ready_for(call.origin.client)
         link = connection.link if is_ready and not call.policy.require else None
-        first = self._first_step(call, operation, tool, place, link, refusal, now)
-        application = Application(
+        first = self._first_step(call, operation, tool, permit, link, refusal, now)
+        request = AdmitRequest(
             operation, arguments, self.settings.repeat_window, joins_queues, first
         )
-        is_casual = not (operation.is_write or call.key or locks or call.after) and joins_queues
+        write_behind = not (operation.is_write or call.key or locks or call.after) and joins_queues
         try:
-            admitted = self._submit(application, is_casual=is_casual)
+            admitted = self._submit(request, write_behind=write_behind)
             if ticket:
                 ticket.pass_through()
-            verdict, stored = await self._await_verdict(admitted, operation, watch)
+            verdict, stored = await self._await_verdict(admitted, operation, waiter)
         except BaseException:
-            place.leave()
+            permit.leave()
             raise
         if verdict is Verdict.RUN and stored.operation.state is not State.ABORTED:
-            stint = Stint(self._ledger, stored.operation, watch.deadline_at, is_casual=is_casual)
+            stint = Stint(
+                self._ledger, stored.operation, waiter.deadline_at, write_behind=write_behind
+            )
             is_sent = stored.operation.state is State.RUNNING
-            run = self._start(call, watch, stint, place, link if is_sent else None, tool)
+            run = self._start(call, waiter, stint, permit, link if is_sent else None, tool)
             run.turn.is_in_queues = joins_queues
         else:
-            place.leave()
-            place.refund_rate(now)
+            permit.leave()
+            permit.refund_rate(now)
         return verdict, stored
 
     def _start(
         self,
         call: Call,
-        watch: Watch,
+        waiter: Waiter,
         stint: Stint,
-        place: Place,
+        permit: Permit,
         link: Link | None,
         tool: Tool | None,
     ) -> Run:
         if link is None:  # It waits, so it gives back any slot that it took.
-            place.queue()
-        watch.follows(stint.id)
+            permit.queue()
+        waiter.follows(stint.id)
         if stint.operation.is_write:
-            watch.owe()
-        return self._runs.start(call, stint, place, link, tool)
+            waiter.owe()
+        return self._runs.start(call, stint, permit, link, tool)
 
     def _first_step(
         self,
         call: Call,
         operation: Operation,
         tool: Tool | None,
-        place: Place,
+        permit: Permit,
         link: Link | None,
-        refusal: Stop | None,
+        refusal: Abort | None,
         now: float,
-    ) -> Change | None:
+    ) -> Transition | None:
         """With nothing in its way, a call is admitted and marked as sent in one commit."""
         try:
             if refusal or self._runs.is_draining:
                 raise refusal or Closing()
             if operation.created_at >= operation.deadline_at:
                 raise Overdue
-            if call.target.is_removed:
-                raise Removed(call.target)
+            if call.backend.is_removed:
+                raise Removed(call.backend)
             if link or call.connection.current_catalog:  # Until then, its effect is not known.
                 rules.vet(call, tool)
-            if spent := place.take_rate(now, call.origin.caller):
+            if spent := permit.take_rate(now, call.origin.caller):
                 reason = f"The rate of {spent[0]} is spent. Retry after {seconds(spent[1])}"
-                raise Stop(Code.OVERLOADED, reason)
-            if link and place.start_now():
-                return Change(State.RUNNING, "Admitted and sent", process=link.transport.mark)
-            if not place.reserve():
-                raise Overloaded(place)
-        except Stop as stop:
-            return Change(State.ABORTED, stop.reason, stop.code)
+                raise Abort(Code.OVERLOADED, reason)
+            if link and permit.start_now():
+                return Transition(State.RUNNING, "Admitted and sent", process=link.transport.mark)
+            if not permit.reserve():
+                raise Overloaded(permit)
+        except Abort as stop:
+            return Transition(State.ABORTED, stop.reason, stop.code)
         return None
 
     def _submit(
-        self, application: Application, *, is_casual: bool
+        self, request: AdmitRequest, *, write_behind: bool
     ) -> asyncio.Future[tuple[Verdict, Stored]]:
-        ledger, operation, first = self._ledger, application.operation, application.first
-        if not is_casual:
+        ledger, operation, first = self._ledger, request.operation, request.first
+        if not write_behind:
             needs_disk = operation.is_write and not (first and first.state is State.ABORTED)
-            return (ledger.sync if needs_disk else ledger.write)(admission.admit, application)
-        ledger.later(admission.note, application)
+            return ledger.commit(admission.admit, request, durable=needs_disk)
+        ledger.defer(admission.note, request)
         expected = apply(operation, first, ledger.now()) if first else operation
         admitted: asyncio.Future[tuple[Verdict, Stored]] = asyncio.Future()
         admitted.set_result((Verdict.RUN, Stored(expected)))
         return admitted
 
     async def _await_verdict(
-        self, admitted: asyncio.Future[tuple[Verdict, Stored]], operation: Operation, watch: Watch
+        self, admitted: asyncio.Future[tuple[Verdict, Stored]], operation: Operation, waiter: Waiter
     ) -> tuple[Verdict, Stored]:
         ledger, window = self._ledger, self.settings.repeat_window
-        timer = admitted.get_loop().call_later(watch.patience(GRACE), _give_up, admitted)
+        timer = admitted.get_loop().call_later(waiter.patience(GRACE), _give_up, admitted)
         try:
             return await admitted
         except LedgerError as fault:
@@ -183,11 +185,10 @@ class Admissions:
         finally:
             timer.cancel()
         if may_be_stored:  # Only then, or a long outage would leave more work than can be done.
-            withdraw = partial(ledger.write, admission.withdraw, operation, cause)
-            self._helpers.start(ledger.insist(withdraw))
+            self._helpers.start(ledger.commit_with_retry(admission.withdraw, operation, cause))
         # A retry must not hear "no effect" of a write that happened, and reading may still work.
         try:
-            async with watch.in_time():
+            async with waiter.in_time():
                 repeat = await ledger.read(admission.as_repeat, operation, window)
         except LedgerError:
             raise Unrecorded(operation, cause, is_new=False) from None

@@ -5,10 +5,10 @@ from typing import Any
 
 from msgspec import Raw, Struct
 
-from onceward.core.bounds import Place
+from onceward.core.limits import Permit
 from onceward.core.operation import Code, Operation, Question
 from onceward.core.policy import Policy
-from onceward.engine.target import Target
+from onceward.engine.target import Backend
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.rawjson import Fields, plain
 from onceward.upstream.catalog import Tool
@@ -27,7 +27,7 @@ class Parent(Struct, frozen=True):
 
 
 class Call(Struct, frozen=True):
-    target: Target
+    backend: Backend
     tool: str  # The server's own name for it.
     params: Fields  # Of `tools/call`, as they are to go upstream.
     origin: Origin
@@ -51,11 +51,11 @@ class Call(Struct, frozen=True):
 
     @property
     def policy(self) -> Policy:
-        return self.target.policy(self.tool)
+        return self.backend.policy(self.tool)
 
     @property
     def connection(self) -> Connection:
-        return self.target.server.connection(self.origin)
+        return self.backend.server.connection(self.origin)
 
     def listed(self, connection: Connection) -> Tool | None:
         """The tool as the server lists it now. A list that is out of date is not believed."""
@@ -78,7 +78,7 @@ class Outcome(Struct, frozen=True):
     replayed: bool = False
 
 
-class Stop(Exception):
+class Abort(Exception):
     """Ends a run without an answer. The code applies only if the call had no effect."""
 
     def __init__(self, code: Code, reason: str) -> None:
@@ -86,24 +86,24 @@ class Stop(Exception):
         self.code, self.reason = code, reason
 
 
-class Overdue(Stop):
+class Overdue(Abort):
     def __init__(self) -> None:
         super().__init__(Code.DEADLINE_EXCEEDED, "Its deadline passed")
 
 
-class Closing(Stop):
+class Closing(Abort):
     def __init__(self) -> None:
         super().__init__(Code.SERVER_UNAVAILABLE, "The gateway stopped")
 
 
-class Removed(Stop):
-    def __init__(self, target: Target) -> None:
-        super().__init__(Code.DENIED, f"Server {target.name} was removed from the configuration")
+class Removed(Abort):
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(Code.DENIED, f"Server {backend.name} was removed from the configuration")
 
 
-class Overloaded(Stop):
-    def __init__(self, place: Place) -> None:
-        gate = place.refused_by
-        assert gate is not None
-        reason = f"The queue of {gate.name} is full (max_queued = {gate.limits.max_queued})"
+class Overloaded(Abort):
+    def __init__(self, permit: Permit) -> None:
+        limiter = permit.refused_by
+        assert limiter is not None
+        reason = f"The queue of {limiter.name} is full (max_queued = {limiter.limits.max_queued})"
         super().__init__(Code.OVERLOADED, f"{reason}. Retry after 1 s")

@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 
-from onceward.concurrency import Bell
-from onceward.core.operation import ACTIVE, Change, Code, Operation, State
+from onceward.concurrency import Wakeup
+from onceward.core.operation import ACTIVE, Code, Operation, State, Transition
 from onceward.core.text import one_line
-from onceward.ledger import Ledger, LedgerError, nodes, records, reports, transitions
+from onceward.ledger import Ledger, LedgerError, nodes
+from onceward.ledger.operations import records, transitions
+from onceward.ledger.reports import reports
 
 CANCEL_WITHIN = 3.0
 
@@ -36,11 +38,11 @@ async def resolve(
     reason = f"Resolved as {'done' if done else 'not done'} by {actor}"
     reason += f": {one_line(note, 2000)}" if note else ""
     change = (
-        Change(State.SUCCEEDED, reason)
+        Transition(State.SUCCEEDED, reason)
         if done
-        else Change(State.ABORTED, reason, Code.CANCELLED, cleared=True)
+        else Transition(State.ABORTED, reason, Code.CANCELLED, cleared=True)
     )
-    if settled := await ledger.sync(transitions.settle, operation, change, actor):
+    if settled := await ledger.commit(transitions.settle, operation, change, actor, durable=True):
         return settled
     state = (await ledger.read(records.get, operation.id) or operation).state
     if state is State.UNKNOWN:
@@ -52,7 +54,9 @@ async def approve(
     ledger: Ledger, operation: Operation, yes: bool, actor: str, note: str
 ) -> Operation:
     note = one_line(note, 2000)
-    if decided := await ledger.sync(transitions.decide_approval, operation.id, yes, actor, note):
+    if decided := await ledger.commit(
+        transitions.decide_approval, operation.id, yes, actor, note, durable=True
+    ):
         return decided
     raise Refused(f"Operation {operation.id} is not waiting for approval")
 
@@ -63,11 +67,11 @@ async def cancel(
     """Gives the operation as it ended, or as it stands if its node did not act in time."""
     if operation.state not in ACTIVE:
         raise Refused(f"Operation {operation.id} has already ended: it is {operation.state}")
-    bell, loop = Bell(), asyncio.get_running_loop()
+    wakeup, loop = Wakeup(), asyncio.get_running_loop()
     give_up_at = loop.time() + within
-    with ledger.signals.awaiting([operation.id], bell.ring):
-        latest = await ledger.sync(transitions.request_stop, operation.id, actor)
+    with ledger.signals.awaiting([operation.id], wakeup.wake):
+        latest = await ledger.commit(transitions.request_stop, operation.id, actor, durable=True)
         while latest and latest.state in ACTIVE and loop.time() < give_up_at:
-            await bell.wait(0.1)
+            await wakeup.wait(0.1)
             latest = await ledger.read(records.get, operation.id)
     return latest or operation

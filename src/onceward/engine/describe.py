@@ -7,7 +7,7 @@ from onceward.core.expressions import ExpressionError
 from onceward.core.operation import Code, Delivery, Effect, Lock, Operation, State
 from onceward.core.text import MASK, one_line, printable
 from onceward.engine import paths
-from onceward.engine.call import Call, Stop
+from onceward.engine.call import Abort, Call
 from onceward.ledger import Ledger
 from onceward.protocol.rawjson import Abridged, as_object, canonical, encode, items, members
 from onceward.upstream.catalog import Tool
@@ -17,7 +17,7 @@ ABRIDGED = "e-"  # Starts the digest of an abridged form.
 
 def digests(call: Call, *, in_full: bool = False) -> tuple[str, str]:
     """Of the whole call, and of the part that makes two calls the same."""
-    scope = encode([call.origin.principal, call.target.setup, call.tool])
+    scope = encode([call.origin.principal, call.backend.fingerprint, call.tool])
     whole = _digest(call, scope, canonical(call.arguments), in_full)
     if (identity := call.policy.identity) is None:
         return whole, whole
@@ -27,10 +27,10 @@ def digests(call: Call, *, in_full: bool = False) -> tuple[str, str]:
 
 def _digest(call: Call, scope: bytes, form: bytes, in_full: bool) -> str:
     if type(form) is not Abridged:
-        return call.target.digest(scope + form)
+        return call.backend.digest(scope + form)
     if in_full:
-        return call.target.digest(scope, form.in_full())
-    return ABRIDGED + call.target.digest(scope + form)
+        return call.backend.digest(scope, form.in_full())
+    return ABRIDGED + call.backend.digest(scope + form)
 
 
 def describe(
@@ -44,19 +44,19 @@ def describe(
     keep_for: float,
     known_digests: tuple[str, str] | None = None,
 ) -> Operation:
-    digest, likeness = known_digests or digests(call)
-    effect = call.target.effect(call.tool, tool)
+    digest, dedup_key = known_digests or digests(call)
+    effect = call.backend.effect(call.tool, tool)
     operation_id, now = ledger.world.uuid(), ledger.now()
     return Operation(
         id=operation_id,
         principal=call.origin.principal,
-        server=call.target.name,
-        setup=call.target.setup,
+        server=call.backend.name,
+        server_fingerprint=call.backend.fingerprint,
         tool=printable(call.tool),
         key=call.key,
         source=call.source,
         digest=digest,
-        likeness=likeness,
+        dedup_key=dedup_key,
         redacted=redacted,
         created_at=now.wall,
         keep_for=keep_for,
@@ -70,9 +70,9 @@ def describe(
         state=State.QUEUED,
         updated_at=now.wall,
         owner=ledger.node,
-        run=operation_id[-12:],
+        fencing_token=operation_id[-12:],
         delivery=Delivery.DONE if effect is Effect.READ else Delivery.AWAITED,
-        courier=ledger.node,
+        delivery_node=ledger.node,
         parent=call.parent.id if call.parent else None,
         clock=now.clock,
         clock_offset=now.wall - now.uptime,
@@ -99,7 +99,7 @@ def locks_of(call: Call, *, redacted: bool) -> tuple[Lock, ...]:
     policy, locks = call.policy, {}
 
     def add(name: str, label: str, *, declared: bool) -> None:
-        digest = call.target.digest(encode(name))
+        digest = call.backend.digest(encode(name))
         if call.parent and digest in call.parent.locks:
             digest += f"/{call.parent.id}"  # Its run holds the lock, so its steps queue apart.
         locks[digest] = Lock(digest, one_line(label, 200), declared)
@@ -107,14 +107,14 @@ def locks_of(call: Call, *, redacted: bool) -> tuple[Lock, ...]:
     for name in call.locks:
         add(f"lock {name}", name, declared=True)
     if policy.locks is None:
-        for argument, name, path in paths.inferred(call.target, members(call.arguments)):
+        for argument, name, path in paths.inferred(call.backend, members(call.arguments)):
             add(name, MASK if argument in policy.redact else path, declared=False)
     for template in policy.locks or ():
         try:
             rendered = template.render(call.variables)
         except ExpressionError as fault:
             reason = f"Its lock {template.source!r} cannot be named: {fault}"
-            raise Stop(Code.INVALID_ARGUMENTS, reason) from None
+            raise Abort(Code.INVALID_ARGUMENTS, reason) from None
         for part in rendered if isinstance(rendered, list) else [rendered]:
             name = part if isinstance(part, str) else canonical(part).decode()
             add(f"lock {name}", template.source if redacted else name, declared=True)

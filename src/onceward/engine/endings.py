@@ -2,33 +2,40 @@
 
 import asyncio
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from msgspec import Struct, structs
 
 from onceward.concurrency import Background
-from onceward.core.operation import ANSWERED, AttemptResult, Change, Code, Operation, State, give_up
+from onceward.core.operation import (
+    ANSWERED,
+    AttemptResult,
+    Code,
+    Operation,
+    State,
+    Transition,
+    give_up,
+)
 from onceward.engine.stint import Stint
-from onceward.ledger import transitions
-from onceward.ledger.records import Stored
+from onceward.ledger.operations import transitions
+from onceward.ledger.operations.records import Stored
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.rawjson import encode, plain
 
-PATIENCE = 0.25  # For the ledger to store an ending that is safe to tell without it.
+STORE_TIMEOUT = 0.25  # For the ledger to store an ending that is safe to tell without it.
 
 
 class Ending(Struct, frozen=True):
-    change: Change
+    change: Transition
     answer: Answer | None = None
 
 
 def answered(answer: Answer, faults: list[str] | None = None) -> Ending:
     if is_failure(answer):
-        change = Change(State.FAILED, "The server answered with an error")
+        change = Transition(State.FAILED, "The server answered with an error")
     elif faults:
         reason = f"Its result is invalid: {'; '.join(faults)}"
-        change = Change(State.SUCCEEDED, reason, Code.INVALID_RESULT)
+        change = Transition(State.SUCCEEDED, reason, Code.INVALID_RESULT)
     else:
         return Ending(_SUCCEEDED, answer)
     return Ending(structs.replace(change, attempt=AttemptResult.ANSWERED), answer)
@@ -38,7 +45,7 @@ def is_failure(answer: Answer) -> bool:
     return answer.is_error or plain(answer.body.get("isError")) is True
 
 
-_SUCCEEDED = Change(State.SUCCEEDED, "The server answered", attempt=AttemptResult.ANSWERED)
+_SUCCEEDED = Transition(State.SUCCEEDED, "The server answered", attempt=AttemptResult.ANSWERED)
 
 
 async def record(
@@ -58,21 +65,21 @@ async def _record(
     stint: Stint, ending: Ending, publish: Callable[[Stored], None], tasks: Background
 ) -> None:
     ledger, operation = stint.ledger, stint.operation
-    if stint.is_casual:
+    if stint.write_behind:
         publish(_expected(operation, ending))
-        return ledger.later(*_change(stint, ending))
+        return ledger.defer(*_change(stint, ending))
     if operation.is_write and ending.change.state in ANSWERED:
         stored = await store(stint, ending)  # P2: on disk before anyone hears of it.
     else:
         storing = tasks.start(store(stint, ending))
         is_kept = operation.is_write or operation.key is not None
-        await asyncio.wait([storing], timeout=PATIENCE if is_kept else 0)
+        await asyncio.wait([storing], timeout=STORE_TIMEOUT if is_kept else 0)
         if not storing.done():
             publish(_expected(operation, ending))
         stored = await storing
     if stored is None:
         publish(_expected(operation, ending))
-    elif stored.run == stint.run and stored.answered == (ending.answer is not None):
+    elif stored.fencing_token == stint.run and stored.answered == (ending.answer is not None):
         publish(Stored(stored, ending.answer))
     return None  # Otherwise someone else ended it, and its watchers read how.
 
@@ -80,13 +87,12 @@ async def _record(
 async def store(stint: Stint, ending: Ending) -> Operation | None:
     """Retries the ledger, never the tool."""
     ledger = stint.ledger
-    submit = ledger.sync if stint.operation.is_write else ledger.write
     known = stint.operation
     change: tuple[Any, ...] = (*_change(stint, ending), known)
-    stored: Operation | None = await ledger.insist(partial(submit, *change))
+    stored: Operation | None = await ledger.commit_with_retry(*change, durable=known.is_write)
     while stored is None and known.is_write:
         await stint.put_back(known)
-        stored = await ledger.insist(partial(submit, *change))
+        stored = await ledger.commit_with_retry(*change, durable=known.is_write)
     return stored
 
 

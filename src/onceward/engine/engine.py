@@ -12,19 +12,20 @@ from onceward.core.operation import Code, Delivery, Operation, State
 from onceward.core.repeats import Verdict
 from onceward.engine import rounds
 from onceward.engine.admission import Admissions, Unrecorded
-from onceward.engine.call import Call, Outcome, Overdue, Stop
+from onceward.engine.call import Abort, Call, Outcome, Overdue
 from onceward.engine.following import Following, outcome_of
 from onceward.engine.housekeeping import Housekeeping
 from onceward.engine.observer import Observer
 from onceward.engine.on_behalf import RecoveryOnBehalf
 from onceward.engine.predecessors import as_first_made
-from onceward.engine.roster import Roster
+from onceward.engine.roster import ServerRegistry
 from onceward.engine.runs import Runs
 from onceward.engine.turnstile import Ticket
-from onceward.engine.watch import Watch
-from onceward.ledger import Ledger, LedgerError, nodes, transitions
+from onceward.engine.watch import Waiter
+from onceward.ledger import Ledger, LedgerError, nodes
 from onceward.ledger.ledger import LINGER
-from onceward.ledger.tally import Tally
+from onceward.ledger.operations import transitions
+from onceward.ledger.operations.tally import Tally
 from onceward.protocol import headers
 from onceward.protocol.rawjson import encode
 from onceward.upstream.exchange import Unavailable
@@ -50,25 +51,25 @@ class Engine:
     ) -> None:
         self.settings, self.ledger, self._role = settings, ledger, role
         self._dialer = dialer
-        self._roster = Roster(ledger.database.secret, self._report_health)
-        self.targets = self._roster.targets
+        self._registry = ServerRegistry(ledger.database.secret, self._report_health)
+        self.backends = self._registry.backends
         self._put_servers()
         self._helpers, self._chores = Background(), Background()
         self._runs = Runs(self._helpers)
         self._admissions = Admissions(settings, ledger, self._runs, self._helpers)
-        self._recovery = RecoveryOnBehalf(ledger, self.targets, self._runs, self._helpers)
+        self._recovery = RecoveryOnBehalf(ledger, self.backends, self._runs, self._helpers)
         self._housekeeping = Housekeeping(
-            settings, ledger, self.targets, self._runs, self._recovery
+            settings, ledger, self.backends, self._runs, self._recovery
         )
-        self._watches: dict[Watch, None] = {}
+        self._waiters: dict[Waiter, None] = {}
         self.observers: list[Observer] = []  # Added before the first call.
         self._repeats = Tally(ledger)
 
     def put_server(self, settings: ServerSettings, dialer: Dialer) -> None:
-        self._roster.put(settings, dialer)
+        self._registry.put(settings, dialer)
 
     def _put_servers(self) -> None:
-        self._roster.set_caller_rate(self.settings.caller_rate)
+        self._registry.set_caller_rate(self.settings.caller_rate)
         for server in self.settings.servers:
             self.put_server(server, self._dialer(server, self.settings.max_message))
 
@@ -77,20 +78,20 @@ class Engine:
         """Goes on under other settings. The block puts the server of the plans, if there is one."""
         self.settings = self._admissions.settings = self._housekeeping.settings = settings
         kept = [*settings.servers, *([settings.plans.server] if settings.plans else [])]
-        for name in self.targets.keys() - {server.name for server in kept}:
-            self._roster.remove(name)
+        for name in self.backends.keys() - {server.name for server in kept}:
+            self._registry.remove(name)
         self._put_servers()
         yield
         self._report_health()
-        self._runs.reconsider(self._roster.successor)
+        self._runs.reconsider(self._registry.successor)
         self._chores.start(self._reconsider_latecomers())
 
     async def _reconsider_latecomers(self) -> None:
         """A call that was being recorded at that moment had no run yet."""
         with contextlib.suppress(LedgerError):
-            await self.ledger.sync(lambda _: None)
+            await self.ledger.commit(lambda _: None, durable=True)
         await asyncio.sleep(LINGER)
-        self._runs.reconsider(self._roster.successor)
+        self._runs.reconsider(self._registry.successor)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator["Engine"]:
@@ -104,12 +105,12 @@ class Engine:
             yield self
         finally:
             await self.drain()
-            await self._roster.close()
+            await self._registry.close()
             await self._helpers.finish(0.2)  # Late answers.
             await self._runs.close()
             await self._helpers.cancel()
             self._repeats.store()
-            ledger.later(nodes.take_over, ledger.node, "The gateway stopped")
+            ledger.defer(nodes.take_over, ledger.node, "The gateway stopped")
 
     @property
     def is_draining(self) -> bool:
@@ -127,85 +128,87 @@ class Engine:
         """Takes no new work and ends all runs. Every caller still waiting is then answered."""
         await self._chores.cancel()
         await self._runs.drain(self.settings.stop_within)
-        for watch in self._watches:
-            watch.hurry()
+        for waiter in self._waiters:
+            waiter.hurry()
 
     def _report_health(self) -> None:
-        self.ledger.later(nodes.report, self._describe_health())
+        self.ledger.defer(nodes.report, self._describe_health())
 
     def _describe_health(self) -> str:
-        return encode(self._roster.health).decode()
+        return encode(self._registry.health).decode()
 
-    async def call(self, call: Call, watch: Watch, ticket: Ticket | None = None) -> Outcome | None:
+    async def call(
+        self, call: Call, waiter: Waiter, ticket: Ticket | None = None
+    ) -> Outcome | None:
         """Runs a tool, or finds the operation that already did. None if the caller left."""
         deadline = min(call.policy.deadline, call.deadline or call.policy.deadline)
-        watch.deadline_at = watch.arrived_at + deadline
+        waiter.deadline_at = waiter.arrived_at + deadline
         for observer in self.observers:
-            call = observer.begin(call, watch)
-        self._watches[watch] = None
+            call = observer.begin(call, waiter)
+        self._waiters[waiter] = None
         outcome = None
         try:
             refusal = None
             if not call.connection.is_ready_for(call.origin.client):
-                refusal = await self._prepare(call, watch)
+                refusal = await self._prepare(call, waiter)
             if call.headers is not None and (tool := call.listed(call.connection)):
                 headers.check_mirrors(call.headers, call.params, tool.mirrors or {})
-            if call.target.predecessors:
-                call, refusal = await self._look_back(call, watch, refusal)
+            if call.backend.predecessors:
+                call, refusal = await self._look_back(call, waiter, refusal)
             if rounds.is_further(call.params):
                 link = call.connection.link
                 is_new = link is None or link.is_new
-                async with watch.in_time():
+                async with waiter.in_time():
                     found = await rounds.find(self.ledger, call, server_is_new=is_new)
                 if found:
                     if ticket:
                         ticket.pass_through()
-                    outcome = await self._continue(call, watch, found[0].token, found[1])
+                    outcome = await self._continue(call, waiter, found[0].token, found[1])
                     return outcome
                 call = call if is_new else rounds.first_round(call)
-            outcome = await self._admit(call, watch, ticket, refusal)
+            outcome = await self._admit(call, waiter, ticket, refusal)
         except Unrecorded as unrecorded:
             outcome = unrecorded.outcome
         finally:
-            del self._watches[watch]
+            del self._waiters[waiter]
             for observer in self.observers:
-                observer.end(call, watch, outcome)
+                observer.end(call, waiter, outcome)
         return outcome
 
-    async def _prepare(self, call: Call, watch: Watch) -> Stop | None:
+    async def _prepare(self, call: Call, waiter: Waiter) -> Abort | None:
         """Waits for the server, whose hints tell a read from a write."""
 
-        async def prepare() -> Stop | None:
+        async def prepare() -> Abort | None:
             try:
                 await call.connection.prepare(call.origin.client)
             except Unavailable as fault:
-                return Stop(Code.SERVER_UNAVAILABLE, str(fault))
+                return Abort(Code.SERVER_UNAVAILABLE, str(fault))
             return None
 
         if self._runs.is_draining:
             return None
         preparing = self._helpers.start(prepare())
-        return preparing.result() if await watch.until(preparing, watch.admit_by) else None
+        return preparing.result() if await waiter.until(preparing, waiter.admit_by) else None
 
     async def _look_back(
-        self, call: Call, watch: Watch, refusal: Stop | None
-    ) -> tuple[Call, Stop | None]:
-        async def look() -> tuple[Call, Stop | None]:
+        self, call: Call, waiter: Waiter, refusal: Abort | None
+    ) -> tuple[Call, Abort | None]:
+        async def look() -> tuple[Call, Abort | None]:
             try:
                 return await as_first_made(call, self.ledger, self.settings.repeat_window), refusal
             except LedgerError as fault:
-                return call, Stop(Code.LEDGER_UNAVAILABLE, str(fault))
+                return call, Abort(Code.LEDGER_UNAVAILABLE, str(fault))
 
         looking = self._helpers.start(look())
-        if await watch.until(looking):
+        if await waiter.until(looking):
             return looking.result()
         looking.cancel()
         return call, Overdue()
 
     async def _admit(
-        self, call: Call, watch: Watch, ticket: Ticket | None, refusal: Stop | None
+        self, call: Call, waiter: Waiter, ticket: Ticket | None, refusal: Abort | None
     ) -> Outcome | None:
-        while admitted := await self._admissions.admit(call, watch, ticket, refusal):
+        while admitted := await self._admissions.admit(call, waiter, ticket, refusal):
             verdict, stored = admitted
             operation = stored.operation
             if verdict is Verdict.KEY_REUSED:
@@ -214,16 +217,16 @@ class Engine:
             if verdict is Verdict.REPLAY:
                 self._count_repeat(operation, operation)
             if verdict is Verdict.REPLAY or operation.state is State.ABORTED:
-                watch.follows(operation.id)
+                waiter.follows(operation.id)
                 if operation.delivery is not Delivery.DONE:
-                    watch.owe()
+                    waiter.owe()
                 return outcome_of(stored, replayed=verdict is Verdict.REPLAY)
             if verdict is Verdict.RUN:
-                return await self._follow(operation, watch, call, replayed=False)
+                return await self._follow(operation, waiter, call, replayed=False)
             if verdict is Verdict.AWAIT_DELIVERY:
                 await asyncio.sleep(2 * LINGER)  # Which it was is about to be committed.
                 continue
-            outcome = await self._join(operation, watch, call)
+            outcome = await self._join(operation, waiter, call)
             if outcome is None or not _is_worth_another_try(outcome, call):
                 self._count_repeat(operation, outcome.operation if outcome else operation)
                 return outcome
@@ -235,55 +238,57 @@ class Engine:
             self._repeats.add(as_found.id)
 
     async def _continue(
-        self, call: Call, watch: Watch, token: str, operation: Operation
+        self, call: Call, waiter: Waiter, token: str, operation: Operation
     ) -> Outcome | None:
         responses, call = rounds.read(call.params)[1], rounds.first_round(call)
         if (run := self._runs.by_id.get(operation.id)) and operation.state is State.WAITING:
             # The next round carries this request's `_meta`, but always the first one's arguments.
             params = {**call.params, "arguments": run.call.arguments}
             run.call = structs.replace(run.call, params=params, origin=call.origin)
-        async with watch.in_time():
-            await watch.respond(token, responses)
-        return await self._follow(operation, watch, call, replayed=False)
+        async with waiter.in_time():
+            await waiter.respond(token, responses)
+        return await self._follow(operation, waiter, call, replayed=False)
 
-    async def attend(self, operation: Operation, watch: Watch) -> Outcome | None:
+    async def attend(self, operation: Operation, waiter: Waiter) -> Outcome | None:
         """Waits for an operation that this caller did not just ask for."""
-        self._watches[watch] = None
+        self._waiters[waiter] = None
         try:
-            return await self._join(operation, watch, None)
+            return await self._join(operation, waiter, None)
         finally:
-            del self._watches[watch]
+            del self._waiters[waiter]
 
-    async def _join(self, operation: Operation, watch: Watch, call: Call | None) -> Outcome | None:
-        outcome = await self._follow(operation, watch, call, replayed=True)
+    async def _join(
+        self, operation: Operation, waiter: Waiter, call: Call | None
+    ) -> Outcome | None:
+        outcome = await self._follow(operation, waiter, call, replayed=True)
         if outcome is None or outcome.operation.state is not State.UNKNOWN:
             return outcome
         try:
-            async with watch.in_time():
+            async with waiter.in_time():
                 reconciling = await self._recovery.pursue(
-                    outcome.operation, watch.caller.origin, call, watch.deadline_at
+                    outcome.operation, waiter.caller.origin, call, waiter.deadline_at
                 )
         except LedgerError:
             return outcome
         if reconciling:
-            await watch.until(reconciling, watch.answer_by)
-        return await self._follow(outcome.operation, watch, call, replayed=True)
+            await waiter.until(reconciling, waiter.answer_by)
+        return await self._follow(outcome.operation, waiter, call, replayed=True)
 
     async def _follow(
-        self, operation: Operation, watch: Watch, call: Call | None, *, replayed: bool
+        self, operation: Operation, waiter: Waiter, call: Call | None, *, replayed: bool
     ) -> Outcome | None:
         following = Following(
-            self.ledger, self._runs.by_id, watch, operation, replayed=replayed, may_stop=bool(call)
+            self.ledger, self._runs.by_id, waiter, operation, replayed=replayed, may_stop=bool(call)
         )
         return await following.outcome(
-            lambda orphan: self._recovery.adopt(orphan, watch.caller.origin, call)
+            lambda orphan: self._recovery.adopt(orphan, waiter.caller.origin, call)
         )
 
     async def make_task(self, operation: Operation) -> None:
         """From now on the operation goes on, whoever leaves. Raises LedgerError."""
         if run := self._runs.by_id.get(operation.id):
             run.onlookers.is_task = True
-        await self.ledger.write(transitions.make_task, operation.id)
+        await self.ledger.commit(transitions.make_task, operation.id)
 
 
 def _is_worth_another_try(joined: Outcome, call: Call) -> bool:

@@ -5,19 +5,19 @@ from typing import Any
 
 from msgspec import Raw
 
-from onceward.core.operation import Change, Pause, State
-from onceward.engine.call import Call, Stop
+from onceward.core.operation import Pause, State, Transition
+from onceward.engine.call import Abort, Call
 from onceward.engine.onlookers import Onlookers
 from onceward.engine.stint import Stint
 from onceward.engine.waits import Waits
-from onceward.ledger import transitions
+from onceward.ledger.operations import transitions
 from onceward.protocol import jsonrpc, mcp, translate
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.rawjson import Fields, members
 
 REFUSAL = "onceward/error"  # Marks a response that is the client's error rather than its result.
 
-_BACK_TO_WORK = Change(State.RUNNING, "The question is closed")
+_BACK_TO_WORK = Transition(State.RUNNING, "The question is closed")
 
 
 class Follower:
@@ -34,7 +34,7 @@ class Follower:
     def may_send(self) -> bool:
         try:
             self._stint.check_lease()
-        except Stop:
+        except Abort:
             return False
         return True
 
@@ -44,7 +44,7 @@ class Follower:
         self._asking.append(task)
         try:
             return await self._ask(method, params)
-        except Stop as stop:
+        except Abort as stop:
             return jsonrpc.error(jsonrpc.INTERNAL_ERROR, stop.reason)
         finally:
             self._asking.remove(task)
@@ -84,7 +84,7 @@ class Follower:
     def _withdraw_question(self) -> None:
         if not self._is_over:
             stint = self._stint
-            stint.ledger.later(transitions.advance, stint.id, stint.run, _BACK_TO_WORK)
+            stint.ledger.defer(transitions.advance, stint.id, stint.run, _BACK_TO_WORK)
 
     def finish(self) -> None:
         """Questions end with their attempt."""

@@ -5,12 +5,13 @@ import contextlib
 from collections.abc import Awaitable, Callable, Mapping
 
 from onceward.core.operation import ACTIVE, ANSWERED, Code, Delivery, Operation, Question, State
-from onceward.engine.call import Outcome, Stop
+from onceward.engine.call import Abort, Outcome
 from onceward.engine.run import Run
-from onceward.engine.watch import GRACE, Watch
-from onceward.ledger import Ledger, LedgerError, delivery, nodes, questions, records, transitions
+from onceward.engine.watch import GRACE, Waiter
+from onceward.ledger import Ledger, LedgerError, nodes
 from onceward.ledger.database import Tx
-from onceward.ledger.records import Stored
+from onceward.ledger.operations import delivery, questions, records, transitions
+from onceward.ledger.operations.records import Stored
 from onceward.protocol import mcp
 
 
@@ -42,38 +43,38 @@ class Following:
         self,
         ledger: Ledger,
         runs: Mapping[str, Run],
-        watch: Watch,
+        waiter: Waiter,
         operation: Operation,
         *,
         replayed: bool,
         may_stop: bool,
     ) -> None:
-        self._ledger, self._runs, self._watch = ledger, runs, watch
+        self._ledger, self._runs, self._waiter = ledger, runs, waiter
         self._stored, self._replayed, self._may_stop = Stored(operation), replayed, may_stop
         self._run: Run | None = None
         self._signals: contextlib.ExitStack | None = None
 
     async def outcome(self, adopt: Callable[[Operation], Awaitable[None]]) -> Outcome | None:
         """None if the caller left. `adopt` is offered the operation whenever it has no owner."""
-        watch = self._watch
-        watch.follows(self._stored.operation.id)
-        watch.on_leave = self._caller_left
+        waiter = self._waiter
+        waiter.follows(self._stored.operation.id)
+        waiter.on_leave = self._caller_left
         try:
             self._attach()
-            if watch.has_left:
+            if waiter.has_left:
                 self._caller_left()
-            while not watch.has_left:
+            while not waiter.has_left:
                 question = await self._look(adopt)
                 if self._stored.operation.state not in ACTIVE:
                     return await self._ended()
                 if outcome := self._interim(question):
-                    watch.missed()
+                    waiter.missed()
                     return outcome
-                await watch.sleep(self._answer_by())
+                await waiter.sleep(self._answer_by())
             return None
         finally:
-            watch.on_leave = None
-            watch.relay(None)
+            waiter.on_leave = None
+            waiter.relay(None)
             self._detach()
             if self._signals:
                 self._signals.close()
@@ -83,14 +84,16 @@ class Following:
             self._detach()
         if self._run is None and (run := self._runs.get(self._stored.operation.id)):
             self._run = run
-            run.onlookers.watchers.append(self._watch)
-            self._watch.restart_progress()
+            run.onlookers.watchers.append(self._waiter)
+            self._waiter.restart_progress()
             if run.onlookers.progress and not run.was_sent:  # What it waits for.
-                self._watch.notify(mcp.PROGRESS, {"progress": 0, "message": run.onlookers.progress})
+                self._waiter.notify(
+                    mcp.PROGRESS, {"progress": 0, "message": run.onlookers.progress}
+                )
 
     def _detach(self) -> None:
         if self._run:
-            self._run.onlookers.watchers.remove(self._watch)
+            self._run.onlookers.watchers.remove(self._waiter)
             self._run = None
 
     async def _look(self, adopt: Callable[[Operation], Awaitable[None]]) -> Question | None:
@@ -99,10 +102,10 @@ class Following:
             self._stored = run.ending or Stored(run.stint.operation)
             return run.waits.question
         try:
-            async with self._watch.in_time():
+            async with self._waiter.in_time():
                 return await self._look_in_ledger(adopt)
         except LedgerError:
-            asyncio.get_running_loop().call_later(0.1, self._watch.wake)
+            asyncio.get_running_loop().call_later(0.1, self._waiter.wake)
             return None
 
     async def _look_in_ledger(
@@ -111,7 +114,7 @@ class Following:
         ledger, operation_id = self._ledger, self._stored.operation.id
         if self._signals is None:
             self._signals = contextlib.ExitStack()
-            self._signals.enter_context(ledger.signals.awaiting([operation_id], self._watch.wake))
+            self._signals.enter_context(ledger.signals.awaiting([operation_id], self._waiter.wake))
             await nodes.reap(ledger)
         stored, question = await ledger.read(_load, operation_id)
         self._stored = stored or self._stored
@@ -125,23 +128,25 @@ class Following:
         return run.stint.deadline_at if run else self._ledger.deadline_of(self._stored.operation)
 
     def _answer_by(self) -> float:
-        by, deadline_at = self._watch.answer_by, self._deadline_at()
+        by, deadline_at = self._waiter.answer_by, self._deadline_at()
         return deadline_at + GRACE if by >= deadline_at else by
 
     def _interim(self, question: Question | None) -> Outcome | None:
         """What to answer although the operation goes on, if anything."""
-        watch, run, operation = self._watch, self._run, self._stored.operation
-        question = question if question and watch.can_answer(question) else None
-        if watch.refusal:
+        waiter, run, operation = self._waiter, self._run, self._stored.operation
+        question = question if question and waiter.can_answer(question) else None
+        if waiter.refusal:
             if run and not operation.is_write:
-                run.interrupt(Stop(Code.CANCELLED, "The client could not give the input asked for"))
-            return Outcome(operation, watch.refusal, replayed=self._replayed)
+                run.interrupt(
+                    Abort(Code.CANCELLED, "The client could not give the input asked for")
+                )
+            return Outcome(operation, waiter.refusal, replayed=self._replayed)
         has_task = run is not None and "task" in (run.onlookers.bookmark or ())
-        gets_task = watch.wants_task or (has_task and watch.takes_task)
-        if question and not watch.can_be_asked and not gets_task:
+        gets_task = waiter.wants_task or (has_task and waiter.takes_task)
+        if question and not waiter.can_be_asked and not gets_task:
             return Outcome(operation, question=question, replayed=self._replayed)
-        if watch.can_be_asked:
-            watch.relay(question)
+        if waiter.can_be_asked:
+            waiter.relay(question)
         now = self._ledger.world.monotonic()
         if now < self._answer_by() and not gets_task:
             return None
@@ -156,32 +161,32 @@ class Following:
         )
 
     async def _ended(self) -> Outcome:
-        watch, operation = self._watch, self._stored.operation
+        waiter, operation = self._waiter, self._stored.operation
         if operation.state not in ANSWERED:
-            watch.owes = False
-        elif not watch.owes and operation.delivery is not Delivery.DONE:
+            waiter.owes = False
+        elif not waiter.owes and operation.delivery is not Delivery.DONE:
             with contextlib.suppress(LedgerError):
-                async with watch.in_time():
-                    await self._ledger.write(delivery.claim, operation)
-            watch.owe()
+                async with waiter.in_time():
+                    await self._ledger.commit(delivery.claim, operation)
+            waiter.owe()
         return outcome_of(self._stored, replayed=self._replayed)
 
     def _caller_left(self) -> None:
-        watch, run, operation = self._watch, self._run, self._stored.operation
-        watch.missed()
+        waiter, run, operation = self._waiter, self._run, self._stored.operation
+        waiter.missed()
         if not self._may_stop:
             return
         if run is None:
-            if not watch.has_timed_out and operation.delivery is Delivery.MISSED:
-                actor = watch.caller.origin.caller.actor("its caller")
-                self._ledger.later(transitions.request_stop, operation.id, actor)
+            if not waiter.has_timed_out and operation.delivery is Delivery.MISSED:
+                actor = waiter.caller.origin.caller.actor("its caller")
+                self._ledger.defer(transitions.request_stop, operation.id, actor)
             return
         if run.onlookers.is_task or any(not other.has_left for other in run.onlookers.watchers):
             return
         # What a retry could find is left to finish: a write that was sent, or a pending approval.
         is_parked = run.stint.operation.state is State.WAITING
         is_worth_finishing = operation.is_write and (run.was_sent or is_parked)
-        if watch.has_timed_out and is_worth_finishing and run.call.policy.on_abandon == "finish":
+        if waiter.has_timed_out and is_worth_finishing and run.call.policy.on_abandon == "finish":
             return
-        verb = "stopped waiting" if watch.has_timed_out else "cancelled it"
-        run.interrupt(Stop(Code.CANCELLED, f"Its caller {verb}"))
+        verb = "stopped waiting" if waiter.has_timed_out else "cancelled it"
+        run.interrupt(Abort(Code.CANCELLED, f"Its caller {verb}"))

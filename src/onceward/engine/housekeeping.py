@@ -7,12 +7,14 @@ import math
 from collections.abc import Awaitable, Callable, Mapping
 
 from onceward.config import Settings
-from onceward.core.operation import Change, Code, State
+from onceward.core.operation import Code, State, Transition
 from onceward.engine.recovery import Recovery
 from onceward.engine.runs import Runs
-from onceward.engine.target import Target
-from onceward.ledger import Ledger, LedgerError, nodes, retention, streams, transitions
+from onceward.engine.target import Backend
+from onceward.ledger import Ledger, LedgerError, nodes, retention
 from onceward.ledger.database import Tx
+from onceward.ledger.operations import transitions
+from onceward.ledger.streams import streams
 from onceward.upstream.server import HOUSEKEEPER
 
 log = logging.getLogger(__name__)
@@ -21,7 +23,7 @@ TICK = 1.0
 WATCHFUL_TICK = 0.05  # While somebody waits, perhaps behind a node that has died.
 MAX_RECONCILE_PAUSE = 600.0
 
-_UNRECORDED = Change(State.ABORTED, "Its outcome could not be stored", Code.LEDGER_UNAVAILABLE)
+_UNRECORDED = Transition(State.ABORTED, "Its outcome could not be stored", Code.LEDGER_UNAVAILABLE)
 
 
 class Housekeeping:
@@ -29,12 +31,12 @@ class Housekeeping:
         self,
         settings: Settings,
         ledger: Ledger,
-        targets: Mapping[str, Target],
+        backends: Mapping[str, Backend],
         runs: Runs,
         recovery: Recovery,
     ) -> None:
         self.settings, self._ledger = settings, ledger
-        self._targets, self._runs, self._recovery = targets, runs, recovery
+        self._backends, self._runs, self._recovery = backends, runs, recovery
         self._reconcile_at: dict[
             str, tuple[float, float]
         ] = {}  # The next try, and the pause after.
@@ -48,7 +50,7 @@ class Housekeeping:
             with contextlib.suppress(LedgerError):
                 ledger.database.hold(ledger.node)  # On SQLite, this also checks the files.
                 if not ledger.database.has_held(ledger.world.monotonic()):
-                    await ledger.write(lambda _: None)  # Any commit takes the lease anew.
+                    await ledger.commit(lambda _: None)  # Any commit takes the lease anew.
                 await nodes.reap(ledger)
 
     async def recover(self) -> None:
@@ -63,12 +65,12 @@ class Housekeeping:
         # Most have just ended or are about to start. Others wait for a change that `insist` is
         # retrying, and it tries each second. So this waits until the ledger has taken a few.
         for _ in range(3):
-            await ledger.write(lambda _: None)
+            await ledger.commit(lambda _: None)
             await asyncio.sleep(TICK)
         for operation_id, version in suspects:
             if operation_id in runs:
                 continue
-            ended = await ledger.write(nodes.end_rolled_back, operation_id, version)
+            ended = await ledger.commit(nodes.end_rolled_back, operation_id, version)
             if ended and ended.is_write:
                 log.error(
                     "The ledger has lost the record of how operation %s (%s on %s) ended, as a "
@@ -89,18 +91,20 @@ class Housekeeping:
         ledger, now = self._ledger, self._ledger.world.monotonic()
         for operation in await ledger.read(nodes.orphans):
             if operation.time_left(ledger.now()) <= 0:
-                await ledger.write(nodes.expire_orphan, operation.id)
+                await ledger.commit(nodes.expire_orphan, operation.id)
             elif operation.state is not State.WAITING:
                 await self._recovery.adopt(operation)
         for operation in await ledger.read(nodes.casual_reads):
             is_old = operation.time_at(ledger.now()) - operation.updated_at > TICK
             if is_old and operation.id not in self._runs.by_id:  # Its ending could not be stored.
-                ledger.later(transitions.advance, operation.id, operation.run or "", _UNRECORDED)
+                ledger.defer(
+                    transitions.advance, operation.id, operation.fencing_token or "", _UNRECORDED
+                )
         schedule, self._reconcile_at = self._reconcile_at, {}
-        for target in list(self._targets.values()):
-            target.server.drop_idle()
+        for backend in list(self._backends.values()):
+            backend.server.drop_idle()
             for operation in (
-                await ledger.read(nodes.unknown, target.setup) if target.reconciles else ()
+                await ledger.read(nodes.unknown, backend.fingerprint) if backend.reconciles else ()
             ):
                 due, pause = schedule.get(operation.id, (-math.inf, TICK))
                 if due <= now:
@@ -135,7 +139,7 @@ class Housekeeping:
     ) -> None:
         before, position = self._ledger.world.now() - age, 0
         while not (is_enough and await is_enough()):
-            if (reached := await self._ledger.write(step, before, position)) is None:
+            if (reached := await self._ledger.commit(step, before, position)) is None:
                 return
             position = reached
             await asyncio.sleep(0.002)  # Other nodes need the write lock too.

@@ -9,8 +9,9 @@ import asyncio
 from onceward.core.operation import Operation
 from onceward.engine import describe
 from onceward.engine.call import Call
-from onceward.ledger import Ledger, records
+from onceward.ledger import Ledger
 from onceward.ledger.database import Tx
+from onceward.ledger.operations import records
 from onceward.protocol.rawjson import Abridged, canonical
 
 _UNDELIVERED = "delivery != 'done' AND principal = ?1 AND setup = ?2 AND tool = ?3"
@@ -20,10 +21,10 @@ async def matching(call: Call, digests: tuple[str, str], ledger: Ledger) -> tupl
     """The call's digests in the old form if it repeats such an operation, or else `digests`."""
     if not (candidates := await ledger.read(_candidates, call)):
         return digests
-    whole, likeness = old = await asyncio.to_thread(describe.digests, call, in_full=True)
+    whole, dedup_key = old = await asyncio.to_thread(describe.digests, call, in_full=True)
     if call.key is not None:
         return old if candidates[0].digest == whole else digests
-    return old if any(each.likeness == likeness for each in candidates) else digests
+    return old if any(each.dedup_key == dedup_key for each in candidates) else digests
 
 
 def _candidates(tx: Tx, call: Call) -> list[Operation]:
@@ -31,7 +32,7 @@ def _candidates(tx: Tx, call: Call) -> list[Operation]:
     if call.key is not None:
         found = records.find(tx, records.with_key(principal, call.key))
     else:
-        found = records.select(tx, _UNDELIVERED, principal, call.target.setup, call.tool)
+        found = records.select(tx, _UNDELIVERED, principal, call.backend.fingerprint, call.tool)
     return [each for each in found if _may_be_spelt_out(tx, each)]
 
 

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from onceward.core.text import masked, one_line
 from onceward.engine.stint import Stint
-from onceward.ledger import transitions
+from onceward.ledger.operations import transitions
 from onceward.protocol import mcp
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.rawjson import Fields, encode, plain, string
@@ -80,7 +80,7 @@ class Onlookers:
         self.forget()
         stint = self._stint
         resume = encode(self.bookmark).decode() if self.bookmark else None
-        stint.ledger.later(transitions.checkpoint, stint.id, stint.run, resume, self.progress)
+        stint.ledger.defer(transitions.checkpoint, stint.id, stint.run, resume, self.progress)
 
     def forget(self) -> None:
         if self._saving:

@@ -14,13 +14,13 @@ import unicodedata
 from collections.abc import Iterator
 from urllib.parse import unquote, urlsplit
 
-from onceward.engine.target import Target
+from onceward.engine.target import Backend
 from onceward.protocol.rawjson import Fields, string
 
 PATH_ARGUMENTS = ("path", "file_path", "filePath", "repo_path")
 
 
-def inferred(target: Target, arguments: Fields) -> Iterator[tuple[str, str, str]]:
+def inferred(backend: Backend, arguments: Fields) -> Iterator[tuple[str, str, str]]:
     """For each lock: the argument that it comes from, its name, and the path to show."""
     for argument in PATH_ARGUMENTS:
         if argument not in arguments or not (path := string(arguments[argument])):
@@ -28,11 +28,11 @@ def inferred(target: Target, arguments: Fields) -> Iterator[tuple[str, str, str]
         if path.startswith("file://"):
             with contextlib.suppress(ValueError):
                 path = unquote(urlsplit(path).path)
-        if target.folder is None:  # Another machine's links and folders cannot be seen from here.
+        if backend.folder is None:  # Another machine's links and folders cannot be seen from here.
             tidy = posixpath.normpath("/" + path.lstrip("/") if path.startswith("/") else path)
-            yield argument, f"remote {target.setup} {tidy}", tidy
+            yield argument, f"remote {backend.fingerprint} {tidy}", tidy
             continue
-        for reading in _readings(target, path):
+        for reading in _readings(backend, path):
             real, status = _resolve(reading)
             name = unicodedata.normalize("NFC", real)
             yield argument, f"path {name if sys.platform == 'linux' else name.casefold()}", real
@@ -40,13 +40,13 @@ def inferred(target: Target, arguments: Fields) -> Iterator[tuple[str, str, str]
                 yield argument, f"inode {status.st_dev} {status.st_ino}", real
 
 
-def _readings(target: Target, path: str) -> list[str]:
+def _readings(backend: Backend, path: str) -> list[str]:
     """Each absolute path that a server could take `path` for."""
     readings = [path]
     if not path.startswith("/"):
         # A relative path may be read against its working folder, or one on its command line.
-        folder, path = str(target.folder), _expand_home(path)
-        given = (os.path.join(folder, _expand_home(arg)) for arg in target.settings.args)
+        folder, path = str(backend.folder), _expand_home(path)
+        given = (os.path.join(folder, _expand_home(arg)) for arg in backend.settings.args)
         readings = [os.path.join(base, path) for base in (folder, *filter(os.path.isdir, given))]
     if ".." in path:  # After a link, it leads elsewhere for a server that tidies a path first.
         readings += [os.path.normpath(reading) for reading in readings]

@@ -13,17 +13,18 @@ from msgspec import structs
 from onceward.core.repeats import Verdict
 from onceward.engine import describe, rounds
 from onceward.engine.call import Call
-from onceward.ledger import Ledger, admission
+from onceward.ledger import Ledger
 from onceward.ledger.ledger import LINGER
+from onceward.ledger.operations import admission
 from onceward.protocol.jsonrpc import RpcError
 
 
 async def as_first_made(call: Call, ledger: Ledger, repeat_window: float) -> Call:
     """The call itself, unless it belongs to an operation of a predecessor. Raises LedgerError."""
-    target = call.target
-    target.predecessors = [t for t in target.predecessors if t.server.unused_for < repeat_window]
-    for predecessor in target.predecessors:
-        earlier = structs.replace(call, target=predecessor)
+    backend = call.backend
+    backend.predecessors = [t for t in backend.predecessors if t.server.unused_for < repeat_window]
+    for predecessor in backend.predecessors:
+        earlier = structs.replace(call, backend=predecessor)
         if rounds.is_further(call.params):
             with contextlib.suppress(RpcError):
                 if await rounds.find(ledger, earlier, server_is_new=True):

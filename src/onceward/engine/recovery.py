@@ -2,41 +2,41 @@
 
 import asyncio
 from collections.abc import Mapping
-from functools import partial
 
 from onceward.concurrency import Background
-from onceward.core.bounds import Place
+from onceward.core.limits import Permit
 from onceward.core.operation import Operation, State
 from onceward.engine import describe, rules
 from onceward.engine.admission import caller_of
 from onceward.engine.call import NO_ARGUMENTS, Call
 from onceward.engine.runs import Runs
 from onceward.engine.stint import Stint
-from onceward.engine.target import Target
-from onceward.ledger import Ledger, LedgerError, locks, records, transitions
+from onceward.engine.target import Backend
+from onceward.ledger import Ledger, LedgerError
+from onceward.ledger.operations import locks, records, transitions
 from onceward.upstream.exchange import Origin
 from onceward.upstream.server import HOUSEKEEPER
 
 
 class Recovery:
     def __init__(
-        self, ledger: Ledger, targets: Mapping[str, Target], runs: Runs, helpers: Background
+        self, ledger: Ledger, backends: Mapping[str, Backend], runs: Runs, helpers: Background
     ) -> None:
         self._ledger, self._runs, self._helpers = ledger, runs, helpers
-        self._targets = targets
+        self._backends = backends
         self._reconciling: dict[str, asyncio.Task[None]] = {}
 
     async def recall(self, operation: Operation, origin: Origin, again: Call | None) -> Call | None:
         """The call behind an operation: as a caller has just repeated it, or else as stored."""
         if again and describe.digests(again)[0] == operation.digest:
             return again
-        target = self._targets.get(operation.server)
-        if target is None or target.setup != operation.setup:
+        backend = self._backends.get(operation.server)
+        if backend is None or backend.fingerprint != operation.server_fingerprint:
             return None
         arguments = await self._ledger.read(records.payload, operation.id, "arguments")
         params = {"name": operation.tool, "arguments": arguments or NO_ARGUMENTS}
         is_whole = arguments is not None and not operation.redacted
-        return Call(target, operation.tool, params, origin, is_whole=is_whole)
+        return Call(backend, operation.tool, params, origin, is_whole=is_whole)
 
     async def adopt(
         self, operation: Operation, origin: Origin = HOUSEKEEPER, again: Call | None = None
@@ -59,7 +59,9 @@ class Recovery:
         if call is not again:
             # Merely asking after a write revives only what a node's death cut short.
             is_spent = (
-                operation.run or operation.stopped_by or operation.attempts > call.policy.retries
+                operation.fencing_token
+                or operation.stopped_by
+                or operation.attempts > call.policy.retries
             )
             is_stale = await self._ledger.read(locks.was_overtaken, operation)
             deadline_at = 0 if is_spent or is_stale else self._ledger.deadline_of(operation)
@@ -82,7 +84,7 @@ class Recovery:
         ledger, lost_for = self._ledger, operation.in_doubt_for(self._ledger.now())
         try:
             if change := await rules.reconcile(call, lost_for, operation.processes, ledger.world):
-                await ledger.sync(transitions.settle, operation, change, None)
+                await ledger.commit(transitions.settle, operation, change, None, durable=True)
         except LedgerError:
             pass  # It stays unknown, and is tried again.
         finally:
@@ -95,11 +97,10 @@ class Recovery:
 
         async def take() -> None:
             time_left = deadline_at - ledger.world.monotonic()
-            change = partial(ledger.write, transitions.take, seen, run, time_left)
-            if operation := await ledger.insist(change):
-                place = Place(call.target.gates(call.tool), caller_of(call.origin))
-                stint = Stint(ledger, operation, deadline_at, is_casual=False)
-                self._runs.start(call, stint, place, None, None)
+            if operation := await ledger.commit_with_retry(transitions.take, seen, run, time_left):
+                permit = Permit(call.backend.limiters(call.tool), caller_of(call.origin))
+                stint = Stint(ledger, operation, deadline_at, write_behind=False)
+                self._runs.start(call, stint, permit, None, None)
 
         # Once asked for, the operation must get its run, whatever becomes of the caller.
         await asyncio.wait([self._helpers.start(take())], timeout=1)

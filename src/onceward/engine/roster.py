@@ -7,26 +7,26 @@ from weakref import WeakSet
 
 from onceward.config import ServerSettings
 from onceward.config.changes import launch_of
-from onceward.core.bounds import Gate
+from onceward.core.limits import Limiter
 from onceward.core.policy import CallerRate, Limits
-from onceward.engine.target import Gates, Target
+from onceward.engine.target import Backend, Limiters
 from onceward.upstream.handshake import Dialer
 from onceward.upstream.server import Server
 
 MAX_PREDECESSORS = 8  # Each costs a write one read of the ledger, for as long as it is kept.
 
 
-class Roster:
+class ServerRegistry:
     """`on_health` is called when a server's health has changed."""
 
     def __init__(self, secret: bytes, on_health: Callable[[], None]) -> None:
-        self.targets: dict[str, Target] = {}
+        self.backends: dict[str, Backend] = {}
         self.health: dict[str, str] = {}
         self._secret, self._on_health = secret, on_health
-        self._gates: dict[str, Gates] = {}
-        self._shared = Gate("this gateway", Limits())
+        self._limiters: dict[str, Limiters] = {}
+        self._shared = Limiter("this gateway", Limits())
         # Each lasts for as long as a call holds it, or it has a connection to close.
-        self._former: WeakSet[Target] = WeakSet()
+        self._former: WeakSet[Backend] = WeakSet()
         self._leaving: WeakSet[Server] = WeakSet()
 
     def set_caller_rate(self, rules: tuple[CallerRate, ...]) -> None:
@@ -37,47 +37,52 @@ class Roster:
         """Adds a server, or changes it. It is replaced only if it is started differently."""
         name = settings.name
         server = Server(settings, dialer, partial(self._report, name))
-        target = Target(server, self._secret, self._gates.setdefault(name, Gates(name)))
-        old = self.targets.pop(name, None)
-        if old and (old.setup, launch_of(old.settings)) == (target.setup, launch_of(settings)):
-            target = old
+        backend = Backend(server, self._secret, self._limiters.setdefault(name, Limiters(name)))
+        old = self.backends.pop(name, None)
+        if old and (old.fingerprint, launch_of(old.settings)) == (
+            backend.fingerprint,
+            launch_of(settings),
+        ):
+            backend = old
         else:
             self.health[name] = "not started"
             if old:
                 self._retire(old)
-                setups = {each.setup: each for each in (*reversed(old.predecessors), old)}
-                setups.pop(target.setup, None)
-                target.predecessors = [*reversed(setups.values())][:MAX_PREDECESSORS]
+                fingerprints = {
+                    each.fingerprint: each for each in (*reversed(old.predecessors), old)
+                }
+                fingerprints.pop(backend.fingerprint, None)
+                backend.predecessors = [*reversed(fingerprints.values())][:MAX_PREDECESSORS]
                 old.predecessors = []  # Or they would form a chain without end.
-        self.targets[name] = target
+        self.backends[name] = backend
         shared = (self._shared,) if self._shared.caller_rates else ()
-        for each in (target, *self._formerly(name)):  # Calls that wait there are under new rules.
+        for each in (backend, *self._formerly(name)):  # Calls that wait there are under new rules.
             each.is_removed = False
             each.configure(settings, shared)
 
     def remove(self, name: str) -> None:
-        target = self.targets.pop(name)
+        backend = self.backends.pop(name)
         del self.health[name]
-        self._retire(target)
+        self._retire(backend)
         for each in self._formerly(name):
             each.is_removed = True
 
-    def successor(self, target: Target) -> Target:
+    def successor(self, backend: Backend) -> Backend:
         """What stands for it now. Another set-up is another server, and so cannot."""
-        current = self.targets.get(target.name)
-        return current if current and current.setup == target.setup else target
+        current = self.backends.get(backend.name)
+        return current if current and current.fingerprint == backend.fingerprint else backend
 
     async def close(self) -> None:
-        servers = [*(target.server for target in self.targets.values()), *self._leaving]
+        servers = [*(backend.server for backend in self.backends.values()), *self._leaving]
         await asyncio.gather(*(server.close() for server in servers))
 
-    def _retire(self, target: Target) -> None:
-        target.server.retire()
-        self._former.add(target)
-        self._leaving.add(target.server)
+    def _retire(self, backend: Backend) -> None:
+        backend.server.retire()
+        self._former.add(backend)
+        self._leaving.add(backend.server)
 
-    def _formerly(self, name: str) -> Sequence[Target]:
-        return [target for target in self._former if target.name == name]
+    def _formerly(self, name: str) -> Sequence[Backend]:
+        return [backend for backend in self._former if backend.name == name]
 
     def _report(self, name: str, health: str) -> None:
         self.health[name] = health

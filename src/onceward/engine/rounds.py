@@ -6,7 +6,8 @@ from onceward.core.operation import ACTIVE, Operation, Question
 from onceward.engine import describe
 from onceward.engine.call import Call
 from onceward.engine.waits import TOKEN_PREFIX, state_digest
-from onceward.ledger import Ledger, questions, records
+from onceward.ledger import Ledger
+from onceward.ledger.operations import questions, records
 from onceward.protocol.jsonrpc import INVALID_PARAMS, RpcError
 from onceward.protocol.rawjson import Fields, as_object, plain
 
@@ -41,9 +42,9 @@ async def find(
 ) -> tuple[Question, Operation] | None:
     """The question that `call` responds to. None if only the server can know."""
     state, _ = read(call.params)
-    likeness = describe.digests(call)[1]
+    dedup_key = describe.digests(call)[1]
     question, is_waiting = await ledger.read(
-        questions.by_server_state, likeness, call.key, state_digest(call, state)
+        questions.by_server_state, dedup_key, call.key, state_digest(call, state)
     )
     is_ours = state is not None and state.startswith(TOKEN_PREFIX)
     if question is None and state is not None and is_ours and state.isascii():
@@ -52,7 +53,7 @@ async def find(
     if (
         question
         and operation
-        and operation.likeness == likeness
+        and operation.dedup_key == dedup_key
         and call.key in (None, operation.key)
     ):
         if question.is_open and operation.state not in ACTIVE:

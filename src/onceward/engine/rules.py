@@ -6,12 +6,12 @@ import logging
 from onceward import system
 from onceward.core import permission, schemas
 from onceward.core.expressions import ExpressionError
-from onceward.core.operation import Change, Code, Effect, Operation, State
+from onceward.core.operation import Code, Effect, Operation, State, Transition
 from onceward.core.policy import Check
 from onceward.core.recovery import judge_reconcile
 from onceward.core.text import one_line
 from onceward.engine import endings
-from onceward.engine.call import Call, Stop
+from onceward.engine.call import Abort, Call
 from onceward.protocol import mcp
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.rawjson import plain
@@ -33,13 +33,13 @@ def vet(call: Call, tool: Tool | None) -> None:
     """Raises Stop unless the call is permitted and well formed."""
     policy = call.policy
     if policy.allow or policy.deny:
-        effect = call.target.effect(call.tool, tool)
+        effect = call.backend.effect(call.tool, tool)
         caller = call.origin.caller
         if denial := permission.denial(policy, call.tool, effect, caller, call.variables):
-            raise Stop(Code.DENIED, denial)
+            raise Abort(Code.DENIED, denial)
     schema = tool.fields.get("inputSchema") if tool and policy.validate else None
     if schema is not None and (faults := schemas.faults(schema, call.arguments)):
-        raise Stop(Code.INVALID_ARGUMENTS, f"Its arguments are invalid: {'; '.join(faults)}")
+        raise Abort(Code.INVALID_ARGUMENTS, f"Its arguments are invalid: {'; '.join(faults)}")
 
 
 def result_faults(call: Call, tool: Tool | None, answer: Answer) -> list[str]:
@@ -61,7 +61,7 @@ def needs_approval(call: Call) -> bool:
 def is_safe_to_repeat(call: Call, operation: Operation) -> bool:
     """It must have been so when it was sent, and today's settings must still agree."""
     policy = call.policy
-    hinted = operation.effect if call.target.settings.trust_hints else Effect.WRITE
+    hinted = operation.effect if call.backend.settings.trust_hints else Effect.WRITE
     is_harmless = Effect.WRITE not in (operation.effect, policy.effect or hinted)
     is_deduplicated = policy.key_argument and policy.key_argument == operation.key_argument
     return call.is_whole and bool(is_harmless or is_deduplicated)
@@ -70,18 +70,18 @@ def is_safe_to_repeat(call: Call, operation: Operation) -> bool:
 async def require(call: Call, check: Check) -> None:
     try:
         if not await _holds(call, check):
-            raise Stop(Code.PRECONDITION_FAILED, f"Its precondition is false: {check.done.source}")
+            raise Abort(Code.PRECONDITION_FAILED, f"Its precondition is false: {check.done.source}")
     except Undecided as fault:
         reason = f"Its precondition could not be checked: {fault}"
-        raise Stop(Code.PRECONDITION_FAILED, reason) from None
+        raise Abort(Code.PRECONDITION_FAILED, reason) from None
 
 
-async def reconcile(call: Call, lost_for: float, processes: str, world: World) -> Change | None:
+async def reconcile(call: Call, lost_for: float, processes: str, world: World) -> Transition | None:
     """Reads until the lost write is seen, or could no longer land. None if it stays unknown."""
     check = call.policy.reconcile
     if check is None or not call.is_whole:
         return None
-    marks, server = processes.split(), call.target.settings
+    marks, server = processes.split(), call.backend.settings
     if system.launches_elsewhere([server.command or "", *server.args]):
         marks.append(system.REMOTE)  # An earlier release stored the mark of the launcher itself.
     patience = check.settle or (0 if system.REMOTE in marks else TREE_ENDS_WITHIN)
@@ -93,14 +93,16 @@ async def reconcile(call: Call, lost_for: float, processes: str, world: World) -
         try:
             found = await _holds(call, check)
         except Undecided as fault:
-            log.warning("Cannot reconcile %s of %s: %s", call.tool, call.target.name, fault)
+            log.warning("Cannot reconcile %s of %s: %s", call.tool, call.backend.name, fault)
             found = None
         state = judge_reconcile(found, can_still_land=can_still_land)
         if state is State.SUCCEEDED:
-            return Change(state, f"Its answer was lost, but {check.tool} shows that it happened")
+            return Transition(
+                state, f"Its answer was lost, but {check.tool} shows that it happened"
+            )
         if state is State.ABORTED:
             reason = f"Its answer was lost, and {check.tool} shows that it did not happen"
-            return Change(state, reason, Code.SERVER_UNAVAILABLE, cleared=True)
+            return Transition(state, reason, Code.SERVER_UNAVAILABLE, cleared=True)
         if found is None or remaining <= 0:
             return None
         await asyncio.sleep(min(delay, remaining))
@@ -126,7 +128,7 @@ async def _read(call: Call, name: str, arguments: object) -> Answer:
     for tries in range(call.policy.retries + 1):
         await asyncio.sleep(0.1 * (2**tries - 1))
         try:
-            async with asyncio.timeout(min(READ_WITHIN, call.target.policy(name).deadline)):
+            async with asyncio.timeout(min(READ_WITHIN, call.backend.policy(name).deadline)):
                 connection = call.connection
                 link = await connection.prepare(call.origin.client)
                 tool = connection.catalog.tools.get(name) if connection.catalog else None

@@ -12,21 +12,21 @@ from msgspec import Raw, structs
 
 from onceward.concurrency import Background
 from onceward.core import recovery
-from onceward.core.bounds import Place
-from onceward.core.operation import AttemptResult, Change, Code, Pause, State, give_up
+from onceward.core.limits import Permit
+from onceward.core.operation import AttemptResult, Code, Pause, State, Transition, give_up
 from onceward.core.recovery import Failure
 from onceward.core.text import masked, one_line
 from onceward.engine import endings, rules
-from onceward.engine.call import Call, Closing, Overdue, Overloaded, Removed, Stop
+from onceward.engine.call import Abort, Call, Closing, Overdue, Overloaded, Removed
 from onceward.engine.endings import Ending
 from onceward.engine.follower import Follower
 from onceward.engine.onlookers import Onlookers
 from onceward.engine.stint import Disowned, Stint
-from onceward.engine.target import Target
+from onceward.engine.target import Backend
 from onceward.engine.turn import Turn
 from onceward.engine.waits import Waits
-from onceward.ledger import records
-from onceward.ledger.records import Stored
+from onceward.ledger.operations import records
+from onceward.ledger.operations.records import Stored
 from onceward.protocol import mcp, translate
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.rawjson import Fields, members, plain
@@ -41,17 +41,17 @@ MAX_ROUNDS = 64
 
 
 class Run:
-    def __init__(self, call: Call, stint: Stint, place: Place, tasks: Background) -> None:
+    def __init__(self, call: Call, stint: Stint, permit: Permit, tasks: Background) -> None:
         self.call, self.stint = call, stint
         self.connection = call.connection  # It counts this run, and so stays open for it.
-        self.onlookers = Onlookers(stint, call.target.settings.secrets)
+        self.onlookers = Onlookers(stint, call.backend.settings.secrets)
         self.waits = Waits(stint, self.onlookers)
-        self.turn = Turn(stint, place, self.onlookers, self.waits)
+        self.turn = Turn(stint, permit, self.onlookers, self.waits)
         self.ending: Stored | None = None  # Set once callers may hear it.
         self.is_over = False
         self._tasks, self._world = tasks, stint.ledger.world
         self._task: asyncio.Task[None] | None = None
-        self._stop: Stop | None = None
+        self._stop: Abort | None = None
         self._tool: Tool | None = None
         self._round: Fields | None = None  # What a further round adds to the call's params.
         self._attempt: Attempt | None = None  # The one in flight.
@@ -60,33 +60,33 @@ class Run:
         self._is_resend = self._in_doubt
         self._definition = stint.operation.definition
         self._failures = 0
-        place.on_evicted = lambda: self.interrupt(Overloaded(place))
+        permit.on_evicted = lambda: self.interrupt(Overloaded(permit))
 
     @property
     def was_sent(self) -> bool:
         return self._in_doubt or self._attempt is not None
 
-    def interrupt(self, stop: Stop) -> None:
+    def interrupt(self, stop: Abort) -> None:
         if self._stop is None:
             self._stop = stop
             if self._task:
                 self._task.cancel()
 
-    def reconsider(self, successor: Target) -> None:
+    def reconsider(self, successor: Backend) -> None:
         """A call that is not sent yet hears at once if it is now refused, or moves to a restart."""
         call = self.call
         if self.was_sent or self.stint.operation.state is State.RUNNING:
             return
         try:
-            if call.target.is_removed:
-                raise Removed(call.target)
+            if call.backend.is_removed:
+                raise Removed(call.backend)
             if self.connection.current_catalog:  # Or else its effect is known only at its turn.
                 rules.vet(call, call.listed(self.connection))
-        except Stop as stop:
+        except Abort as stop:
             self.interrupt(stop)
-        if successor is not call.target and not self.turn.place.is_running:
+        if successor is not call.backend and not self.turn.permit.is_running:
             self.connection.runs -= 1
-            self.call = structs.replace(call, target=successor)
+            self.call = structs.replace(call, backend=successor)
             self.connection = self.call.connection
             self.connection.runs += 1
 
@@ -99,8 +99,8 @@ class Run:
         signals.listen(topic, self._signalled)
         try:
             ending = await self._until_ended(link, tool)
-            self.turn.place.leave()
-            self.turn.place.on_evicted = None
+            self.turn.permit.leave()
+            self.turn.permit.on_evicted = None
             self.onlookers.forget()
             if ending:
                 await endings.record(stint, ending, self._publish, self._tasks)
@@ -119,7 +119,7 @@ class Run:
         async def look() -> None:
             try:
                 await self.stint.refresh()
-            except Stop as stop:
+            except Abort as stop:
                 # An attempt in flight goes on without its operation: its answer still counts.
                 is_moot = isinstance(stop, Disowned) and self._attempt and self._attempt.has_left
                 if stop.code is not Code.LEDGER_UNAVAILABLE and not is_moot:
@@ -135,11 +135,11 @@ class Run:
             if self._stop is None or task is None or task.uncancel():
                 raise
             return self._give_up(self._stop)
-        except Stop as stop:
+        except Abort as stop:
             return self._give_up(stop)
         except Exception as fault:
             log.exception("Internal error in operation %s", self.stint.id)
-            return self._give_up(Stop(Code.SERVER_UNAVAILABLE, f"Internal error: {type(fault)}"))
+            return self._give_up(Abort(Code.SERVER_UNAVAILABLE, f"Internal error: {type(fault)}"))
         finally:
             self._task = None
 
@@ -154,7 +154,7 @@ class Run:
                 return Ending(settled)
             link, tool = await self.turn.take(lambda: self.call, is_fresh=self._round is None)
             self._refuse_if_changed(tool)
-            await self.stint.advance(Change(State.RUNNING, "Sent", process=link.transport.mark))
+            await self.stint.advance(Transition(State.RUNNING, "Sent", process=link.transport.mark))
             outcome = await self._send(link, tool)
 
     async def _send(self, link: Link, tool: Tool | None) -> Outcome:
@@ -164,8 +164,8 @@ class Run:
             raise self._stop
         if self._world.monotonic() >= self.stint.deadline_at:
             raise Overdue
-        if call.target.is_removed and self._round is None:  # A further round goes on.
-            raise Removed(call.target)
+        if call.backend.is_removed and self._round is None:  # A further round goes on.
+            raise Removed(call.backend)
         self.stint.check_lease()
         self._tool, self._definition = tool, tool.definition if tool else None
         params = mcp.with_meta(call.params, {OPERATION_ID: self.stint.id})
@@ -198,9 +198,9 @@ class Run:
     def _refuse_if_changed(self, tool: Tool | None) -> None:
         has_changed = self._definition != (tool.definition if tool else None)
         if not self.call.is_whole:
-            raise Stop(Code.SERVER_UNAVAILABLE, "Its arguments are not all in the ledger")
+            raise Abort(Code.SERVER_UNAVAILABLE, "Its arguments are not all in the ledger")
         if self._is_resend and has_changed and self.stint.operation.is_write:
-            raise Stop(
+            raise Abort(
                 Code.SERVER_UNAVAILABLE, "The tool's definition changed, so it was not resent"
             )
 
@@ -235,25 +235,27 @@ class Run:
         self._in_doubt, self._last = True, AttemptResult.ANSWERED
         self.onlookers.note_bookmark(None)
         if self.stint.operation.attempts >= MAX_ROUNDS:
-            raise Stop(Code.SERVER_UNAVAILABLE, f"The server asked for input {MAX_ROUNDS} times")
+            raise Abort(Code.SERVER_UNAVAILABLE, f"The server asked for input {MAX_ROUNDS} times")
         await self.waits.ask(self.call, Pause.ROUND, answer.body)
         self._last = AttemptResult.NOT_SENT
         await self._await_round()
 
     async def _await_round(self) -> None:
-        self.turn.place.leave()  # It keeps its locks, but a slot is for work at the server.
+        self.turn.permit.leave()  # It keeps its locks, but a slot is for work at the server.
         question = await self.waits.for_responses()
         asked, responses = members(Raw(question.body)), members(Raw(question.responses))
         self._round = {"requestState": asked["requestState"]} if "requestState" in asked else {}
         if responses or "inputRequests" in asked:
             self._round["inputResponses"] = responses
-        await self.stint.advance(Change(State.QUEUED, "The caller responded", pause=Pause.ROUND))
+        await self.stint.advance(
+            Transition(State.QUEUED, "The caller responded", pause=Pause.ROUND)
+        )
 
-    async def _recover(self, failure: NotSent | MaybeSent) -> Change | None:
+    async def _recover(self, failure: NotSent | MaybeSent) -> Transition | None:
         """After an attempt without an answer. Returns None if another attempt is allowed."""
         call, operation = self.call, self.stint.operation
-        reason = f"Server {call.target.name} gave no answer: {failure.reason}"
-        reason = one_line(masked(reason, call.target.settings.secrets), 2000)
+        reason = f"Server {call.backend.name} gave no answer: {failure.reason}"
+        reason = one_line(masked(reason, call.backend.settings.secrets), 2000)
         self.onlookers.note_bookmark(None)
         self._failures += 1
         if isinstance(failure, MaybeSent):
@@ -261,7 +263,7 @@ class Run:
         if failure.kind is Failure.STALE or (self._is_resend and operation.is_write):
             call.connection.forget_tools()  # The server may have been replaced.
         is_safe = rules.is_safe_to_repeat(call, operation)
-        change = Change(State.QUEUED, reason, attempt=self._last)
+        change = Transition(State.QUEUED, reason, attempt=self._last)
         if not recovery.may_resend(failure.kind, self._failures, call.policy.retries, is_safe):
             settled = structs.replace(await self._reconcile(failure, reason), attempt=self._last)
             is_awaited = self.onlookers.watchers or self.onlookers.is_task
@@ -276,7 +278,7 @@ class Run:
         await asyncio.sleep(self._world.jitter(recovery.backoff(self._failures)))
         return None
 
-    async def _reconcile(self, failure: NotSent | MaybeSent, reason: str) -> Change:
+    async def _reconcile(self, failure: NotSent | MaybeSent, reason: str) -> Transition:
         """Raises Stop unless the server's own state shows what became of a lost write."""
         operation, world = self.stint.operation, self._world
         if operation.is_write and isinstance(failure, MaybeSent):
@@ -284,9 +286,9 @@ class Run:
             if settled:
                 return settled
         is_unreadable = failure.kind is Failure.UNREADABLE
-        raise Stop(Code.INVALID_RESULT if is_unreadable else Code.SERVER_UNAVAILABLE, reason)
+        raise Abort(Code.INVALID_RESULT if is_unreadable else Code.SERVER_UNAVAILABLE, reason)
 
-    def _give_up(self, stop: Stop) -> Ending | None:
+    def _give_up(self, stop: Abort) -> Ending | None:
         """None leaves the operation as it stands, for another node to pick up."""
         operation, attempt = self.stint.operation, self._attempt
         outcome = attempt.outcome if attempt else None

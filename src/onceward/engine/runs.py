@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 from onceward.concurrency import Background
-from onceward.core.bounds import Place
+from onceward.core.limits import Permit
 from onceward.engine.call import Call, Closing, Overloaded
 from onceward.engine.run import Run
 from onceward.engine.stint import Stint
-from onceward.engine.target import Target
+from onceward.engine.target import Backend
 from onceward.upstream.catalog import Tool
 from onceward.upstream.link import Link
 
@@ -21,31 +21,31 @@ class Runs:
         self._tasks, self._helpers = Background(), helpers
 
     def start(
-        self, call: Call, stint: Stint, place: Place, link: Link | None, tool: Tool | None
+        self, call: Call, stint: Stint, permit: Permit, link: Link | None, tool: Tool | None
     ) -> Run:
         def forget() -> None:
             run.connection.runs -= 1
             if self.by_id.get(stint.id) is run:
                 del self.by_id[stint.id]
 
-        run = self.by_id[stint.id] = Run(call, stint, place, self._helpers)
+        run = self.by_id[stint.id] = Run(call, stint, permit, self._helpers)
         run.connection.runs += 1
         if self.is_draining:
             run.interrupt(Closing())
-        elif place.refused_by:
-            run.interrupt(Overloaded(place))
+        elif permit.refused_by:
+            run.interrupt(Overloaded(permit))
         self._tasks.start(run.main(link, tool, forget))
         return run
 
-    def reconsider(self, successor: Callable[[Target], Target]) -> None:
+    def reconsider(self, successor: Callable[[Backend], Backend]) -> None:
         """Brings every run under settings that have changed."""
         runs = [run for run in self.by_id.values() if not run.is_over]
-        for run in sorted(runs, key=lambda run: not run.turn.place.is_running):
-            place = run.turn.place  # Those that hold a slot are counted before any other asks.
-            if (gate := run.call.target.gates(run.call.tool)[0]) not in place.gates:
-                place.add_first(gate)
+        for run in sorted(runs, key=lambda run: not run.turn.permit.is_running):
+            permit = run.turn.permit  # Those that hold a slot are counted before any other asks.
+            if (limiter := run.call.backend.limiters(run.call.tool)[0]) not in permit.limiters:
+                permit.add_first(limiter)
         for run in runs:
-            run.reconsider(successor(run.call.target))
+            run.reconsider(successor(run.call.backend))
 
     async def drain(self, within: float) -> None:
         """Aborts what is queued, and gives what was sent a bounded time to finish."""

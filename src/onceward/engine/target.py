@@ -10,7 +10,7 @@ from msgspec import structs
 
 from onceward.config import ConfigError, ServerSettings
 from onceward.config.changes import launch_of
-from onceward.core.bounds import Gate
+from onceward.core.limits import Limiter
 from onceward.core.operation import Effect
 from onceward.core.policy import Limits
 from onceward.protocol.rawjson import encode
@@ -38,41 +38,41 @@ def _resolve(folder: Path) -> Path:
     return folder.resolve()  # A missing folder may exist by the time its server starts.
 
 
-class Gates:
+class Limiters:
     """The bounds of the server of one name. They outlast its processes and its settings."""
 
     def __init__(self, name: str) -> None:
-        self.server = Gate(f"server {name}", _NO_LIMITS)
-        self.tools: dict[str, Gate] = {}
+        self.server = Limiter(f"server {name}", _NO_LIMITS)
+        self.tools: dict[str, Limiter] = {}
 
 
-class Target:
+class Backend:
     """Its rules can change under a call. How its server is started cannot: that is another one."""
 
-    def __init__(self, server: Server, secret: bytes, gates: Gates | None = None) -> None:
+    def __init__(self, server: Server, secret: bytes, limiters: Limiters | None = None) -> None:
         self.server, self.name = server, server.settings.name
         self._hasher = hashlib.blake2b(key=secret, digest_size=16)
         settings = server.settings
         self.folder = folder_of(settings)
-        self.setup = self.digest(
+        self.fingerprint = self.digest(
             encode([self.name, settings.command, settings.args, settings.url, str(self.folder)])
         )
         self.is_removed = False  # No server of its name is configured any more.
-        self.predecessors: list[Target] = []  # Its set-ups before a reload, the latest first.
-        gates = gates or Gates(self.name)
-        self._server_gate, self._tool_gates = gates.server, gates.tools
-        self._gates: tuple[Gate, ...] = (gates.server,)
+        self.predecessors: list[Backend] = []  # Its set-ups before a reload, the latest first.
+        limiters = limiters or Limiters(self.name)
+        self._server_limiter, self._tool_limiters = limiters.server, limiters.tools
+        self._limiters: tuple[Limiter, ...] = (limiters.server,)
         self._take_rules(settings)
 
-    def configure(self, settings: ServerSettings, shared: tuple[Gate, ...]) -> None:
+    def configure(self, settings: ServerSettings, shared: tuple[Limiter, ...]) -> None:
         """Takes all but how to start the server. `shared` are the gates of every server."""
         secrets = tuple(dict.fromkeys((*settings.secrets, *self.settings.secrets)))
         self._take_rules(structs.replace(settings, **launch_of(self.settings), secrets=secrets))
         self.server.configure(self.settings)
-        self._gates = self._server_gate, *shared
-        self._server_gate.set_limits(settings.limits)
-        for name, gate in self._tool_gates.items():
-            gate.set_limits(self.policy(name).limits)
+        self._limiters = self._server_limiter, *shared
+        self._server_limiter.set_limits(settings.limits)
+        for name, limiter in self._tool_limiters.items():
+            limiter.set_limits(self.policy(name).limits)
 
     def _take_rules(self, settings: ServerSettings) -> None:
         self.settings = settings
@@ -92,10 +92,10 @@ class Target:
         hint = tool.hint if tool and self.settings.trust_hints else Effect.WRITE
         return self.policy(name).effect or hint
 
-    def gates(self, name: str) -> tuple[Gate, ...]:
+    def limiters(self, name: str) -> tuple[Limiter, ...]:
         limits = self.policy(name).limits
         if limits == _NO_LIMITS:
-            return self._gates
-        if name not in self._tool_gates:
-            self._tool_gates[name] = Gate(f"tool {name}", limits)
-        return self._tool_gates[name], *self._gates
+            return self._limiters
+        if name not in self._tool_limiters:
+            self._tool_limiters[name] = Limiter(f"tool {name}", limits)
+        return self._tool_limiters[name], *self._limiters

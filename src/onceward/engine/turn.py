@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from onceward.concurrency import Bell
-from onceward.core.bounds import Place
+from onceward.concurrency import Wakeup
+from onceward.core.limits import Permit
 from onceward.core.operation import Code, Effect, Pause
 from onceward.engine import rules
-from onceward.engine.call import Call, Overloaded, Removed, Stop
+from onceward.engine.call import Abort, Call, Overloaded, Removed
 from onceward.engine.onlookers import Onlookers
 from onceward.engine.stint import Stint
 from onceward.engine.waits import Waits
@@ -16,8 +16,8 @@ from onceward.upstream.link import Link
 
 
 class Turn:
-    def __init__(self, stint: Stint, place: Place, onlookers: Onlookers, waits: Waits) -> None:
-        self.place = place
+    def __init__(self, stint: Stint, permit: Permit, onlookers: Onlookers, waits: Waits) -> None:
+        self.permit = permit
         self.is_in_queues = False
         self._stint, self._onlookers, self._waits = stint, onlookers, waits
 
@@ -28,13 +28,13 @@ class Turn:
         """
         is_fresh = is_fresh or not self.is_in_queues
         while True:
-            settings = latest().target.settings
+            settings = latest().backend.settings
             await self._wait(latest())
             ready = await self._check(latest(), is_fresh=is_fresh)
-            if latest().target.settings == settings:
+            if latest().backend.settings == settings:
                 return ready
-            if self._lacks_approval(latest()) and not self.place.queue():  # It frees its slot.
-                raise Overloaded(self.place)
+            if self._lacks_approval(latest()) and not self.permit.queue():  # It frees its slot.
+                raise Overloaded(self.permit)
 
     def _lacks_approval(self, call: Call) -> bool:
         operation = self._stint.operation
@@ -56,29 +56,29 @@ class Turn:
         await self._for_slot(call)
 
     async def _check(self, call: Call, *, is_fresh: bool) -> tuple[Link, Tool | None]:
-        if is_fresh and call.target.is_removed:
-            raise Removed(call.target)
+        if is_fresh and call.backend.is_removed:
+            raise Removed(call.backend)
         link, tool = await self._connect(call)
         rules.vet(call, tool)
         is_write = self._stint.operation.is_write
-        if not is_write and call.target.effect(call.tool, tool) is not Effect.READ:
-            raise Stop(Code.SERVER_UNAVAILABLE, "The server no longer lists the tool as a read")
+        if not is_write and call.backend.effect(call.tool, tool) is not Effect.READ:
+            raise Abort(Code.SERVER_UNAVAILABLE, "The server no longer lists the tool as a read")
         if is_fresh and call.policy.require:
             await rules.require(call, call.policy.require)
         return link, tool
 
     async def _for_slot(self, call: Call) -> None:
-        place, bell = self.place, Bell()
-        place.on_running = bell.ring
-        place.ask_for_slots()
-        while not place.is_running:
-            self._onlookers.say(f"Waiting for a free slot on server {call.target.name}")
-            await bell.wait()
+        permit, wakeup = self.permit, Wakeup()
+        permit.on_running = wakeup.wake
+        permit.ask_for_slots()
+        while not permit.is_running:
+            self._onlookers.say(f"Waiting for a free slot on server {call.backend.name}")
+            await wakeup.wait()
 
     async def _connect(self, call: Call) -> tuple[Link, Tool | None]:
         connection = call.connection
         try:
             link = await connection.prepare(call.origin.client)
         except Unavailable as fault:
-            raise Stop(Code.SERVER_UNAVAILABLE, str(fault)) from None
+            raise Abort(Code.SERVER_UNAVAILABLE, str(fault)) from None
         return link, call.listed(connection)

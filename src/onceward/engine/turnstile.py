@@ -29,7 +29,7 @@ class Ticket:
             self._passed.set_result(None)
 
 
-class Turnstile:
+class ArrivalOrder:
     def __init__(self) -> None:
         self._waiting: OrderedDict[Ticket, None] = OrderedDict()
 

@@ -4,15 +4,15 @@ from collections.abc import Callable
 
 from msgspec import Raw
 
-from onceward.concurrency import Bell
-from onceward.core.operation import AttemptResult, Change, Operation, Pause, Question, State
+from onceward.concurrency import Wakeup
+from onceward.core.operation import AttemptResult, Operation, Pause, Question, State, Transition
 from onceward.core.text import printable
-from onceward.engine.call import Call, Stop
+from onceward.engine.call import Abort, Call
 from onceward.engine.describe import arguments_to_store
 from onceward.engine.onlookers import Onlookers
 from onceward.engine.stint import Stint
-from onceward.ledger import locks, questions, records, transitions
 from onceward.ledger.database import Tx
+from onceward.ledger.operations import locks, questions, records, transitions
 from onceward.protocol.rawjson import Fields, encode, members, plain, string
 
 TOKEN_PREFIX = "onceward:"
@@ -26,7 +26,7 @@ _REASONS = {
 
 
 def state_digest(call: Call, state: str | None) -> str | None:
-    return None if state is None else call.target.digest(encode(state))
+    return None if state is None else call.backend.digest(encode(state))
 
 
 class Waits:
@@ -37,21 +37,21 @@ class Waits:
     async def ask(self, call: Call, pause: Pause, body: Fields) -> None:
         stint = self._stint
         attempt = AttemptResult.ANSWERED if pause is Pause.ROUND else None
-        change = Change(State.WAITING, _REASONS[pause], attempt=attempt, pause=pause)
+        change = Transition(State.WAITING, _REASONS[pause], attempt=attempt, pause=pause)
         token = TOKEN_PREFIX + self._ledger.world.token()
         state = state_digest(call, string(body.get("requestState")))
-        stint.is_casual = False
+        stint.write_behind = False
         await stint.keep(
-            self._ledger.write(
+            self._ledger.commit(
                 questions.ask, stint.id, stint.run, change, token, encode(body), state
             )
         )
 
     async def for_responses(self) -> Question:
         """The latest question, once it is closed or the operation no longer waits."""
-        stint, bell = self._stint, Bell()
+        stint, wakeup = self._stint, Wakeup()
         try:
-            with self._ledger.signals.awaiting([records.run_topic(stint.id)], bell.ring):
+            with self._ledger.signals.awaiting([records.run_topic(stint.id)], wakeup.wake):
                 while True:
                     await stint.refresh()
                     question = await stint.read(questions.latest, stint.id)
@@ -60,7 +60,7 @@ class Waits:
                         return question
                     self.question = question
                     self._onlookers.wake()
-                    await bell.wait()
+                    await wakeup.wait()
         finally:
             self.question = None
             self._onlookers.wake()
@@ -75,7 +75,7 @@ class Waits:
         if stint.operation.pause is Pause.APPROVAL and (verdict := _verdict(response)) is not None:
             decide = transitions.decide_approval
             actor = call.origin.caller.actor("the client's user")
-            self._ledger.later(decide, stint.id, verdict, actor, "")
+            self._ledger.defer(decide, stint.id, verdict, actor, "")
         await self._until_clear([], _approval_obstacle)
 
     async def for_predecessors(self) -> None:
@@ -86,19 +86,19 @@ class Waits:
     async def for_locks(self, *, has_joined: bool) -> None:
         stint = self._stint
         if not has_joined:
-            await stint.keep(self._ledger.write(transitions.join_queues, stint.id, stint.run))
+            await stint.keep(self._ledger.commit(transitions.join_queues, stint.id, stint.run))
         await self._until_clear([], locks.obstacle)
 
     async def _until_clear(
         self, topics: list[str], look: Callable[[Tx, Operation], locks.Obstacle | None]
     ) -> None:
-        stint, bell = self._stint, Bell()
-        with self._ledger.signals.awaiting([records.run_topic(stint.id), *topics], bell.ring):
+        stint, wakeup = self._stint, Wakeup()
+        with self._ledger.signals.awaiting([records.run_topic(stint.id), *topics], wakeup.wake):
             while obstacle := await stint.read(look, stint.operation):
                 if obstacle.code:
-                    raise Stop(obstacle.code, obstacle.reason)
+                    raise Abort(obstacle.code, obstacle.reason)
                 self._onlookers.say(obstacle.reason)
-                await bell.wait()
+                await wakeup.wait()
         await stint.refresh()
 
 

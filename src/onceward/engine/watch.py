@@ -8,10 +8,11 @@ from typing import Any
 
 from msgspec import Raw
 
-from onceward.concurrency import Bell
+from onceward.concurrency import Wakeup
 from onceward.core.operation import Pause, Question
 from onceward.engine.follower import REFUSAL
-from onceward.ledger import Ledger, LedgerError, delivery, questions
+from onceward.ledger import Ledger, LedgerError
+from onceward.ledger.operations import delivery, questions
 from onceward.protocol import mcp, translate
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.rawjson import Fields, as_object, members, plain
@@ -33,7 +34,7 @@ async def ledger_within(seconds: float) -> AsyncIterator[None]:
         raise LedgerError(TOO_LATE) from None
 
 
-class Watch:
+class Waiter:
     """Its times are by the monotonic clock."""
 
     def __init__(self, ledger: Ledger, caller: Listener, progress_token: Any = None) -> None:
@@ -49,7 +50,7 @@ class Watch:
         self.owes = False  # The ledger is waiting to learn whether this caller got the answer.
         self.has_left = self.has_timed_out = self.is_away = False
         self.refusal: Answer | None = None  # The client's error, when it was asked for input.
-        self.bell = Bell()
+        self.wakeup = Wakeup()
         self._ledger, self._token = ledger, progress_token
         self._answered: str | None = None
         self._latest: float | None = None
@@ -59,7 +60,7 @@ class Watch:
         self._relay: tuple[str, asyncio.Task[None]] | None = None
 
     def wake(self, _cause: object = None) -> None:
-        self.bell.ring()
+        self.wakeup.wake()
 
     def leave(self, *, timed_out: bool) -> None:
         """The caller wants no answer. One that timed out, unlike one that cancels, may retry."""
@@ -95,12 +96,12 @@ class Watch:
     def delivered(self) -> None:
         if self.owes and self.operation_id:
             self.owes = False
-            self._ledger.later(delivery.delivered, self.operation_id)
+            self._ledger.defer(delivery.delivered, self.operation_id)
 
     def missed(self) -> None:
         if self.owes and self.operation_id:
             self.owes = False
-            self._ledger.later(delivery.missed, self.operation_id)
+            self._ledger.defer(delivery.missed, self.operation_id)
 
     def follows(self, operation_id: str) -> None:
         if operation_id != self.operation_id:
@@ -124,7 +125,9 @@ class Watch:
         return ledger_within(self.patience())
 
     async def sleep(self, until: float) -> None:
-        await self.bell.wait(None if until == math.inf else until - self._ledger.world.monotonic())
+        await self.wakeup.wait(
+            None if until == math.inf else until - self._ledger.world.monotonic()
+        )
 
     async def until(self, future: asyncio.Future[Any], by: float = math.inf) -> bool:
         """False if the caller left, or `by` or its deadline passed, before `future` was done."""
@@ -210,8 +213,11 @@ class Watch:
                 self.refusal = answer  # The new era has no way to pass an error on.
                 return self.wake()
             responses[key] = {REFUSAL: answer.body} if answer.is_error else answer.body
-        return await self._ledger.insist(lambda: self.respond(question.token, responses))
+        self._answered = question.token
+        return await self._ledger.commit_with_retry(
+            questions.respond, question.token, responses, True
+        )
 
     def respond(self, token: str, responses: Fields) -> asyncio.Future[None]:
         self._answered = token
-        return self._ledger.write(questions.respond, token, responses, True)
+        return self._ledger.commit(questions.respond, token, responses, True)

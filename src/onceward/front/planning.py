@@ -9,7 +9,7 @@ from onceward.concurrency import Background
 from onceward.config import Settings
 from onceward.engine import Engine
 from onceward.engine.housekeeping import TICK
-from onceward.front.merged import Merged
+from onceward.front.mcp.merged import Merged
 from onceward.ledger import LedgerError, nodes
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ class Planning:
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._chores = engine, Background()
-        self._servers = Merged(list(engine.targets.values()), self._chores)  # Without the plans.
+        self._servers = Merged(list(engine.backends.values()), self._chores)  # Without the plans.
         self._plans: Plans | None = None
 
     @property
@@ -45,7 +45,7 @@ class Planning:
             files = served.read(settings.plans)
 
         def serve() -> None:
-            self._servers.retarget([self._engine.targets[each.name] for each in settings.servers])
+            self._servers.retarget([self._engine.backends[each.name] for each in settings.servers])
             if settings.plans:
                 served.add_to(self._engine, self.plans, settings.plans, files)
 

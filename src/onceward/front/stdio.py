@@ -12,24 +12,24 @@ import select
 import threading
 from collections.abc import Callable
 
-from onceward.front.duplex import Duplex
-from onceward.front.gateway import Gateway
-from onceward.front.outbox import report
+from onceward.front.mcp.duplex import Duplex
+from onceward.front.mcp.outbox import report
+from onceward.front.mcp.server import McpServer
 from onceward.protocol.framing import LineReader, Oversized
 from onceward.upstream import trace
 
 
-async def serve_stdio(gateway: Gateway, stop: asyncio.Event) -> None:
+async def serve_stdio(mcp_server: McpServer, stop: asyncio.Event) -> None:
     """Until `stop` is set, or the input ends."""
-    await _Stdio(gateway, stop).serve()
+    await _Stdio(mcp_server, stop).serve()
 
 
 class _Stdio:
-    def __init__(self, gateway: Gateway, stop: asyncio.Event) -> None:
-        self._gateway, self._stop = gateway, stop
-        self._duplex = Duplex(gateway)
+    def __init__(self, mcp_server: McpServer, stop: asyncio.Event) -> None:
+        self._mcp_server, self._stop = mcp_server, stop
+        self._duplex = Duplex(mcp_server)
         self._loop = asyncio.get_running_loop()
-        self._max_message = gateway.engine.settings.max_message
+        self._max_message = mcp_server.engine.settings.max_message
         self._may_read = threading.Event()
         self._output: queue.SimpleQueue[tuple[list[bytes], asyncio.Future[bool]]] = (
             queue.SimpleQueue()
@@ -42,8 +42,8 @@ class _Stdio:
         sending = asyncio.create_task(self._send_all())
         await self._stop.wait()
         self._duplex.begin_closing()
-        self._gateway.stopping.set()
-        await self._gateway.engine.drain()
+        self._mcp_server.stopping.set()
+        await self._mcp_server.engine.drain()
         await self._duplex.close(within=1)
         await asyncio.wait([sending], timeout=1)
         sending.cancel()
@@ -64,16 +64,16 @@ class _Stdio:
         self._stop.set()
 
     async def _send_all(self) -> None:
-        while letters := await self._duplex.outbox.take():
+        while messages := await self._duplex.outbox.take():
             self._may_read.set()
             if trace.is_on:
-                for letter in letters:
-                    trace.message(trace.CLIENT, trace.SENT, letter.body)
+                for message in messages:
+                    trace.message(trace.CLIENT, trace.SENT, message.body)
             # A client that has closed our input is shutting down, and may not read on.
             is_heard = not self._input_has_ended
             written: asyncio.Future[bool] = self._loop.create_future()
-            self._output.put(([letter.body for letter in letters], written))
-            report(letters, written=await asyncio.shield(written) and is_heard)
+            self._output.put(([message.body for message in messages], written))
+            report(messages, written=await asyncio.shield(written) and is_heard)
             if not written.result():
                 self._end_of_input()
 

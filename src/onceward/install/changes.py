@@ -11,13 +11,13 @@ from typing import Any
 
 from msgspec import Struct
 
-from onceward.adopt import backups, wrapping
-from onceward.adopt.editing import Uneditable, edit
-from onceward.adopt.entries import Entry, read_entries
-from onceward.adopt.files import ClientFile
-from onceward.adopt.source import Source
-from onceward.adopt.starter import LeftAlone
 from onceward.config.errors import Place
+from onceward.install import backups, wrapping
+from onceward.install.editing import Uneditable, edit
+from onceward.install.entries import Entry, read_entries
+from onceward.install.files import ClientFile
+from onceward.install.source import Source
+from onceward.install.starter import LeftAlone
 
 _UNEDITABLE = "it cannot be edited without changing something else, such as a shared YAML anchor"
 

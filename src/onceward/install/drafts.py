@@ -8,10 +8,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from onceward.adopt.entries import Entry
 from onceward.config import ServerSettings
 from onceward.config.locations import expand_home
 from onceward.config.secrets import find_secrets
+from onceward.install.entries import Entry
 
 # What only a client fills in: `${input:id}`, `${{ secrets.NAME }}` and `{env:NAME}`.
 _CLIENTS_OWN = r"\$\{input:([^}]+)\}|\$\{\{\s*secrets\.(\w+)\s*\}\}|\$?\{env:(\w+)\}"

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
-from onceward.adopt.layout import Node, lay_out
-from onceward.adopt.source import Source, dig
 from onceward.config.errors import ConfigError, Place
+from onceward.install.layout import Node, lay_out
+from onceward.install.source import Source, dig
 
 Splice = tuple[int, int, str]  # What stands from here to there gives way to this text.
 

@@ -9,12 +9,12 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from onceward.adopt.clients import Client, Form, Keys
-from onceward.adopt.files import ClientFile, find_files
-from onceward.adopt.source import Source, dig
 from onceward.config.commands import own_command
 from onceward.config.errors import ConfigError, Place
 from onceward.config.wrapping import Wrapping, read_wrapping
+from onceward.install.clients import Client, Form, Keys
+from onceward.install.files import ClientFile, find_files
+from onceward.install.source import Source, dig
 
 # `${VAR}`, `${env:VAR}`, `${VAR:-default}` and OpenCode's `{env:VAR}`.
 _VARIABLE = r"(?:\$\{(?:env:)?|\{env:)(\w+)(?::-([^}]*))?\}"

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from onceward.adopt.clients import CLIENTS, OTHER, Client
-from onceward.adopt.source import Source
+from onceward.install.clients import CLIENTS, OTHER, Client
+from onceward.install.source import Source
 
 
 class ClientFile(Struct, frozen=True):

@@ -6,7 +6,7 @@ import tomllib
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from onceward.adopt.source import Source
+from onceward.install.source import Source
 
 _STRING = r'"(?:[^"\\]|\\.)*+"'
 _TOKENS = {

@@ -5,8 +5,8 @@ import shutil
 import sys
 from pathlib import Path
 
-from onceward.adopt.entries import Entry
 from onceward.config.locations import find_config, ledger_location
+from onceward.install.entries import Entry
 
 
 class LeftAlone(Exception):

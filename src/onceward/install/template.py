@@ -6,9 +6,9 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from onceward.adopt.drafts import Draft, variables_in
 from onceward.config.ready_made import preset_for
 from onceward.core.text import one_line
+from onceward.install.drafts import Draft, variables_in
 from onceward.library.results import Tool
 
 HEAD = """\

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from onceward.adopt import starter
-from onceward.adopt.clients import Form
-from onceward.adopt.entries import Entry
-from onceward.adopt.source import dig
-from onceward.adopt.starter import LeftAlone
 from onceward.config.secrets import find_secrets
 from onceward.config.wrapping import Wrapping
 from onceward.core.hosts import is_loopback
+from onceward.install import starter
+from onceward.install.clients import Form
+from onceward.install.entries import Entry
+from onceward.install.source import dig
+from onceward.install.starter import LeftAlone
 
 Fields = dict[str, Any]
 

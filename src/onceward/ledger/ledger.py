@@ -30,7 +30,7 @@ Args = TypeVarTuple("Args")
 
 log = logging.getLogger(__name__)
 
-PATIENCE = 5.0  # How long a change waits while another process holds the write lock.
+WRITE_LOCK_TIMEOUT = 5.0  # How long a change waits while another process holds the write lock.
 TRIES = 3  # For a change that has nobody to report a failed commit to.
 LINGER = 0.002  # How long a change that nobody waits for looks for a commit to share.
 
@@ -78,7 +78,6 @@ class Ledger:
         self._enrolment: Callable[[Tx], object] | None = None
         self._is_enrolled = False
         self._linger: asyncio.TimerHandle | None = None
-        self._insisted: Insisted | None = None  # While `insist` hands a change in.
         self._insistences = itertools.count()
 
     def now(self) -> Moment:
@@ -91,24 +90,23 @@ class Ledger:
     async def read(self, query: Callable[[Tx, *Args], T], *arguments: *Args) -> T:
         return await self.database.read(lambda connection: query(self._tx(connection), *arguments))
 
-    def sync(self, change: Callable[[Tx, *Args], T], *arguments: *Args) -> asyncio.Future[T]:
-        """Done once the change is on disk."""
-        return self._submit(change, arguments, Urgency.SYNC)
+    def commit(
+        self, change: Callable[[Tx, *Args], T], *arguments: *Args, durable: bool = False
+    ) -> asyncio.Future[T]:
+        """Done once the change would survive a crash of this process, or if `durable`, of the
+        machine."""
+        return self._submit(change, arguments, durable)
 
-    def write(self, change: Callable[[Tx, *Args], T], *arguments: *Args) -> asyncio.Future[T]:
-        """Done once the change would survive a crash of this process, but not of the machine."""
-        return self._submit(change, arguments, Urgency.COMMIT)
-
-    def later(self, change: Callable[[Tx, *Args], object], *arguments: *Args) -> None:
+    def defer(self, change: Callable[[Tx, *Args], object], *arguments: *Args) -> None:
         """For a change that nobody waits for, and whose loss breaks no promise."""
-        give_up_at = self._loop.time() + 12 * PATIENCE
+        give_up_at = self._loop.time() + 12 * WRITE_LOCK_TIMEOUT
         self._queue.append(_Item(change, arguments, Urgency.LATER, give_up_at, None))
         if self._linger is None:
             self._linger = self._loop.call_later(LINGER, self._stop_lingering)
 
-    def later_once(self, change: Callable[[Tx, *Args], object], *arguments: *Args) -> None:
+    def defer_once(self, change: Callable[[Tx, *Args], object], *arguments: *Args) -> None:
         """The same, for a change that must be told when an earlier try may have been stored."""
-        self.later(change, *arguments)
+        self.defer(change, *arguments)
         self._queue[-1].insisted = self._new_insistence()
 
     def enrol(self, change: Callable[[Tx, *Args], object], *arguments: *Args) -> None:
@@ -117,19 +115,16 @@ class Ledger:
         A node may start while the ledger is busy, but must own nothing before others know of it.
         """
         self._enrolment, self._is_enrolled = lambda tx: change(tx, *arguments), False
-        self.later(lambda _: None)
+        self.defer(lambda _: None)
 
-    async def insist(self, attempt: Callable[[], asyncio.Future[T]]) -> T:
-        """Hands in a change again and again, until the ledger takes it."""
+    async def commit_with_retry(
+        self, change: Callable[[Tx, *Args], T], *arguments: *Args, durable: bool = False
+    ) -> T:
+        """Commits a change again and again, until the ledger takes it."""
         delay, insisted = 0.05, self._new_insistence()
         while True:
-            self._insisted = insisted
             try:
-                stored = attempt()
-            finally:
-                self._insisted = None
-            try:
-                return await stored
+                return await self._submit(change, arguments, durable, insisted)
             except LedgerError as fault:
                 if not insisted.is_retry:
                     log.warning("%s. Trying again until it works.", fault)
@@ -155,11 +150,16 @@ class Ledger:
         return Tx(connection, self.node, self.now())
 
     def _submit(
-        self, change: Callable[..., T], arguments: tuple[Any, ...], urgency: Urgency
+        self,
+        change: Callable[..., T],
+        arguments: tuple[Any, ...],
+        durable: bool,
+        insisted: Insisted | None = None,
     ) -> asyncio.Future[T]:
+        urgency = Urgency.SYNC if durable else Urgency.COMMIT
         done: asyncio.Future[T] = self._loop.create_future()
-        give_up_at = self._loop.time() + PATIENCE
-        self._queue.append(_Item(change, arguments, urgency, give_up_at, done, self._insisted))
+        give_up_at = self._loop.time() + WRITE_LOCK_TIMEOUT
+        self._queue.append(_Item(change, arguments, urgency, give_up_at, done, insisted))
         self._start()
         return done
 
@@ -220,7 +220,7 @@ class Ledger:
             for item, result in zip(batch, results, strict=True):
                 if item.done is not None and not item.done.done():
                     item.done.set_result(result)
-        self.signals.ring(topics)  # Even a commit that reports an error may have been stored.
+        self.signals.wake(topics)  # Even a commit that reports an error may have been stored.
 
     async def _wait_for_lock(self, batch: list[_Item], fault: Busy) -> None:
         now = self._loop.time()

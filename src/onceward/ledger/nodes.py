@@ -8,16 +8,16 @@ from onceward import system
 from onceward.core.operation import (
     ACTIVE,
     AttemptResult,
-    Change,
     Code,
     Operation,
     Pause,
     State,
+    Transition,
     give_up,
 )
-from onceward.ledger import locks, records, transitions
 from onceward.ledger.database import Tx, looks_up
 from onceward.ledger.ledger import Ledger
+from onceward.ledger.operations import locks, records, transitions
 
 IS_ACTIVE = "state != 'succeeded' AND state IN ('queued', 'waiting', 'running')"
 IS_OPEN_RUN = "state IN ('running', 'undoing', 'paused')"
@@ -46,7 +46,7 @@ def _gone(tx: Tx) -> list[str]:
 async def reap(ledger: Ledger) -> None:
     """Takes over from every node that has died, or whose lease has lapsed."""
     for node in await ledger.read(_gone):
-        await ledger.write(_succeed, node, ledger.database.death_is_certain)
+        await ledger.commit(_succeed, node, ledger.database.death_is_certain)
 
 
 @looks_up(lambda node, _: [(_NODE, (node,))])
@@ -71,12 +71,12 @@ def take_over(tx: Tx, node: str, reason: str) -> None:
     """Nothing is resent here: what was running becomes "maybe sent", and what was queued ends."""
     for operation in records.select(tx, f"{IS_ACTIVE} AND owner = ?1 ORDER BY position DESC", node):
         tx.signal(records.run_topic(operation.id))
-        operation = structs.replace(operation, run=None)
+        operation = structs.replace(operation, fencing_token=None)
         if not _can_be_picked_up(operation):
             transitions.abandon(tx, operation, Code.SERVER_UNAVAILABLE, reason, None)
         elif operation.pause is Pause.INPUT:
             orphan = structs.replace(operation, owner=None)
-            transitions.step(tx, orphan, Change(State.RUNNING, reason))
+            transitions.step(tx, orphan, Transition(State.RUNNING, reason))
         else:
             records.update(tx, structs.replace(operation, owner=None))
             if operation.state is not State.RUNNING:
@@ -138,8 +138,8 @@ def end_rolled_back(tx: Tx, operation_id: str, version: int) -> Operation | None
         return None
     reason = "The ledger lost the record of how it ended"
     attempt = AttemptResult.MAYBE_SENT if operation.is_in_flight else None
-    change = give_up(operation.is_write, Code.LEDGER_UNAVAILABLE, reason, attempt)
-    return transitions.step(tx, operation, change)
+    transition = give_up(operation.is_write, Code.LEDGER_UNAVAILABLE, reason, attempt)
+    return transitions.step(tx, operation, transition)
 
 
 def expire_orphan(tx: Tx, operation_id: str) -> None:
@@ -149,6 +149,6 @@ def expire_orphan(tx: Tx, operation_id: str) -> None:
         transitions.abandon(tx, operation, Code.DEADLINE_EXCEEDED, reason, None)
 
 
-def unknown(tx: Tx, setup: str) -> list[Operation]:
+def unknown(tx: Tx, server_fingerprint: str) -> list[Operation]:
     condition = "state != 'succeeded' AND state = 'unknown' AND setup = ?1 ORDER BY position"
-    return records.select(tx, condition, setup)
+    return records.select(tx, condition, server_fingerprint)

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from onceward.concurrency import Bell
+from onceward.concurrency import Wakeup
 from onceward.ledger.database import Database, LedgerError, Tx
 
 Callback = Callable[[], None]
@@ -38,7 +38,7 @@ class Signals:
     def __init__(self, read: Callable[..., Awaitable[Any]], database: Database) -> None:
         self._read, self._database = read, database
         database.on_news = self._hear_news
-        self._hurry = Bell()
+        self._hurry = Wakeup()
         self._listeners: dict[str, list[Callback]] = {}
         self._waiters = 0
         self._poller: asyncio.Task[None] | None = None
@@ -79,14 +79,14 @@ class Signals:
     def awaiting(self, topics: Sequence[str], callback: Callback) -> Iterator[None]:
         """Listens, and meanwhile looks for other nodes' changes often."""
         self._waiters += 1
-        self._hurry.ring()
+        self._hurry.wake()
         try:
             with self.listening(topics, callback):
                 yield
         finally:
             self._waiters -= 1
 
-    def ring(self, topics: Iterable[str]) -> None:
+    def wake(self, topics: Iterable[str]) -> None:
         for topic in topics:
             if topic in self._listeners:
                 for callback in list(self._listeners[topic]):
@@ -94,7 +94,7 @@ class Signals:
 
     def _hear_news(self) -> None:
         if self._waiters:
-            self._hurry.ring()
+            self._hurry.wake()
 
     async def _poll(self, position: int) -> None:
         has_failed = False
@@ -111,5 +111,5 @@ class Signals:
             except LedgerError:
                 has_failed = True
             else:  # An outage may have been a failover, which can undo changes without a signal.
-                self.ring(list(self._listeners) if topics is None or has_failed else topics)
+                self.wake(list(self._listeners) if topics is None or has_failed else topics)
                 has_failed = False

@@ -10,7 +10,8 @@ from msgspec import structs
 from onceward.core.agent_run import AgentRun, AgentState, Due, Turn
 from onceward.core.operation import Code
 from onceward.core.text import one_line
-from onceward.ledger import LedgerError, agent_runs
+from onceward.ledger import LedgerError
+from onceward.ledger.runs import agent_runs
 from onceward.library import dispatch, own_tools, prompt, redaction, vetting
 from onceward.library.arguments import storable
 from onceward.library.errors import NotRun, OncewardError, UsageError
@@ -78,7 +79,9 @@ class Context:
         text, memo = storable(turn.text), storable(turn.memo)
         turn = replace(turn, text=text, calls=tuple(calls), memo=memo)
         with as_own_errors():
-            await self._ledger.sync(agent_runs.add_turn, self.id, number, turn, hidden.keys())
+            await self._ledger.commit(
+                agent_runs.add_turn, self.id, number, turn, hidden.keys(), durable=True
+            )
         self._unredacted = {(number, place): whole for place, whole in hidden.items()}
 
     async def _make(self, call: Due) -> None:
@@ -89,10 +92,10 @@ class Context:
             self._on_call(call)
         text, is_error = await dispatch.outcome_of(self._node, self._run, call, self._on_progress)
         # No sync of its own: the operation has the result, and the next turn's sync covers this.
-        await self._ledger.write(agent_runs.add_result, self.id, call, storable(text), is_error)
+        await self._ledger.commit(agent_runs.add_result, self.id, call, storable(text), is_error)
 
     def _enter(self, state: AgentState, detail: str = "") -> asyncio.Future[None]:
-        return self._ledger.write(agent_runs.enter, self.id, state, detail)
+        return self._ledger.commit(agent_runs.enter, self.id, state, detail)
 
 
 async def begin(node: Node, goal: str, key: str | None, options: str | None = None) -> AgentRun:
@@ -114,7 +117,7 @@ async def begin(node: Node, goal: str, key: str | None, options: str | None = No
         options=options,
     )
     with as_own_errors():
-        return await node.ledger.write(agent_runs.begin, run)
+        return await node.ledger.commit(agent_runs.begin, run)
 
 
 @contextlib.asynccontextmanager
@@ -125,12 +128,12 @@ async def holding(node: Node, run_id: str, options: str | None = None) -> AsyncI
     node.held.add(run_id)
     try:
         with as_own_errors(NotRun):
-            run = await node.ledger.write(agent_runs.claim, run_id, options)
+            run = await node.ledger.commit(agent_runs.claim, run_id, options)
         yield run
     finally:
         node.held.remove(run_id)
         with contextlib.suppress(LedgerError):  # The node's end frees it too.
-            await node.ledger.write(agent_runs.release, run_id)
+            await node.ledger.commit(agent_runs.release, run_id)
 
 
 @contextlib.contextmanager

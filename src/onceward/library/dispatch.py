@@ -6,7 +6,8 @@ import contextlib
 from onceward.config.loading import PLAN_SERVER
 from onceward.core.agent_run import AgentRun, Due, call_key
 from onceward.core.operation import Code, Operation, State
-from onceward.ledger import plan_runs, records
+from onceward.ledger.operations import records
+from onceward.ledger.runs import plan_runs
 from onceward.library import own_tools
 from onceward.library.errors import NotRun, OncewardError, OutcomeUnknown, ResultLost, UsageError
 from onceward.library.node import Node, OnProgress

@@ -14,10 +14,10 @@ from onceward.config import Settings
 from onceward.core.callers import LOCAL_USER
 from onceward.core.operation import Operation
 from onceward.engine import Engine
-from onceward.front.gateway import Gateway
-from onceward.front.merged import Merged
-from onceward.front.outbox import Channel
-from onceward.front.session import Inbound, Session
+from onceward.front.mcp.merged import Merged
+from onceward.front.mcp.outbox import Channel
+from onceward.front.mcp.server import McpServer
+from onceward.front.mcp.session import RequestContext, Session
 from onceward.ledger import open_ledger
 from onceward.library import answers
 from onceward.library.errors import NotRun, OutcomeUnknown, UsageError
@@ -52,11 +52,11 @@ class Node:
     def __init__(self, engine: Engine) -> None:
         self.engine, self.ledger = engine, engine.ledger
         self._answering = Background()
-        servers = Merged(list(engine.targets.values()), self._answering)  # No step calls a plan.
+        servers = Merged(list(engine.backends.values()), self._answering)  # No step calls a plan.
         self.plans = Plans(engine, servers)
         if to_serve := engine.settings.plans:
             served.add_to(engine, self.plans, to_serve, served.read(to_serve))
-        self.front = Gateway(engine, list(engine.targets.values()), merges=True)
+        self.front = McpServer(engine, list(engine.backends.values()), merges=True)
         self.session = Session(self.ledger.world.token(), LOCAL_USER, self.ledger, Line(self))
         # No handshake, which would start every server for a call that needs one.
         self.session.begin(mcp.Client(mcp.OLD, {}, {"name": "onceward", "version": __version__}))
@@ -64,49 +64,49 @@ class Node:
         self.held: set[str] = set()  # The agent runs that this node is at work on.
         self._ids = itertools.count(1)
 
-    def request(self, tool: str, arguments: Raw, meta: Fields, line: Line) -> Inbound:
+    def request(self, tool: str, arguments: Raw, meta: Fields, line: Line) -> RequestContext:
         """A call that is not yet made. Its caller must report whether the answer arrived."""
         params = {"name": tool, "arguments": arguments, "_meta": meta}
         limit = self.engine.settings.max_message
         if len(rawjson.encode(params)) > limit:
             raise UsageError(f"The call is larger than {limit} bytes (max_message)")
-        return self._inbound("tools/call", params, line)
+        return self._context("tools/call", params, line)
 
     async def call(
         self, tool: str, arguments: Raw, meta: Fields, on_progress: OnProgress | None = None
     ) -> Result:
         line = Line(self, on_progress)
-        inbound = self.request(tool, arguments, meta, line)
-        return await self._result(inbound, line, self.front.answer(inbound))
+        context = self.request(tool, arguments, meta, line)
+        return await self._result(context, line, self.front.answer(context))
 
     async def attend(self, operation: Operation, on_progress: OnProgress | None = None) -> Result:
         """The result of an earlier call, which needs neither its arguments nor its tool."""
         line = Line(self, on_progress)
-        inbound = self._inbound("tools/call", {"_meta": {"progressToken": 0}}, line)
-        watch = inbound.watching(self.ledger)
+        context = self._context("tools/call", {"_meta": {"progressToken": 0}}, line)
+        waiter = context.watching(self.ledger)
 
         async def answer() -> Answer | None:
             try:
-                outcome = await self.engine.attend(operation, watch)
+                outcome = await self.engine.attend(operation, waiter)
             finally:
-                inbound.finish()
+                context.finish()
             return self.front.results.render(outcome, None) if outcome else None
 
-        return await self._result(inbound, line, answer())
+        return await self._result(context, line, answer())
 
     async def _result(
-        self, inbound: Inbound, line: Line, answering: Coroutine[Any, Any, Answer | None]
+        self, context: RequestContext, line: Line, answering: Coroutine[Any, Any, Answer | None]
     ) -> Result:
         try:
             answer = await asyncio.shield(self._answering.start(answering))
         except asyncio.CancelledError:
             # Whoever stops waiting may try again, so a write that was sent is left to finish.
-            inbound.cancel(timed_out=True)
+            context.cancel(timed_out=True)
             raise
         if answer is None:
             kind = OutcomeUnknown if line.operation_id else NotRun
             raise kind("The gateway was closed before the answer came", operation=line.operation_id)
-        inbound.written(True)
+        context.written(True)
         return answers.result_of(answer, line.operation_id)
 
     async def tools(self) -> tuple[list[Tool], bool]:
@@ -115,7 +115,7 @@ class Node:
         connections = self.front.router.connections(self.session.origin)
         listing = asyncio.gather(*(connection.list_tools({}) for connection in connections))
         catalogs = await asyncio.shield(listing)  # Calls may be waiting for the same lists.
-        answer = await self.front.answer(self._inbound("tools/list", {}, Line(self)))
+        answer = await self.front.answer(self._context("tools/list", {}, Line(self)))
         assert answer is not None
         if answer.is_error:
             raise NotRun(answer.error_message)
@@ -127,10 +127,10 @@ class Node:
         name, origin = string(definition["name"]) or "", self.session.origin
         place: Fields = {}
         if found := self.front.router.known_tool(name, origin):
-            target, own_name = found
-            catalog = target.server.connection(origin).catalog
-            effect = target.effect(own_name, catalog.tools.get(own_name) if catalog else None)
-            place = {"server": target.name, "effect": effect.value}
+            backend, own_name = found
+            catalog = backend.server.connection(origin).catalog
+            effect = backend.effect(own_name, catalog.tools.get(own_name) if catalog else None)
+            place = {"server": backend.name, "effect": effect.value}
         return Tool(
             name=name,
             description=string(definition.get("description")) or "",
@@ -139,8 +139,8 @@ class Node:
             **place,
         )
 
-    def _inbound(self, method: str, params: Fields, line: Line) -> Inbound:
-        return Inbound(Request(next(self._ids), method, params), self.session, line)
+    def _context(self, method: str, params: Fields, line: Line) -> RequestContext:
+        return RequestContext(Request(next(self._ids), method, params), self.session, line)
 
     async def close(self) -> None:
         await self.engine.drain()

@@ -28,7 +28,7 @@ def to_store(node: Node, call: ToolCall, as_written: str) -> ToolCall:
 
 def _redacted_names(node: Node) -> set[str]:
     names: set[str] = set()
-    for server in (target.settings for target in node.engine.targets.values()):
+    for server in (backend.settings for backend in node.engine.backends.values()):
         names.update(
             server.defaults.redact, *(table.get("redact", ()) for _, table in server.tools)
         )

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from onceward.concurrency import Background
 from onceward.engine import Engine
 from onceward.engine.results import OPERATION_TOOL
-from onceward.ledger import plan_runs
-from onceward.ledger.plan_runs import RunState
+from onceward.ledger.runs import plan_runs
+from onceward.ledger.runs.plan_runs import RunState
 from onceward.plans.inner_server import Invocation
 from onceward.plans.reports import RunReport, StepReport, StepState
 from onceward.plans.runner import Observer
@@ -60,7 +60,7 @@ def following(engine: Engine, call: Invocation, run_id: str) -> Iterator[Observe
         if not engine.is_draining:
             cause = f"Cancelled: {call.cancelled.result()}"
             tasks.start(
-                ledger.insist(lambda: ledger.sync(plan_runs.stop, run_id, cause, None, True))
+                ledger.commit_with_retry(plan_runs.stop, run_id, cause, None, True, durable=True)
             )
 
     def on_step(step: StepReport) -> None:

@@ -9,11 +9,12 @@ from msgspec import structs
 
 from onceward.core.callers import Caller
 from onceward.core.operation import ACTIVE, Code, Operation
-from onceward.engine import Call, Engine, Outcome, Target, Watch
+from onceward.engine import Backend, Call, Engine, Outcome, Waiter
 from onceward.engine.call import Parent
-from onceward.ledger import plan_runs, transitions
-from onceward.ledger.plan_runs import PlanRun
-from onceward.ledger.records import Stored
+from onceward.ledger.operations import transitions
+from onceward.ledger.operations.records import Stored
+from onceward.ledger.runs import plan_runs
+from onceward.ledger.runs.plan_runs import PlanRun
 from onceward.protocol import jsonrpc, mcp
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.rawjson import Fields, string
@@ -40,11 +41,11 @@ class Listener:
         return jsonrpc.error(jsonrpc.METHOD_NOT_FOUND, "A plan cannot be asked for input")
 
 
-def target_of(engine: Engine, run: PlanRun, tool: str) -> Target | None:
+def backend_of(engine: Engine, run: PlanRun, tool: str) -> Backend | None:
     """None unless this node has the very server that the plan was checked against."""
     binding = run.tools[tool]
-    target = engine.targets.get(binding.server)
-    return target if target and target.setup == binding.setup else None
+    backend = engine.backends.get(binding.server)
+    return backend if backend and backend.fingerprint == binding.setup else None
 
 
 class Calls:
@@ -52,7 +53,7 @@ class Calls:
         self._engine, self._ledger, self._run = engine, engine.ledger, run
         self._origin = Origin(run.caller, CLIENT)
         self._held = frozenset(lock.name for lock in run.locks)
-        self._began_on = {tool: target_of(engine, run, tool) for tool in run.tools}
+        self._began_on = {tool: backend_of(engine, run, tool) for tool in run.tools}
         self.halted = asyncio.Event()  # Nothing more is to be started.
         self.is_stopping = False  # And what has not been sent is to be withdrawn.
 
@@ -60,13 +61,13 @@ class Calls:
         self, tool: str, arguments: dict[str, Any], key: str, *, wants_approval: bool = False
     ) -> Call | None:
         # If a reload has set a server up differently, the run finishes on the one it began on.
-        target = target_of(self._engine, self._run, tool) or self._began_on.get(tool)
-        if target is None or target.is_removed:
+        backend = backend_of(self._engine, self._run, tool) or self._began_on.get(tool)
+        if backend is None or backend.is_removed:
             return None
         name = self._run.tools[tool].tool
         parent = Parent(self._run.id, self._held, wants_approval)
         params = {"name": name, "arguments": arguments}
-        return Call(target, name, params, self._origin, key=key, parent=parent)
+        return Call(backend, name, params, self._origin, key=key, parent=parent)
 
     async def make(self, call: Call, limit: float | None, say: Say) -> Stored | None:
         """Waits out a full queue or a busy ledger. None if the run was halted meanwhile."""
@@ -75,12 +76,12 @@ class Calls:
         pause = 0.05
         while True:
             call = structs.replace(call, deadline=max(give_up_at - world.monotonic(), 0.001))
-            watch = self._watch(say)
-            outcome = await self._engine.call(call, watch)
+            waiter = self._waiter(say)
+            outcome = await self._engine.call(call, waiter)
             if outcome and outcome.code is Code.KEY_REUSED:
                 # A late answer has changed what its arguments come out as. The first call stands.
                 return await self.attend(outcome.operation, say)
-            stored = await self._received(outcome, watch)
+            stored = await self._received(outcome, waiter)
             if stored.operation.code not in _PASSING or world.monotonic() + pause >= give_up_at:
                 return stored
             say(stored.operation.detail)
@@ -89,10 +90,10 @@ class Calls:
             pause = min(2 * pause, 2)
 
     async def attend(self, operation: Operation, say: Say) -> Stored:
-        watch = self._watch(say)
-        time_to_reconcile = watch.arrived_at + 5
-        watch.deadline_at = max(self._ledger.deadline_of(operation), time_to_reconcile)
-        return await self._received(await self._engine.attend(operation, watch), watch)
+        waiter = self._waiter(say)
+        time_to_reconcile = waiter.arrived_at + 5
+        waiter.deadline_at = max(self._ledger.deadline_of(operation), time_to_reconcile)
+        return await self._received(await self._engine.attend(operation, waiter), waiter)
 
     async def rest(self, seconds: float) -> bool:
         """False if the run was halted first."""
@@ -101,25 +102,23 @@ class Calls:
                 await self.halted.wait()
         return not self.halted.is_set()
 
-    def _watch(self, say: Say) -> Watch:
+    def _waiter(self, say: Say) -> Waiter:
         def admitted(operation_id: str) -> None:
             if self.is_stopping:
-                self._ledger.later(plan_runs.withdraw, operation_id)
+                self._ledger.defer(plan_runs.withdraw, operation_id)
 
-        watch = Watch(self._ledger, Listener(self._run.caller, say), "step")
-        watch.on_operation = admitted
-        return watch
+        waiter = Waiter(self._ledger, Listener(self._run.caller, say), "step")
+        waiter.on_operation = admitted
+        return waiter
 
-    async def _received(self, outcome: Outcome | None, watch: Watch) -> Stored:
+    async def _received(self, outcome: Outcome | None, waiter: Waiter) -> Stored:
         assert outcome is not None  # A run never leaves a call.
-        watch.delivered()
+        waiter.delivered()
         operation, ledger = outcome.operation, self._ledger
         if outcome.code:
             return Stored(structs.replace(operation, code=outcome.code, detail=outcome.detail))
         if operation.state in ACTIVE:
             actor = "its plan's run, which cannot give the input that it asked for"
-            stopped = await ledger.insist(
-                lambda: ledger.write(transitions.request_stop, operation.id, actor)
-            )
+            stopped = await ledger.commit_with_retry(transitions.request_stop, operation.id, actor)
             return Stored(stopped or operation)
         return Stored(operation, outcome.answer)

@@ -11,15 +11,17 @@ from collections.abc import Callable, Coroutine, Mapping
 from functools import partial
 from typing import Any, TypeVar, TypeVarTuple
 
-from onceward.concurrency import Background, Bell
+from onceward.concurrency import Background, Wakeup
 from onceward.core.expressions import ExpressionError
 from onceward.core.operation import ACTIVE, State
 from onceward.core.text import one_line, seconds
 from onceward.engine import Engine
-from onceward.ledger import LedgerError, locks, plan_locks, plan_runs
+from onceward.ledger import LedgerError
 from onceward.ledger.database import Tx
-from onceward.ledger.plan_runs import PlanRun, RunState, Trace
-from onceward.ledger.records import Stored
+from onceward.ledger.operations import locks
+from onceward.ledger.operations.records import Stored
+from onceward.ledger.runs import plan_locks, plan_runs
+from onceward.ledger.runs.plan_runs import PlanRun, RunState, Trace
 from onceward.plans import survey
 from onceward.plans.calls import Calls
 from onceward.plans.model import Plan, Step
@@ -47,7 +49,7 @@ class Pass:
         self._traces, self._tell = traces, tell
         self._schedule = Schedule(plan, inputs, traces)
         self._calls = Calls(engine, run)
-        self._bell = Bell()
+        self._wakeup = Wakeup()
         self._began_at = {step: trace.began_at for step, trace in traces.items() if trace.call}
 
     async def make(self) -> None:
@@ -61,19 +63,19 @@ class Pass:
 
     async def _look_out(self) -> None:
         """Halts the pass if the run or the node changes under it, and breaks deadlocks."""
-        ledger, run, signalled = self._ledger, self._run, Bell()
-        with ledger.signals.listening([run.topic], signalled.ring):
+        ledger, run, signalled = self._ledger, self._run, Wakeup()
+        with ledger.signals.listening([run.topic], signalled.wake):
             is_stale = True
             while True:
                 with contextlib.suppress(LedgerError):
                     if is_stale and (latest := await ledger.read(plan_runs.get, run.id)):
                         if latest.cause != run.cause or latest.revision != run.revision:
                             self._halt(is_stopping=latest.cause is not None)
-                        self._bell.ring()
+                        self._wakeup.wake()
                     is_stale = False
                     cycle = await ledger.read(plan_locks.cycle_through, run.id) if run.locks else []
                     if cycle:
-                        await ledger.write(plan_locks.break_cycle, run.id)
+                        await ledger.commit(plan_locks.break_cycle, run.id)
                 is_stale |= await signalled.wait(TICK)
                 if self._engine.is_draining:
                     self._halt(is_stopping=False)
@@ -81,7 +83,7 @@ class Pass:
     def _halt(self, *, is_stopping: bool) -> None:
         self._calls.halted.set()
         self._calls.is_stopping |= is_stopping
-        self._bell.ring()
+        self._wakeup.wake()
 
     @property
     def _is_halted(self) -> bool:
@@ -109,10 +111,10 @@ class Pass:
                 under_way += 1
                 task = tasks.start(self._perform(starts.popleft()))
                 task.add_done_callback(ended.append)
-                task.add_done_callback(self._bell.ring)
+                task.add_done_callback(self._wakeup.wake)
             if not under_way:
                 break
-            await self._bell.wait()
+            await self._wakeup.wait()
         if pause and not self._engine.is_draining:
             await self._pause(pause)
         elif not self._is_halted:
@@ -129,7 +131,7 @@ class Pass:
 
     async def _take_locks(self) -> bool:
         run, first = self._run, self._plan.steps[0]
-        with self._ledger.signals.awaiting([run.topic], self._bell.ring):
+        with self._ledger.signals.awaiting([run.topic], self._wakeup.wake):
             while not self._is_halted:
                 obstacle: locks.Obstacle | None = await self._write(plan_locks.acquire, run)
                 if obstacle is None:
@@ -139,7 +141,7 @@ class Pass:
                     break
                 self._say(first, StepState.PENDING, obstacle.reason)
                 # No deadline ends this wait, so it also looks again unasked.
-                await self._bell.wait(5 * TICK)
+                await self._wakeup.wait(5 * TICK)
         return False
 
     async def _perform(self, start: Start) -> list[Action]:
@@ -237,8 +239,8 @@ class Pass:
 
     async def _finish(self, state: RunState) -> None:
         ledger, summary = self._ledger, survey.summary(self._schedule.reports.values())
-        await ledger.insist(lambda: ledger.sync(plan_runs.finish, self._run, state, summary))
+        await ledger.commit_with_retry(plan_runs.finish, self._run, state, summary, durable=True)
 
     def _write(self, change: Callable[[Tx, *Args], T], *arguments: *Args) -> Coroutine[Any, Any, T]:
         """With no sync of its own: that of the next write to be sent covers it."""
-        return self._ledger.insist(lambda: self._ledger.write(change, *arguments))
+        return self._ledger.commit_with_retry(change, *arguments)

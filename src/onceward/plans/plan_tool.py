@@ -7,8 +7,8 @@ from msgspec import Raw
 from onceward.core.callers import Caller
 from onceward.engine import Engine
 from onceward.engine.decisions import Refused
-from onceward.ledger import plan_runs
-from onceward.ledger.plan_runs import ENDED, PlanRun, RunState
+from onceward.ledger.runs import plan_runs
+from onceward.ledger.runs.plan_runs import ENDED, PlanRun, RunState
 from onceward.plans import answers, survey
 from onceward.plans.files import PlanError, PlanFile
 from onceward.plans.inner_server import InnerTool, Invocation

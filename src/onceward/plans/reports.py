@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from onceward.ledger.plan_runs import RunState
+from onceward.ledger.runs.plan_runs import RunState
 
 
 class StepState(StrEnum):

@@ -4,23 +4,24 @@ import asyncio
 import contextlib
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from typing import Any
 
 from msgspec import Raw
 
-from onceward.concurrency import Background, Bell
+from onceward.concurrency import Background, Wakeup
 from onceward.core.callers import LOCAL_USER, Caller
 from onceward.core.operation import Lock, State
 from onceward.core.text import one_line
-from onceward.engine import Engine, Watch
+from onceward.engine import Engine, Waiter
 from onceward.engine.decisions import Refused
-from onceward.ledger import LedgerError, nodes, plan_runs, records
+from onceward.ledger import LedgerError, nodes
 from onceward.ledger.database import Tx
-from onceward.ledger.plan_runs import ENDED, Binding, PlanRun, RunState
+from onceward.ledger.operations import records
+from onceward.ledger.runs import plan_runs
+from onceward.ledger.runs.plan_runs import ENDED, Binding, PlanRun, RunState
 from onceward.plans import checker, survey, tools
 from onceward.plans import inputs as input_rules
-from onceward.plans.calls import CLIENT, Listener, target_of
+from onceward.plans.calls import CLIENT, Listener, backend_of
 from onceward.plans.files import PlanError, PlanFile
 from onceward.plans.model import Plan
 from onceward.plans.passes import Pass
@@ -110,12 +111,12 @@ class Plans:
 
     async def stop(self, run_id: str, cause: str) -> None:
         """Cancels a run, and does not wait for it."""
-        await self._ledger.sync(plan_runs.stop, run_id, cause, None, True)
+        await self._ledger.commit(plan_runs.stop, run_id, cause, None, True, durable=True)
 
     async def decide_undo(self, name: str, *, skip: bool, principal: str | None = None) -> None:
         """On resuming, the undo that failed is then passed over, or else sent anew."""
         run = await survey.find(self._ledger, name, principal)
-        if not await self._ledger.sync(plan_runs.decide_undo, run.id, skip):
+        if not await self._ledger.commit(plan_runs.decide_undo, run.id, skip, durable=True):
             raise Refused(f"Plan run {run.id} is not paused on an undo that failed")
 
     async def store(
@@ -161,7 +162,7 @@ class Plans:
                 plan=encode(file.data).decode(),
             )
             await nodes.reap(self._ledger)
-            run = await self._ledger.write(plan_runs.create, new)
+            run = await self._ledger.commit(plan_runs.create, new)
         if run.digest != self._digest(canonical([file.data, values])):
             cause = f"belongs to plan run {run.id}, which has another plan or other inputs"
             raise PlanError([f"KEY_REUSED: the key {key!r} {cause}. Use a new key for a new run"])
@@ -189,15 +190,15 @@ class Plans:
             all_tools = bindings | latest.tools
             return plan_runs.change(tx, latest, plan=text, tools=all_tools, revision=revision + 1)
 
-        return await self._ledger.sync(replace)
+        return await self._ledger.commit(replace, durable=True)
 
     async def attend(
         self, run: PlanRun, secrets: Mapping[str, Any] | None, on_step: Observer | None
     ) -> RunReport:
         """Works on a run, or follows the node that does, until it ends or pauses."""
-        ledger, bell = self._ledger, Bell()
+        ledger, wakeup = self._ledger, Wakeup()
         is_first_look = True
-        with ledger.signals.listening([run.topic], bell.ring), self._observing(run.id, on_step):
+        with ledger.signals.listening([run.topic], wakeup.wake), self._observing(run.id, on_step):
             while run.state not in ENDED and not self._engine.is_draining:
                 if run.id in self._driving:
                     await asyncio.shield(self._driving[run.id])
@@ -206,7 +207,7 @@ class Plans:
                 elif run.owner in (None, ledger.node):
                     await asyncio.shield(self._drive(run, self._values(run, secrets or {})))
                 else:
-                    await self._glance(run, on_step, bell)
+                    await self._glance(run, on_step, wakeup)
                 latest = await ledger.read(plan_runs.get, run.id)
                 run, is_first_look = latest or run, False
         return await survey.report(ledger, run.id)
@@ -219,17 +220,17 @@ class Plans:
         on_pause: Callable[[RunReport], None],
     ) -> RunReport:
         """Like `attend`, but it waits out every pause, and so until the run ends."""
-        ledger, bell = self._ledger, Bell()
+        ledger, wakeup = self._ledger, Wakeup()
         while True:
             report = await self.attend(run, secrets, on_step)
             if report.state in ENDED or self._engine.is_draining:
                 return report
             on_pause(report)
-            with ledger.signals.listening([run.topic, report.blocker or run.topic], bell.ring):
+            with ledger.signals.listening([run.topic, report.blocker or run.topic], wakeup.wake):
                 while not self._engine.is_draining and await ledger.read(
                     plan_runs.is_held_up, run.id
                 ):
-                    await bell.wait(GLANCE)
+                    await wakeup.wait(GLANCE)
             run = await survey.find(ledger, run.id)
 
     async def pick_up(self, run_id: str) -> None:
@@ -246,10 +247,10 @@ class Plans:
             self._drive(run, survey.inputs_of(run))
         if call and call.state is State.UNKNOWN:
             # Asking after the call sends it again, so that it ends with the run's report.
-            watch = Watch(ledger, Listener(run.caller))
-            watch.receipt_at = watch.arrived_at
-            await engine.attend(call, watch)
-            watch.missed()
+            waiter = Waiter(ledger, Listener(run.caller))
+            waiter.receipt_at = waiter.arrived_at
+            await engine.attend(call, waiter)
+            waiter.missed()
 
     async def _check(
         self, file: PlanFile, inputs: Mapping[str, Any] | None, caller: Caller
@@ -268,7 +269,7 @@ class Plans:
         return plan, values, bindings
 
     def _digest(self, data: bytes) -> str:
-        """As `Target.digest` makes them, so that a run's locks are those of the tools."""
+        """As `Backend.digest` makes them, so that a run's locks are those of the tools."""
         hasher = hashlib.blake2b(key=self._ledger.database.secret, digest_size=16)
         # Inputs have been read as floats, so spelling one out adds 308 zeros at most.
         for piece in data.in_full() if isinstance(data, Abridged) else [data]:
@@ -276,7 +277,7 @@ class Plans:
         return hasher.hexdigest()
 
     def _missing_server(self, run: PlanRun) -> str | None:
-        missing = (name for name in run.tools if target_of(self._engine, run, name) is None)
+        missing = (name for name in run.tools if backend_of(self._engine, run, name) is None)
         return next((run.tools[name].server for name in missing), None)
 
     def _values(self, run: PlanRun, secrets: Mapping[str, Any]) -> dict[str, Any]:
@@ -315,28 +316,25 @@ class Plans:
             return (run, plan_runs.traces(tx, run)) if run and run.owner == tx.node else None
 
         try:
-            await ledger.insist(lambda: ledger.write(plan_runs.take, run_id))
+            await ledger.commit_with_retry(plan_runs.take, run_id)
             # Read as a change, so that it queues behind whatever the last pass has yet to store.
-            while not engine.is_draining and (
-                loaded := await ledger.insist(lambda: ledger.write(still_ours))
-            ):
+            while not engine.is_draining and (loaded := await ledger.commit_with_retry(still_ours)):
                 run, traces = loaded
                 if run.cause is None and (server := self._missing_server(run)):
                     reason = f"It was amended to use the server {server}: resume it where that is"
-                    pause = partial(ledger.write, plan_runs.pause, run, reason, None, None)
-                    await ledger.insist(pause)
+                    await ledger.commit_with_retry(plan_runs.pause, run, reason, None, None)
                 else:
                     await Pass(engine, run, survey.plan_of(run), values, traces, tell).make()
         finally:
             del self._driving[run_id]
 
-    async def _glance(self, run: PlanRun, on_step: Observer | None, bell: Bell) -> None:
+    async def _glance(self, run: PlanRun, on_step: Observer | None, wakeup: Wakeup) -> None:
         with contextlib.suppress(LedgerError):
             await nodes.reap(self._ledger)
             if on_step:
                 for step in (await survey.report(self._ledger, run.id)).steps:
                     on_step(step)
-        await bell.wait(GLANCE)
+        await wakeup.wait(GLANCE)
 
     @contextlib.contextmanager
     def _observing(self, run_id: str, observer: Observer | None) -> Iterator[None]:

@@ -12,8 +12,8 @@ from msgspec import Struct, structs
 from onceward.core.expressions import Condition, ExpressionError, Template
 from onceward.core.operation import ACTIVE, Code, Lock, State
 from onceward.core.text import MASK, one_line
-from onceward.ledger.plan_runs import Trace
-from onceward.ledger.records import Stored
+from onceward.ledger.operations.records import Stored
+from onceward.ledger.runs.plan_runs import Trace
 from onceward.plans.model import Expression, Plan, Step, fields
 from onceward.plans.reports import StepReport, StepState
 from onceward.protocol.rawjson import items, members, plain, string

@@ -13,8 +13,8 @@ from onceward.config.settings import ServedPlans
 from onceward.core.operation import Effect
 from onceward.engine import Engine
 from onceward.engine.decisions import Refused
-from onceward.ledger import plan_runs
-from onceward.ledger.plan_runs import ENDED, RunState
+from onceward.ledger.runs import plan_runs
+from onceward.ledger.runs.plan_runs import ENDED, RunState
 from onceward.plans import answers, inputs, plan_tool
 from onceward.plans.checker import compile_plan
 from onceward.plans.files import PlanError, PlanFile
@@ -58,7 +58,9 @@ def add_to(engine: Engine, plans: Plans, settings: ServedPlans, files: Files) ->
         redactions.append((plan_tool.NAME, {"redact": _redacted_anywhere(engine)}))
     server = structs.replace(
         server,
-        args=tuple(sorted(engine.targets[each.name].setup for each in engine.settings.servers)),
+        args=tuple(
+            sorted(engine.backends[each.name].fingerprint for each in engine.settings.servers)
+        ),
         env=sources,
         cwd="/",  # With `args`, this makes it the same server wherever its steps' servers are.
         revision=mcp.OLD,

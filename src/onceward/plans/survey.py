@@ -9,8 +9,9 @@ from msgspec import Raw, structs
 from onceward.core.operation import ACTIVE, State
 from onceward.core.text import one_line
 from onceward.engine.decisions import Refused
-from onceward.ledger import Ledger, nodes, plan_runs
-from onceward.ledger.plan_runs import PlanRun, Trace
+from onceward.ledger import Ledger, nodes
+from onceward.ledger.runs import plan_runs
+from onceward.ledger.runs.plan_runs import PlanRun, Trace
 from onceward.plans.checker import compile_plan
 from onceward.plans.model import Plan
 from onceward.plans.reports import RunReport, StepReport, StepState

@@ -9,9 +9,9 @@ from onceward.core import permission
 from onceward.core.callers import Caller
 from onceward.core.expressions import Template
 from onceward.core.operation import Effect
-from onceward.engine import Target
+from onceward.engine import Backend
 from onceward.engine.decisions import Refused
-from onceward.ledger.plan_runs import Binding
+from onceward.ledger.runs.plan_runs import Binding
 from onceward.plans.checker import suggestion
 from onceward.plans.model import Plan, Step, Undo, fields
 from onceward.protocol.jsonrpc import RpcError
@@ -22,9 +22,9 @@ class Router(Protocol):
     """Knows the names under which tools are offered."""
 
     @property
-    def targets(self) -> Sequence[Target]: ...
+    def backends(self) -> Sequence[Backend]: ...
 
-    async def find_tool(self, name: str, origin: Origin) -> tuple[Target, str]: ...
+    async def find_tool(self, name: str, origin: Origin) -> tuple[Backend, str]: ...
 
 
 async def bind(
@@ -46,10 +46,10 @@ async def bind(
     bindings, refusal = {}, None
     for place, use in uses:
         match tools[use.tool]:
-            case (target, tool, effect):
-                bindings[use.tool] = Binding(target.name, target.setup, tool)
-                faults += _rule_faults(use, place, target, tool, effect, origin.caller)
-                faults += _redaction_faults(plan, inputs, use, place, target.policy(tool).redact)
+            case (backend, tool, effect):
+                bindings[use.tool] = Binding(backend.name, backend.fingerprint, tool)
+                faults += _rule_faults(use, place, backend, tool, effect, origin.caller)
+                faults += _redaction_faults(plan, inputs, use, place, backend.policy(tool).redact)
             case None:
                 hint = suggestion(use.tool, _offered(router, origin))
                 faults.append(Invalid((*place, "tool"), f"there is no tool `{use.tool}`{hint}"))
@@ -60,30 +60,30 @@ async def bind(
     return bindings, faults, refusal
 
 
-async def _find(name: str, router: Router, origin: Origin) -> tuple[Target, str, Effect] | None:
+async def _find(name: str, router: Router, origin: Origin) -> tuple[Backend, str, Effect] | None:
     try:
-        target, tool = await router.find_tool(name, origin)
+        backend, tool = await router.find_tool(name, origin)
     except RpcError:
         return None
-    connection = target.server.connection(origin)
+    connection = backend.server.connection(origin)
     catalog = connection.current_catalog or await asyncio.shield(connection.list_tools({}))
     if catalog.fault:
         raise Refused(f"Cannot look up the tool {name}: {catalog.fault.error_message}")
     listed = catalog.tools.get(tool)
-    return (target, tool, target.effect(tool, listed)) if listed else None
+    return (backend, tool, backend.effect(tool, listed)) if listed else None
 
 
 def _offered(router: Router, origin: Origin) -> list[str]:
-    catalogs = ((target, target.server.connection(origin).catalog) for target in router.targets)
+    catalogs = ((backend, backend.server.connection(origin).catalog) for backend in router.backends)
     return [
         t.settings.prefix + name for t, catalog in catalogs if catalog for name in catalog.tools
     ]
 
 
 def _rule_faults(
-    use: Step | Undo, place: Place, target: Target, tool: str, effect: Effect, caller: Caller
+    use: Step | Undo, place: Place, backend: Backend, tool: str, effect: Effect, caller: Caller
 ) -> Iterator[Invalid]:
-    policy = target.policy(tool)
+    policy = backend.policy(tool)
     if permission.is_always_denied(policy, tool, effect, caller):
         yield Invalid((*place, "tool"), f"the configuration does not allow `{use.tool}`")
     if isinstance(use, Step) and use.until and effect is not Effect.READ:

@@ -15,18 +15,19 @@ from prometheus_client.utils import floatToGoString
 import onceward
 from onceward.core.operation import State
 from onceward.engine import Engine
-from onceward.ledger import Ledger, LedgerError, unsettled
-from onceward.ledger.unsettled import Unsettled
+from onceward.ledger import Ledger, LedgerError
+from onceward.ledger.reports import unsettled
+from onceward.ledger.reports.unsettled import Unsettled
 from onceward.telemetry.histogram import Histogram
 from onceward.telemetry.tally import Tally
 
 MEDIA_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
-PATIENCE = 2.0  # For the ledger. The other figures matter most when it hangs.
+LEDGER_TIMEOUT = 2.0  # For the ledger. The other figures matter most when it hangs.
 
 
 async def scrape(engine: Engine, tally: Tally) -> bytes:
     reading = asyncio.create_task(_read(engine.ledger))
-    await asyncio.wait([reading], timeout=PATIENCE)
+    await asyncio.wait([reading], timeout=LEDGER_TIMEOUT)
     return generate_latest(_Scrape(engine, tally, reading.result() if reading.done() else None))
 
 
@@ -77,7 +78,7 @@ def _node(engine: Engine, tally: Tally) -> Iterator[Metric]:
         ("onceward_calls_running", State.RUNNING, "Calls that this node has at a server."),
     ]:
         gauge = Gauge(name, about, labels=["server"])
-        for server in engine.targets:
+        for server in engine.backends:
             gauge.add_metric([server], held[server, state])
         yield gauge
     syncs = Durations("onceward_ledger_sync_seconds", "Commits that were synced to disk.")

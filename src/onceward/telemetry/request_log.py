@@ -4,7 +4,7 @@ import logging
 import time
 
 from onceward.core import trace_context
-from onceward.engine import Call, Watch
+from onceward.engine import Call, Waiter
 from onceward.engine.call import Outcome
 from onceward.protocol.rawjson import Fields, members
 from onceward.telemetry.naming import ending_of, tool_of
@@ -14,22 +14,22 @@ log.setLevel(logging.WARNING)  # Silent until it is asked for.
 
 
 class CallLog:
-    def begin(self, call: Call, watch: Watch) -> Call:
+    def begin(self, call: Call, waiter: Waiter) -> Call:
         return call
 
-    def end(self, call: Call, watch: Watch, outcome: Outcome | None) -> None:
-        state, code, replayed = ending_of(watch, outcome)
+    def end(self, call: Call, waiter: Waiter, outcome: Outcome | None) -> None:
+        state, code, replayed = ending_of(waiter, outcome)
         trace = trace_context.found_in(members(call.params.get("_meta")))
         _, trace_id, span_id, *_ = trace.get(trace_context.PARENT, "--").split("-")
         fields = {
-            "operation": outcome.operation.id if outcome else watch.operation_id,
+            "operation": outcome.operation.id if outcome else waiter.operation_id,
             "principal": call.origin.principal,
-            "server": call.target.name,
+            "server": call.backend.name,
             "tool": tool_of(call),
             "state": state,
             "code": code or None,
             "replayed": replayed,
-            "duration_ms": round(1000 * (time.monotonic() - watch.arrived_at), 3),
+            "duration_ms": round(1000 * (time.monotonic() - waiter.arrived_at), 3),
             "trace_id": trace_id or None,
             "span_id": span_id or None,
         }

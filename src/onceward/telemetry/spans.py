@@ -15,7 +15,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 import onceward
 from onceward.core import trace_context
 from onceward.core.operation import Code, State
-from onceward.engine import Call, Watch
+from onceward.engine import Call, Waiter
 from onceward.engine.call import Outcome
 from onceward.protocol.rawjson import members
 from onceward.telemetry.naming import OTHER, ending_of, tool_of
@@ -32,35 +32,35 @@ class Spans:
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
         self._tracer = self._provider.get_tracer("onceward", onceward.__version__)
-        self._open: dict[Watch, Span] = {}
+        self._open: dict[Waiter, Span] = {}
 
-    def begin(self, call: Call, watch: Watch) -> Call:
+    def begin(self, call: Call, waiter: Waiter) -> Call:
         meta = members(call.params.get("_meta"))
-        span = self._open[watch] = self._tracer.start_span(
+        span = self._open[waiter] = self._tracer.start_span(
             "tools/call",
             _W3C.extract(trace_context.found_in(meta), Context()),
             SpanKind.SERVER,
             {
                 "mcp.method.name": "tools/call",
                 "gen_ai.operation.name": "execute_tool",
-                "onceward.server": call.target.name,
+                "onceward.server": call.backend.name,
             },
-            start_time=time.time_ns() - int((time.monotonic() - watch.arrived_at) * 1e9),
+            start_time=time.time_ns() - int((time.monotonic() - waiter.arrived_at) * 1e9),
         )
         meta.pop(trace_context.STATE, None)  # It is put back if it belongs to this trace.
         _W3C.inject(meta, set_span_in_context(span))
         return structs.replace(call, params={**call.params, "_meta": meta})
 
-    def end(self, call: Call, watch: Watch, outcome: Outcome | None) -> None:
-        span = self._open.pop(watch)
+    def end(self, call: Call, waiter: Waiter, outcome: Outcome | None) -> None:
+        span = self._open.pop(waiter)
         if not span.is_recording():
             return
-        state, code, replayed = ending_of(watch, outcome)
+        state, code, replayed = ending_of(waiter, outcome)
         if (tool := tool_of(call)) != OTHER:  # A first call begins before the tools are listed.
             span.update_name(f"tools/call {tool}")
             span.set_attribute("gen_ai.tool.name", tool)
         span.set_attributes({"onceward.state": str(state), "onceward.replayed": replayed})
-        if operation_id := outcome.operation.id if outcome else watch.operation_id:
+        if operation_id := outcome.operation.id if outcome else waiter.operation_id:
             span.set_attribute("onceward.operation.id", operation_id)
         if code:
             span.set_attribute("onceward.code", str(code))

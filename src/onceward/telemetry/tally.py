@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 
-from onceward.engine import Call, Watch
+from onceward.engine import Call, Waiter
 from onceward.engine.call import Outcome
 from onceward.telemetry.histogram import Histogram
 from onceward.telemetry.naming import OTHER, ending_of, tool_of
@@ -24,14 +24,14 @@ class Tally:
         self.servers: defaultdict[str, dict[str, ToolTally]] = defaultdict(dict)
         self.syncs = Histogram(SYNC_BOUNDS)
 
-    def begin(self, call: Call, watch: Watch) -> Call:
+    def begin(self, call: Call, waiter: Waiter) -> Call:
         return call
 
-    def end(self, call: Call, watch: Watch, outcome: Outcome | None) -> None:
-        tools = self.servers[call.target.name]
+    def end(self, call: Call, waiter: Waiter, outcome: Outcome | None) -> None:
+        tools = self.servers[call.backend.name]
         tally = tools.get(call.tool) or _tally_for(call, tools)
-        tally.endings[ending_of(watch, outcome)] += 1
-        tally.durations.add(time.monotonic() - watch.arrived_at)
+        tally.endings[ending_of(waiter, outcome)] += 1
+        tally.durations.add(time.monotonic() - waiter.arrived_at)
 
 
 def _tally_for(call: Call, tools: dict[str, ToolTally]) -> ToolTally:

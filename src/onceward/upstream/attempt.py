@@ -14,7 +14,7 @@ from onceward.upstream.link import Link
 POLL_FAILURES = 5  # In a row, before a task is given up.
 
 
-class Follower(Listener, Protocol):
+class AttemptListener(Listener, Protocol):
     def bookmark(self, bookmark: Fields) -> None:
         """Notes how another process could pick the attempt up."""
 
@@ -26,8 +26,8 @@ class Follower(Listener, Protocol):
 
 
 class Attempt:
-    def __init__(self, link: Link, follower: Follower) -> None:
-        self.link, self._follower = link, follower
+    def __init__(self, link: Link, listener: AttemptListener) -> None:
+        self.link, self._listener = link, listener
         self._exchange: Exchange | None = None
         self._task_id: str | None = None
 
@@ -39,22 +39,22 @@ class Attempt:
             params = {**params, "task": {}}
         mirrors = tool.mirrors if tool else None
         exchange = self._exchange = link.send(
-            "tools/call", params, self._follower, mirrors=mirrors, passed_headers=passed_headers
+            "tools/call", params, self._listener, mirrors=mirrors, passed_headers=passed_headers
         )
-        exchange.on_bookmark, exchange.may_leave = self._follower.bookmark, self._follower.may_send
+        exchange.on_bookmark, exchange.may_leave = self._listener.bookmark, self._listener.may_send
         return await self._conclude(await exchange.wait())
 
     def _wants_task(self, tool: Tool, as_task: bool) -> bool:
         if as_task:
             return tool.task_support in ("optional", "required")
         # A client that could have asked for a task, and did not, gets the server's own refusal.
-        return tool.task_support == "required" and self._follower.origin.client.revision != mcp.OLD
+        return tool.task_support == "required" and self._listener.origin.client.revision != mcp.OLD
 
     async def resume(self, bookmark: Fields) -> Outcome:
         if (task_id := string(bookmark.get("task"))) is not None:
             return await self._follow(task_id)
-        exchange = self.link.expect(plain(bookmark["request"]), "tools/call", self._follower, {})
-        self._exchange, exchange.on_bookmark = exchange, self._follower.bookmark
+        exchange = self.link.expect(plain(bookmark["request"]), "tools/call", self._listener, {})
+        self._exchange, exchange.on_bookmark = exchange, self._listener.bookmark
         self.link.route_progress(exchange.id, exchange)
         self.link.transport.resume(exchange, string(bookmark["cursor"]) or "")
         return await self._conclude(await exchange.wait())
@@ -80,12 +80,12 @@ class Attempt:
             # An error after our cancel only confirms the cancel.
             if isinstance(outcome, Answer) and not outcome.is_error:
                 if (task_id := self._task_in(outcome)) is not None:
-                    self.link.send("tasks/cancel", {"taskId": task_id}, self._follower)
+                    self.link.send("tasks/cancel", {"taskId": task_id}, self._listener)
                 elif mcp.result_type(outcome) == "complete":
                     on_late_result(_untagged(outcome))
 
         if self._task_id is not None and self.link.settings.send_cancels:
-            self.link.send("tasks/cancel", {"taskId": self._task_id}, self._follower)
+            self.link.send("tasks/cancel", {"taskId": self._task_id}, self._listener)
         if (exchange := self._exchange) is not None:
             exchange.on_end = None if exchange.method == "tasks/get" else ended
             self.link.cancel(exchange, reason)
@@ -114,7 +114,7 @@ class Attempt:
     async def _follow(self, task_id: str) -> Outcome:
         self._task_id = task_id
         session = {} if self.link.is_new else self.link.transport.bookmark()
-        self._follower.bookmark({**session, "task": task_id})
+        self._listener.bookmark({**session, "task": task_id})
         return await (self._poll() if self.link.is_new else self._await_result())
 
     async def _ask_about_task(self, method: str, params: Fields) -> Outcome:
@@ -123,7 +123,7 @@ class Attempt:
         for failures in range(POLL_FAILURES):
             await asyncio.sleep(0.1 * (2**failures - 1))
             self._exchange = self.link.send(
-                method, {"taskId": self._task_id, **params}, self._follower
+                method, {"taskId": self._task_id, **params}, self._listener
             )
             if token is not None and self._exchange.outcome is None:
                 self.link.route_progress(token, self._exchange)
@@ -158,7 +158,7 @@ class Attempt:
                 return Answer(body, status == "failed") if body else _NO_RESULT
             asked = members(task.body.get("inputRequests"))
             if requests := {key: entry for key, entry in asked.items() if key not in answered}:
-                responses = await self._follower.ask_all(requests)
+                responses = await self._listener.ask_all(requests)
                 answered.update(responses)
                 await self._ask_about_task("tasks/update", {"inputResponses": responses})
                 continue

@@ -25,9 +25,9 @@ from onceward.config import ServerSettings
 from onceward.core.hosts import is_loopback
 from onceward.core.text import masked, one_line, seconds
 from onceward.protocol import mcp
-from onceward.upstream.logins import ISSUER_PATIENCE, Grant, Login, LoginError, Registration
+from onceward.upstream.logins import ISSUER_TIMEOUT, Grant, Login, LoginError, Registration
 
-PERSON_PATIENCE = 300.0
+CONSENT_TIMEOUT = 300.0
 
 
 class Wishes(Struct, frozen=True, kw_only=True):
@@ -73,7 +73,7 @@ async def _drive(provider: OAuthClientProvider, server: ServerSettings, scope: s
     knock = httpx2.Request("POST", url, headers={**server.headers, **accept}, json=ping)
     trust_env = not is_loopback(knock.url.host)
     async with (
-        httpx2.AsyncClient(timeout=ISSUER_PATIENCE, trust_env=trust_env) as http,
+        httpx2.AsyncClient(timeout=ISSUER_TIMEOUT, trust_env=trust_env) as http,
         contextlib.aclosing(provider.async_auth_flow(knock)) as flow,
     ):
         knock.extensions["timeout"] = http.timeout.as_dict()
@@ -169,9 +169,9 @@ class _Callback:
 
     async def wait(self) -> AuthorizationCodeResult:
         try:
-            answer = await asyncio.wait_for(self._answers.get(), PERSON_PATIENCE)
+            answer = await asyncio.wait_for(self._answers.get(), CONSENT_TIMEOUT)
         except TimeoutError:
-            raise LoginError(f"no browser came back in {seconds(PERSON_PATIENCE)}") from None
+            raise LoginError(f"no browser came back in {seconds(CONSENT_TIMEOUT)}") from None
         if "error" in answer:
             said = f"{answer['error']} {answer.get('error_description', '')}"
             raise LoginError(f"the issuer refused: {one_line(said, 300)}")

@@ -12,17 +12,17 @@ from onceward.protocol import jsonrpc, mcp
 from onceward.protocol.jsonrpc import RpcError
 from onceward.protocol.mcp import Client
 from onceward.protocol.rawjson import Fields, plain
-from onceward.upstream.audience import PATIENCE, Audience
 from onceward.upstream.catalog import Catalog, read_pages
 from onceward.upstream.exchange import Unavailable
 from onceward.upstream.handshake import Dialer
 from onceward.upstream.link import Link
+from onceward.upstream.subscribers import CONFIRM_TIMEOUT, Subscribers
 
 log = logging.getLogger(__name__)
 
 STEADY = 10.0  # A server that lived this long was not in a crash loop.
 FAIL_FAST_AFTER = 3  # Failed starts in a row.
-HINTS_PATIENCE = 10.0  # A call waits this long for the tool list, then goes as a write.
+TOOL_LIST_TIMEOUT = 10.0  # A call waits this long for the tool list, then goes as a write.
 FOR_EVER = float("inf")
 
 
@@ -38,7 +38,7 @@ class Connection:
         self._dialer, self._report = dialer, report
         self._loop = asyncio.get_running_loop()
         self._tasks = Background()
-        self.audience = Audience(self._tasks, self.forget_tools)
+        self.subscribers = Subscribers(self._tasks, self.forget_tools)
         self.link: Link | None = None
         self.catalog: Catalog | None = None  # The last known, which may be out of date.
         self.is_missed = False  # A client was given a list without this server.
@@ -78,12 +78,12 @@ class Connection:
         self.used_at = self._loop.time()
         if self.link is None or self.current_catalog is None:
             return False
-        return not self.audience.lacks_level(self.link, client.log_level)
+        return not self.subscribers.lacks_level(self.link, client.log_level)
 
     async def prepare(self, client: Client) -> Link:
         """Everything that a tool call needs first. Raises Unavailable."""
         link = await self.open(client)
-        give_up_at = self._loop.time() + HINTS_PATIENCE
+        give_up_at = self._loop.time() + TOOL_LIST_TIMEOUT
         for _ in range(3):  # The list may change while it is being read.
             if self.current_catalog is None and link.fault is None:
                 await asyncio.wait([self.list_tools({})], timeout=give_up_at - self._loop.time())
@@ -93,9 +93,11 @@ class Connection:
         """Raises Unavailable."""
         self.used_at = self._loop.time()
         link = self.link or await self._await_start()
-        if client and client.log_level and self.audience.lacks_level(link, client.log_level):
+        if client and client.log_level and self.subscribers.lacks_level(link, client.log_level):
             with contextlib.suppress(Unavailable, TimeoutError):
-                await asyncio.wait_for(self.audience.set_level(link, client.log_level), PATIENCE)
+                await asyncio.wait_for(
+                    self.subscribers.set_level(link, client.log_level), CONFIRM_TIMEOUT
+                )
         return link
 
     @contextlib.asynccontextmanager
@@ -104,7 +106,7 @@ class Connection:
         if not plain(bookmark.get("session")) and "cursor" not in bookmark:
             yield await self.open()
             return
-        link = await self._dialer.rejoin(bookmark, self.client, self.audience)
+        link = await self._dialer.rejoin(bookmark, self.client, self.subscribers)
         self._links.add(link)
         try:
             yield link
@@ -128,12 +130,12 @@ class Connection:
     async def _connect(self) -> Link | None:
         await asyncio.sleep(self._next_start - self._loop.time())
         try:
-            link = await self._dialer.dial(self.client, self.audience)
+            link = await self._dialer.dial(self.client, self.subscribers)
         except (Unavailable, TimeoutError) as fault:
             self._failed(one_line(str(fault), 2000), was_slow=isinstance(fault, TimeoutError))
             return None
         self._links.add(link)
-        await self.audience.restore(link)
+        await self.subscribers.restore(link)
         if link.fault is not None:
             self._failed(link.fault, was_slow=False)
             return None
@@ -146,7 +148,7 @@ class Connection:
             self.is_missed = False
             for method, (_, capability) in mcp.LIST_CHANGES.items():
                 if link.greeting.offers(capability):
-                    self.audience.notify(method, {})
+                    self.subscribers.notify(method, {})
         return link
 
     def _failed(self, cause: str, *, was_slow: bool) -> None:
@@ -169,14 +171,14 @@ class Connection:
         now = self._loop.time()
         self._crashes = 0 if now - began > STEADY else min(self._crashes + 1, 10)
         self._next_start = now + min(0.02 * (2**self._crashes - 1), 5)
-        if self.settings.url or self.audience.uris:
+        if self.settings.url or self.subscribers.uris:
             self._revive_after(0)
 
     def _revive_after(self, delay: float) -> None:
         """Those who wait for a server's notifications make no call that would restart it."""
 
         def revive() -> None:
-            if self.link is None and self.audience and not self._is_closed:
+            if self.link is None and self.subscribers and not self._is_closed:
                 self._start()
 
         self._loop.call_later(delay, revive)

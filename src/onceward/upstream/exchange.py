@@ -5,7 +5,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from onceward.concurrency import Bell
+from onceward.concurrency import Wakeup
 from onceward.core.callers import LOCAL_USER, Caller
 from onceward.core.recovery import Failure
 from onceward.protocol.jsonrpc import Answer
@@ -94,7 +94,7 @@ class Exchange:
     async def wait(self) -> Outcome:
         """Cancelling the wait leaves the exchange open, so that a late answer still counts."""
         while self.outcome is None:
-            bell = Bell()
-            self.on_end = bell.ring
-            await bell.wait()
+            wakeup = Wakeup()
+            self.on_end = wakeup.wake
+            await wakeup.wait()
         return self.outcome

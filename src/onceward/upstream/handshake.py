@@ -17,8 +17,8 @@ from onceward.protocol.mcp import Client
 from onceward.protocol.rawjson import Fields, members, plain, string
 from onceward.upstream.exchange import Exchange, NotSent, Outcome, Unavailable
 from onceward.upstream.link import Link
+from onceward.upstream.message_router import SubscriberSink
 from onceward.upstream.stdio import Stdio
-from onceward.upstream.switchboard import Bystanders
 from onceward.upstream.transport import Transport
 
 OWN_INFO = {"name": "onceward", "version": onceward.__version__}
@@ -39,11 +39,11 @@ class Dialer:
     def configure(self, settings: ServerSettings) -> None:
         self._settings = settings
 
-    async def dial(self, client: Client, bystanders: Bystanders) -> Link:
+    async def dial(self, client: Client, subscribers: SubscriberSink) -> Link:
         links: list[Link] = []
 
         async def connect(transport: Transport) -> Link:
-            links.append(Link(self._settings, transport, client, bystanders))
+            links.append(Link(self._settings, transport, client, subscribers))
             await transport.open(links[-1])
             return links[-1]
 
@@ -106,9 +106,9 @@ class Dialer:
             return Sse(self._settings, self._max_message)
         return Streamable(self._settings, self._max_message, bookmark or {})
 
-    async def rejoin(self, bookmark: Fields, client: Client, bystanders: Bystanders) -> Link:
+    async def rejoin(self, bookmark: Fields, client: Client, subscribers: SubscriberSink) -> Link:
         """A link into an HTTP session that another process began."""
-        link = Link(self._settings, self.transport("old", bookmark), client, bystanders)
+        link = Link(self._settings, self.transport("old", bookmark), client, subscribers)
         link.revision = string(bookmark.get("revision")) or mcp.OLD
         link.ids = itertools.count(time.time_ns() // 1000)  # Ids may not repeat in a session.
         await link.transport.open(link)

@@ -14,18 +14,22 @@ from onceward.protocol.jsonrpc import Answer, Malformed, Notification, Request, 
 from onceward.protocol.mcp import Client, Greeting
 from onceward.protocol.rawjson import Fields, members, plain
 from onceward.upstream.exchange import Exchange, Listener, MaybeSent, NotSent, Outcome, Unavailable
+from onceward.upstream.message_router import MessageRouter, SubscriberSink
 from onceward.upstream.pending import LISTEN, Pending
-from onceward.upstream.switchboard import Bystanders, Switchboard
 from onceward.upstream.transport import Transport
 
 log = logging.getLogger(__name__)
 
-REQUEST_PATIENCE = 60.0  # For what we ask on our own account, such as a list.
+OWN_REQUEST_TIMEOUT = 60.0  # For what we ask on our own account, such as a list.
 
 
 class Link:
     def __init__(
-        self, settings: ServerSettings, transport: Transport, client: Client, bystanders: Bystanders
+        self,
+        settings: ServerSettings,
+        transport: Transport,
+        client: Client,
+        subscribers: SubscriberSink,
     ) -> None:
         self.settings, self.transport, self.client = settings, transport, client
         self.revision = client.revision
@@ -34,7 +38,7 @@ class Link:
         self.on_retire: Callable[[], None] | None = None
         self.ids = itertools.count(1)
         self._pending = Pending()
-        self._switchboard = Switchboard(self._pending, transport, bystanders)
+        self._router = MessageRouter(self._pending, transport, subscribers)
         self._ended_by: str | None = None  # Our own reason explains more than an exit status.
         self._closing: asyncio.Task[None] | None = None
 
@@ -118,7 +122,7 @@ class Link:
         """For requests that change nothing. Raises Unavailable if no answer comes."""
         exchange = self.send(method, params, listener, mirrors=mirrors)
         try:
-            async with asyncio.timeout(min(self.settings.defaults.deadline, REQUEST_PATIENCE)):
+            async with asyncio.timeout(min(self.settings.defaults.deadline, OWN_REQUEST_TIMEOUT)):
                 outcome = await exchange.wait()
         except TimeoutError:
             outcome = MaybeSent(f"{method} took too long")
@@ -207,7 +211,7 @@ class Link:
 
     def _begin_closing(self, cause: str, *, at_once: bool) -> asyncio.Task[None]:
         async def close() -> None:
-            await self._switchboard.close()
+            await self._router.close()
             await self.transport.close(at_once=at_once)
             self.lose(self.fault or cause)
 
@@ -226,11 +230,11 @@ class Link:
             elif isinstance(message, Malformed):
                 self._garbled(message, data, parent)
             elif isinstance(message, Request):
-                self._switchboard.ask(message, parent)
+                self._router.ask(message, parent)
             elif message.method == mcp.CANCELLED:
                 self._withdrawn(plain(message.params.get("requestId")))
             else:
-                self._switchboard.notify(message.method, message.params, parent)
+                self._router.notify(message.method, message.params, parent)
 
     def _parse(self, data: bytes | Oversized) -> jsonrpc.Incoming | list[jsonrpc.Incoming]:
         if isinstance(data, Oversized):
@@ -264,7 +268,7 @@ class Link:
             self._warn(f"wrote something that is not MCP: {data.decode(errors='replace')}")
 
     def _withdrawn(self, request_id: object) -> None:
-        if isinstance(request_id, int | str) and not self._switchboard.withdraw(request_id):
+        if isinstance(request_id, int | str) and not self._router.withdraw(request_id):
             listen = self._pending.open.get(request_id)
             if listen and listen.method == LISTEN:
                 self.end(listen, MaybeSent("it ended the subscription"))

@@ -25,7 +25,7 @@ from onceward.core.text import one_line
 if TYPE_CHECKING:
     import httpx2
 
-ISSUER_PATIENCE = 15.0
+ISSUER_TIMEOUT = 15.0
 _FINAL_ERRORS = ("invalid_grant", "invalid_client", "unauthorized_client")
 
 
@@ -147,7 +147,7 @@ class LoginFile:
             self.path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.path.parent.mkdir(mode=0o700, exist_ok=True)
             lock = self.path.with_suffix(".lock")
-            with filelock.FileLock(lock, timeout=2 * ISSUER_PATIENCE, mode=0o600):
+            with filelock.FileLock(lock, timeout=2 * ISSUER_TIMEOUT, mode=0o600):
                 yield
         except filelock.Timeout:
             raise LoginError(f"another process keeps {self.path} locked") from None
@@ -189,7 +189,7 @@ def _post(registration: Registration, endpoint: str, form: dict[str, str]) -> "h
             data=form,
             auth=basic,
             headers={"Accept": "application/json"},
-            timeout=ISSUER_PATIENCE,
+            timeout=ISSUER_TIMEOUT,
             trust_env=not is_loopback(URL(endpoint).host or ""),
         )
     except httpx2.HTTPError as fault:

@@ -12,7 +12,7 @@ from onceward.upstream.pending import Pending
 from onceward.upstream.transport import Transport
 
 
-class Bystanders(Protocol):
+class SubscriberSink(Protocol):
     """Those who hear what belongs to no request."""
 
     def notify(self, method: str, params: Fields) -> None: ...
@@ -20,11 +20,11 @@ class Bystanders(Protocol):
     def sole_listener(self) -> Listener | None: ...
 
 
-class Switchboard:
+class MessageRouter:
     """`parent` is the exchange on whose own stream a message came, if it has one."""
 
-    def __init__(self, pending: Pending, transport: Transport, bystanders: Bystanders) -> None:
-        self._pending, self._transport, self._bystanders = pending, transport, bystanders
+    def __init__(self, pending: Pending, transport: Transport, subscribers: SubscriberSink) -> None:
+        self._pending, self._transport, self._subscribers = pending, transport, subscribers
         self._questions: dict[object, asyncio.Task[None]] = {}
         self._tasks = Background()
 
@@ -47,7 +47,7 @@ class Switchboard:
             if parent.cancelled_at is None:
                 parent.listener.notify(method, params)
         elif is_for_all or (parent and method != mcp.PROGRESS):
-            self._bystanders.notify(method, params)
+            self._subscribers.notify(method, params)
 
     def ask(self, request: Request, parent: Exchange | None) -> None:
         if request.method == "ping":
@@ -71,7 +71,7 @@ class Switchboard:
         parent = parent if parent and parent.listener else self._pending.guess_parent()
         if parent:
             return parent.listener if parent.cancelled_at is None else None
-        return None if self._pending.of_clients() else self._bystanders.sole_listener()
+        return None if self._pending.of_clients() else self._subscribers.sole_listener()
 
     async def _ask(self, request: Request, listener: Listener) -> None:
         try:

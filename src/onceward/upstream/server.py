@@ -46,7 +46,7 @@ class Server:
         """Each connection ends once its work is done, and so does any that a late call opens."""
         self._is_retired, self._used_at = True, asyncio.get_running_loop().time()
         for key, connection in self._connections.items():
-            connection.audience.dismiss()
+            connection.subscribers.dismiss()
             self._closing.start(self._drop_when_spent(key, connection))
 
     async def _drop_when_spent(self, key: Hashable, connection: Connection) -> None:
@@ -97,7 +97,7 @@ class Server:
 
     def end_session(self, session: Listener) -> None:
         for connection in self._connections.values():
-            connection.audience.remove(session)
+            connection.subscribers.remove(session)
         if (key := session.origin.session) is not None and key in self._connections:
             self._closing.start(self._drop_when_idle(key))
 
@@ -111,7 +111,7 @@ class Server:
     def drop_idle(self) -> None:
         long_ago = asyncio.get_running_loop().time() - IDLE
         for key, connection in list(self._connections.items()):
-            is_unused = not connection.audience and not connection.is_busy
+            is_unused = not connection.subscribers and not connection.is_busy
             if isinstance(key, tuple) and is_unused and connection.used_at < long_ago:
                 self._drop(key)
 

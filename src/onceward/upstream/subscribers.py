@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
 
-from onceward.concurrency import Background, Bell
+from onceward.concurrency import Background, Wakeup
 from onceward.core.callers import Caller
 from onceward.protocol import jsonrpc, mcp
 from onceward.protocol.jsonrpc import Answer
@@ -12,32 +12,32 @@ from onceward.protocol.rawjson import Fields, members, plain, string
 from onceward.upstream.exchange import Exchange, Listener, Origin, Unavailable
 from onceward.upstream.link import Link
 
-PATIENCE = 5.0  # For a server to confirm a subscription or a log level.
+CONFIRM_TIMEOUT = 5.0  # For a server to confirm a subscription or a log level.
 
 
 class _Listen:
     """Our own `subscriptions/listen` to a new-era server."""
 
-    def __init__(self, audience: "Audience", link: Link, wanted: Fields) -> None:
+    def __init__(self, subscribers: "Subscribers", link: Link, wanted: Fields) -> None:
         self.origin = Origin(Caller(""), link.client)
         self.granted: Fields | None = None
-        self.settled = Bell()
-        self._audience = audience
+        self.settled = Wakeup()
+        self._subscribers = subscribers
         self.exchange: Exchange = link.send("subscriptions/listen", {"notifications": wanted}, self)
 
     def notify(self, method: str, params: Fields) -> None:
         if method == mcp.ACKNOWLEDGED:
             self.granted = members(params.get("notifications"))
-            self._audience.switch_to(self)
-            self.settled.ring()
+            self._subscribers.switch_to(self)
+            self.settled.wake()
         else:
-            self._audience.notify(method, mcp.without_meta(params, mcp.SUBSCRIPTION_ID))
+            self._subscribers.notify(method, mcp.without_meta(params, mcp.SUBSCRIPTION_ID))
 
     async def ask(self, method: str, params: Fields) -> Answer:
         return jsonrpc.error(jsonrpc.METHOD_NOT_FOUND, "A subscription takes no requests")
 
 
-class Audience:
+class Subscribers:
     """A subscriber is a session, or one `subscriptions/listen`."""
 
     def __init__(self, tasks: Background, on_tools_changed: Callable[[], None]) -> None:
@@ -165,11 +165,11 @@ class Audience:
         listen = _Listen(self, link, wanted)
         listen.exchange.on_end = lambda _: self._ended(link, listen)
         if listen.exchange.outcome is None:
-            await listen.settled.wait(PATIENCE)
+            await listen.settled.wait(CONFIRM_TIMEOUT)
         return listen.granted or {}
 
     def _ended(self, link: Link, listen: _Listen) -> None:
-        listen.settled.ring()
+        listen.settled.wake()
         if listen is self._listen and link.fault is None:
             self._tasks.start(self._listen_again(link, listen))
 
@@ -184,7 +184,7 @@ class Audience:
 
     async def _quietly(self, work: Awaitable[object]) -> None:
         with contextlib.suppress(Unavailable, TimeoutError):
-            await asyncio.wait_for(work, PATIENCE)
+            await asyncio.wait_for(work, CONFIRM_TIMEOUT)
 
 
 def _covers(subscribed: str, uri: str) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 from onceward.cli.exits import Failure
 
-PATIENCE = 30.0
+ANSWER_TIMEOUT = 30.0
 
 
 class Client:
@@ -23,7 +23,7 @@ class Client:
         self._input.write(json.dumps({"jsonrpc": "2.0", "method": method, **fields}).encode())
         self._input.write(b"\n")
 
-    async def request(self, method: str, params: Any, timeout: float = PATIENCE) -> Any:
+    async def request(self, method: str, params: Any, timeout: float = ANSWER_TIMEOUT) -> Any:
         """Raises TimeoutError, once it has told the server that it gave up."""
         request_id = next(self._ids)
         self.send(method, id=request_id, params=params)
@@ -66,7 +66,7 @@ async def connected(command: Sequence[str], folder: Path) -> AsyncIterator[Clien
     finally:
         client.hang_up()
         try:
-            await asyncio.wait_for(server.communicate(), PATIENCE)
+            await asyncio.wait_for(server.communicate(), ANSWER_TIMEOUT)
         except TimeoutError:
             server.kill()
             await server.wait()

@@ -15,7 +15,7 @@ from onceward.cli.demo.client import connected
 from onceward.cli.exits import Exit, Failure
 from onceward.cli.opening import ledger_at
 from onceward.engine.results import OPERATION
-from onceward.ledger import reports
+from onceward.ledger.reports import reports
 
 TIMEOUT = 0.6
 AMOUNT = 100

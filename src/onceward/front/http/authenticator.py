@@ -11,7 +11,7 @@ from onceward.config import Settings
 from onceward.config.access import Auth
 from onceward.core.callers import LOCAL_USER, Caller
 from onceward.front.auth.grants import BadToken, CannotCheck, Grant
-from onceward.front.http.wire import HttpError
+from onceward.front.http.exchange import HttpError
 from onceward.protocol import jsonrpc
 from onceward.protocol.rawjson import encode
 

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from onceward.config import Settings
 from onceward.core.hosts import is_loopback
-from onceward.front.http.wire import HttpError, Wire
+from onceward.front.http.exchange import HttpError, HttpExchange
 
 # A wildcard holds, since no cookie is ever allowed: a page must bring its own token.
 _EXPOSED = b"Mcp-Session-Id, WWW-Authenticate, Retry-After, *"
@@ -21,9 +21,9 @@ class Browsers:
         if self._own_origin:
             self._hosts.add(_host_of(self._own_origin))
 
-    def check(self, wire: Wire, takes_any_host: bool) -> None:
+    def check(self, exchange: HttpExchange, takes_any_host: bool) -> None:
         """Keeps web pages out, even one whose name has been pointed at this machine."""
-        host, origin = wire.headers.get("host", "").lower(), wire.headers.get("origin")
+        host, origin = exchange.headers.get("host", "").lower(), exchange.headers.get("origin")
         name = _host_of(f"//{host}")
         checks_host = self._checks_host and not takes_any_host
         if checks_host and not (is_loopback(name) or {host, name} & self._hosts):
@@ -31,7 +31,7 @@ class Browsers:
         if origin is None:
             return
         if origin.lower() in self._origins:
-            wire.response_headers += [
+            exchange.response_headers += [
                 (b"access-control-allow-origin", origin.encode()),
                 (b"access-control-expose-headers", _EXPOSED),
                 (b"vary", b"Origin"),
@@ -39,23 +39,23 @@ class Browsers:
         elif not (origin.lower() == self._own_origin or is_loopback(_host_of(origin))):
             raise HttpError(403, "This Origin is not allowed. The setting is allowed_origins")
 
-    def is_preflight(self, wire: Wire) -> bool:
+    def is_preflight(self, exchange: HttpExchange) -> bool:
         """Whether a page that is allowed asks what it may send. It sends no token with that."""
         return (
-            wire.verb == "OPTIONS"
-            and "access-control-request-method" in wire.headers
-            and wire.headers.get("origin", "").lower() in self._origins
+            exchange.verb == "OPTIONS"
+            and "access-control-request-method" in exchange.headers
+            and exchange.headers.get("origin", "").lower() in self._origins
         )
 
-    async def answer_preflight(self, wire: Wire) -> None:
+    async def answer_preflight(self, exchange: HttpExchange) -> None:
         # Any header may be asked for, since each tool names its own `Mcp-Param-*`.
-        asked = wire.headers.get("access-control-request-headers", "")
-        wire.response_headers += [
+        asked = exchange.headers.get("access-control-request-headers", "")
+        exchange.response_headers += [
             (b"access-control-allow-methods", _VERBS),
             (b"access-control-allow-headers", asked.encode()),
             (b"access-control-max-age", b"600"),
         ]
-        await wire.reply(200)
+        await exchange.reply(200)
 
 
 @lru_cache(64)

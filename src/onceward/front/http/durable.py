@@ -4,19 +4,20 @@ import asyncio
 import logging
 import re
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from msgspec import structs
 
-from onceward.concurrency import Bell
+from onceward.concurrency import Wakeup
 from onceward.engine.watch import TOO_LATE
-from onceward.front.gateway import Gateway
-from onceward.front.http.wire import KEEP_ALIVE, HttpError, Wire
-from onceward.front.outbox import Channel, Letter, Outbox, letter, report
-from onceward.ledger import LedgerError, delivery, nodes, streams
+from onceward.front.http.exchange import KEEP_ALIVE, HttpError, HttpExchange
+from onceward.front.mcp.outbox import Channel, OutboundMessage, Outbox, outbound, report
+from onceward.front.mcp.server import McpServer
+from onceward.ledger import LedgerError, nodes
 from onceward.ledger.database import T
-from onceward.ledger.streams import Bounds, Stream
+from onceward.ledger.operations import delivery
+from onceward.ledger.streams import streams
+from onceward.ledger.streams.streams import Bounds, Stream
 from onceward.protocol import framing
 from onceward.protocol.jsonrpc import Notification, Request
 
@@ -38,26 +39,26 @@ class Recorder(Channel):
     """The writing end of a stream. What it has stored, it passes to `reader`, if there is one."""
 
     def __init__(
-        self, gateway: Gateway, stream_id: str, pending: Outbox, reader: Outbox | None = None
+        self, mcp_server: McpServer, stream_id: str, pending: Outbox, reader: Outbox | None = None
     ) -> None:
-        settings = gateway.engine.settings
+        settings = mcp_server.engine.settings
         self.id, self.pending = stream_id, pending
-        self._ledger, self._reader = gateway.engine.ledger, reader
+        self._ledger, self._reader = mcp_server.engine.ledger, reader
         self._bounds = Bounds(settings.max_stream_events, settings.max_stream_size)
         self._is_intact = True
         self._is_late = False
         self._storing: asyncio.Future[Any] | None = None
 
     def send(self, message: Notification | Request) -> None:
-        self.pending.put(letter(message))
+        self.pending.put(outbound(message))
 
     def follows(self, operation_id: str | None) -> None:
-        self._ledger.later(streams.link, self.id, operation_id)
+        self._ledger.defer(streams.link, self.id, operation_id)
 
     async def create(self, session: str, request: bytes | None, operation_id: str | None) -> bool:
         try:
             await self._wait_for(
-                self._ledger.write(streams.create, self.id, session, request, operation_id)
+                self._ledger.commit(streams.create, self.id, session, request, operation_id)
             )
         except LedgerError as fault:
             self._break(fault)
@@ -65,9 +66,9 @@ class Recorder(Channel):
 
     async def record(self) -> None:
         """Until `pending` closes."""
-        while letters := await self.pending.take():
-            last = await self._store(letters)
-            for number, each in enumerate(letters, last - len(letters) + 1):
+        while messages := await self.pending.take():
+            last = await self._store(messages)
+            for number, each in enumerate(messages, last - len(messages) + 1):
                 if self._reader:
                     event_id = cursor(self.id, number) if last else None
                     self._reader.put(structs.replace(each, event_id=event_id))
@@ -76,14 +77,16 @@ class Recorder(Channel):
         if self._reader:
             self._reader.close()
 
-    async def _store(self, letters: list[Letter]) -> int:
+    async def _store(self, messages: list[OutboundMessage]) -> int:
         """Gives the number of the last, or 0 if they are to be sent without one."""
-        events = [(each.kind, each.body) for each in letters]
-        append = partial(self._ledger.write, streams.append, self.id, events, self._bounds)
+        events = [(each.kind, each.body) for each in messages]
+        ledger, bounds = self._ledger, self._bounds
         if self._reader is None:
-            return await self._ledger.insist(append)
+            return await ledger.commit_with_retry(streams.append, self.id, events, bounds)
+        if not self._is_intact:
+            return 0
         try:
-            return await self._wait_for(append()) if self._is_intact else 0
+            return await self._wait_for(ledger.commit(streams.append, self.id, events, bounds))
         except LedgerError as fault:
             self._break(fault)
             return 0
@@ -104,12 +107,12 @@ class Recorder(Channel):
         """The client still gets its answer, but its cursors would now skip events."""
         log.warning("A stream cannot be resumed: %s", fault)
         self._is_intact = False
-        self._ledger.later(streams.delete, self.id)
+        self._ledger.defer(streams.delete, self.id)
 
 
-async def find(gateway: Gateway, session: str, last_event_id: str) -> tuple[Stream, int]:
+async def find(mcp_server: McpServer, session: str, last_event_id: str) -> tuple[Stream, int]:
     """Another session's cursor gets the same answer as one that never existed."""
-    ledger, parts = gateway.engine.ledger, _CURSOR.fullmatch(last_event_id)
+    ledger, parts = mcp_server.engine.ledger, _CURSOR.fullmatch(last_event_id)
     await nodes.reap(ledger)
     stream = await ledger.read(streams.get, parts[1]) if parts else None
     if parts is None or stream is None or stream.session != session or int(parts[2]) > stream.last:
@@ -122,43 +125,45 @@ async def find(gateway: Gateway, session: str, last_event_id: str) -> tuple[Stre
 class Reader:
     """Sends a stream from the ledger, whichever node is writing it."""
 
-    def __init__(self, gateway: Gateway, wire: Wire, stream_id: str, after: int) -> None:
+    def __init__(
+        self, mcp_server: McpServer, exchange: HttpExchange, stream_id: str, after: int
+    ) -> None:
         self.stream_id, self.sent = stream_id, after
-        self._gateway, self._wire = gateway, wire
-        self._bell, self._is_stopped = Bell(), False
+        self._mcp_server, self._exchange = mcp_server, exchange
+        self._wakeup, self._is_stopped = Wakeup(), False
 
     def stop(self) -> None:
         self._is_stopped = True
-        self._bell.ring()
+        self._wakeup.wake()
 
     async def run(self, on_orphan: Callable[[Stream], None], *, is_urgent: bool) -> None:
         """`is_urgent` is for a stream that carries an answer, which may come from another node."""
-        ledger, wire = self._gateway.engine.ledger, self._wire
-        wire.on_close(self.stop)
+        ledger, exchange = self._mcp_server.engine.ledger, self._exchange
+        exchange.on_close(self.stop)
         listening = ledger.signals.awaiting if is_urgent else ledger.signals.listening
         try:
-            with listening([self.stream_id], self._bell.ring):
+            with listening([self.stream_id], self._wakeup.wake):
                 while not self._is_stopped and await self._catch_up(on_orphan):
-                    if not await self._bell.wait(KEEP_ALIVE):
-                        await wire.keep_alive()
+                    if not await self._wakeup.wait(KEEP_ALIVE):
+                        await exchange.keep_alive()
         except LedgerError as fault:
             log.warning("A stream was closed: %s", fault)
-        await wire.end_stream()
+        await exchange.end_stream()
 
     async def _catch_up(self, on_orphan: Callable[[Stream], None]) -> bool:
         """False once the stream has no more to give."""
-        ledger, wire = self._gateway.engine.ledger, self._wire
+        ledger, exchange = self._mcp_server.engine.ledger, self._exchange
         stream, events = await ledger.read(streams.read, self.stream_id, self.sent)
         if stream is None:
             return False
         if events:
             framed = (framing.event(body, cursor(stream.id, number)) for number, body in events)
-            await wire.write(b"".join(framed))
+            await exchange.write(b"".join(framed))
             self.sent = events[-1][0]
-            self._bell.ring()
-            has_answered = stream.finished and self.sent == stream.last and not wire.is_closed
+            self._wakeup.wake()
+            has_answered = stream.finished and self.sent == stream.last and not exchange.is_closed
             if has_answered and stream.operation:
-                ledger.later(delivery.replayed, stream.operation)
+                ledger.defer(delivery.replayed, stream.operation)
         if stream.owner is None and not stream.finished:
             on_orphan(stream)
         return bool(events) or not stream.finished

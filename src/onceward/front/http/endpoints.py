@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
-from onceward.front.gateway import Gateway
 from onceward.front.http.endpoint import Endpoint
 from onceward.front.http.routes import Route, Routes
+from onceward.front.mcp.server import McpServer
 
 
 class Endpoints:
-    def __init__(self, gateway: Gateway, routes: Routes) -> None:
-        self._engine, self._routes = gateway.engine, routes
+    def __init__(self, mcp_server: McpServer, routes: Routes) -> None:
+        self._engine, self._routes = mcp_server.engine, routes
         self._by_base: dict[str, Endpoint] = {}
-        self._open("", gateway)
+        self._open("", mcp_server)
         self.follow_servers()
 
     def __iter__(self) -> Iterator[Endpoint]:
@@ -19,20 +19,20 @@ class Endpoints:
 
     def follow_servers(self) -> None:
         """The endpoint of a server that was removed stays without routes, to finish its calls."""
-        targets = {f"/servers/{name}": target for name, target in self._engine.targets.items()}
-        for base in self._by_base.keys() - targets.keys() - {""}:
+        backends = {f"/servers/{name}": backend for name, backend in self._engine.backends.items()}
+        for base in self._by_base.keys() - backends.keys() - {""}:
             for path in _routes_of(self._by_base[base]):
                 self._routes.remove(path)
-        for base, target in targets.items():
+        for base, backend in backends.items():
             if endpoint := self._by_base.get(base):
-                endpoint.gateway.reconfigure([target])
+                endpoint.mcp_server.reconfigure([backend])
                 self._route(endpoint)
             else:
-                self._open(base, Gateway(self._engine, [target], merges=False))
+                self._open(base, McpServer(self._engine, [backend], merges=False))
 
-    def _open(self, base: str, gateway: Gateway) -> None:
-        endpoint = self._by_base[base] = Endpoint(gateway, base)
-        gateway.helpers.start(endpoint.sessions.expire_for_ever())
+    def _open(self, base: str, mcp_server: McpServer) -> None:
+        endpoint = self._by_base[base] = Endpoint(mcp_server, base)
+        mcp_server.helpers.start(endpoint.sessions.expire_for_ever())
         self._route(endpoint)
 
     def _route(self, endpoint: Endpoint) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from onceward.core.callers import Caller
 from onceward.core.text import seconds
 from onceward.front.http.sockets import Socket
-from onceward.front.outbox import Outbox, report
+from onceward.front.mcp.outbox import Outbox, report
 from onceward.protocol import framing, jsonrpc
 from onceward.protocol.framing import Collector, Oversized
 from onceward.protocol.jsonrpc import RequestId, Response
@@ -43,7 +43,7 @@ class Gone(Exception):
     """The client closed the connection before its request was complete."""
 
 
-class Wire:
+class HttpExchange:
     """A WebSocket's handshake is one too. Its handler goes on with `receive` and `send`."""
 
     caller: Caller  # Set only once it is known, so that a public route cannot pass for anyone.
@@ -201,9 +201,9 @@ class Wire:
             pass
 
     async def stream(self, outbox: Outbox) -> None:
-        """Sends an outbox's letters as events, until it closes."""
-        while (letters := await outbox.take(KEEP_ALIVE)) or not outbox.is_closed:
-            events = (framing.event(letter.body, letter.event_id) for letter in letters)
+        """Sends an outbox's messages as events, until it closes."""
+        while (messages := await outbox.take(KEEP_ALIVE)) or not outbox.is_closed:
+            events = (framing.event(message.body, message.event_id) for message in messages)
             await self.write(b"".join(events) or b":\n\n")
-            report(letters, written=not self.is_closed)
+            report(messages, written=not self.is_closed)
         await self.end_stream()

@@ -9,9 +9,9 @@ from typing import Any, cast
 import zttp
 from uvicorn.protocols.http.zttp_h2_impl import ZttpH2Protocol
 
-from onceward.concurrency import Bell
+from onceward.concurrency import Wakeup
+from onceward.front.http.exchange import CHUNK, Asgi, Receive, Send
 from onceward.front.http.sockets import Socket
-from onceward.front.http.wire import CHUNK, Asgi, Receive, Send
 
 
 class Stream:
@@ -22,11 +22,11 @@ class Stream:
         self.on_close: list[Callable[[], None]] = []
         self.begin_request, self.end_request = socket.begin_request, socket.end_request
         self.hold, self.release, self._socket = socket.hold, socket.release, socket
-        self.id, self.has_room, self._connection = stream_id, Bell(), connection
+        self.id, self.has_room, self._connection = stream_id, Wakeup(), connection
 
     def took_data(self) -> None:
         self._socket.took_data()
-        self.has_room.ring()
+        self.has_room.wake()
 
     def has_whole_body(self) -> bool:
         cycle = self._connection.cycles.get(self.id)
@@ -40,7 +40,7 @@ class Stream:
 
     def lost(self) -> None:
         self.is_closed = True
-        self.has_room.ring()
+        self.has_room.wake()
         for callback in list(self.on_close):
             callback()
 
@@ -88,7 +88,7 @@ class Http2(ZttpH2Protocol):
         if self._streams:
             cast(Socket, self.transport).took_data()  # Window updates are no request's head.
         for stream in self._streams.values():
-            stream.has_room.ring()
+            stream.has_room.wake()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from functools import cached_property
 
-from onceward.front.http.wire import Asgi, HttpError, Receive, Send, Wire
+from onceward.front.http.exchange import Asgi, HttpError, HttpExchange, Receive, Send
 from onceward.protocol.framing import Oversized
 
 Application = Callable[[Asgi, Receive, Send], Awaitable[None]]
@@ -11,7 +11,7 @@ Application = Callable[[Asgi, Receive, Send], Awaitable[None]]
 MAX_BODY = 1 << 16
 
 
-class Guest:
+class Mount:
     """`load` is called at the first request, so a guest that nobody visits costs nothing."""
 
     def __init__(self, load: Callable[[], Application]) -> None:
@@ -21,11 +21,11 @@ class Guest:
     def _application(self) -> Application:
         return self._load()
 
-    async def __call__(self, wire: Wire) -> None:
-        if isinstance(body := await wire.body(MAX_BODY), Oversized):
+    async def __call__(self, exchange: HttpExchange) -> None:
+        if isinstance(body := await exchange.body(MAX_BODY), Oversized):
             raise HttpError(413, f"A request here may have {MAX_BODY // 1024} KiB")
 
         async def receive() -> Asgi:
             return {"type": "http.request", "body": body, "more_body": False}
 
-        await self._application(wire.scope, receive, wire.send)
+        await self._application(exchange.scope, receive, exchange.send)

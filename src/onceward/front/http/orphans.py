@@ -2,12 +2,13 @@
 
 from msgspec import Raw
 
-from onceward.front.gateway import Gateway
 from onceward.front.http.durable import Recorder
-from onceward.front.outbox import Letter, Outbox
-from onceward.front.session import Inbound, Session
-from onceward.ledger import records, streams
-from onceward.ledger.streams import Kind, Stream
+from onceward.front.mcp.outbox import OutboundMessage, Outbox
+from onceward.front.mcp.server import McpServer
+from onceward.front.mcp.session import RequestContext, Session
+from onceward.ledger.operations import records
+from onceward.ledger.streams import streams
+from onceward.ledger.streams.streams import Kind, Stream
 from onceward.protocol import jsonrpc
 from onceward.protocol.jsonrpc import Answer, Request, Response
 from onceward.protocol.rawjson import items, plain
@@ -19,18 +20,18 @@ _LOST = jsonrpc.error(
 )
 
 
-async def finish(gateway: Gateway, session: Session, stream: Stream) -> None:
-    ledger = gateway.engine.ledger
-    if stream.request is None or not await ledger.write(streams.adopt, stream.id):
+async def finish(mcp_server: McpServer, session: Session, stream: Stream) -> None:
+    ledger = mcp_server.engine.ledger
+    if stream.request is None or not await ledger.commit(streams.adopt, stream.id):
         return
-    recorder = Recorder(gateway, stream.id, Outbox(gateway.engine.settings.max_stream_size))
-    recording = gateway.helpers.start(recorder.record())
+    recorder = Recorder(mcp_server, stream.id, Outbox(mcp_server.engine.settings.max_stream_size))
+    recording = mcp_server.helpers.start(recorder.record())
     requests = [_request(entry) for entry in items(Raw(stream.request))]
     if len(requests) > 1:
         lost = b",".join(jsonrpc.serialize(Response(request.id, _LOST)) for request in requests)
-        recorder.pending.put(Letter(Kind.ANSWER, b"[%b]" % lost))
+        recorder.pending.put(OutboundMessage(Kind.ANSWER, b"[%b]" % lost))
     else:
-        await _answer(gateway, Inbound(requests[0], session, recorder), stream, recorder)
+        await _answer(mcp_server, RequestContext(requests[0], session, recorder), stream, recorder)
     recorder.pending.close()
     await recording
 
@@ -41,27 +42,31 @@ def _request(entry: Raw) -> Request:
     return Request(plain(request_id), plain(method), params)
 
 
-async def _answer(gateway: Gateway, inbound: Inbound, stream: Stream, recorder: Recorder) -> None:
-    if (answer := await _outcome(gateway, inbound, stream)) is None:
-        gateway.engine.ledger.later(streams.delete, stream.id)
+async def _answer(
+    mcp_server: McpServer, context: RequestContext, stream: Stream, recorder: Recorder
+) -> None:
+    if (answer := await _outcome(mcp_server, context, stream)) is None:
+        mcp_server.engine.ledger.defer(streams.delete, stream.id)
         return
-    if not (inbound.watch and inbound.watch.owes):
+    if not (context.waiter and context.waiter.owes):
         recorder.follows(None)
-    body = jsonrpc.serialize(Response(inbound.id, answer))
-    recorder.pending.put(Letter(Kind.ANSWER, body, on_written=inbound.written))
+    body = jsonrpc.serialize(Response(context.id, answer))
+    recorder.pending.put(OutboundMessage(Kind.ANSWER, body, on_written=context.written))
 
 
-async def _outcome(gateway: Gateway, inbound: Inbound, stream: Stream) -> Answer | None:
-    engine = gateway.engine
+async def _outcome(mcp_server: McpServer, context: RequestContext, stream: Stream) -> Answer | None:
+    engine = mcp_server.engine
     try:
         operation = await engine.ledger.read(records.get, stream.operation or "")
-        if operation is None or inbound.method not in ("tools/call", "tasks/result"):
+        if operation is None or context.method not in ("tools/call", "tasks/result"):
             return _LOST
-        watch = inbound.watching(engine.ledger)
-        watch.answer_within(engine.settings.answer_within if operation.key is None else None)
-        outcome = await engine.attend(operation, watch)
+        waiter = context.watching(engine.ledger)
+        waiter.answer_within(engine.settings.answer_within if operation.key is None else None)
+        outcome = await engine.attend(operation, waiter)
     finally:
-        inbound.finish()
+        context.finish()
     if outcome is None:
         return None
-    return gateway.translated(gateway.results.render(outcome, None), inbound.method, inbound.origin)
+    return mcp_server.translated(
+        mcp_server.results.render(outcome, None), context.method, context.origin
+    )

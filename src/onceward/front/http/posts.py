@@ -2,47 +2,47 @@
 
 import asyncio
 
-from onceward.front.gateway import Gateway
 from onceward.front.http.durable import Recorder, priming_event
-from onceward.front.http.wire import Wire
-from onceward.front.intake import Intake
-from onceward.front.outbox import Channel, Letter, Outbox, letter, report
-from onceward.front.session import Inbound, Session
-from onceward.ledger import streams
+from onceward.front.http.exchange import HttpExchange
+from onceward.front.mcp.intake import Intake
+from onceward.front.mcp.outbox import Channel, OutboundMessage, Outbox, outbound, report
+from onceward.front.mcp.server import McpServer
+from onceward.front.mcp.session import RequestContext, Session
+from onceward.ledger.streams import streams
 from onceward.protocol import headers, mcp
 from onceward.protocol.jsonrpc import Incoming, Notification, Request
 from onceward.protocol.rawjson import encode
 
 # When a silent call turns into a stream. In the old era that lets it be resumed. In the new era
 # it only keeps proxies from cutting it, and it costs the error's own HTTP status.
-OLD_ERA_PATIENCE = 0.5
-NEW_ERA_PATIENCE = 10.0
+OLD_ERA_STREAM_AFTER = 0.5
+NEW_ERA_STREAM_AFTER = 10.0
 LONGEST_WAIT = 10.0  # Of an answer, for the ledger to store it as an event of its stream.
 
 
 class Post(Channel):
     """A request of the new era: its stream is stored nowhere, and closing it gives the call up."""
 
-    patience = NEW_ERA_PATIENCE
+    patience = NEW_ERA_STREAM_AFTER
 
-    def __init__(self, gateway: Gateway, wire: Wire) -> None:
-        self._gateway, self._wire = gateway, wire
+    def __init__(self, mcp_server: McpServer, exchange: HttpExchange) -> None:
+        self._mcp_server, self._exchange = mcp_server, exchange
         self._outbox: Outbox | None = None  # Made when the stream opens.
         self._streaming: asyncio.Task[None] | None = None
-        self._requests: list[Inbound] = []
+        self._requests: list[RequestContext] = []
         self._is_answered = self._is_batch = False
 
     def send(self, message: Notification | Request) -> None:
         if not self._is_answered and (outbox := self._open()):
-            outbox.put(letter(message))
+            outbox.put(outbound(message))
 
     async def answer(self, session: Session, parsed: Incoming | list[Incoming]) -> None:
-        wire = self._wire
-        intake = Intake(self._gateway, session, self, parsed, wire.headers)
+        exchange = self._exchange
+        intake = Intake(self._mcp_server, session, self, parsed, exchange.headers)
         if not intake.expects_reply:
-            return await wire.reply(202)
+            return await exchange.reply(202)
         self._requests, self._is_batch = intake.requests, intake.is_batch
-        wire.on_close(self._disconnected)
+        exchange.on_close(self._disconnected)
         timer = asyncio.get_running_loop().call_later(self.patience, self._open)
         reply = await intake.reply()
         timer.cancel()
@@ -52,10 +52,10 @@ class Post(Channel):
         if self._streaming:
             await self._end_stream(reply)
         elif reply:
-            await wire.reply(self._status(intake), reply.body)
-            report([reply], written=not wire.is_closed)
+            await exchange.reply(self._status(intake), reply.body)
+            report([reply], written=not exchange.is_closed)
         else:
-            await wire.reply(202)
+            await exchange.reply(202)
         self._requests = []  # They refer to us, and a cycle would keep their payloads alive.
         return None
 
@@ -63,16 +63,16 @@ class Post(Channel):
         return headers.status_of(intake.responses[0].answer)
 
     def _open(self) -> Outbox | None:
-        if self._outbox is None and self._wire.takes_stream and not self._wire.is_closed:
-            self._outbox = Outbox(self._gateway.engine.settings.max_stream_size)
+        if self._outbox is None and self._exchange.takes_stream and not self._exchange.is_closed:
+            self._outbox = Outbox(self._mcp_server.engine.settings.max_stream_size)
             self._streaming = asyncio.create_task(self._stream(self._outbox))
         return self._outbox
 
     async def _stream(self, outbox: Outbox) -> None:
-        await self._wire.open_stream()
-        await self._wire.stream(outbox)
+        await self._exchange.open_stream()
+        await self._exchange.stream(outbox)
 
-    async def _end_stream(self, reply: Letter | None) -> None:
+    async def _end_stream(self, reply: OutboundMessage | None) -> None:
         assert self._outbox and self._streaming
         if reply:
             self._outbox.put(reply)
@@ -80,17 +80,17 @@ class Post(Channel):
         await self._streaming
 
     def _disconnected(self) -> None:
-        for inbound in () if self._is_answered else self._requests:
-            inbound.cancel(timed_out=True)
+        for context in () if self._is_answered else self._requests:
+            context.cancel(timed_out=True)
 
 
 class SessionPost(Post):
     """A request of the old era: its stream is stored, and the call goes on if that closes."""
 
-    patience = OLD_ERA_PATIENCE
+    patience = OLD_ERA_STREAM_AFTER
 
-    def __init__(self, gateway: Gateway, wire: Wire, session: Session) -> None:
-        super().__init__(gateway, wire)
+    def __init__(self, mcp_server: McpServer, exchange: HttpExchange, session: Session) -> None:
+        super().__init__(mcp_server, exchange)
         self._session = session
         self._operation_id: str | None = None
         self._recorder: Recorder | None = None
@@ -126,27 +126,27 @@ class SessionPost(Post):
         return 200 if intake.requests or intake.is_batch else 400
 
     async def _stream(self, outbox: Outbox) -> None:
-        gateway, wire, session = self._gateway, self._wire, self._session
-        reader = Outbox(gateway.engine.settings.max_stream_size)
-        stream_id = gateway.engine.ledger.world.token()
-        recorder = self._recorder = Recorder(gateway, stream_id, outbox, reader)
+        mcp_server, exchange, session = self._mcp_server, self._exchange, self._session
+        reader = Outbox(mcp_server.engine.settings.max_stream_size)
+        stream_id = mcp_server.engine.ledger.world.token()
+        recorder = self._recorder = Recorder(mcp_server, stream_id, outbox, reader)
         requests = [[r.id, r.method, r.meta.get("progressToken")] for r in self._requests]
         creating = recorder.create(session.id or "", encode(requests), self._operation_id)
-        is_stored, _ = await asyncio.gather(creating, wire.open_stream())
+        is_stored, _ = await asyncio.gather(creating, exchange.open_stream())
         if is_stored and session.origin.client.revision >= mcp.OLD:
-            await wire.write(priming_event(stream_id, 0))
+            await exchange.write(priming_event(stream_id, 0))
             self._reader = reader
             self._hand_back()
-        await asyncio.gather(recorder.record(), wire.stream(reader))
+        await asyncio.gather(recorder.record(), exchange.stream(reader))
 
-    async def _end_stream(self, reply: Letter | None) -> None:
-        is_owed = any(inbound.watch and inbound.watch.owes for inbound in self._requests)
+    async def _end_stream(self, reply: OutboundMessage | None) -> None:
+        is_owed = any(context.waiter and context.waiter.owes for context in self._requests)
         if self._operation_id and not is_owed:  # A receipt's replay must not count as the answer's.
             self._operation_id = None
             if self._recorder:
                 self._recorder.follows(None)
         patience = max(
-            (r.watch.patience() for r in self._requests if r.watch), default=LONGEST_WAIT
+            (r.waiter.patience() for r in self._requests if r.waiter), default=LONGEST_WAIT
         )
         timer = asyncio.get_running_loop().call_later(
             min(patience, LONGEST_WAIT), self._stop_waiting
@@ -156,13 +156,13 @@ class SessionPost(Post):
         finally:
             timer.cancel()
         if reply is None and self._recorder:
-            self._gateway.engine.ledger.later(streams.delete, self._recorder.id)
+            self._mcp_server.engine.ledger.defer(streams.delete, self._recorder.id)
 
     def _stop_waiting(self) -> None:
         if self._recorder:
             self._recorder.stop_waiting()
 
     def _disconnected(self) -> None:
-        for inbound in self._requests:
-            if inbound.watch:
-                inbound.watch.go_away()
+        for context in self._requests:
+            if context.waiter:
+                context.waiter.go_away()

@@ -4,13 +4,13 @@ import asyncio
 import logging
 import time
 
-from onceward.front.http.wire import Wire
+from onceward.front.http.exchange import HttpExchange
 from onceward.ledger import Ledger, LedgerError
 from onceward.protocol.rawjson import encode
 
 log = logging.getLogger(__name__)
 
-PATIENCE = 3.0  # Longer than a frozen replica can keep the write lock from the others.
+PROBE_TIMEOUT = 3.0  # Longer than a frozen replica can keep the write lock from the others.
 FRESH_FOR = 1.0  # Anyone may ask, so asking more often must cost the ledger nothing.
 
 
@@ -22,10 +22,10 @@ class Readiness:
         self._fresh_until = 0.0
         self._fault: str | None = None
 
-    async def answer(self, wire: Wire) -> None:
+    async def answer(self, exchange: HttpExchange) -> None:
         status = await self._status()
-        wire.response_headers.append((b"cache-control", b"no-store"))
-        await wire.reply(200 if status == "ready" else 503, encode({"status": status}))
+        exchange.response_headers.append((b"cache-control", b"no-store"))
+        await exchange.reply(200 if status == "ready" else 503, encode({"status": status}))
 
     async def _status(self) -> str:
         has_ledger = self.is_stopping or await self._has_ledger()
@@ -42,11 +42,13 @@ class Readiness:
         """Stores a signal that nobody awaits. A read would pass on a full disk, or a standby."""
         fault = None
         try:
-            await asyncio.wait_for(self._ledger.write(lambda tx: tx.signal("ready")), PATIENCE)
+            await asyncio.wait_for(
+                self._ledger.commit(lambda tx: tx.signal("ready")), PROBE_TIMEOUT
+            )
         except LedgerError as error:
             fault = str(error)
         except TimeoutError:
-            fault = f"The ledger stored nothing within {PATIENCE:g} s"
+            fault = f"The ledger stored nothing within {PROBE_TIMEOUT:g} s"
         if fault and not self._fault:  # The cause names hosts and paths, so only the log has it.
             log.warning("Not ready. %s", fault)
         elif self._fault and not fault:

@@ -4,22 +4,22 @@ from collections.abc import Awaitable, Callable, Iterator
 
 from msgspec import Struct
 
-from onceward.front.http.wire import HttpError, Wire
+from onceward.front.http.exchange import HttpError, HttpExchange
 
 
-def as_json_rpc(wire: Wire, fault: HttpError) -> bytes:
+def as_json_rpc(exchange: HttpExchange, fault: HttpError) -> bytes:
     return fault.body
 
 
 class Route(Struct, frozen=True):
     """`handle` finds who calls in `wire.caller`, and refuses by raising HttpError."""
 
-    handle: Callable[[Wire], Awaitable[None]]
+    handle: Callable[[HttpExchange], Awaitable[None]]
     is_public: bool = False  # No token is asked for, and so there is no `wire.caller`.
     takes_any_host: bool = False  # Probes ask by a replica's own address.
     takes_websocket: bool = False
     # The JSON body of any refusal here, a 401 or 403 too. It may add to `wire.response_headers`.
-    refusal: Callable[[Wire, HttpError], bytes] = as_json_rpc
+    refusal: Callable[[HttpExchange, HttpError], bytes] = as_json_rpc
     resource: str = "/mcp"  # The path of the OAuth resource that it is a part of.
 
 
@@ -52,5 +52,5 @@ class Routes:
         yield from ((f"{prefix}/", route) for prefix, route in self._prefixes.items())
 
 
-async def _nothing(wire: Wire) -> None:
+async def _nothing(exchange: HttpExchange) -> None:
     raise HttpError(404, "There is nothing at this path. MCP is served at /mcp")

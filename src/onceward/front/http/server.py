@@ -14,7 +14,6 @@ import uvicorn
 from onceward.config import Settings
 from onceward.core.contract import ENVELOPE_ROOM
 from onceward.core.hosts import is_loopback
-from onceward.front.gateway import Gateway
 from onceward.front.http import tls, versions
 from onceward.front.http.app import App
 from onceward.front.http.endpoints import Endpoints
@@ -23,6 +22,7 @@ from onceward.front.http.routes import Route
 from onceward.front.http.scraping import Scraping
 from onceward.front.http.sockets import KEEP_IDLE
 from onceward.front.http.tracing import traced
+from onceward.front.mcp.server import McpServer
 from onceward.front.packets.api import PacketApi
 from onceward.front.reloads import Prepare
 
@@ -36,18 +36,18 @@ class _Server(uvicorn.Server):
 
 
 async def serve_http(
-    gateway: Gateway,
+    mcp_server: McpServer,
     listener: socket.socket,
     stop: asyncio.Event,
     mount: Callable[[App, str], None],
     on_reload: Callable[[Prepare], None],
 ) -> None:
     """`mount` is given the application and its address, to add routes of its own."""
-    engine = gateway.engine
+    engine = mcp_server.engine
     host, port = listener.getsockname()[:2]
     app = App(engine.settings, is_local=is_loopback(host))
-    endpoints = Endpoints(gateway, app.routes)
-    PacketApi(gateway, app.authenticator).add_to(app.routes)
+    endpoints = Endpoints(mcp_server, app.routes)
+    PacketApi(mcp_server, app.authenticator).add_to(app.routes)
     readiness = Readiness(engine.ledger)
     app.routes.add("/readyz", Route(readiness.answer, is_public=True, takes_any_host=True))
     # Where a token is needed, a web page gains nothing by pointing its own name at this machine.
@@ -88,7 +88,7 @@ async def serve_http(
     readiness.is_stopping, app.keeps_connections = True, False
     await _linger(engine.settings.stop_delay, stop)
     server.should_exit = True
-    gateways = [endpoint.gateway for endpoint in endpoints]
+    gateways = [endpoint.mcp_server for endpoint in endpoints]
     for each in gateways:
         each.stopping.set()
     await engine.drain()

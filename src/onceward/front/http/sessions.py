@@ -6,12 +6,13 @@ import math
 
 from onceward.core.callers import Caller
 from onceward.engine.watch import LAST_LOOK, ledger_within
-from onceward.front.calls import deadline_in
-from onceward.front.gateway import Gateway
-from onceward.front.http.seat import Seat
-from onceward.front.http.wire import HttpError
-from onceward.ledger import LedgerError, sessions
+from onceward.front.http.exchange import HttpError
+from onceward.front.http.session import HttpSession
+from onceward.front.mcp.calls import deadline_in
+from onceward.front.mcp.server import McpServer
+from onceward.ledger import LedgerError
 from onceward.ledger.database import Tx
+from onceward.ledger.streams import sessions
 from onceward.protocol import jsonrpc
 from onceward.protocol.jsonrpc import Notification, Request, Response, RpcError
 from onceward.protocol.rawjson import members
@@ -27,37 +28,45 @@ def _patience(request: Request | None) -> float:
 
 
 class Sessions:
-    def __init__(self, gateway: Gateway, endpoint: str) -> None:
-        self._gateway, self._endpoint, self._ledger = gateway, endpoint, gateway.engine.ledger
-        self._seats: dict[str, tuple[Seat, contextlib.ExitStack]] = {}
+    def __init__(self, mcp_server: McpServer, endpoint: str) -> None:
+        self._mcp_server, self._endpoint, self._ledger = (
+            mcp_server,
+            endpoint,
+            mcp_server.engine.ledger,
+        )
+        self._http_sessions: dict[str, tuple[HttpSession, contextlib.ExitStack]] = {}
 
     @property
     def _idle(self) -> float:
-        return self._gateway.engine.settings.session_idle
+        return self._mcp_server.engine.settings.session_idle
 
-    def new(self, caller: Caller) -> Seat:
-        return Seat(self._gateway, self._ledger.world.token(), caller)
+    def new(self, caller: Caller) -> HttpSession:
+        return HttpSession(self._mcp_server, self._ledger.world.token(), caller)
 
-    async def add(self, seat: Seat) -> None:
-        self._seat(seat)
-        ledger, principal = self._ledger, seat.session.origin.principal
-        saving = ledger.insist(
-            lambda: ledger.write(sessions.save, seat.id, principal, self._endpoint, seat.profile())
+    async def add(self, http_session: HttpSession) -> None:
+        self._http_session(http_session)
+        ledger, principal = self._ledger, http_session.session.origin.principal
+        saving = ledger.commit_with_retry(  # Each try stores the profile as it is by then.
+            lambda tx: sessions.save(
+                tx, http_session.id, principal, self._endpoint, http_session.profile()
+            )
         )
-        await asyncio.wait([self._gateway.helpers.start(saving)], timeout=1)
+        await asyncio.wait([self._mcp_server.helpers.start(saving)], timeout=1)
 
-    async def find(self, session_id: str, caller: Caller, request: Request | None) -> Seat:
+    async def find(self, session_id: str, caller: Caller, request: Request | None) -> HttpSession:
         principal = caller.principal
-        if session_id not in self._seats:
+        if session_id not in self._http_sessions:
             async with ledger_within(_patience(request)):
                 found = await self._load(session_id, principal)
             if found:
                 self._restore(session_id, caller, *found)
-        seat = self._seats[session_id][0] if session_id in self._seats else None
-        if seat is None or seat.session.origin.principal != principal:
+        http_session = (
+            self._http_sessions[session_id][0] if session_id in self._http_sessions else None
+        )
+        if http_session is None or http_session.session.origin.principal != principal:
             raise HttpError(404, "This session has ended, or never began. Send initialize again")
-        seat.session.go_on_as(caller)
-        return seat
+        http_session.session.go_on_as(caller)
+        return http_session
 
     async def _load(self, session_id: str, principal: str) -> tuple[bytes, float] | None:
         """Its profile, and the time of its latest mail."""
@@ -69,57 +78,65 @@ class Sessions:
         return await self._ledger.read(load)
 
     def _restore(self, session_id: str, caller: Caller, profile: bytes, mail_at: float) -> None:
-        if session_id not in self._seats:
-            seat = Seat(self._gateway, session_id, caller)
-            seat.session.begin(seat.read_profile(profile))
-            seat.session.initialized()
-            seat.session.is_greeted, seat.stored_at, seat.mail_read_at = True, 0, mail_at
-            self._gateway.join(seat.session)
-            self._gateway.helpers.start(self._gateway.resubscribe(seat.session))
-            self._seat(seat)
+        if session_id not in self._http_sessions:
+            http_session = HttpSession(self._mcp_server, session_id, caller)
+            http_session.session.begin(http_session.read_profile(profile))
+            http_session.session.initialized()
+            http_session.session.is_greeted, http_session.stored_at, http_session.mail_read_at = (
+                True,
+                0,
+                mail_at,
+            )
+            self._mcp_server.join(http_session.session)
+            self._mcp_server.helpers.start(self._mcp_server.resubscribe(http_session.session))
+            self._http_session(http_session)
 
-    def _seat(self, seat: Seat) -> None:
+    def _http_session(self, http_session: HttpSession) -> None:
         async def save() -> None:
             with contextlib.suppress(LedgerError):
-                await self._ledger.write(sessions.update, seat.id, seat.profile())
+                await self._ledger.commit(sessions.update, http_session.id, http_session.profile())
 
         def changed_elsewhere() -> None:
-            self._gateway.helpers.start(self._reload(seat))
+            self._mcp_server.helpers.start(self._reload(http_session))
 
         def forward(message: Notification | Response) -> None:
-            self._ledger.later(sessions.post, seat.id, jsonrpc.serialize(message))
+            self._ledger.defer(sessions.post, http_session.id, jsonrpc.serialize(message))
 
-        seat.session.on_change, seat.session.on_stray = save, forward
+        http_session.session.on_change, http_session.session.on_stray = save, forward
         cleanup = contextlib.ExitStack()
-        cleanup.callback(seat.vacate)
-        cleanup.enter_context(self._ledger.signals.listening([seat.id], changed_elsewhere))
-        self._seats[seat.id] = seat, cleanup
-        if len(self._seats) > MAX_IN_MEMORY:
-            seats = (each for each, _ in self._seats.values())
-            self._unseat(min(seats, key=lambda each: (each.users, each.seen_at)))
+        cleanup.callback(http_session.vacate)
+        cleanup.enter_context(self._ledger.signals.listening([http_session.id], changed_elsewhere))
+        self._http_sessions[http_session.id] = http_session, cleanup
+        if len(self._http_sessions) > MAX_IN_MEMORY:
+            http_sessions = (each for each, _ in self._http_sessions.values())
+            self._unseat(min(http_sessions, key=lambda each: (each.users, each.seen_at)))
 
-    async def _reload(self, seat: Seat) -> None:
+    async def _reload(self, http_session: HttpSession) -> None:
         with contextlib.suppress(LedgerError):
-            principal, uris = seat.session.origin.principal, seat.session.uris
-            profile = await self._ledger.read(sessions.load, seat.id, principal, self._endpoint, 0)
+            principal, uris = http_session.session.origin.principal, http_session.session.uris
+            profile = await self._ledger.read(
+                sessions.load, http_session.id, principal, self._endpoint, 0
+            )
             if profile is None:
-                return self._unseat(seat)
-            for at, body in await self._ledger.read(sessions.mail, seat.id, seat.mail_read_at):
-                seat.mail_read_at = at
+                return self._unseat(http_session)
+            for at, body in await self._ledger.read(
+                sessions.mail, http_session.id, http_session.mail_read_at
+            ):
+                http_session.mail_read_at = at
                 if isinstance(message := jsonrpc.parse(body), Notification | Response):
-                    seat.session.apply(message)
-            seat.session.describe(seat.read_profile(profile))
-            if seat.session.uris != uris:
-                await self._gateway.resubscribe(seat.session)
+                    http_session.session.apply(message)
+            http_session.session.describe(http_session.read_profile(profile))
+            if http_session.session.uris != uris:
+                await self._mcp_server.resubscribe(http_session.session)
         return None
 
-    def _unseat(self, seat: Seat) -> None:
-        if seat.id in self._seats:
-            self._seats.pop(seat.id)[1].close()
+    def _unseat(self, http_session: HttpSession) -> None:
+        if http_session.id in self._http_sessions:
+            self._http_sessions.pop(http_session.id)[1].close()
 
-    async def end(self, seat: Seat) -> None:
-        self._unseat(seat)
-        await self._ledger.write(sessions.delete, seat.id)
+    async def end(self, http_session: HttpSession) -> None:
+        self._unseat(http_session)
+        await self._ledger.commit(sessions.delete, http_session.id)
 
     async def expire_for_ever(self) -> None:
         ledger = self._ledger
@@ -127,15 +144,17 @@ class Sessions:
             period = min(self._idle / 4, 60)
             await asyncio.sleep(period)
             now, wall = ledger.world.monotonic(), ledger.world.now()
-            for seat, _ in list(self._seats.values()):
-                seat.seen_at = now if seat.users else seat.seen_at
-                if seat.seen_at < now - self._idle:
-                    self._unseat(seat)
-                elif seat.seen_at > seat.stored_at:
-                    seat.stored_at = seat.seen_at
-                    ledger.later(sessions.touch, seat.id, wall - (now - seat.seen_at))
-            ledger.later(sessions.expire, self._endpoint, wall - self._idle - period)
+            for http_session, _ in list(self._http_sessions.values()):
+                http_session.seen_at = now if http_session.users else http_session.seen_at
+                if http_session.seen_at < now - self._idle:
+                    self._unseat(http_session)
+                elif http_session.seen_at > http_session.stored_at:
+                    http_session.stored_at = http_session.seen_at
+                    ledger.defer(
+                        sessions.touch, http_session.id, wall - (now - http_session.seen_at)
+                    )
+            ledger.defer(sessions.expire, self._endpoint, wall - self._idle - period)
 
     def stop_streams(self) -> None:
-        for seat, _ in self._seats.values():
-            seat.stop_streams()
+        for http_session, _ in self._http_sessions.values():
+            http_session.stop_streams()

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Awaitable, Callable
 
-from onceward.front.http.wire import Asgi, Receive, Send
+from onceward.front.http.exchange import Asgi, Receive, Send
 from onceward.protocol.framing import Collector, EventReader
 from onceward.upstream import trace
 

@@ -5,13 +5,13 @@ import math
 from typing import Any
 
 from onceward.core.operation import Code
-from onceward.engine import Call, Engine, Target, Watch
+from onceward.engine import Backend, Call, Engine, Waiter
 from onceward.engine.results import OPERATION_TOOL, Results
-from onceward.engine.turnstile import Turnstile
-from onceward.front.operation_tool import OperationTool
-from onceward.front.router import Router
-from onceward.front.session import Inbound
-from onceward.front.tasks import Tasks
+from onceward.engine.turnstile import ArrivalOrder
+from onceward.front.mcp.operation_tool import OperationTool
+from onceward.front.mcp.router import Router
+from onceward.front.mcp.session import RequestContext
+from onceward.front.mcp.tasks import Tasks
 from onceward.protocol import headers, mcp
 from onceward.protocol.jsonrpc import INVALID_PARAMS, Answer, RpcError
 from onceward.protocol.rawjson import Fields, as_object, plain, string
@@ -26,50 +26,52 @@ class Calls:
         self._tasks = tasks
         self._operation_tool = OperationTool(engine, router, results)
 
-    async def call(self, inbound: Inbound, turnstile: Turnstile | None) -> Answer | None:
-        name, arguments = string(inbound.params.get("name")), inbound.params.get("arguments")
+    async def call(self, context: RequestContext, arrivals: ArrivalOrder | None) -> Answer | None:
+        name, arguments = string(context.params.get("name")), context.params.get("arguments")
         if name is None:
             raise RpcError(INVALID_PARAMS, 'tools/call needs a "name" that is a string')
         if arguments is not None and as_object(arguments) is None:
             if plain(arguments) is not None:
                 raise RpcError(INVALID_PARAMS, '"arguments" must be an object')
-            inbound.params = {n: value for n, value in inbound.params.items() if n != "arguments"}
-        settings, watch = self._engine.settings, inbound.watching(self._engine.ledger)
-        watch.answer_within(settings.answer_within)
+            context.params = {n: value for n, value in context.params.items() if n != "arguments"}
+        settings, waiter = self._engine.settings, context.watching(self._engine.ledger)
+        waiter.answer_within(settings.answer_within)
         if name == OPERATION_TOOL and settings.operation_tool:
-            watch.deadline_at = watch.arrived_at + deadline_in(inbound.meta)
-            return await self._operation_tool.call(inbound, watch)
+            waiter.deadline_at = waiter.arrived_at + deadline_in(context.meta)
+            return await self._operation_tool.call(context, waiter)
         router = self._router
-        ticket = turnstile.ticket([t.name for t in router.may_have(name)]) if turnstile else None
+        ticket = arrivals.ticket([t.name for t in router.may_have(name)]) if arrivals else None
         try:
-            found = router.known_tool(name, inbound.origin)
-            found = found or await self._find(name, inbound, watch)
-            call = _read_call(inbound, *found)
-            _set_patience(watch, call)
-            outcome = await self._engine.call(call, watch, ticket)
+            found = router.known_tool(name, context.origin)
+            found = found or await self._find(name, context, waiter)
+            call = _read_call(context, *found)
+            _set_patience(waiter, call)
+            outcome = await self._engine.call(call, waiter, ticket)
         finally:
             if ticket:
                 ticket.pass_through()
         if outcome is None:
             return None
-        if call.as_task or (watch.takes_task and outcome.code is Code.STILL_RUNNING):
-            async with watch.in_time():
-                return await self._tasks.hand_out(inbound, outcome)
+        if call.as_task or (waiter.takes_task and outcome.code is Code.STILL_RUNNING):
+            async with waiter.in_time():
+                return await self._tasks.hand_out(context, outcome)
         catalog = call.connection.catalog if outcome.replayed or outcome.answer is None else None
         tool = catalog.tools.get(call.tool) if catalog else None
         return self._results.render(
             outcome, tool, with_notice=outcome.replayed and call.key is None
         )
 
-    async def _find(self, name: str, inbound: Inbound, watch: Watch) -> tuple[Target, str]:
-        targets = self._router.may_have(name)
-        guesses = [(target, name.removeprefix(target.settings.prefix)) for target in targets]
+    async def _find(
+        self, name: str, context: RequestContext, waiter: Waiter
+    ) -> tuple[Backend, str]:
+        backends = self._router.may_have(name)
+        guesses = [(backend, name.removeprefix(backend.settings.prefix)) for backend in backends]
         deadline = min(
-            deadline_in(inbound.meta),
-            max((target.policy(tool).deadline for target, tool in guesses), default=math.inf),
+            deadline_in(context.meta),
+            max((backend.policy(tool).deadline for backend, tool in guesses), default=math.inf),
         )
-        finding = asyncio.ensure_future(self._router.find_tool(name, inbound.origin))
-        if await watch.until(finding, min(watch.admit_by, watch.arrived_at + deadline)):
+        finding = asyncio.ensure_future(self._router.find_tool(name, context.origin))
+        if await waiter.until(finding, min(waiter.admit_by, waiter.arrived_at + deadline)):
             return finding.result()
         finding.cancel()
         if len(guesses) == 1:  # The call can wait in the ledger.
@@ -77,35 +79,35 @@ class Calls:
         raise Unavailable(f"No server has listed {name} yet. Nothing was sent")
 
 
-def _set_patience(watch: Watch, call: Call) -> None:
-    watch.takes_task = call.as_task or watch.client.takes_tasks
+def _set_patience(waiter: Waiter, call: Call) -> None:
+    waiter.takes_task = call.as_task or waiter.client.takes_tasks
     if call.as_task:
-        watch.wants_task, watch.may_be_asked = True, False
-    elif call.key is not None and not watch.takes_task:
-        watch.receipt_at = math.inf  # A caller with a key can safely time out and ask again.
+        waiter.wants_task, waiter.may_be_asked = True, False
+    elif call.key is not None and not waiter.takes_task:
+        waiter.receipt_at = math.inf  # A caller with a key can safely time out and ask again.
 
 
-def _read_call(inbound: Inbound, target: Target, tool: str) -> Call:
-    params, meta = {**inbound.params, "name": tool}, inbound.meta
+def _read_call(context: RequestContext, backend: Backend, tool: str) -> Call:
+    params, meta = {**context.params, "name": tool}, context.meta
     ours = {name: plain(meta.pop(name)) for name in list(meta) if name.startswith("onceward/")}
     if not meta:
         params.pop("_meta", None)
     task = params.pop("task", None)
-    given = inbound.headers or {}
+    given = context.headers or {}
     mirrors = None
-    if inbound.headers is not None and inbound.origin.client.is_new:
+    if context.headers is not None and context.origin.client.is_new:
         mirrors = {name: value for name, value in given.items() if name.startswith(headers.PARAM)}
     return Call(
-        target,
+        backend,
         tool,
         params,
-        inbound.origin,
+        context.origin,
         key=_key(ours.get("onceward/key"), given.get("idempotency-key")),
         deadline=_deadline(ours.get("onceward/deadlineMs")),
         locks=_names("onceward/locks", ours.get("onceward/locks")),
         after=_names("onceward/after", ours.get("onceward/after")),
         headers=mirrors,
-        as_task=as_object(task) is not None and inbound.origin.client.revision == mcp.OLD,
+        as_task=as_object(task) is not None and context.origin.client.revision == mcp.OLD,
     )
 
 

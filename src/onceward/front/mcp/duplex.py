@@ -2,36 +2,36 @@
 
 from onceward.concurrency import Background
 from onceward.core.callers import LOCAL_USER, Caller
-from onceward.engine.turnstile import Turnstile
-from onceward.front.gateway import Gateway
-from onceward.front.intake import Intake
-from onceward.front.outbox import Channel, Outbox, letter
-from onceward.front.session import Phase, Session
+from onceward.engine.turnstile import ArrivalOrder
+from onceward.front.mcp.intake import Intake
+from onceward.front.mcp.outbox import Channel, Outbox, outbound
+from onceward.front.mcp.server import McpServer
+from onceward.front.mcp.session import Phase, Session
 from onceward.protocol import jsonrpc
 from onceward.protocol.framing import Oversized
 from onceward.protocol.jsonrpc import Notification, Request
 
 
 class Duplex(Channel):
-    def __init__(self, gateway: Gateway, caller: Caller = LOCAL_USER) -> None:
-        engine = gateway.engine
-        self._gateway, self._max_message = gateway, engine.settings.max_message
+    def __init__(self, mcp_server: McpServer, caller: Caller = LOCAL_USER) -> None:
+        engine = mcp_server.engine
+        self._mcp_server, self._max_message = mcp_server, engine.settings.max_message
         self.outbox = Outbox(engine.settings.max_stream_size)
         self.id = engine.ledger.world.token()
         self.session = Session(self.id, caller, engine.ledger, self)
-        self._turnstile, self._replies = Turnstile(), Background()
+        self._arrivals, self._replies = ArrivalOrder(), Background()
 
     def send(self, message: Notification | Request) -> None:
-        self.outbox.put(letter(message))
+        self.outbox.put(outbound(message))
 
     def receive(self, data: bytes | Oversized) -> None:
         parsed = jsonrpc.read(data, self._max_message)
-        intake = Intake(self._gateway, self.session, self, parsed)
+        intake = Intake(self._mcp_server, self.session, self, parsed)
         if intake.expects_reply:
             self._replies.start(self._reply(intake))
 
     async def _reply(self, intake: Intake) -> None:
-        if answer := await intake.reply(self._turnstile):
+        if answer := await intake.reply(self._arrivals):
             self.outbox.put(answer)
 
     def begin_closing(self) -> None:
@@ -42,5 +42,5 @@ class Duplex(Channel):
         """Open requests have this long to be answered."""
         self.begin_closing()
         await self._replies.finish(within)
-        self._gateway.end(self.session)
+        self._mcp_server.end(self.session)
         self.outbox.close()

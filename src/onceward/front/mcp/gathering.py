@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from onceward.concurrency import Background
 from onceward.core.text import masked, one_line
-from onceward.engine import Target
+from onceward.engine import Backend
 from onceward.protocol import mcp
 from onceward.protocol.jsonrpc import RpcError
 from onceward.protocol.rawjson import Fields, plain, string
@@ -24,17 +24,17 @@ LIST_WITHIN = 4.0
 
 async def gather(
     method: str,
-    connections: Mapping[Target, Connection],
+    connections: Mapping[Backend, Connection],
     read: Callable[[Connection], Awaitable[Pages]],
     tasks: Background,
-) -> dict[Target, Pages]:
+) -> dict[Backend, Pages]:
     """Fails only if no server answers."""
-    asked = {target: tasks.start(quietly(read(each))) for target, each in connections.items()}
-    if hopeful := [task for target, task in asked.items() if not connections[target].is_missed]:
+    asked = {backend: tasks.start(quietly(read(each))) for backend, each in connections.items()}
+    if hopeful := [task for backend, task in asked.items() if not connections[backend].is_missed]:
         await asyncio.wait(hopeful, timeout=LIST_WITHIN)
     while True:
-        results = {target: task.result() for target, task in asked.items() if task.done()}
-        pages = {target: got for target, got in results.items() if isinstance(got, dict)}
+        results = {backend: task.result() for backend, task in asked.items() if task.done()}
+        pages = {backend: got for backend, got in results.items() if isinstance(got, dict)}
         if pages or len(results) == len(asked):
             break
         late = [task for task in asked.values() if not task.done()]
@@ -42,8 +42,8 @@ async def gather(
     faults = [result for result in results.values() if isinstance(result, Exception)]
     if faults and not pages:
         raise faults[0] if len(faults) == 1 else Unavailable(". ".join(map(str, faults)))
-    for target in asked.keys() - pages.keys():
-        _leave_out(method, connections[target], asked[target])
+    for backend in asked.keys() - pages.keys():
+        _leave_out(method, connections[backend], asked[backend])
     return pages
 
 
@@ -52,7 +52,7 @@ def _leave_out(method: str, connection: Connection, asking: asyncio.Task[Any]) -
 
     def announce(_: object) -> None:
         if not asking.cancelled() and isinstance(asking.result(), dict):
-            connection.audience.notify(f"notifications/{mcp.LISTS[method][1]}/list_changed", {})
+            connection.subscribers.notify(f"notifications/{mcp.LISTS[method][1]}/list_changed", {})
 
     cause = asking.result() if asking.done() else "it has not answered yet"
     said = one_line(masked(str(cause), connection.settings.secrets))

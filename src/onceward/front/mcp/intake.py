@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Mapping
 
-from onceward.engine.turnstile import Turnstile
-from onceward.front.gateway import Gateway
-from onceward.front.outbox import Channel, Letter
-from onceward.front.session import Inbound, Session
-from onceward.ledger.streams import Kind
+from onceward.engine.turnstile import ArrivalOrder
+from onceward.front.mcp.outbox import Channel, OutboundMessage
+from onceward.front.mcp.server import McpServer
+from onceward.front.mcp.session import RequestContext, Session
+from onceward.ledger.streams.streams import Kind
 from onceward.protocol import jsonrpc
 from onceward.protocol.jsonrpc import Answer, Incoming, Malformed, Notification, Request, Response
 
@@ -19,7 +19,7 @@ class Intake:
 
     def __init__(
         self,
-        gateway: Gateway,
+        mcp_server: McpServer,
         session: Session,
         channel: Channel,
         parsed: Incoming | list[Incoming],
@@ -27,14 +27,14 @@ class Intake:
     ) -> None:
         if isinstance(parsed, list) and session.origin.client.revision != BATCHES:
             parsed = Malformed(jsonrpc.INVALID_REQUEST, f"Only revision {BATCHES} has batches")
-        self._gateway, self.is_batch = gateway, isinstance(parsed, list)
-        self.requests: list[Inbound] = []
+        self._mcp_server, self.is_batch = mcp_server, isinstance(parsed, list)
+        self.requests: list[RequestContext] = []
         self.responses: list[Response] = []
         for message in parsed if isinstance(parsed, list) else [parsed]:
             if isinstance(message, Request):
-                self.requests.append(Inbound(message, session, channel, headers))
+                self.requests.append(RequestContext(message, session, channel, headers))
             elif isinstance(message, Notification):
-                gateway.notified(session, message)
+                mcp_server.notified(session, message)
             elif isinstance(message, Response):
                 session.take(message)
             else:
@@ -46,17 +46,17 @@ class Intake:
     def expects_reply(self) -> bool:
         return bool(self.requests or self.responses)
 
-    async def reply(self, turnstile: Turnstile | None = None) -> Letter | None:
+    async def reply(self, arrivals: ArrivalOrder | None = None) -> OutboundMessage | None:
         """None if every request was cancelled."""
-        answer = self._gateway.answer
+        answer = self._mcp_server.answer
         answers: list[Answer | None]
         if len(self.requests) == 1:
-            answers = [await answer(self.requests[0], turnstile)]
+            answers = [await answer(self.requests[0], arrivals)]
         else:
-            answers = await asyncio.gather(*(answer(each, turnstile) for each in self.requests))
-        for inbound, given in zip(self.requests, answers, strict=True):
+            answers = await asyncio.gather(*(answer(each, arrivals) for each in self.requests))
+        for context, given in zip(self.requests, answers, strict=True):
             if given:
-                self.responses.append(Response(inbound.id, given))
+                self.responses.append(Response(context.id, given))
         if not self.responses:
             return None
         try:
@@ -65,12 +65,12 @@ class Intake:
             self._written(False)  # So that a retry gets the stored answer, and is not run again.
             self.responses = [Response(each.id, jsonrpc.OUT_OF_MEMORY) for each in self.responses]
             body = self._serialize()
-        return Letter(Kind.ANSWER, body, on_written=self._written)
+        return OutboundMessage(Kind.ANSWER, body, on_written=self._written)
 
     def _serialize(self) -> bytes:
         bodies = [jsonrpc.serialize(response) for response in self.responses]
         return b"[%b]" % b",".join(bodies) if self.is_batch else bodies[0]
 
     def _written(self, has_arrived: bool) -> None:
-        for inbound in self.requests:
-            inbound.written(has_arrived)
+        for context in self.requests:
+            context.written(has_arrived)

@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 
-from onceward.concurrency import Bell
-from onceward.engine import Engine, Watch
-from onceward.front.listeners import Listeners
-from onceward.front.router import Router
-from onceward.front.session import Inbound
-from onceward.front.tasks import Tasks, require_extension
+from onceward.concurrency import Wakeup
+from onceward.engine import Engine, Waiter
+from onceward.front.mcp.listeners import Listeners
+from onceward.front.mcp.router import Router
+from onceward.front.mcp.session import RequestContext
+from onceward.front.mcp.tasks import Tasks, require_extension
 from onceward.protocol import jsonrpc, mcp
 from onceward.protocol.jsonrpc import INVALID_PARAMS, Answer, RpcError
 from onceward.protocol.mcp import Greeting
@@ -18,10 +18,15 @@ from onceward.upstream.exchange import Unavailable
 
 class Listen:
     def __init__(
-        self, inbound: Inbound, engine: Engine, router: Router, listeners: Listeners, tasks: Tasks
+        self,
+        context: RequestContext,
+        engine: Engine,
+        router: Router,
+        listeners: Listeners,
+        tasks: Tasks,
     ) -> None:
-        self.origin = inbound.origin
-        self._inbound, self._ledger, self._tasks = inbound, engine.ledger, tasks
+        self.origin = context.origin
+        self._context, self._ledger, self._tasks = context, engine.ledger, tasks
         self._router, self._listeners = router, listeners
         self._granted: Fields = {}
         self._early: list[tuple[str, Fields]] | None = []  # The acknowledgement must come first.
@@ -31,7 +36,7 @@ class Listen:
         return list(self._granted.get("resourceSubscriptions", ()))
 
     async def run(self, stopping: asyncio.Event) -> Answer:
-        asked = as_object(self._inbound.params.get("notifications"))
+        asked = as_object(self._context.params.get("notifications"))
         wanted = plain(asked) or {}
         uris, task_ids = wanted.get("resourceSubscriptions") or [], wanted.get("taskIds") or []
         if asked is None or not all(_is_strings(names) for names in (uris, task_ids)):
@@ -49,7 +54,7 @@ class Listen:
             for task_id in self._granted.get("taskIds", ()):
                 cleanup.callback(asyncio.create_task(self._report_task(task_id)).cancel)
             await stopping.wait()
-        return Answer({"_meta": {mcp.SUBSCRIPTION_ID: self._inbound.id}})
+        return Answer({"_meta": {mcp.SUBSCRIPTION_ID: self._context.id}})
 
     async def _grant(
         self, greeting: Greeting, wanted: Fields, uris: list[str], task_ids: list[str]
@@ -67,18 +72,18 @@ class Listen:
                 granted.setdefault("taskIds", []).append(task_id)
 
     async def _report_task(self, task_id: str) -> None:
-        bell, last = Bell(), None
-        with self._ledger.signals.awaiting([task_id], bell.ring):
+        wakeup, last = Wakeup(), None
+        with self._ledger.signals.awaiting([task_id], wakeup.wake):
             while operation := await self._tasks.find(task_id, self.origin.caller):
-                watch = Watch(self._ledger, self)
-                task = await self._tasks.look(operation, watch)
+                waiter = Waiter(self._ledger, self)
+                task = await self._tasks.look(operation, waiter)
                 if task and (gist := (task["status"], task.get("inputRequests"))) != last:
                     last = gist
                     self._send("notifications/tasks", task)
-                watch.delivered()
+                waiter.delivered()
                 if not task or task["status"] not in ("working", "input_required"):
                     return
-                await bell.wait(1)
+                await wakeup.wait(1)
 
     def notify(self, method: str, params: Fields) -> None:
         flag = mcp.LIST_CHANGES[method][0] if method in mcp.LIST_CHANGES else None
@@ -88,7 +93,7 @@ class Listen:
             self._send(method, params)
 
     def _send(self, method: str, params: Fields) -> None:
-        self._inbound.notify(method, mcp.with_meta(params, {mcp.SUBSCRIPTION_ID: self._inbound.id}))
+        self._context.notify(method, mcp.with_meta(params, {mcp.SUBSCRIPTION_ID: self._context.id}))
 
     async def ask(self, method: str, params: Fields) -> Answer:
         return jsonrpc.error(jsonrpc.METHOD_NOT_FOUND, "A subscription takes no requests")

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Collection
 from typing import Protocol
 
-from onceward.front.router import Router
+from onceward.front.mcp.router import Router
 from onceward.protocol.jsonrpc import Answer, RpcError
 from onceward.protocol.rawjson import Fields
 from onceward.upstream.exchange import Listener, Unavailable
@@ -25,7 +25,7 @@ class Listeners:
     def add(self, subscriber: Subscriber) -> None:
         self._all[subscriber] = None
         for connection in self._router.connections(subscriber.origin):
-            connection.audience.add(subscriber)
+            connection.subscribers.add(subscriber)
 
     def forget(self, subscriber: Subscriber) -> None:
         self._all.pop(subscriber, None)
@@ -33,7 +33,7 @@ class Listeners:
     def remove(self, subscriber: Subscriber) -> None:
         self.forget(subscriber)
         for connection in self._router.connections(subscriber.origin):
-            connection.audience.remove(subscriber)
+            connection.subscribers.remove(subscriber)
 
     def rejoin(self) -> list[Subscriber]:
         """Adds everyone to servers that are new. Gives those who must subscribe again."""
@@ -47,14 +47,14 @@ class Listeners:
                 subscriber.notify(method, {})
 
     async def subscribe(self, subscriber: Subscriber, uri: str, params: Fields) -> Answer:
-        origin, targets = subscriber.origin, list(self._router.targets)
-        for target, routed in await self._router.route("resources/subscribe", params, origin):
-            connection = target.server.connection(origin)
+        origin, backends = subscriber.origin, list(self._router.backends)
+        for backend, routed in await self._router.route("resources/subscribe", params, origin):
+            connection = backend.server.connection(origin)
             link = await connection.open()
-            answer = await connection.audience.subscribe(link, subscriber, uri, routed)
+            answer = await connection.subscribers.subscribe(link, subscriber, uri, routed)
             if not answer.is_error:
                 break
-        if list(self._router.targets) != targets:  # A reload came between.
+        if list(self._router.backends) != backends:  # A reload came between.
             return await self.subscribe(subscriber, uri, params)
         return answer
 

@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any
 
 from onceward.concurrency import Background
-from onceward.engine import Target
+from onceward.engine import Backend
 from onceward.engine.results import OPERATION_TOOL
-from onceward.front import gathering, names
-from onceward.front.gathering import Pages
-from onceward.front.router import EVERYTHING, Router, is_shown, tools_of
+from onceward.front.mcp import gathering, names
+from onceward.front.mcp.gathering import Pages
+from onceward.front.mcp.router import EVERYTHING, Router, is_shown, tools_of
 from onceward.protocol import jsonrpc, mcp
 from onceward.protocol.jsonrpc import INVALID_PARAMS, Answer, RpcError
 from onceward.protocol.mcp import Greeting
@@ -29,18 +29,18 @@ class _View:
 
     def __init__(self) -> None:
         self.catalogs: list[Catalog | None] = []
-        self.tools: dict[str, tuple[Target, str]] = {}
-        self.lists: dict[tuple[str, Target], list[Fields]] = {}
+        self.tools: dict[str, tuple[Backend, str]] = {}
+        self.lists: dict[tuple[str, Backend], list[Fields]] = {}
 
 
 class Merged(Router):
-    def __init__(self, targets: Sequence[Target], tasks: Background) -> None:
-        super().__init__(targets)
+    def __init__(self, backends: Sequence[Backend], tasks: Background) -> None:
+        super().__init__(backends)
         self._tasks = tasks
         self._view = functools.lru_cache(REMEMBERED)(lambda principal: _View())
 
-    def retarget(self, targets: Sequence[Target]) -> None:
-        super().retarget(targets)
+    def retarget(self, backends: Sequence[Backend]) -> None:
+        super().retarget(backends)
         self._view.cache_clear()
 
     def info(self, origin: Origin) -> Any:
@@ -61,35 +61,35 @@ class Merged(Router):
     def list_changes(self, origin: Origin) -> list[str]:
         return list(mcp.LIST_CHANGES)
 
-    def may_have(self, name: str) -> Sequence[Target]:
-        return [t for t in self.targets if name.startswith(_stem(t.settings.prefix))]
+    def may_have(self, name: str) -> Sequence[Backend]:
+        return [t for t in self.backends if name.startswith(_stem(t.settings.prefix))]
 
-    def known_tool(self, name: str, origin: Origin) -> tuple[Target, str] | None:
+    def known_tool(self, name: str, origin: Origin) -> tuple[Backend, str] | None:
         return self._tool_names(origin).get(name)
 
-    def _tool_names(self, origin: Origin) -> dict[str, tuple[Target, str]]:
+    def _tool_names(self, origin: Origin) -> dict[str, tuple[Backend, str]]:
         catalogs = [connection.catalog for connection in self.connections(origin)]
         view = self._view(origin.principal)
         if catalogs != view.catalogs:
-            pairs = zip(self.targets, catalogs, strict=True)
+            pairs = zip(self.backends, catalogs, strict=True)
             listed = ((t, name) for t, catalog in pairs if catalog for name in catalog.tools)
             view.catalogs, view.tools = catalogs, _public_names(listed)
         return view.tools
 
-    async def find_tool(self, name: str, origin: Origin) -> tuple[Target, str]:
-        targets, candidates = self.targets, self.may_have(name)
-        listings = [target.server.connection(origin).list_tools({}) for target in candidates]
+    async def find_tool(self, name: str, origin: Origin) -> tuple[Backend, str]:
+        backends, candidates = self.backends, self.may_have(name)
+        listings = [backend.server.connection(origin).list_tools({}) for backend in candidates]
         pending = set(listings)
         while pending and not self.known_tool(name, origin):
             _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
         if found := self.known_tool(name, origin):
             return found
-        if self.targets is not targets:  # A reload came between, so others may have to be asked.
+        if self.backends is not backends:  # A reload came between, so others may have to be asked.
             return await self.find_tool(name, origin)
         # The tool may be on a server that is down, and the ledger may still hold its answer.
-        for target, listing in zip(candidates, listings, strict=True):
+        for backend, listing in zip(candidates, listings, strict=True):
             if listing.result().fault:
-                return target, name.removeprefix(target.settings.prefix)
+                return backend, name.removeprefix(backend.settings.prefix)
         raise RpcError(INVALID_PARAMS, f"Unknown tool: {name}")
 
     async def list_tools(self, params: Fields, origin: Origin) -> Answer:
@@ -101,11 +101,11 @@ class Merged(Router):
 
         pages = await self._gather("tools/list", params, origin, read)
         tools = []
-        for name, (target, own_name) in self._tool_names(origin).items():
-            connection = target.server.connection(origin)
+        for name, (backend, own_name) in self._tool_names(origin).items():
+            connection = backend.server.connection(origin)
             assert connection.catalog is not None
             tool = connection.catalog.tools[own_name]
-            if is_shown(target, connection, tool, origin.caller):
+            if is_shown(backend, connection, tool, origin.caller):
                 tools.append({**tool.fields, "name": name})
         return Answer({"tools": tools, **self._caching(pages, origin)})
 
@@ -125,8 +125,8 @@ class Merged(Router):
 
         pages = await self._gather(method, params, origin, read)
         lists = self._view(origin.principal).lists
-        for target, its_pages in pages.items():
-            lists[method, target] = [members(entry) for entry in entries(its_pages, method)]
+        for backend, its_pages in pages.items():
+            lists[method, backend] = [members(entry) for entry in entries(its_pages, method)]
         merged = [entry for _, entry in self._listed(method, origin)]
         if method == "prompts/list":
             by_name = {
@@ -144,25 +144,25 @@ class Merged(Router):
         params: Fields,
         origin: Origin,
         read: Callable[[Connection], Awaitable[Pages]],
-    ) -> dict[Target, Pages]:
+    ) -> dict[Backend, Pages]:
         if plain(params.get("cursor")) is not None:
             raise RpcError(INVALID_PARAMS, "Unknown cursor: this list has only one page")
         while True:
-            connections = dict(zip(self.targets, self.connections(origin), strict=True))
+            connections = dict(zip(self.backends, self.connections(origin), strict=True))
             pages = await gathering.gather(method, connections, read, self._tasks)
-            if list(connections) == list(self.targets):  # Or a reload came between.
+            if list(connections) == list(self.backends):  # Or a reload came between.
                 return pages
 
-    def _caching(self, pages: dict[Target, Pages], origin: Origin) -> Fields:
+    def _caching(self, pages: dict[Backend, Pages], origin: Origin) -> Fields:
         parts = [page for its_pages in pages.values() for page in its_pages.values()]
-        is_complete = parts and len(pages) == len(self.targets)
+        is_complete = parts and len(pages) == len(self.backends)
         return gathering.caching(parts) if is_complete and origin.client.is_new else {}
 
-    def _listed(self, method: str, origin: Origin) -> list[tuple[Target, Fields]]:
+    def _listed(self, method: str, origin: Origin) -> list[tuple[Backend, Fields]]:
         lists = self._view(origin.principal).lists
-        return [(t, entry) for t in self.targets for entry in lists.get((method, t), ())]
+        return [(t, entry) for t in self.backends for entry in lists.get((method, t), ())]
 
-    def _prompt_names(self, origin: Origin) -> dict[str, tuple[Target, str]]:
+    def _prompt_names(self, origin: Origin) -> dict[str, tuple[Backend, str]]:
         listed = self._listed("prompts/list", origin)
         return _public_names(
             (t, name) for t, entry in listed if (name := string(entry.get("name")))
@@ -170,47 +170,47 @@ class Merged(Router):
 
     async def route(
         self, method: str, params: Fields, origin: Origin
-    ) -> list[tuple[Target, Fields]]:
+    ) -> list[tuple[Backend, Fields]]:
         reference = members(params.get("ref")) if method == "completion/complete" else None
         if method == "prompts/get" or (reference and "name" in reference):
             public = string((reference or params).get("name"))
-            target, name = await self._find_prompt(public, origin)
+            backend, name = await self._find_prompt(public, origin)
             change = {"ref": {**reference, "name": name}} if reference else {"name": name}
-            return [(target, params | change)]
-        if len(self.targets) == 1:
-            return [(self.targets[0], params)]
+            return [(backend, params | change)]
+        if len(self.backends) == 1:
+            return [(self.backends[0], params)]
         if reference is not None or method.startswith("resources/"):
             uri = string((reference or params).get("uri")) or ""
-            return [(target, params) for target in await self._find_resource(uri, origin)]
+            return [(backend, params) for backend in await self._find_resource(uri, origin)]
         raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"Method not found: {method}")
 
-    async def _find_prompt(self, name: str | None, origin: Origin) -> tuple[Target, str]:
+    async def _find_prompt(self, name: str | None, origin: Origin) -> tuple[Backend, str]:
         if name not in self._prompt_names(origin):
             await self.list_others("prompts/list", {}, origin)
         if (found := self._prompt_names(origin).get(name or "")) is None:
             raise RpcError(INVALID_PARAMS, f"Unknown prompt: {name}")
         return found
 
-    async def _find_resource(self, uri: str, origin: Origin) -> list[Target]:
+    async def _find_resource(self, uri: str, origin: Origin) -> list[Backend]:
         """A resource need not be listed, so if no server claims it, all are asked."""
         if not self._claimants(uri, origin):
             methods = ("resources/list", "resources/templates/list")
             await asyncio.gather(*(self.list_others(method, {}, origin) for method in methods))
-        links = zip(self.targets, (c.link for c in self.connections(origin)), strict=True)
-        able = [target for target, link in links if link and link.greeting.offers("resources")]
-        if not (targets := self._claimants(uri, origin) or able):
+        links = zip(self.backends, (c.link for c in self.connections(origin)), strict=True)
+        able = [backend for backend, link in links if link and link.greeting.offers("resources")]
+        if not (backends := self._claimants(uri, origin) or able):
             raise RpcError(mcp.RESOURCE_NOT_FOUND, "Resource not found", {"uri": uri})
-        return targets
+        return backends
 
-    def _claimants(self, uri: str, origin: Origin) -> list[Target]:
+    def _claimants(self, uri: str, origin: Origin) -> list[Backend]:
         exact = [
             t
             for t, entry in self._listed("resources/list", origin)
             if string(entry.get("uri")) == uri
         ]
         stems = [
-            (target, (string(entry.get("uriTemplate")) or "").partition("{")[0])
-            for target, entry in self._listed("resources/templates/list", origin)
+            (backend, (string(entry.get("uriTemplate")) or "").partition("{")[0])
+            for backend, entry in self._listed("resources/templates/list", origin)
         ]
         stems.sort(key=lambda pair: -len(pair[1]))
         return list(dict.fromkeys([*exact, *(t for t, stem in stems if uri.startswith(stem))]))
@@ -220,10 +220,10 @@ def _stem(prefix: str) -> str:
     return names.tidy(prefix)[: names.STEM]
 
 
-def _public_names(listed: Iterable[tuple[Target, str]]) -> dict[str, tuple[Target, str]]:
-    table: dict[str, tuple[Target, str]] = {}
-    for target, name in listed:
-        public = names.public_name(target.name, target.settings.prefix, name, table)
+def _public_names(listed: Iterable[tuple[Backend, str]]) -> dict[str, tuple[Backend, str]]:
+    table: dict[str, tuple[Backend, str]] = {}
+    for backend, name in listed:
+        public = names.public_name(backend.name, backend.settings.prefix, name, table)
         if public != OPERATION_TOOL:
-            table[public] = target, name
+            table[public] = backend, name
     return table

@@ -3,13 +3,15 @@
 from onceward.core.callers import Caller
 from onceward.core.operation import ACTIVE, Code, Operation, State
 from onceward.core.text import timestamp
-from onceward.engine import Engine, Outcome, Watch, decisions, rounds
+from onceward.engine import Engine, Outcome, Waiter, decisions, rounds
 from onceward.engine.decisions import Refused
 from onceward.engine.following import outcome_of
 from onceward.engine.results import OPERATION, OPERATION_TOOL, Results
-from onceward.front.router import Router
-from onceward.front.session import Inbound
-from onceward.ledger import nodes, questions, records, reports
+from onceward.front.mcp.router import Router
+from onceward.front.mcp.session import RequestContext
+from onceward.ledger import nodes
+from onceward.ledger.operations import questions, records
+from onceward.ledger.reports import reports
 from onceward.protocol import mcp
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.rawjson import Fields, encode, members, plain
@@ -47,31 +49,31 @@ class OperationTool:
         self._engine, self._ledger, self._results = engine, engine.ledger, results
         self._router = router
 
-    async def call(self, inbound: Inbound, watch: Watch) -> Answer | None:
-        arguments = plain(members(inbound.params.get("arguments")))
-        action, caller = arguments.get("action"), inbound.origin.caller
+    async def call(self, context: RequestContext, waiter: Waiter) -> Answer | None:
+        arguments = plain(members(context.params.get("arguments")))
+        action, caller = arguments.get("action"), context.origin.caller
         try:
             if action == "list":
-                async with watch.in_time():
+                async with waiter.in_time():
                     return await self._list(caller)
             if action not in ("wait", "cancel", "resolve"):
                 raise Refused('"action" must be list, wait, cancel or resolve')
             if not isinstance(part := arguments.get("operation"), str):
                 raise Refused(f'{action} needs the id of an "operation"')
-            async with watch.in_time():
+            async with waiter.in_time():
                 operation = await decisions.find(
                     self._ledger, part, caller.confined_to, caller.server
                 )
             if action == "wait" and operation.principal != caller.principal:
-                return await self._look_on(watch, operation)
+                return await self._look_on(waiter, operation)
             if action == "wait":
-                return await self._wait(inbound, watch, operation)
-            if operation.setup not in self._router.setups:
+                return await self._wait(context, waiter, operation)
+            if operation.server_fingerprint not in self._router.fingerprints:
                 raise Refused(f"Operation {operation.id} is on a server that is not served here")
             actor = caller.actor(ACTOR)
-            async with watch.in_time():
+            async with waiter.in_time():
                 if action == "cancel":
-                    within = min(decisions.CANCEL_WITHIN, watch.patience(0))
+                    within = min(decisions.CANCEL_WITHIN, waiter.patience(0))
                     return self._report(
                         await decisions.cancel(self._ledger, operation, actor, within)
                     )
@@ -81,12 +83,16 @@ class OperationTool:
 
     async def _list(self, caller: Caller) -> Answer:
         ledger, principal = self._ledger, caller.principal
-        setups = list(self._router.setups)
+        fingerprints = list(self._router.fingerprints)
         await nodes.reap(ledger)
-        found = await ledger.read(reports.for_principal, principal, setups, LISTED)
+        found = await ledger.read(reports.for_principal, principal, fingerprints, LISTED)
         for state in _UNSETTLED if caller.is_operator else ():
             everyones = await ledger.read(reports.oldest, state, LISTED)
-            found += [o for o in everyones if o.principal != principal and o.setup in setups]
+            found += [
+                o
+                for o in everyones
+                if o.principal != principal and o.server_fingerprint in fingerprints
+            ]
         lines = [
             encode(
                 {
@@ -102,23 +108,25 @@ class OperationTool:
         ]
         return Answer({"content": [mcp.text_block("\n".join(lines) or "There are none.")]})
 
-    async def _wait(self, inbound: Inbound, watch: Watch, operation: Operation) -> Answer | None:
-        if rounds.is_further(inbound.params):
-            token, responses = rounds.read(inbound.params)
-            async with watch.in_time():
+    async def _wait(
+        self, context: RequestContext, waiter: Waiter, operation: Operation
+    ) -> Answer | None:
+        if rounds.is_further(context.params):
+            token, responses = rounds.read(context.params)
+            async with waiter.in_time():
                 question = await self._ledger.read(questions.latest, operation.id)
                 if question is None or question.token != token:
                     raise rounds.forged()
-                await watch.respond(question.token, responses)
-        outcome = await self._engine.attend(operation, watch)
+                await waiter.respond(question.token, responses)
+        outcome = await self._engine.attend(operation, waiter)
         return self._results.render(outcome, None) if outcome else None
 
-    async def _look_on(self, watch: Watch, operation: Operation) -> Answer | None:
+    async def _look_on(self, waiter: Waiter, operation: Operation) -> Answer | None:
         """An operator's wait. It resends nothing, and the answer is still owed to its caller."""
-        ledger, until = self._ledger, min(watch.answer_by, self._ledger.deadline_of(operation))
-        with ledger.signals.awaiting([operation.id], watch.wake):
-            while not watch.has_left:
-                async with watch.in_time():
+        ledger, until = self._ledger, min(waiter.answer_by, self._ledger.deadline_of(operation))
+        with ledger.signals.awaiting([operation.id], waiter.wake):
+            while not waiter.has_left:
+                async with waiter.in_time():
                     stored = await ledger.read(records.load, operation.id)
                 if stored is None:
                     raise Refused(f"Operation {operation.id} is no longer kept")
@@ -127,7 +135,7 @@ class OperationTool:
                 if ledger.world.monotonic() >= until or self._engine.is_draining:
                     receipt = Outcome(stored.operation, code=Code.STILL_RUNNING, replayed=True)
                     return self._results.render(receipt, None)
-                await watch.sleep(min(until, ledger.world.monotonic() + 1))
+                await waiter.sleep(min(until, ledger.world.monotonic() + 1))
         return None
 
     async def _resolve(self, operation: Operation, arguments: Fields, actor: str) -> Operation:

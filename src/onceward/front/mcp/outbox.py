@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from onceward.concurrency import Bell
-from onceward.ledger.streams import Kind
+from onceward.concurrency import Wakeup
+from onceward.ledger.streams.streams import Kind
 from onceward.protocol import jsonrpc, mcp
 from onceward.protocol.jsonrpc import Notification, Request
 from onceward.protocol.rawjson import encode
@@ -28,22 +28,22 @@ class Channel:
         """Without us, the stream would close now, for the client to resume."""
 
 
-class Letter(Struct):
+class OutboundMessage(Struct):
     kind: Kind
     body: bytes
-    subject: bytes | None = None  # In a backlog, only the latest letter on a subject is kept.
+    subject: bytes | None = None  # In a backlog, only the latest message on a subject is kept.
     on_written: Callable[[bool], None] | None = None
     event_id: str | None = None
 
 
-def letter(message: Notification | Request) -> Letter:
+def outbound(message: Notification | Request) -> OutboundMessage:
     body = jsonrpc.serialize(message)
     if message.method == mcp.PROGRESS:
-        return Letter(Kind.PROGRESS, body, encode([message.params.get("progressToken")]))
+        return OutboundMessage(Kind.PROGRESS, body, encode([message.params.get("progressToken")]))
     if isinstance(message, Request) or message.method == mcp.CANCELLED:
-        return Letter(Kind.MESSAGE, body)
+        return OutboundMessage(Kind.MESSAGE, body)
     about = [message.method, message.params.get("uri"), message.params.get("taskId")]
-    return Letter(Kind.MESSAGE, body, encode(about))
+    return OutboundMessage(Kind.MESSAGE, body, encode(about))
 
 
 class Outbox:
@@ -51,47 +51,47 @@ class Outbox:
         self.size = 0
         self.is_closed = False
         self.limit = limit
-        self._letters: deque[Letter] = deque()
-        self._thinned: dict[bytes, Letter] = {}
-        self._bell = Bell()
+        self._messages: deque[OutboundMessage] = deque()
+        self._thinned: dict[bytes, OutboundMessage] = {}
+        self._wakeup = Wakeup()
 
-    def put(self, letter: Letter) -> None:
+    def put(self, message: OutboundMessage) -> None:
         if self.is_closed:
-            return letter.on_written(False) if letter.on_written else None
-        if self.size > self.limit and letter.subject is not None:
-            if stale := self._thinned.get(letter.subject):
-                self.size += len(letter.body) - len(stale.body)
-                stale.body, stale.event_id = letter.body, None
+            return message.on_written(False) if message.on_written else None
+        if self.size > self.limit and message.subject is not None:
+            if stale := self._thinned.get(message.subject):
+                self.size += len(message.body) - len(stale.body)
+                stale.body, stale.event_id = message.body, None
                 return None
             if len(self._thinned) > 1000:
                 return None
-            self._thinned[letter.subject] = letter
-        self._letters.append(letter)
-        self.size += len(letter.body)
-        return self._bell.ring()
+            self._thinned[message.subject] = message
+        self._messages.append(message)
+        self.size += len(message.body)
+        return self._wakeup.wake()
 
-    async def take(self, timeout: float | None = None) -> list[Letter]:
+    async def take(self, timeout: float | None = None) -> list[OutboundMessage]:
         """All that is waiting. Nothing, if the time passes or the outbox is closed and empty."""
-        while not self._letters and not self.is_closed and await self._bell.wait(timeout):
+        while not self._messages and not self.is_closed and await self._wakeup.wait(timeout):
             pass
-        letters = list(self._letters)
-        self._letters.clear()
+        messages = list(self._messages)
+        self._messages.clear()
         self._thinned.clear()
         self.size = 0
-        return letters
+        return messages
 
     def close(self) -> None:
         self.is_closed = True
-        self._bell.ring()
+        self._wakeup.wake()
 
     def discard(self) -> None:
         """Its reader has gone."""
         self.close()
-        report(list(self._letters), written=False)
-        self._letters.clear()
+        report(list(self._messages), written=False)
+        self._messages.clear()
 
 
-def report(letters: list[Letter], *, written: bool) -> None:
-    for letter in letters:
-        if letter.on_written:
-            letter.on_written(written)
+def report(messages: list[OutboundMessage], *, written: bool) -> None:
+    for message in messages:
+        if message.on_written:
+            message.on_written(written)

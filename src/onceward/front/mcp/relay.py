@@ -3,11 +3,11 @@
 import asyncio
 from collections import deque
 
-from onceward.concurrency import Bell
-from onceward.engine import Target, rounds
+from onceward.concurrency import Wakeup
+from onceward.engine import Backend, rounds
 from onceward.engine.run import MAX_ROUNDS
 from onceward.engine.waits import TOKEN_PREFIX
-from onceward.front.session import Inbound
+from onceward.front.mcp.session import RequestContext
 from onceward.protocol import jsonrpc, mcp, translate
 from onceward.protocol.jsonrpc import INTERNAL_ERROR, Answer, RpcError
 from onceward.protocol.rawjson import Fields, canonical, members, string
@@ -22,39 +22,39 @@ _READS = (*mcp.LISTS, "prompts/get", "resources/read", "completion/complete")
 class _Relayed:
     """One request to a server. If the server asks a new-era client for input, it is held open."""
 
-    def __init__(self, inbound: Inbound, link: Link, params: Fields) -> None:
-        self.inbound, self.origin, self.link = inbound, inbound.origin, link
-        self.subject = _subject(inbound)
+    def __init__(self, context: RequestContext, link: Link, params: Fields) -> None:
+        self.context, self.origin, self.link = context, context.origin, link
+        self.subject = _subject(context)
         self.questions: deque[tuple[Fields, asyncio.Future[Answer]]] = deque()
-        self._bell = Bell()
-        self.exchange: Exchange = link.send(inbound.method, params, self)
-        self.exchange.on_end = self._bell.ring
+        self._wakeup = Wakeup()
+        self.exchange: Exchange = link.send(context.method, params, self)
+        self.exchange.on_end = self._wakeup.wake
 
     def notify(self, method: str, params: Fields) -> None:
         if method != mcp.PROGRESS:
-            self.inbound.notify(method, params)
-        elif "progressToken" in self.inbound.meta:
-            self.inbound.notify(
-                method, {**params, "progressToken": self.inbound.meta["progressToken"]}
+            self.context.notify(method, params)
+        elif "progressToken" in self.context.meta:
+            self.context.notify(
+                method, {**params, "progressToken": self.context.meta["progressToken"]}
             )
 
     async def ask(self, method: str, params: Fields) -> Answer:
         client = self.origin.client
         if not client.is_new:
-            return await self.inbound.ask(method, params)
-        may_ask = self.inbound.method in mcp.MAY_ASK_FOR_INPUT
+            return await self.context.ask(method, params)
+        may_ask = self.context.method in mcp.MAY_ASK_FOR_INPUT
         if not may_ask or mcp.INPUT_METHODS.get(method) not in client.capabilities:
             return jsonrpc.error(jsonrpc.METHOD_NOT_FOUND, f"The client cannot be asked {method}")
         response: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         self.questions.append((translate.input_request(method, params), response))
-        self._bell.ring()
+        self._wakeup.wake()
         return await response
 
     async def next(self) -> Outcome | None:
         """None if there is a question for the client first."""
         try:
             while self.exchange.outcome is None and not self.questions:
-                await self._bell.wait()
+                await self._wakeup.wait()
         except asyncio.CancelledError:
             self.give_up("The caller cancelled it, or its deadline passed")
             raise
@@ -71,35 +71,35 @@ class Relay:
         self._world = world
         self._held: dict[str, _Relayed] = {}
 
-    async def relay(self, inbound: Inbound, target: Target, params: Fields) -> Answer:
+    async def relay(self, context: RequestContext, backend: Backend, params: Fields) -> Answer:
         try:
-            async with asyncio.timeout(target.settings.defaults.deadline):
-                return await self._rounds(inbound, target, params)
+            async with asyncio.timeout(backend.settings.defaults.deadline):
+                return await self._rounds(context, backend, params)
         except TimeoutError:
-            cause = f"Server {target.name} did not answer {inbound.method} by its deadline"
+            cause = f"Server {backend.name} did not answer {context.method} by its deadline"
             raise RpcError(INTERNAL_ERROR, cause) from None
 
-    async def _rounds(self, inbound: Inbound, target: Target, params: Fields) -> Answer:
+    async def _rounds(self, context: RequestContext, backend: Backend, params: Fields) -> Answer:
         """An old-era client cannot take an `input_required`, so we go through the rounds for it."""
         extra: Fields = {}
         for number in range(MAX_ROUNDS):
-            answer = await self._exchange(inbound, target, params | extra)
-            if inbound.origin.client.is_new or mcp.result_type(answer) != "input_required":
+            answer = await self._exchange(context, backend, params | extra)
+            if context.origin.client.is_new or mcp.result_type(answer) != "input_required":
                 return answer
             extra = {name: answer.body[name] for name in ["requestState"] if name in answer.body}
             for key, entry in members(answer.body.get("inputRequests")).items():
                 name = f"{self._world.token(6)}-{number}"
-                if (response := await inbound.ask(*translate.server_request(entry, name))).is_error:
+                if (response := await context.ask(*translate.server_request(entry, name))).is_error:
                     return response
                 extra.setdefault("inputResponses", {})[key] = response.body
-        raise RpcError(INTERNAL_ERROR, f"Server {target.name} asked for input {MAX_ROUNDS} times")
+        raise RpcError(INTERNAL_ERROR, f"Server {backend.name} asked for input {MAX_ROUNDS} times")
 
-    async def _exchange(self, inbound: Inbound, target: Target, params: Fields) -> Answer:
-        client, method = inbound.origin.client, inbound.method
+    async def _exchange(self, context: RequestContext, backend: Backend, params: Fields) -> Answer:
+        client, method = context.origin.client, context.method
         reason = ""
-        for _ in range(1 + max(target.settings.defaults.retries, 1)):
-            link = await target.server.connection(inbound.origin).open(client)
-            relayed = self._start(inbound, link, params)
+        for _ in range(1 + max(backend.settings.defaults.retries, 1)):
+            link = await backend.server.connection(context.origin).open(client)
+            relayed = self._start(context, link, params)
             outcome = await relayed.next()
             if outcome is None:
                 return self._hold(relayed)
@@ -113,20 +113,20 @@ class Relay:
             # A method that we do not know may be a write.
             if not (outcome.stale if isinstance(outcome, NotSent) else method in _READS):
                 break
-        raise Unavailable(f"Server {target.name} gave no answer: {reason}")
+        raise Unavailable(f"Server {backend.name} gave no answer: {reason}")
 
-    def _start(self, inbound: Inbound, link: Link, params: Fields) -> _Relayed:
-        may_be_held = not link.is_new and inbound.method in mcp.MAY_ASK_FOR_INPUT
+    def _start(self, context: RequestContext, link: Link, params: Fields) -> _Relayed:
+        may_be_held = not link.is_new and context.method in mcp.MAY_ASK_FOR_INPUT
         if not (may_be_held and rounds.is_further(params)):
-            return _Relayed(inbound, link, params)
+            return _Relayed(context, link, params)
         state, responses = rounds.read(params)
         if state is None:
             first = {name: value for name, value in params.items() if name not in rounds.FIELDS}
-            return _Relayed(inbound, link, first)
-        if state not in self._held or self._held[state].subject != _subject(inbound):
+            return _Relayed(context, link, first)
+        if state not in self._held or self._held[state].subject != _subject(context):
             raise rounds.forged()
         relayed = self._held.pop(state)
-        relayed.inbound = inbound
+        relayed.context = context
         if (key := _key(relayed.questions[0][0])) in responses:
             response = relayed.questions.popleft()[1]
             if not response.done():
@@ -149,7 +149,7 @@ def _key(request: Fields) -> str:
     return mcp.INPUT_METHODS[string(request["method"]) or ""]
 
 
-def _subject(inbound: Inbound) -> bytes:
+def _subject(context: RequestContext) -> bytes:
     """What a held request is about. Only the same request may continue it."""
-    about = [inbound.params.get(name) for name in ("name", "uri", "arguments")]
-    return canonical([inbound.origin.principal, inbound.method, *about])
+    about = [context.params.get(name) for name in ("name", "uri", "arguments")]
+    return canonical([context.origin.principal, context.method, *about])

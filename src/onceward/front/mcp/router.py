@@ -6,7 +6,7 @@ from typing import Any
 
 from onceward.core import permission
 from onceward.core.callers import Caller
-from onceward.engine import Target
+from onceward.engine import Backend
 from onceward.protocol import mcp
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.mcp import Greeting
@@ -31,16 +31,22 @@ EVERYTHING = {
 class Router:
     """This base stands in for one server, with its names unchanged."""
 
-    def __init__(self, targets: Sequence[Target]) -> None:
-        self.targets = targets
-        self.setups = [target.setup for target in targets]  # Also of those that it once had.
+    def __init__(self, backends: Sequence[Backend]) -> None:
+        self.backends = backends
+        self.fingerprints = [
+            backend.fingerprint for backend in backends
+        ]  # Also of those that it once had.
 
-    def retarget(self, targets: Sequence[Target]) -> None:
-        self.targets = targets
-        self.setups += [target.setup for target in targets if target.setup not in self.setups]
+    def retarget(self, backends: Sequence[Backend]) -> None:
+        self.backends = backends
+        self.fingerprints += [
+            backend.fingerprint
+            for backend in backends
+            if backend.fingerprint not in self.fingerprints
+        ]
 
     def connections(self, origin: Origin) -> list[Connection]:
-        return [target.server.connection(origin) for target in self.targets]
+        return [backend.server.connection(origin) for backend in self.backends]
 
     def info(self, origin: Origin) -> Any:
         link = self.connections(origin)[0].link
@@ -73,18 +79,18 @@ class Router:
         links = [connection.link for connection in self.connections(origin)]
         return all(link and link.transport.answers_in_streams for link in links)
 
-    def may_have(self, name: str) -> Sequence[Target]:
-        return self.targets
+    def may_have(self, name: str) -> Sequence[Backend]:
+        return self.backends
 
-    def known_tool(self, name: str, origin: Origin) -> tuple[Target, str] | None:
+    def known_tool(self, name: str, origin: Origin) -> tuple[Backend, str] | None:
         """The server and its own name for a tool, if that can be told without asking."""
-        return self.targets[0], name
+        return self.backends[0], name
 
-    async def find_tool(self, name: str, origin: Origin) -> tuple[Target, str]:
-        return self.targets[0], name
+    async def find_tool(self, name: str, origin: Origin) -> tuple[Backend, str]:
+        return self.backends[0], name
 
     async def list_tools(self, params: Fields, origin: Origin) -> Answer:
-        target, connection = self.targets[0], self.connections(origin)[0]
+        backend, connection = self.backends[0], self.connections(origin)[0]
         cursor = string(params.get("cursor"))
         catalog = connection.catalog if cursor is not None else await tools_of(connection, params)
         if catalog and catalog.fault and cursor is None:
@@ -97,7 +103,7 @@ class Router:
             page = answer.body
         known = catalog.tools.values() if catalog else ()
         hidden = {
-            tool.name for tool in known if not is_shown(target, connection, tool, origin.caller)
+            tool.name for tool in known if not is_shown(backend, connection, tool, origin.caller)
         }
         listed = items(page.get("tools"))
         tools = [tool for tool in listed if string(members(tool).get("name")) not in hidden]
@@ -109,9 +115,9 @@ class Router:
 
     async def route(
         self, method: str, params: Fields, origin: Origin
-    ) -> list[tuple[Target, Fields]]:
+    ) -> list[tuple[Backend, Fields]]:
         """The servers to try in turn, each with the params to send it."""
-        return [(self.targets[0], params)]
+        return [(self.backends[0], params)]
 
 
 async def tools_of(connection: Connection, params: Fields) -> Catalog:
@@ -120,12 +126,12 @@ async def tools_of(connection: Connection, params: Fields) -> Catalog:
     return known if known and not listing.done() else listing.result()
 
 
-def is_shown(target: Target, connection: Connection, tool: Tool, caller: Caller) -> bool:
+def is_shown(backend: Backend, connection: Connection, tool: Tool, caller: Caller) -> bool:
     link = connection.link
-    if tool.mirrors is None and target.settings.url and link and link.is_new:
+    if tool.mirrors is None and backend.settings.url and link and link.is_new:
         return False  # It could not be called with the headers that it asks for.
-    effect = target.effect(tool.name, tool)
-    return not permission.is_always_denied(target.policy(tool.name), tool.name, effect, caller)
+    effect = backend.effect(tool.name, tool)
+    return not permission.is_always_denied(backend.policy(tool.name), tool.name, effect, caller)
 
 
 def own_capabilities(capabilities: Fields, revision: str) -> Fields:

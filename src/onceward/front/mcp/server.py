@@ -9,25 +9,25 @@ from msgspec import structs
 
 from onceward.concurrency import Background
 from onceward.core.text import one_line
-from onceward.engine import Engine, Target
+from onceward.engine import Backend, Engine
 from onceward.engine.results import OPERATION_TOOL, Results
-from onceward.engine.turnstile import Turnstile
-from onceward.front import operation_tool
-from onceward.front.calls import Calls
-from onceward.front.listen import Listen
-from onceward.front.listeners import Listeners
-from onceward.front.merged import Merged
-from onceward.front.relay import Relay
-from onceward.front.router import Router, own_capabilities
-from onceward.front.session import Inbound, Phase, Session
-from onceward.front.tasks import Tasks
+from onceward.engine.turnstile import ArrivalOrder
+from onceward.front.mcp import operation_tool
+from onceward.front.mcp.calls import Calls
+from onceward.front.mcp.listen import Listen
+from onceward.front.mcp.listeners import Listeners
+from onceward.front.mcp.merged import Merged
+from onceward.front.mcp.relay import Relay
+from onceward.front.mcp.router import Router, own_capabilities
+from onceward.front.mcp.session import Phase, RequestContext, Session
+from onceward.front.mcp.tasks import Tasks
 from onceward.ledger import LedgerError
 from onceward.protocol import headers, jsonrpc, mcp, translate
 from onceward.protocol.jsonrpc import INTERNAL_ERROR, INVALID_PARAMS, Answer, Notification, RpcError
 from onceward.protocol.mcp import Client
 from onceward.protocol.rawjson import Fields, as_object, items, members, string
-from onceward.upstream.audience import PATIENCE
 from onceward.upstream.exchange import Origin, Unavailable
+from onceward.upstream.subscribers import CONFIRM_TIMEOUT
 
 log = logging.getLogger(__name__)
 
@@ -42,12 +42,12 @@ _NEW_ERA_ONLY = ("server/discover", "subscriptions/listen")
 _HELLO = ("protocolVersion", "capabilities", "clientInfo")
 
 
-class Gateway:
+class McpServer:
     """`merges` is true for `serve`, which prefixes names. Otherwise it stands in for one server."""
 
-    def __init__(self, engine: Engine, targets: Sequence[Target], *, merges: bool) -> None:
+    def __init__(self, engine: Engine, backends: Sequence[Backend], *, merges: bool) -> None:
         self.engine, self.helpers = engine, Background()
-        self.router = Merged(targets, self.helpers) if merges else Router(targets)
+        self.router = Merged(backends, self.helpers) if merges else Router(backends)
         self.stopping = asyncio.Event()
         settings = engine.settings
         self.results = Results(
@@ -57,111 +57,115 @@ class Gateway:
         self._calls = Calls(engine, self.router, self.results, self._tasks)
         self._relay = Relay(engine.ledger.world)
         self._listeners, self.merges = Listeners(self.router), merges
-        self._offer = self._describe_offer(targets)
+        self._offer = self._describe_offer(backends)
 
-    def _describe_offer(self, targets: Sequence[Target]) -> object:
+    def _describe_offer(self, backends: Sequence[Backend]) -> object:
         """All that decides which tools are listed, apart from the servers' own lists."""
         settings = self.engine.settings
-        servers = [(target, target.settings) for target in targets]
+        servers = [(backend, backend.settings) for backend in backends]
         return servers, settings.operation_tool, settings.model_may_resolve
 
-    def reconfigure(self, targets: Sequence[Target]) -> None:
+    def reconfigure(self, backends: Sequence[Backend]) -> None:
         """Follows the engine to its new settings, and tells clients which lists to read again."""
         settings = self.engine.settings
         self.results.configure(
             has_tool=settings.operation_tool, may_resolve=settings.model_may_resolve
         )
-        before, self._offer = self._offer, self._describe_offer(targets)
+        before, self._offer = self._offer, self._describe_offer(backends)
         if before != self._offer:
             self._listeners.announce_changes()
-        has_others = list(targets) != list(self.router.targets)
-        self.router.retarget(targets)
+        has_others = list(backends) != list(self.router.backends)
+        self.router.retarget(backends)
         for subscriber in self._listeners.rejoin() if has_others else ():
             self.helpers.start(self._listeners.resubscribe(subscriber))
 
-    async def answer(self, inbound: Inbound, turnstile: Turnstile | None = None) -> Answer | None:
+    async def answer(
+        self, context: RequestContext, arrivals: ArrivalOrder | None = None
+    ) -> Answer | None:
         """Never raises. None if the request was cancelled, and so must get no answer."""
-        task = inbound.task = asyncio.current_task()
+        task = context.task = asyncio.current_task()
         answer = None
         try:
-            if not inbound.is_cancelled:
-                self._identify(inbound)
-                answer = await self._dispatch(inbound, turnstile)
+            if not context.is_cancelled:
+                self._identify(context)
+                answer = await self._dispatch(context, arrivals)
         except RpcError as fault:
             answer = fault.answer
         except (Unavailable, LedgerError) as fault:
             answer = jsonrpc.error(INTERNAL_ERROR, str(fault))
         except MemoryError:
-            inbound.written(False)
+            context.written(False)
             answer = jsonrpc.OUT_OF_MEMORY
         except asyncio.CancelledError:
-            if not inbound.is_cancelled or task is None or task.uncancel():
+            if not context.is_cancelled or task is None or task.uncancel():
                 raise
         except Exception:
-            log.exception("Internal error in %s", one_line(inbound.method))
+            log.exception("Internal error in %s", one_line(context.method))
             answer = jsonrpc.error(INTERNAL_ERROR, "Internal error in Onceward: its log has more")
         finally:
-            inbound.finish()
-        if answer is None or inbound.is_cancelled:
-            inbound.written(False)
+            context.finish()
+        if answer is None or context.is_cancelled:
+            context.written(False)
             return None
-        return self.translated(answer, inbound.method, inbound.origin)
+        return self.translated(answer, context.method, context.origin)
 
     def translated(self, answer: Answer, method: str, origin: Origin) -> Answer:
         info = self.router.info(origin) if origin.client.is_new else None
         return translate.answer_for(origin.client, method, answer, info)
 
-    def _identify(self, inbound: Inbound) -> None:
+    def _identify(self, context: RequestContext) -> None:
         """Settles which era a request is of, and whether the session may carry it."""
-        session, meta, method = inbound.session, inbound.meta, inbound.method
-        caller = inbound.origin.caller  # The session's may be that of a later request by now.
+        session, meta, method = context.session, context.meta, context.method
+        caller = context.origin.caller  # The session's may be that of a later request by now.
         if session.phase in (Phase.CLOSING, Phase.CLOSED):
             raise RpcError(jsonrpc.INVALID_REQUEST, f"The session is {session.phase}")
         is_old = session.phase is Phase.READY or (session.id and method in ("initialize", "ping"))
         if mcp.PROTOCOL_VERSION in meta or not is_old:
             revision = string(meta.get(mcp.PROTOCOL_VERSION))
-            if inbound.headers is not None and revision is not None:
-                headers.check(inbound.headers, method, inbound.params, revision)
-            inbound.origin = Origin(caller, mcp.take_client(meta), session.id)
+            if context.headers is not None and revision is not None:
+                headers.check(context.headers, method, context.params, revision)
+            context.origin = Origin(caller, mcp.take_client(meta), session.id)
             if not meta:
-                inbound.params = {n: value for n, value in inbound.params.items() if n != "_meta"}
-        elif inbound.origin is not session.origin:
-            inbound.origin = Origin(caller, session.origin.client, session.id)
-        if method in (_OLD_ERA_ONLY if inbound.origin.client.is_new else _NEW_ERA_ONLY):
+                context.params = {n: value for n, value in context.params.items() if n != "_meta"}
+        elif context.origin is not session.origin:
+            context.origin = Origin(caller, session.origin.client, session.id)
+        if method in (_OLD_ERA_ONLY if context.origin.client.is_new else _NEW_ERA_ONLY):
             raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"Method not found: {method}")
 
-    async def _dispatch(self, inbound: Inbound, turnstile: Turnstile | None) -> Answer | None:
-        if inbound.method in mcp.LISTS and self.router.answers_in_streams(inbound.origin):
-            inbound.channel.server_streams()
-        match inbound.method:
+    async def _dispatch(
+        self, context: RequestContext, arrivals: ArrivalOrder | None
+    ) -> Answer | None:
+        if context.method in mcp.LISTS and self.router.answers_in_streams(context.origin):
+            context.channel.server_streams()
+        match context.method:
             case "tools/call":
-                return await self._calls.call(inbound, turnstile)
+                return await self._calls.call(context, arrivals)
             case "tools/list":
-                return await self._list_tools(inbound)
+                return await self._list_tools(context)
             case "ping":
                 return Answer({})
             case "initialize":
-                return await self._initialize(inbound.session, inbound.params)
+                return await self._initialize(context.session, context.params)
             case "server/discover":
-                return await self._discover(inbound.origin)
+                return await self._discover(context.origin)
             case "logging/setLevel":
-                return await self._set_level(inbound.session, inbound.params)
+                return await self._set_level(context.session, context.params)
             case "resources/subscribe" | "resources/unsubscribe":
-                return await self._subscription(inbound)
+                return await self._subscription(context)
             case "subscriptions/listen":
-                listen = Listen(inbound, self.engine, self.router, self._listeners, self._tasks)
+                listen = Listen(context, self.engine, self.router, self._listeners, self._tasks)
                 return await listen.run(self.stopping)
             case method if method.startswith("tasks/"):
-                return await self._tasks.handle(inbound)
-        return await self._pass_on(inbound)
+                return await self._tasks.handle(context)
+        return await self._pass_on(context)
 
-    async def _pass_on(self, inbound: Inbound) -> Answer:
-        method, params, origin = inbound.method, inbound.params, inbound.origin
+    async def _pass_on(self, context: RequestContext) -> Answer:
+        method, params, origin = context.method, context.params, context.origin
         is_list = method in mcp.LISTS
         if is_list and (merged := await self.router.list_others(method, params, origin)):
             return merged
-        for target, routed in await self.router.route(method, params, origin):
-            if not (answer := await self._relay.relay(inbound, target, routed)).is_error:
+        for backend, routed in await self.router.route(method, params, origin):
+            if not (answer := await self._relay.relay(context, backend, routed)).is_error:
                 break
         return answer
 
@@ -189,14 +193,14 @@ class Gateway:
             {"supportedVersions": versions, "capabilities": capabilities, **greeting.rest}
         )
 
-    async def _list_tools(self, inbound: Inbound) -> Answer:
+    async def _list_tools(self, context: RequestContext) -> Answer:
         settings = self.engine.settings
-        answer = await self.router.list_tools(inbound.params, inbound.origin)
+        answer = await self.router.list_tools(context.params, context.origin)
         if answer.error_code == jsonrpc.METHOD_NOT_FOUND and settings.operation_tool:
             answer = Answer({"tools": []})
         if answer.is_error:
             return answer
-        tools, client = items(answer.body.get("tools")), inbound.origin.client
+        tools, client = items(answer.body.get("tools")), context.origin.client
         if client.revision == mcp.OLD and "tasks" in client.capabilities:
             tools = [_as_task_too(members(tool)) for tool in tools]
         if settings.operation_tool:
@@ -204,7 +208,7 @@ class Gateway:
             if string(answer.body.get("nextCursor")) is None:
                 tools.append(operation_tool.definition(may_resolve=settings.model_may_resolve))
         body = {**answer.body, "tools": tools}
-        if client.is_new and not inbound.origin.caller.is_local:
+        if client.is_new and not context.origin.caller.is_local:
             body["cacheScope"] = "private"  # The rules may show the next caller other tools.
         return Answer(body)
 
@@ -216,22 +220,24 @@ class Gateway:
         for connection in self.router.connections(session.origin):
             if (link := connection.link) and not link.is_new and link.greeting.offers("logging"):
                 with contextlib.suppress(Unavailable, TimeoutError):
-                    await asyncio.wait_for(connection.audience.set_level(link, level), PATIENCE)
+                    await asyncio.wait_for(
+                        connection.subscribers.set_level(link, level), CONFIRM_TIMEOUT
+                    )
         return Answer({})
 
-    async def _subscription(self, inbound: Inbound) -> Answer:
-        session, params = inbound.session, inbound.params
+    async def _subscription(self, context: RequestContext) -> Answer:
+        session, params = context.session, context.params
         if (uri := string(params.get("uri"))) is None:
-            raise RpcError(INVALID_PARAMS, f'{inbound.method} needs a "uri"')
+            raise RpcError(INVALID_PARAMS, f'{context.method} needs a "uri"')
         answer = Answer({})
-        if inbound.method == "resources/subscribe":
+        if context.method == "resources/subscribe":
             answer = await self._listeners.subscribe(session, uri, params)
             session.uris |= set() if answer.is_error else {uri}
         else:
             session.uris.discard(uri)
             for connection in self.router.connections(session.origin):
-                if connection.audience.wants(session, uri):
-                    answer = await connection.audience.unsubscribe(session, uri, params)
+                if connection.subscribers.wants(session, uri):
+                    answer = await connection.subscribers.unsubscribe(session, uri, params)
         await session.changed()
         return answer
 
@@ -257,8 +263,8 @@ class Gateway:
         if session.phase is not Phase.CLOSED:
             session.close()
             self._listeners.forget(session)
-            for target in self.router.targets:
-                target.server.end_session(session)
+            for backend in self.router.backends:
+                backend.server.end_session(session)
 
 
 def _as_task_too(tool: Fields) -> Fields:

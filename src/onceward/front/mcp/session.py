@@ -7,9 +7,10 @@ from enum import StrEnum
 
 from onceward.core import trace_context
 from onceward.core.callers import Caller
-from onceward.engine import Watch
-from onceward.front.outbox import Channel
-from onceward.ledger import Ledger, delivery
+from onceward.engine import Waiter
+from onceward.front.mcp.outbox import Channel
+from onceward.ledger import Ledger
+from onceward.ledger.operations import delivery
 from onceward.protocol import jsonrpc, mcp
 from onceward.protocol.jsonrpc import Answer, Notification, Request, RequestId, Response, RpcError
 from onceward.protocol.mcp import Client
@@ -37,7 +38,7 @@ _NEXT_PHASES = {
 }
 
 
-class Inbound:
+class RequestContext:
     """A request that is being answered. To the server's side it is the listener."""
 
     def __init__(
@@ -54,16 +55,16 @@ class Inbound:
         self.params = {**request.params, "_meta": self.meta} if self.meta else request.params
         self.session, self.channel, self.headers = session, channel, headers
         self.origin = session.origin
-        self.watch: Watch | None = None
+        self.waiter: Waiter | None = None
         self.task: asyncio.Task[object] | None = None
         self.is_cancelled = False
         self.related_task: str | None = None
         session.requests.setdefault(self.id, []).append(self)
 
-    def watching(self, ledger: Ledger) -> Watch:
-        self.watch = Watch(ledger, self, self.meta.get("progressToken"))
-        self.watch.on_operation = self.channel.follows
-        return self.watch
+    def watching(self, ledger: Ledger) -> Waiter:
+        self.waiter = Waiter(ledger, self, self.meta.get("progressToken"))
+        self.waiter.on_operation = self.channel.follows
+        return self.waiter
 
     def notify(self, method: str, params: Fields) -> None:
         if method == POLLING:
@@ -80,8 +81,8 @@ class Inbound:
     def cancel(self, *, timed_out: bool) -> None:
         if not self.is_cancelled:
             self.is_cancelled = True
-            if self.watch:
-                self.watch.leave(timed_out=timed_out)
+            if self.waiter:
+                self.waiter.leave(timed_out=timed_out)
             elif self.task:
                 self.task.cancel()
 
@@ -91,15 +92,15 @@ class Inbound:
         requests[self.id].remove(self)
         if not requests[self.id]:
             del requests[self.id]
-        self.session.remember(self.id, self.watch)
+        self.session.remember(self.id, self.waiter)
 
     def written(self, has_arrived: bool) -> None:
         """Whether the answer was written out."""
-        watch, self.watch = self.watch, None
-        if watch and has_arrived:
-            watch.delivered()
-        elif watch:
-            watch.missed()
+        waiter, self.waiter = self.waiter, None
+        if waiter and has_arrived:
+            waiter.delivered()
+        elif waiter:
+            waiter.missed()
 
 
 class Session:
@@ -111,7 +112,7 @@ class Session:
         self.id, self.channel = session_id, channel
         self.phase = Phase.NEW
         self.origin = Origin(caller, _STRANGER, session_id)
-        self.requests: dict[RequestId, list[Inbound]] = {}
+        self.requests: dict[RequestId, list[RequestContext]] = {}
         self.uris: set[str] = set()
         self.is_greeted = False  # Until then it must hear nothing.
         self.on_change: Callable[[], Awaitable[None]] | None = None
@@ -152,8 +153,8 @@ class Session:
         if self.phase is not Phase.CLOSING:
             self.enter(Phase.CLOSING)
         self.refuse_questions()
-        for inbound in [inbound for same_id in self.requests.values() for inbound in same_id]:
-            inbound.cancel(timed_out=True)
+        for context in [context for same_id in self.requests.values() for context in same_id]:
+            context.cancel(timed_out=True)
         self.enter(Phase.CLOSED)
 
     def refuse_questions(self) -> None:
@@ -161,10 +162,10 @@ class Session:
             if not question.done():
                 question.set_result(jsonrpc.error(jsonrpc.INTERNAL_ERROR, "The client has gone"))
 
-    def remember(self, request_id: RequestId, watch: Watch | None) -> None:
+    def remember(self, request_id: RequestId, waiter: Waiter | None) -> None:
         self._answered.pop(request_id, None)
-        if watch and watch.owes and watch.operation_id:
-            self._answered[request_id] = watch.operation_id
+        if waiter and waiter.owes and waiter.operation_id:
+            self._answered[request_id] = waiter.operation_id
             if len(self._answered) > REMEMBERED:
                 del self._answered[next(iter(self._answered))]
 
@@ -190,7 +191,7 @@ class Session:
         if len(open_requests) == 1 and open_requests[0].method != "initialize":
             open_requests[0].cancel(timed_out=timed_out)
         elif not open_requests and timed_out and is_known:
-            self._ledger.later(delivery.crossed, self._answered.pop(request_id))
+            self._ledger.defer(delivery.crossed, self._answered.pop(request_id))
         return is_known
 
     def notify(self, method: str, params: Fields) -> None:

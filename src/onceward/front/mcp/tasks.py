@@ -5,10 +5,11 @@ from msgspec import Raw, structs
 from onceward.core.callers import Caller
 from onceward.core.operation import ACTIVE, Code, Operation, Question, State
 from onceward.core.text import timestamp
-from onceward.engine import Engine, Outcome, Watch, decisions
+from onceward.engine import Engine, Outcome, Waiter, decisions
 from onceward.engine.results import OPERATION, Results
-from onceward.front.session import Inbound
-from onceward.ledger import questions, records, reports
+from onceward.front.mcp.session import RequestContext
+from onceward.ledger.operations import questions, records
+from onceward.ledger.reports import reports
 from onceward.protocol import jsonrpc, mcp
 from onceward.protocol.jsonrpc import INVALID_PARAMS, Answer, RpcError
 from onceward.protocol.mcp import Client
@@ -24,11 +25,11 @@ class Tasks:
     def __init__(self, engine: Engine, results: Results) -> None:
         self._engine, self._ledger, self._results = engine, engine.ledger, results
 
-    async def hand_out(self, inbound: Inbound, outcome: Outcome) -> Answer:
+    async def hand_out(self, context: RequestContext, outcome: Outcome) -> Answer:
         """The handle is stored before it is given, so it can be polled at once, on any node."""
-        operation, client = outcome.operation, inbound.origin.client
-        if inbound.watch:
-            inbound.watch.missed()  # A handle is not the answer.
+        operation, client = outcome.operation, context.origin.client
+        if context.waiter:
+            context.waiter.missed()  # A handle is not the answer.
         if outcome.code in (Code.KEY_REUSED, Code.LEDGER_UNAVAILABLE):
             raise RpcError(INVALID_PARAMS, self._results.explain(outcome))
         await self._engine.make_task(operation)
@@ -40,27 +41,27 @@ class Tasks:
         body = {"resultType": "task", **task} if client.is_new else {"task": task}
         return Answer({**body, "_meta": {OPERATION: tag}})
 
-    async def handle(self, inbound: Inbound) -> Answer | None:
-        client, verb = inbound.origin.client, inbound.method.removeprefix("tasks/")
+    async def handle(self, context: RequestContext) -> Answer | None:
+        client, verb = context.origin.client, context.method.removeprefix("tasks/")
         verbs = (
             ("get", "cancel", "update") if client.is_new else ("get", "cancel", "result", "list")
         )
         if verb not in verbs:
-            raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"Method not found: {inbound.method}")
+            raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"Method not found: {context.method}")
         require_extension(client)
         if verb == "list":
-            return await self._list(inbound)
-        operation = await self.find(string(inbound.params.get("taskId")), inbound.origin.caller)
+            return await self._list(context)
+        operation = await self.find(string(context.params.get("taskId")), context.origin.caller)
         if operation is None:
             raise RpcError(INVALID_PARAMS, "No task has this taskId, or it has expired")
         if verb == "update":
-            return await self._update(inbound, operation)
+            return await self._update(context, operation)
         if verb == "cancel":
-            return await self._cancel(inbound.origin, operation)
-        watch = inbound.watching(self._ledger)
+            return await self._cancel(context.origin, operation)
+        waiter = context.watching(self._ledger)
         if verb == "result":
-            return await self._result(inbound, watch, operation)
-        task = await self.look(operation, watch)
+            return await self._result(context, waiter, operation)
+        task = await self.look(operation, waiter)
         return Answer(task) if task else None
 
     async def find(self, task_id: str | None, caller: Caller) -> Operation | None:
@@ -70,17 +71,17 @@ class Tasks:
             return None
         return operation if operation.is_task and caller.reaches(operation.server) else None
 
-    async def look(self, operation: Operation, watch: Watch) -> Fields | None:
+    async def look(self, operation: Operation, waiter: Waiter) -> Fields | None:
         """The task as it stands. Looking also sets off any recovery that it needs."""
-        watch.receipt_at, watch.may_be_asked = watch.arrived_at + _patience(operation), False
-        outcome = await self._engine.attend(operation, watch)
+        waiter.receipt_at, waiter.may_be_asked = waiter.arrived_at + _patience(operation), False
+        outcome = await self._engine.attend(operation, waiter)
         if outcome is None:
             return None
         if outcome.question:  # Its run may not have heard of the latest responses yet.
             outcome = await self._with_stored_question(outcome, outcome.question.token)
-        task = self._describe(outcome, watch.client)
-        if not watch.client.is_new:
-            watch.missed()  # Only tasks/result delivers the answer.
+        task = self._describe(outcome, waiter.client)
+        if not waiter.client.is_new:
+            waiter.missed()  # Only tasks/result delivers the answer.
         elif outcome.question:
             task["inputRequests"] = _open_requests(outcome.question)
         elif task["status"] in ("completed", "failed"):
@@ -111,24 +112,26 @@ class Tasks:
             task["statusMessage"] = message
         return task
 
-    async def _result(self, inbound: Inbound, watch: Watch, operation: Operation) -> Answer | None:
-        inbound.related_task = operation.id
-        outcome = await self._engine.attend(operation, watch)
+    async def _result(
+        self, context: RequestContext, waiter: Waiter, operation: Operation
+    ) -> Answer | None:
+        context.related_task = operation.id
+        outcome = await self._engine.attend(operation, waiter)
         if outcome is None:
             return None
         answer = self._results.render(outcome, None)
         related = {mcp.RELATED_TASK: {"taskId": operation.id}}
         return answer if answer.is_error else Answer(mcp.with_meta(answer.body, related))
 
-    async def _update(self, inbound: Inbound, operation: Operation) -> Answer:
-        given = as_object(inbound.params.get("inputResponses"))
+    async def _update(self, context: RequestContext, operation: Operation) -> Answer:
+        given = as_object(context.params.get("inputResponses"))
         if given is None:
             raise RpcError(INVALID_PARAMS, "tasks/update needs inputResponses, an object")
         question = await self._ledger.read(questions.latest, operation.id)
-        if question and inbound.watching(self._ledger).can_answer(question):
+        if question and context.watching(self._ledger).can_answer(question):
             keys = _keys(question)
             responses = {keys[key]: response for key, response in given.items() if key in keys}
-            await self._ledger.write(questions.respond, question.token, responses, False)
+            await self._ledger.commit(questions.respond, question.token, responses, False)
         return Answer({})
 
     async def _cancel(self, origin: Origin, operation: Operation) -> Answer:
@@ -139,12 +142,12 @@ class Tasks:
             raise RpcError(INVALID_PARAMS, "The task has already ended")
         return Answer({} if client.is_new else self._describe(_as_it_stands(operation), client))
 
-    async def _list(self, inbound: Inbound) -> Answer:
-        cursor, caller = plain(inbound.params.get("cursor")), inbound.origin.caller
+    async def _list(self, context: RequestContext) -> Answer:
+        cursor, caller = plain(context.params.get("cursor")), context.origin.caller
         if cursor is not None and not (type(cursor) is str and await self.find(cursor, caller)):
             raise RpcError(INVALID_PARAMS, "Unknown cursor")
         found = await self._ledger.read(reports.tasks, caller, cursor, PAGE)
-        tasks = [self._describe(_as_it_stands(each), inbound.origin.client) for each in found]
+        tasks = [self._describe(_as_it_stands(each), context.origin.client) for each in found]
         return Answer(
             {"tasks": tasks} | ({"nextCursor": found[-1].id} if len(found) == PAGE else {})
         )

@@ -12,7 +12,7 @@ from onceward.core.contract import Refusal
 from onceward.core.envelope import Envelope
 from onceward.core.operation import Code, Operation, Pause
 from onceward.core.text import timestamp
-from onceward.engine import Watch, endings
+from onceward.engine import Waiter, endings
 from onceward.engine.call import Outcome
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.rawjson import Fields, items, members, string
@@ -22,7 +22,7 @@ class Reply(Struct):
     asked: Envelope
     result: Any  # A payload, or a Refusal.
     metadata: Fields = {}
-    watch: Watch | None = None
+    waiter: Waiter | None = None
 
     @property
     def refusal(self) -> Refusal | None:
@@ -44,11 +44,11 @@ class Reply(Struct):
 
     def report(self, *, written: bool) -> None:
         """The ledger waits to learn whether the answer reached its caller."""
-        if self.watch:
-            (self.watch.delivered if written else self.watch.missed)()
+        if self.waiter:
+            (self.waiter.delivered if written else self.waiter.missed)()
 
 
-def reply_to(asked: Envelope, outcome: Outcome, schema: Any, watch: Watch) -> Reply:
+def reply_to(asked: Envelope, outcome: Outcome, schema: Any, waiter: Waiter) -> Reply:
     operation = outcome.operation
     tag = {"id": operation.id, "state": operation.state, "replayed": outcome.replayed}
     if outcome.question:
@@ -61,7 +61,7 @@ def reply_to(asked: Envelope, outcome: Outcome, schema: Any, watch: Watch) -> Re
         result = _tool_error(outcome.answer)
     else:
         result = _payload(outcome.answer.body, schema)
-    return Reply(asked, result, {"operation": tag}, watch)
+    return Reply(asked, result, {"operation": tag}, waiter)
 
 
 def poll_path(operation: Operation, context_id: str) -> str:

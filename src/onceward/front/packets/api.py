@@ -7,10 +7,10 @@ from functools import partial
 from onceward.core import contract, envelope
 from onceward.core.contract import Refusal
 from onceward.core.envelope import Envelope
-from onceward.front.gateway import Gateway
 from onceward.front.http.authenticator import Authenticator
+from onceward.front.http.exchange import HttpError, HttpExchange
 from onceward.front.http.routes import Route, Routes
-from onceward.front.http.wire import HttpError, Wire
+from onceward.front.mcp.server import McpServer
 from onceward.front.packets import bulk, documents, tools
 from onceward.front.packets.answers import Reply
 from onceward.front.packets.calls import Calls, Sender
@@ -36,11 +36,11 @@ _WAIT = re.compile(r"\bwait\s*=\s*\"?([0-9]{1,6})\b")
 
 
 class PacketApi:
-    def __init__(self, gateway: Gateway, authenticator: Authenticator) -> None:
-        self._engine, self._authenticator = gateway.engine, authenticator
-        self._calls = Calls(gateway.engine)
-        self._streams = Streams(gateway, self._calls)
-        self._batches = bulk.Batches(gateway, self._calls)
+    def __init__(self, mcp_server: McpServer, authenticator: Authenticator) -> None:
+        self._engine, self._authenticator = mcp_server.engine, authenticator
+        self._calls = Calls(mcp_server.engine)
+        self._streams = Streams(mcp_server, self._calls)
+        self._batches = bulk.Batches(mcp_server, self._calls)
 
     def add_to(self, routes: Routes) -> None:
         routes.add_prefix("/v1", _route(self._tool))
@@ -49,117 +49,121 @@ class PacketApi:
         routes.add(contract.INDEX, _route(self._index))
         routes.add("/openapi.json", _route(self._openapi))
 
-    async def _tool(self, wire: Wire) -> None:
-        endpoint = wire.path.removeprefix("/v1").strip("/")
+    async def _tool(self, exchange: HttpExchange) -> None:
+        endpoint = exchange.path.removeprefix("/v1").strip("/")
         start, _, last = endpoint.rpartition("/")
         has_suffix = "/" in start
         if has_suffix and last == "bulk":
-            return await self._bulk(wire, start)
-        if has_suffix and wire.verb == "GET":
-            patience = _patience(wire, 0) or 0
+            return await self._bulk(exchange, start)
+        if has_suffix and exchange.verb == "GET":
+            patience = _patience(exchange, 0) or 0
             return await _send(
-                wire, await self._calls.poll(start, last, Sender(wire.caller), patience)
+                exchange, await self._calls.poll(start, last, Sender(exchange.caller), patience)
             )
         if not start:
             raise Refusal("NOT_FOUND", "A packet goes to /v1/SERVER/TOOL")
-        return await self._call(wire, endpoint)
+        return await self._call(exchange, endpoint)
 
-    async def _call(self, wire: Wire, endpoint: str) -> None:
+    async def _call(self, exchange: HttpExchange, endpoint: str) -> None:
         settings = self._engine.settings
-        _allow(wire, "POST")
-        contract.check_media_type(wire.headers.get("content-type"), "application/json")
-        contract.check_length(wire.headers.get("content-length"), settings.max_payload)
-        body = await wire.body(settings.max_payload + contract.ENVELOPE_ROOM)
+        _allow(exchange, "POST")
+        contract.check_media_type(exchange.headers.get("content-type"), "application/json")
+        contract.check_length(exchange.headers.get("content-length"), settings.max_payload)
+        body = await exchange.body(settings.max_payload + contract.ENVELOPE_ROOM)
         if isinstance(body, Oversized):
             if body.lacked_memory:
                 raise contract.out_of_memory()
             raise contract.too_large(settings.max_payload)
-        fields, patience = contract.parse(body), _patience(wire, settings.answer_within)
-        sender = Sender(wire.caller, wire.headers)
-        await _send(wire, await self._calls.call(endpoint, fields, sender, patience))
+        fields, patience = contract.parse(body), _patience(exchange, settings.answer_within)
+        sender = Sender(exchange.caller, exchange.headers)
+        await _send(exchange, await self._calls.call(endpoint, fields, sender, patience))
 
-    async def _bulk(self, wire: Wire, endpoint: str) -> None:
-        _allow(wire, "POST")
-        contract.check_media_type(wire.headers.get("content-type"), *bulk.MEDIA_TYPES)
-        tools.target_named(self._engine, endpoint.partition("/")[0])
-        patience = _patience(wire, self._engine.settings.answer_within)
-        await bulk.Batch(self._batches, wire, endpoint, patience).run()
+    async def _bulk(self, exchange: HttpExchange, endpoint: str) -> None:
+        _allow(exchange, "POST")
+        contract.check_media_type(exchange.headers.get("content-type"), *bulk.MEDIA_TYPES)
+        tools.backend_named(self._engine, endpoint.partition("/")[0])
+        patience = _patience(exchange, self._engine.settings.answer_within)
+        await bulk.Batch(self._batches, exchange, endpoint, patience).run()
 
-    async def _socket(self, wire: Wire) -> None:
-        if not wire.is_websocket:
+    async def _socket(self, exchange: HttpExchange) -> None:
+        if not exchange.is_websocket:
             raise Refusal("METHOD_NOT_ALLOWED", "This path takes a WebSocket", status=426)
-        identify = partial(self._authenticator.caller, wire.headers)
-        await WebSocket(self._streams, wire, identify).run()
+        identify = partial(self._authenticator.caller, exchange.headers)
+        await WebSocket(self._streams, exchange, identify).run()
 
-    async def _schema(self, wire: Wire) -> None:
+    async def _schema(self, exchange: HttpExchange) -> None:
         """A server's name may hold `_` too, so each that fits is asked."""
-        _allow(wire, "GET")
-        name, origin = wire.path.removeprefix("/schemas/"), Sender(wire.caller).origin
+        _allow(exchange, "GET")
+        name, origin = exchange.path.removeprefix("/schemas/"), Sender(exchange.caller).origin
         refusal = Refusal("NOT_FOUND", f"There is no such schema. {contract.INDEX} lists the tools")
-        for target in list(self._engine.targets.values()):
-            if not name.startswith(f"{target.name}_"):
+        for backend in list(self._engine.backends.values()):
+            if not name.startswith(f"{backend.name}_"):
                 continue
             try:
-                endpoints = await tools.endpoints_of(target, origin)
+                endpoints = await tools.endpoints_of(backend, origin)
             except Refusal as unavailable:
                 refusal, endpoints = unavailable, []
             for endpoint in endpoints:
                 for side in ("input", "output"):
-                    if name == contract.schema_name(target.name, endpoint.tool.name, side):
-                        return await wire.reply(200, encode(endpoint.schema(side)))
+                    if name == contract.schema_name(backend.name, endpoint.tool.name, side):
+                        return await exchange.reply(200, encode(endpoint.schema(side)))
         raise refusal
 
-    async def _index(self, wire: Wire) -> None:
-        await wire.reply(200, encode(documents.index(await self._endpoints(wire))))
+    async def _index(self, exchange: HttpExchange) -> None:
+        await exchange.reply(200, encode(documents.index(await self._endpoints(exchange))))
 
-    async def _openapi(self, wire: Wire) -> None:
-        endpoints, needs_token = await self._endpoints(wire), self._authenticator.is_on
-        await wire.reply(200, encode(documents.openapi(endpoints, needs_token=needs_token)))
+    async def _openapi(self, exchange: HttpExchange) -> None:
+        endpoints, needs_token = await self._endpoints(exchange), self._authenticator.is_on
+        await exchange.reply(200, encode(documents.openapi(endpoints, needs_token=needs_token)))
 
-    async def _endpoints(self, wire: Wire) -> list[tools.Endpoint]:
-        _allow(wire, "GET")
-        return await tools.all_endpoints(self._engine, Sender(wire.caller).origin)
+    async def _endpoints(self, exchange: HttpExchange) -> list[tools.Endpoint]:
+        _allow(exchange, "GET")
+        return await tools.all_endpoints(self._engine, Sender(exchange.caller).origin)
 
 
-def _route(handle: Callable[[Wire], Awaitable[None]], *, takes_websocket: bool = False) -> Route:
-    async def answer(wire: Wire) -> None:
-        wire.response_headers += _HEADERS
+def _route(
+    handle: Callable[[HttpExchange], Awaitable[None]], *, takes_websocket: bool = False
+) -> Route:
+    async def answer(exchange: HttpExchange) -> None:
+        exchange.response_headers += _HEADERS
         try:
-            contract.check_version(wire.headers.get("x-mcp-version"))
-            await handle(wire)
+            contract.check_version(exchange.headers.get("x-mcp-version"))
+            await handle(exchange)
         except Refusal as refusal:
-            await _send(wire, Reply(Envelope(), refusal))
+            await _send(exchange, Reply(Envelope(), refusal))
 
     return Route(answer, takes_websocket=takes_websocket, refusal=_as_packet)
 
 
-def _as_packet(wire: Wire, fault: HttpError) -> bytes:
-    if _HEADERS[0] not in wire.response_headers:
-        wire.response_headers += _HEADERS
+def _as_packet(exchange: HttpExchange, fault: HttpError) -> bytes:
+    if _HEADERS[0] not in exchange.response_headers:
+        exchange.response_headers += _HEADERS
     return Reply(Envelope(), Refusal(_CODES.get(fault.status, "INVALID_PACKET"), str(fault))).body
 
 
-async def _send(wire: Wire, reply: Reply) -> None:
+async def _send(exchange: HttpExchange, reply: Reply) -> None:
     if (refusal := reply.refusal) is None:
-        await wire.reply(200, reply.body)
+        await exchange.reply(200, reply.body)
     else:
         if refusal.status == 202:
-            wire.response_headers.append((b"location", refusal.error["details"]["poll"].encode()))
+            exchange.response_headers.append(
+                (b"location", refusal.error["details"]["poll"].encode())
+            )
         if refusal.status in (202, 429, 503):
-            wire.response_headers.append((b"retry-after", b"1"))
-        await wire.refuse(refusal.status, reply.body)
-    reply.report(written=not wire.is_closed)
+            exchange.response_headers.append((b"retry-after", b"1"))
+        await exchange.refuse(refusal.status, reply.body)
+    reply.report(written=not exchange.is_closed)
 
 
-def _allow(wire: Wire, verb: str) -> None:
-    if wire.verb != verb:
-        wire.response_headers.append((b"allow", verb.encode()))
+def _allow(exchange: HttpExchange, verb: str) -> None:
+    if exchange.verb != verb:
+        exchange.response_headers.append((b"allow", verb.encode()))
         raise Refusal("METHOD_NOT_ALLOWED", f"This path takes {verb}")
 
 
-def _patience(wire: Wire, default: float | None) -> float | None:
+def _patience(exchange: HttpExchange, default: float | None) -> float | None:
     """How long before 202, by RFC 7240."""
-    if (prefer := wire.headers.get("prefer")) is None:
+    if (prefer := exchange.headers.get("prefer")) is None:
         return default
     if found := _WAIT.search(prefer):
         return int(found[1])

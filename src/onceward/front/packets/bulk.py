@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator
 from onceward.core import contract
 from onceward.core.contract import Refusal
 from onceward.core.envelope import Envelope
-from onceward.engine.turnstile import Ticket, Turnstile
-from onceward.front.gateway import Gateway
-from onceward.front.http.wire import Gone, Wire
+from onceward.engine.turnstile import ArrivalOrder, Ticket
+from onceward.front.http.exchange import Gone, HttpExchange
+from onceward.front.mcp.server import McpServer
 from onceward.front.packets.answers import Reply
 from onceward.front.packets.calls import Calls, Sender
 from onceward.front.packets.spool import Spool
@@ -22,17 +22,19 @@ _ON_ONE_LINE = bytes.maketrans(b"\r\n", b"  ")  # A server's own JSON passes as 
 
 
 class Batches:
-    def __init__(self, gateway: Gateway, calls: Calls) -> None:
-        self.gateway, self.calls = gateway, calls
+    def __init__(self, mcp_server: McpServer, calls: Calls) -> None:
+        self.mcp_server, self.calls = mcp_server, calls
         self.spools: set[Spool] = set()
 
 
 class Batch:
-    def __init__(self, shared: Batches, wire: Wire, endpoint: str, patience: float | None) -> None:
-        self._gateway, self._calls, self._wire = shared.gateway, shared.calls, wire
+    def __init__(
+        self, shared: Batches, exchange: HttpExchange, endpoint: str, patience: float | None
+    ) -> None:
+        self._mcp_server, self._calls, self._exchange = shared.mcp_server, shared.calls, exchange
         self._endpoint, self._patience = endpoint, patience
-        self._max_payload = shared.gateway.engine.settings.max_payload
-        self._sender, self._spool = Sender(wire.caller, wire.headers), Spool(shared.spools)
+        self._max_payload = shared.mcp_server.engine.settings.max_payload
+        self._sender, self._spool = Sender(exchange.caller, exchange.headers), Spool(shared.spools)
         self._is_whole = False
         self._under_way: asyncio.Queue[asyncio.Task[Reply] | None] = asyncio.Queue(WINDOW)
 
@@ -50,28 +52,28 @@ class Batch:
     async def _excuse_sender(self) -> None:
         """While slow tools hold its lines back, a sender can neither write nor begin to read."""
         while True:
-            await asyncio.sleep(self._gateway.engine.settings.request_within / 4)
+            await asyncio.sleep(self._mcp_server.engine.settings.request_within / 4)
             if not self._spool.is_full:
-                self._wire.excuse_sender()
+                self._exchange.excuse_sender()
 
     async def _start_calls(self) -> None:
         """The turnstile admits them in the order of their lines, so locks keep that order."""
-        turnstile, server = Turnstile(), self._endpoint.partition("/")[0]
+        arrivals, server = ArrivalOrder(), self._endpoint.partition("/")[0]
         number = 0
         with contextlib.suppress(Gone):
             async for line in self._lines():
-                if self._wire.is_closed or self._gateway.stopping.is_set():
+                if self._exchange.is_closed or self._mcp_server.stopping.is_set():
                     raise Gone
                 number += 1
                 if isinstance(line, Oversized) or line.strip():
-                    answering = self._answer(number, line, turnstile.ticket([server]))
-                    await self._under_way.put(self._gateway.helpers.start(answering))
+                    answering = self._answer(number, line, arrivals.ticket([server]))
+                    await self._under_way.put(self._mcp_server.helpers.start(answering))
             self._is_whole = True
         await self._under_way.put(None)
 
     async def _lines(self) -> AsyncIterator[bytes | Oversized]:
         reader = LineReader(self._max_payload + contract.ENVELOPE_ROOM)
-        async for piece in self._wire.pieces():
+        async for piece in self._exchange.pieces():
             for line in reader.feed(piece):
                 yield line
         for line in reader.finish():
@@ -97,17 +99,17 @@ class Batch:
         while answering := await self._under_way.get():
             reply = await asyncio.shield(answering)
             await self._spool.put(reply.body.translate(_ON_ONE_LINE) + b"\n")
-            reply.report(written=not self._wire.is_closed)
+            reply.report(written=not self._exchange.is_closed)
         self._spool.end()
 
     async def _send(self) -> None:
         """The head waits for the first answer: some clients stop sending when it comes too soon."""
-        wire, data = self._wire, await self._spool.take()
-        await wire.open_body(MEDIA_TYPES[0].encode())
+        exchange, data = self._exchange, await self._spool.take()
+        await exchange.open_body(MEDIA_TYPES[0].encode())
         while data:
-            await wire.write(data)
+            await exchange.write(data)
             data = await self._spool.take()
         if self._is_whole:
-            await wire.end_stream()
+            await exchange.end_stream()
         else:  # An orderly end would pass for the end of the batch.
-            await wire.cut()
+            await exchange.cut()

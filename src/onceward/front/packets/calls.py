@@ -11,11 +11,12 @@ from onceward.core.envelope import Envelope
 from onceward.core.operation import Code, Operation, State
 from onceward.core.schemas import Fault
 from onceward.core.text import one_line
-from onceward.engine import Call, Engine, Target, Watch
+from onceward.engine import Backend, Call, Engine, Waiter
 from onceward.engine.turnstile import Ticket
 from onceward.front.packets import tools
 from onceward.front.packets.answers import Reply, reply_to
-from onceward.ledger import LedgerError, nodes, records
+from onceward.ledger import LedgerError, nodes
+from onceward.ledger.operations import records
 from onceward.protocol import jsonrpc, mcp
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.mcp import Client
@@ -64,18 +65,18 @@ class Calls:
         packet, faults = envelope.read(fields)
         try:
             server, _, name = endpoint.partition("/")
-            target, watch = tools.target_named(self._engine, server), self._watch(sender)
-            refusal = await self._refusal(target, name, packet, faults, sender.origin)
+            backend, waiter = tools.backend_named(self._engine, server), self._waiter(sender)
+            refusal = await self._refusal(backend, name, packet, faults, sender.origin)
             # "Nothing ran" would be false of a repeat, whatever became of its tool since.
-            if refusal and (faults or not await self._is_repeat(target, name, packet, sender)):
+            if refusal and (faults or not await self._is_repeat(backend, name, packet, sender)):
                 raise refusal
-            watch.answer_within(patience)
-            call = _call_for(target, name, packet, sender)
-            outcome = await self._engine.call(call, watch, ticket)
+            waiter.answer_within(patience)
+            call = _call_for(backend, name, packet, sender)
+            outcome = await self._engine.call(call, waiter, ticket)
             assert outcome is not None  # A sender never leaves.
             if refusal and refusal.status in (400, 413) and outcome.code is Code.KEY_REUSED:
                 raise refusal  # It was no repeat after all.
-            return reply_to(packet, outcome, _output_schema(target, name, sender.origin), watch)
+            return reply_to(packet, outcome, _output_schema(backend, name, sender.origin), waiter)
         except Exception as fault:
             return Reply(packet, refusal_for(fault))
         finally:
@@ -86,51 +87,55 @@ class Calls:
         is_id = envelope.fault_in_id(context_id) is None
         asked, (server, _, name) = Envelope(context_id if is_id else ""), endpoint.partition("/")
         try:
-            target = tools.target_named(self._engine, server)
-            operation = await self._earlier(target, name, asked, sender.origin)
+            backend = tools.backend_named(self._engine, server)
+            operation = await self._earlier(backend, name, asked, sender.origin)
             if operation is None:
                 raise Refusal("NOT_FOUND", "No packet with this context_id came to this tool")
-            watch = self._watch(sender)
-            watch.answer_within(patience)
-            outcome = await self._engine.attend(operation, watch)
+            waiter = self._waiter(sender)
+            waiter.answer_within(patience)
+            outcome = await self._engine.attend(operation, waiter)
             assert outcome is not None
-            return reply_to(asked, outcome, _output_schema(target, name, sender.origin), watch)
+            return reply_to(asked, outcome, _output_schema(backend, name, sender.origin), waiter)
         except Exception as fault:
             return Reply(asked, refusal_for(fault))
 
-    def _watch(self, sender: Sender) -> Watch:
-        watch = Watch(self._engine.ledger, sender, 0 if sender.wants_progress else None)
-        watch.on_operation = sender.follows
-        return watch
+    def _waiter(self, sender: Sender) -> Waiter:
+        waiter = Waiter(self._engine.ledger, sender, 0 if sender.wants_progress else None)
+        waiter.on_operation = sender.follows
+        return waiter
 
     async def _refusal(
-        self, target: Target, name: str, packet: Envelope, faults: list[Fault], origin: Origin
+        self, backend: Backend, name: str, packet: Envelope, faults: list[Fault], origin: Origin
     ) -> Refusal | None:
         max_payload = self._engine.settings.max_payload
         try:
             try:
-                tool = await _listed(target, name, origin)
+                tool = await _listed(backend, name, origin)
             except Refusal as refusal:
                 if refusal.status != 404:  # What can be told without the server is told.
                     contract.vet(packet, faults, None, max_payload)
                 raise
             # A tool that is denied is refused by the engine, and its schema stays unseen.
-            schema = tool.fields.get("inputSchema") if tools.may_see(target, tool, origin) else None
+            schema = (
+                tool.fields.get("inputSchema") if tools.may_see(backend, tool, origin) else None
+            )
             contract.vet(packet, faults, schema, max_payload)
         except Refusal as refusal:
             return refusal
         return None
 
-    async def _is_repeat(self, target: Target, name: str, packet: Envelope, sender: Sender) -> bool:
-        earlier = await self._earlier(target, name, packet, sender.origin)
+    async def _is_repeat(
+        self, backend: Backend, name: str, packet: Envelope, sender: Sender
+    ) -> bool:
+        earlier = await self._earlier(backend, name, packet, sender.origin)
         return bool(packet.payload) and earlier is not None and earlier.state is not State.ABORTED
 
     async def _earlier(
-        self, target: Target, name: str, packet: Envelope, origin: Origin
+        self, backend: Backend, name: str, packet: Envelope, origin: Origin
     ) -> Operation | None:
         if not (packet.context_id and name.isprintable()):
             return None
-        ledger, key = self._engine.ledger, envelope.key_of(packet.context_id, target.name, name)
+        ledger, key = self._engine.ledger, envelope.key_of(packet.context_id, backend.name, name)
         await nodes.reap(ledger)
         return await ledger.read(records.by_key, origin.principal, key)
 
@@ -147,22 +152,22 @@ def refusal_for(fault: Exception) -> Refusal:
     return Refusal("INTERNAL_ERROR", "Internal error in Onceward: its log has more")
 
 
-async def _listed(target: Target, name: str, origin: Origin) -> Tool:
-    catalog = target.server.connection(origin).current_catalog
+async def _listed(backend: Backend, name: str, origin: Origin) -> Tool:
+    catalog = backend.server.connection(origin).current_catalog
     if catalog is None or catalog.fault:
-        catalog = await tools.catalog_of(target, origin)
+        catalog = await tools.catalog_of(backend, origin)
     if (tool := catalog.tools.get(name)) is None:
-        raise Refusal("NOT_FOUND", f"Server {target.name} has no tool {one_line(name, 100)!r}")
+        raise Refusal("NOT_FOUND", f"Server {backend.name} has no tool {one_line(name, 100)!r}")
     return tool
 
 
-def _output_schema(target: Target, name: str, origin: Origin) -> Any:
-    catalog = target.server.connection(origin).catalog
+def _output_schema(backend: Backend, name: str, origin: Origin) -> Any:
+    catalog = backend.server.connection(origin).catalog
     tool = catalog.tools.get(name) if catalog else None
     return tool.fields.get("outputSchema") if tool else None
 
 
-def _call_for(target: Target, name: str, packet: Envelope, sender: Sender) -> Call:
+def _call_for(backend: Backend, name: str, packet: Envelope, sender: Sender) -> Call:
     meta: Fields = dict(packet.trace_context)
     if sender.headers and trace_context.PARENT in sender.headers:
         meta = trace_context.continued(meta, sender.headers)
@@ -171,5 +176,5 @@ def _call_for(target: Target, name: str, packet: Envelope, sender: Sender) -> Ca
     if sender.wants_progress:
         meta["progressToken"] = 0
     params = {"name": name, "arguments": packet.payload} | ({"_meta": meta} if meta else {})
-    key = envelope.key_of(packet.context_id, target.name, name)
-    return Call(target, name, params, sender.origin, key=key, source=packet.source)
+    key = envelope.key_of(packet.context_id, backend.name, name)
+    return Call(backend, name, params, sender.origin, key=key, source=packet.source)

@@ -57,9 +57,9 @@ def index(endpoints: Sequence[Endpoint]) -> Fields:
     return {
         "endpoints": [
             {
-                "name": f"{each.target.name}/{each.tool.name}",
+                "name": f"{each.backend.name}/{each.tool.name}",
                 "description": _description(each),
-                "effect": each.target.effect(each.tool.name, each.tool),
+                "effect": each.backend.effect(each.tool.name, each.tool),
             }
             for each in endpoints
         ]
@@ -86,7 +86,7 @@ def openapi(endpoints: Sequence[Endpoint], *, needs_token: bool) -> Fields:
 
 
 def _paths(endpoint: Endpoint, asked: Fields, answered: Fields) -> Fields:
-    path = quote(f"/v1/{endpoint.target.name}/{endpoint.tool.name}")
+    path = quote(f"/v1/{endpoint.backend.name}/{endpoint.tool.name}")
     refused = _json(_packet("error", f"{_HERE}/Error"))
     responses = {
         "200": {"description": "The tool's answer.", **_json(answered)},
@@ -135,7 +135,7 @@ def _packet(field: str, reference: str) -> Fields:
 
 def _add_schema(schemas: Fields, endpoint: Endpoint, side: str) -> str:
     """Gives the reference to it. A component's name has few characters to choose from."""
-    name = contract.schema_name(endpoint.target.name, endpoint.tool.name, side)
+    name = contract.schema_name(endpoint.backend.name, endpoint.tool.name, side)
     name = "".join(c if c.isascii() and c.isalnum() else "_" for c in name.removesuffix(".json"))
     while name in schemas:
         name += "_"

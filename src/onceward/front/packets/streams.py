@@ -9,16 +9,16 @@ from collections.abc import AsyncGenerator
 
 from msgspec import Raw, structs
 
-from onceward.concurrency import Bell
+from onceward.concurrency import Wakeup
 from onceward.core import envelope
 from onceward.core.callers import Caller
 from onceward.core.contract import Refusal
 from onceward.core.envelope import Envelope
-from onceward.front.gateway import Gateway
+from onceward.front.mcp.server import McpServer
 from onceward.front.packets.answers import Reply
 from onceward.front.packets.calls import Calls, Sender
-from onceward.ledger import streams
-from onceward.ledger.streams import Bounds
+from onceward.ledger.streams import streams
+from onceward.ledger.streams.streams import Bounds
 from onceward.protocol import mcp
 from onceward.protocol.rawjson import Fields, encode, members
 
@@ -26,8 +26,8 @@ _KINDS = {mcp.PROGRESS: "progress", mcp.LOG: "output"}
 
 
 class Streams:
-    def __init__(self, gateway: Gateway, calls: Calls) -> None:
-        self.gateway, self.calls = gateway, calls
+    def __init__(self, mcp_server: McpServer, calls: Calls) -> None:
+        self.mcp_server, self.calls = mcp_server, calls
         # Only the node that runs a call hears it, so there the first listener speaks for all.
         self.listeners: dict[str, list[Following]] = {}
 
@@ -42,26 +42,26 @@ class Following(Sender):
         super().__init__(caller)
         self.asked: Envelope = envelope.read(fields)[0]
         self._shared, self._endpoint, self._fields = shared, endpoint, fields
-        self._ledger = shared.gateway.engine.ledger
+        self._ledger = shared.mcp_server.engine.ledger
         name = encode([caller.principal, self.asked.context_id.lower(), endpoint])
         self._stream_id = hashlib.sha256(name).hexdigest()[:32]
         self._operation_id: str | None = None
-        self._bell = Bell()
+        self._wakeup = Wakeup()
 
     def follows(self, operation_id: str) -> None:
         if self._operation_id is None:
             self._shared.listeners.setdefault(self._stream_id, []).append(self)
         self._operation_id = operation_id
-        self._bell.ring()
+        self._wakeup.wake()
 
     def notify(self, method: str, params: Fields) -> None:
         """Changes are stored in order, so whoever sees the outcome can also read all of these."""
         if method in _KINDS and self._shared.listeners[self._stream_id][0] is self:
             said = {name: value for name, value in params.items() if name != "progressToken"}
             body = encode({"kind": _KINDS[method], "packet": Raw(Reply(self.asked, said).body)})
-            settings = self._shared.gateway.engine.settings
+            settings = self._shared.mcp_server.engine.settings
             bounds = Bounds(settings.max_stream_events, settings.max_stream_size)
-            self._ledger.later_once(streams.note, self._stream_id, self._operation_id, body, bounds)
+            self._ledger.defer_once(streams.note, self._stream_id, self._operation_id, body, bounds)
 
     async def check(self, after: int) -> None:
         stream = await self._ledger.read(streams.get, self._stream_id)
@@ -70,10 +70,10 @@ class Following(Sender):
 
     async def start(self) -> Reply | None:
         """Waits until the call has an operation. Gives the refusal if it gets none."""
-        self._answering = self._shared.gateway.helpers.start(self._call())
-        self._answering.add_done_callback(self._bell.ring)
+        self._answering = self._shared.mcp_server.helpers.start(self._call())
+        self._answering.add_done_callback(self._wakeup.wake)
         while not (self._operation_id or self._answering.done()):
-            await self._bell.wait()
+            await self._wakeup.wait()
         return None if self._operation_id else self._answering.result()
 
     async def _call(self) -> Reply:
@@ -88,10 +88,10 @@ class Following(Sender):
 
     async def messages(self, after: int | None) -> AsyncGenerator[tuple[int, Fields | Reply], None]:
         """Without `after`, it begins with the oldest message that is kept."""
-        with self._ledger.signals.awaiting([self._stream_id], self._bell.ring):
+        with self._ledger.signals.awaiting([self._stream_id], self._wakeup.wake):
             while True:
                 if is_over := self._answering.done():
-                    await self._ledger.write(lambda _: None)  # A read's outcome does not wait.
+                    await self._ledger.commit(lambda _: None)  # A read's outcome does not wait.
                 stream, events = await self._ledger.read(streams.read, self._stream_id, after or 0)
                 if stream and after is not None and after < stream.lost:
                     message = f"The messages up to number {stream.lost} were dropped for space"
@@ -102,7 +102,7 @@ class Following(Sender):
                     yield (after or 0) + 1, self._answering.result()
                     return
                 if not events:
-                    await self._bell.wait()
+                    await self._wakeup.wait()
 
     def abandon(self) -> None:
         """Nobody will get its answer from here."""

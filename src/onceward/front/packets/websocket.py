@@ -14,7 +14,7 @@ from onceward.core.contract import Refusal
 from onceward.core.envelope import Envelope
 from onceward.core.operation import Code
 from onceward.core.schemas import Fault
-from onceward.front.http.wire import KEEP_ALIVE, HttpError, Wire
+from onceward.front.http.exchange import KEEP_ALIVE, HttpError, HttpExchange
 from onceward.front.packets.answers import Reply
 from onceward.front.packets.calls import refusal_for
 from onceward.front.packets.streams import Following, Streams
@@ -28,18 +28,18 @@ class WebSocket:
     """`identify` checks the handshake's token again, since a socket can outlive it."""
 
     def __init__(
-        self, shared: Streams, wire: Wire, identify: Callable[[], Awaitable[Caller]]
+        self, shared: Streams, exchange: HttpExchange, identify: Callable[[], Awaitable[Caller]]
     ) -> None:
-        self._shared, self._wire, self._identify = shared, wire, identify
+        self._shared, self._exchange, self._identify = shared, exchange, identify
         self._calls, self._is_open = Background(), True
 
     async def run(self) -> None:
-        wire = self._wire
-        await wire.receive()
-        await wire.send({"type": "websocket.accept", "headers": wire.response_headers})
+        exchange = self._exchange
+        await exchange.receive()
+        await exchange.send({"type": "websocket.accept", "headers": exchange.response_headers})
         beating = asyncio.create_task(self._beat())
         try:
-            while (event := await wire.receive())["type"] == "websocket.receive":
+            while (event := await exchange.receive())["type"] == "websocket.receive":
                 text = event.get("text")
                 await self._take(event["bytes"] if text is None else text.encode())
         finally:
@@ -122,7 +122,7 @@ class WebSocket:
     async def _emit(self, event: dict[str, Any]) -> None:
         try:
             if self._is_open:
-                await self._wire.send(event)
+                await self._exchange.send(event)
         except (OSError, RuntimeError):  # The two ways in which uvicorn says that it has closed.
             self._is_open = False
 

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from onceward.ledger.admin.tables import Table
 from onceward.ledger.database import Lookup, Row
-from onceward.ledger.whole.tables import Table
 
 
 class Access(ABC):

@@ -6,11 +6,12 @@ from typing import Any
 
 from msgspec import Struct
 
-from onceward.ledger import plan_runs, records
+from onceward.ledger.admin import tables
+from onceward.ledger.admin.access import Access
 from onceward.ledger.database import LedgerError, Row
 from onceward.ledger.nodes import IS_ACTIVE, IS_OPEN_RUN
-from onceward.ledger.whole import tables
-from onceward.ledger.whole.access import Access
+from onceward.ledger.operations import records
+from onceward.ledger.runs import plan_runs
 from onceward.protocol import rawjson
 
 EXAMPLES = 5

@@ -8,11 +8,12 @@ from msgspec import Struct, structs
 
 from onceward import system
 from onceward.core.operation import AttemptResult, Code, Moment, give_up
-from onceward.ledger import is_on_postgres, nodes, records, transitions
+from onceward.ledger import is_on_postgres, nodes
+from onceward.ledger.admin import sqlite, tables
+from onceward.ledger.admin.access import Access
+from onceward.ledger.admin.tables import Contents
 from onceward.ledger.database import Tx
-from onceward.ledger.whole import sqlite, tables
-from onceward.ledger.whole.access import Access
-from onceward.ledger.whole.tables import Contents
+from onceward.ledger.operations import records, transitions
 
 _REASON = "The ledger was copied while this call was open, and the copy cannot know how it ended"
 _PAUSE = "The ledger was copied while it ran. Resume it only if it went no further in the original"
@@ -33,7 +34,7 @@ def snapshot(location: str) -> AbstractContextManager[Access]:
     """It holds up no writer, and changes nothing."""
     if not is_on_postgres(location):
         return sqlite.snapshot(Path(location))
-    from onceward.ledger.whole import postgres
+    from onceward.ledger.admin import postgres
 
     return postgres.snapshot(location)
 
@@ -41,7 +42,7 @@ def snapshot(location: str) -> AbstractContextManager[Access]:
 def _creation(location: str) -> AbstractContextManager[Access]:
     if not is_on_postgres(location):
         return sqlite.creation(Path(location))
-    from onceward.ledger.whole import postgres
+    from onceward.ledger.admin import postgres
 
     return postgres.creation(location)
 
@@ -76,7 +77,7 @@ def _part_from_original(tx: Tx) -> None:
     """
     for operation in records.select(tx, f"{nodes.IS_ACTIVE} ORDER BY position DESC"):
         processes = f"{operation.processes} {system.REMOTE}".strip()
-        adrift = structs.replace(operation, run=None, resume=None, processes=processes)
+        adrift = structs.replace(operation, fencing_token=None, resume=None, processes=processes)
         attempt = AttemptResult.MAYBE_SENT if operation.is_in_flight else None
         change = give_up(operation.is_write, Code.SERVER_UNAVAILABLE, _REASON, attempt)
         transitions.step(tx, adrift, change, "the copy")

@@ -13,9 +13,9 @@ from typing import Any, BinaryIO
 import msgspec
 from msgspec import Raw, Struct
 
+from onceward.ledger.admin import tables
+from onceward.ledger.admin.tables import Contents, Table
 from onceward.ledger.database import LedgerError, Row
-from onceward.ledger.whole import tables
-from onceward.ledger.whole.tables import Contents, Table
 
 VERSION = 1
 

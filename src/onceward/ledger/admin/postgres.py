@@ -7,11 +7,11 @@ from typing import Any
 import psycopg
 
 from onceward.ledger import schema
+from onceward.ledger.admin.access import Access
+from onceward.ledger.admin.tables import Table, latest_format
 from onceward.ledger.database import LedgerError, NoLedger, Row
 from onceward.ledger.postgres import dialect, preparing
 from onceward.ledger.postgres.address import Address
-from onceward.ledger.whole.access import Access
-from onceward.ledger.whole.tables import Table, latest_format
 
 # A limit that suits a gateway's short transactions may be set for its role.
 _SETTINGS = """SET LOCAL search_path = onceward; SET LOCAL extra_float_digits = 3;

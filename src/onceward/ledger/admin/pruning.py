@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from onceward.ledger import agent_runs, retention
+from onceward.ledger import retention
 from onceward.ledger.database import Tx
 from onceward.ledger.ledger import Ledger
 from onceward.ledger.nodes import IS_OPEN_RUN
+from onceward.ledger.runs import agent_runs
 
 STEP = 200  # Rows to a change.
 
@@ -44,7 +45,7 @@ async def prune(ledger: Ledger, order: Order) -> Counter[str]:
             if order.is_dry_run:
                 place, counts = await ledger.read(step, order, place)
             else:
-                place, counts = await ledger.write(step, order, place)
+                place, counts = await ledger.commit(step, order, place)
                 await asyncio.sleep(0.003)  # Other nodes need the write lock too.
             total += counts
     return total

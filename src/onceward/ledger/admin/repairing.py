@@ -5,9 +5,10 @@ It settles no write: what may have been sent becomes or stays `unknown`.
 
 from msgspec import Struct
 
-from onceward.ledger import locks, nodes, records
+from onceward.ledger import nodes
+from onceward.ledger.admin import checking
 from onceward.ledger.database import Tx
-from onceward.ledger.whole import checking
+from onceward.ledger.operations import locks, records
 
 RULES = frozenset({"doubt", "owners", "locks", "stale_fences", "missing_fences"})
 UNSAFE_WITH = frozenset({"schema", "database", "secret", "operations"})

@@ -8,11 +8,13 @@ from typing import Any
 
 import apsw
 
-from onceward.ledger import schema, sqlite, sqlite_files
+from onceward.ledger import schema
+from onceward.ledger.admin import files
+from onceward.ledger.admin.access import Access
+from onceward.ledger.admin.tables import Table, latest_format
 from onceward.ledger.database import LedgerError, NoLedger, Row
-from onceward.ledger.whole import files
-from onceward.ledger.whole.access import Access
-from onceward.ledger.whole.tables import Table, latest_format
+from onceward.ledger.sqlite import database as sqlite
+from onceward.ledger.sqlite import sqlite_files
 
 
 class _File(Access):

@@ -5,56 +5,58 @@ from functools import partial
 from msgspec import Struct, structs
 
 from onceward.core import repeats
-from onceward.core.operation import Change, Code, Delivery, Operation, State, apply
+from onceward.core.operation import Code, Delivery, Operation, State, Transition, apply
 from onceward.core.repeats import Verdict
-from onceward.ledger import delivery, locks, records, transitions
 from onceward.ledger.database import Lookup, Tx, looks_up
-from onceward.ledger.records import Stored
+from onceward.ledger.operations import delivery, locks, records, transitions
+from onceward.ledger.operations.records import Stored
 
-_STALE_STEP = Change(State.ABORTED, "Its plan's run was taken over", Code.CANCELLED)
+_STALE_STEP = Transition(State.ABORTED, "Its plan's run was taken over", Code.CANCELLED)
 
 
-class Application(Struct, frozen=True):
+class AdmitRequest(Struct, frozen=True):
     operation: Operation  # Queued, and not yet in the ledger.
     arguments: bytes
     repeat_window: float
     joins_queues: bool
     # Its first step, if known: a refusal, or its first attempt should no lock be in the way.
-    first: Change | None
+    first: Transition | None
 
 
-def _earlier(application: Application) -> list[Lookup]:
-    call = application.operation
+def _earlier(request: AdmitRequest) -> list[Lookup]:
+    call = request.operation
     if call.key is not None:
         return [records.with_key(call.principal, call.key)]
-    return [records.undelivered(call.likeness)] if call.is_write else []
+    return [records.undelivered(call.dedup_key)] if call.is_write else []
 
 
 @looks_up(_earlier)
-def admit(tx: Tx, application: Application) -> tuple[Verdict, Stored]:
-    call = application.operation
-    verdict, earlier = _judge(tx, call, application.repeat_window)
+def admit(tx: Tx, request: AdmitRequest) -> tuple[Verdict, Stored]:
+    call = request.operation
+    verdict, earlier = _judge(tx, call, request.repeat_window)
     if verdict is Verdict.RUN and call.parent and not _has_plan_run(tx, call.parent):
         return verdict, Stored(apply(call, _STALE_STEP, tx.moment))  # The key stays the owner's.
     if verdict is Verdict.RUN:
-        return verdict, Stored(_record(tx, application, earlier))
+        return verdict, Stored(_record(tx, request, earlier))
     if verdict is Verdict.REPLAY:
         delivery.claim(tx, earlier)
         return verdict, records.with_answer(tx, earlier)
     return verdict, Stored(earlier)
 
 
-@looks_up(lambda application: [records.with_id(application.operation.id)])
-def note(tx: Tx, application: Application) -> None:
+@looks_up(lambda request: [records.with_id(request.operation.id)])
+def note(tx: Tx, request: AdmitRequest) -> None:
     """Records a read that did not wait to be admitted."""
-    if records.get(tx, application.operation.id) is None:
-        admit(tx, application)
+    if records.get(tx, request.operation.id) is None:
+        admit(tx, request)
 
 
 def as_repeat(tx: Tx, call: Operation, repeat_window: float) -> tuple[Verdict, Stored] | None:
     """Judges a call that could not be admitted, by reading alone. None unless it is a repeat."""
     verdict, earlier = _judge(tx, call, repeat_window)
-    is_its_own = earlier.run == call.run  # Stored after all, and about to be withdrawn.
+    is_its_own = (
+        earlier.fencing_token == call.fencing_token
+    )  # Stored after all, and about to be withdrawn.
     if verdict in (Verdict.RUN, Verdict.AWAIT_DELIVERY) or is_its_own:
         return None
     return verdict, records.with_answer(tx, earlier)
@@ -75,40 +77,43 @@ def _judge(tx: Tx, call: Operation, repeat_window: float) -> tuple[Verdict, Oper
     if call.key is not None:
         earlier = records.by_key(tx, call.principal, call.key)
         return (repeats.judge_by_key(call, earlier), earlier) if earlier else (Verdict.RUN, call)
-    if call.is_write and (twins := _twins(tx, call)):
+    if call.is_write and (duplicates := _duplicates(tx, call)):
         overtaken = partial(locks.was_overtaken, tx)
         return repeats.judge_without_key(
-            call, twins, now=tx.moment, repeat_window=repeat_window, overtaken=overtaken
+            call, duplicates, now=tx.moment, repeat_window=repeat_window, overtaken=overtaken
         )
     return Verdict.RUN, call
 
 
-def _twins(tx: Tx, call: Operation) -> list[Operation]:
-    return [_as_it_is(tx, twin) for twin in records.find(tx, records.undelivered(call.likeness))]
+def _duplicates(tx: Tx, call: Operation) -> list[Operation]:
+    return [
+        _as_it_is(tx, duplicate)
+        for duplicate in records.find(tx, records.undelivered(call.dedup_key))
+    ]
 
 
-def _as_it_is(tx: Tx, twin: Operation) -> Operation:
+def _as_it_is(tx: Tx, duplicate: Operation) -> Operation:
     """Until a dead node is taken over, its callers still seem to be there."""
-    node = twin.courier if twin.delivery is Delivery.AWAITED else None
+    node = duplicate.delivery_node if duplicate.delivery is Delivery.AWAITED else None
     if node and node != tx.node and not tx.is_present(node):
-        return structs.replace(twin, delivery=Delivery.MISSED)
-    return twin
+        return structs.replace(duplicate, delivery=Delivery.MISSED)
+    return duplicate
 
 
-def _record(tx: Tx, application: Application, earlier: Operation) -> Operation:
-    operation = application.operation
+def _record(tx: Tx, request: AdmitRequest, earlier: Operation) -> Operation:
+    operation = request.operation
     is_new = earlier is operation
     if not is_new:
         operation = _reopen(tx, operation, earlier)
-    records.add_payload(tx, operation.id, "arguments", application.arguments)
-    first = _first_step(tx, operation, application)
+    records.add_payload(tx, operation.id, "arguments", request.arguments)
+    first = _first_step(tx, operation, request)
     if not is_new:
         return transitions.step(tx, operation, first) if first else operation
     operation = (
         apply(operation, first, tx.moment) if first else structs.replace(operation, version=1)
     )
     records.insert(tx, operation)
-    records.add_history(tx, operation, first or Change(State.QUEUED, "Admitted"), None)
+    records.add_history(tx, operation, first or Transition(State.QUEUED, "Admitted"), None)
     if operation.state is State.ABORTED and operation.locks:
         locks.release(tx, operation)
     return operation
@@ -119,20 +124,22 @@ def _reopen(tx: Tx, call: Operation, earlier: Operation) -> Operation:
     aborted = structs.replace(call, state=earlier.state, **kept)
     records.redescribe(tx, aborted)
     locks.note_late_joiner(tx, aborted)
-    return transitions.step(tx, aborted, Change(State.QUEUED, "The same key came again"))
+    return transitions.step(tx, aborted, Transition(State.QUEUED, "The same key came again"))
 
 
-def _first_step(tx: Tx, operation: Operation, application: Application) -> Change | None:
-    first = application.first
+def _first_step(tx: Tx, operation: Operation, request: AdmitRequest) -> Transition | None:
+    first = request.first
     if first and first.state is State.ABORTED:
         return first
     if operation.after and locks.closes_cycle(tx, operation):
         reason = "Its onceward/after keys form a cycle, so it could never run"
-        return Change(State.ABORTED, reason, Code.PREDECESSOR_FAILED)
-    if application.joins_queues and operation.locks:
+        return Transition(State.ABORTED, reason, Code.PREDECESSOR_FAILED)
+    if request.joins_queues and operation.locks:
         locks.join(tx, operation)
         if obstacle := locks.obstacle(tx, operation):
-            return Change(State.ABORTED, obstacle.reason, obstacle.code) if obstacle.code else None
+            return (
+                Transition(State.ABORTED, obstacle.reason, obstacle.code) if obstacle.code else None
+            )
     return first
 
 
@@ -144,6 +151,6 @@ def _own(call: Operation) -> Lookup:
 def withdraw(tx: Tx, call: Operation, reason: str) -> None:
     """Undoes an admission that its caller gave up on, in case it was stored all the same."""
     for stored in records.find(tx, _own(call)):
-        if call.run and stored.is_owned_by(call.run):
-            change = Change(State.ABORTED, reason, Code.LEDGER_UNAVAILABLE)
-            transitions.advance(tx, stored.id, call.run, change)
+        if call.fencing_token and stored.is_owned_by(call.fencing_token):
+            transition = Transition(State.ABORTED, reason, Code.LEDGER_UNAVAILABLE)
+            transitions.advance(tx, stored.id, call.fencing_token, transition)

@@ -5,8 +5,8 @@ from typing import Protocol
 from msgspec import Struct
 
 from onceward.core.operation import Code, Lock, Operation, State
-from onceward.ledger import records
 from onceward.ledger.database import Narrow, Tx
+from onceward.ledger.operations import records
 
 LOOK_AHEAD = 100_000  # Operations. It bounds how long one question holds the ledger.
 _END = 2**62

@@ -2,9 +2,9 @@
 
 from msgspec import structs
 
-from onceward.core.operation import Change, Delivery, Operation
-from onceward.ledger import locks, records
+from onceward.core.operation import Delivery, Operation, Transition
 from onceward.ledger.database import Tx
+from onceward.ledger.operations import locks, records
 
 _PUT_BACK = "The ledger lost its record, and its node put it back"
 
@@ -13,7 +13,7 @@ def is_lost(known: Operation, stored: Operation | None) -> bool:
     """Whether the ledger has less of a write than `known`, which its owner saw committed."""
     if stored is None or not known.is_write:
         return stored is None
-    if stored.run == known.run:
+    if stored.fencing_token == known.fencing_token:
         return stored.version < known.version
     # Others have acted on what was left. What they sent or stored must not be overwritten.
     return stored.attempts < known.attempts and not (stored.may_have_landed or stored.answered)
@@ -38,8 +38,8 @@ def put_back(tx: Tx, known: Operation) -> Operation | None:
         records.insert(tx, operation)
     for number in range(kept + 1, version):  # A history has no gaps.
         entry = structs.replace(operation, version=number)
-        records.add_history(tx, entry, Change(known.state, "This entry was lost"), None)
-    records.add_history(tx, operation, Change(known.state, _PUT_BACK), None, conflict=True)
+        records.add_history(tx, entry, Transition(known.state, "This entry was lost"), None)
+    records.add_history(tx, operation, Transition(known.state, _PUT_BACK), None, conflict=True)
     locks.unfence(tx, operation)
     if operation.is_in_flight:
         locks.join(tx, operation)

@@ -2,9 +2,9 @@
 
 from msgspec import Raw
 
-from onceward.core.operation import Change, Operation, Pause, Question, State
-from onceward.ledger import records, transitions
+from onceward.core.operation import Operation, Pause, Question, State, Transition
 from onceward.ledger.database import Row, Tx
+from onceward.ledger.operations import records, transitions
 from onceward.protocol.rawjson import Fields, encode, members
 
 _COLUMNS = "operation, round, token, pause, body, responses, is_open"
@@ -16,17 +16,23 @@ def _question(row: Row) -> Question:
 
 
 def ask(
-    tx: Tx, operation_id: str, run: str, change: Change, token: str, body: bytes, state: str | None
+    tx: Tx,
+    operation_id: str,
+    fencing_token: str,
+    transition: Transition,
+    token: str,
+    body: bytes,
+    state: str | None,
 ) -> Operation | None:
     """Makes the operation wait. `state` is a digest of the server's own requestState."""
-    operation = transitions.advance(tx, operation_id, run, change)
-    if operation and operation.is_owned_by(run):
+    operation = transitions.advance(tx, operation_id, fencing_token, transition)
+    if operation and operation.is_owned_by(fencing_token):
         tx.run("UPDATE questions SET is_open = FALSE WHERE operation = ?1", operation_id)
         tx.run(
             """INSERT INTO questions
                SELECT ?1, count(*) + 1, ?2, ?3, ?4, ?5, ?6, ?7, TRUE
                FROM questions WHERE operation = ?1""",
-            *(operation_id, token, operation.likeness, state, change.pause, body, b"{}"),
+            *(operation_id, token, operation.dedup_key, state, transition.pause, body, b"{}"),
         )
         tx.signal(operation_id)
     return operation
@@ -44,7 +50,7 @@ def by_token(tx: Tx, token: str) -> Question | None:
 
 
 def by_server_state(
-    tx: Tx, likeness: str, key: str | None, state: str | None
+    tx: Tx, dedup_key: str, key: str | None, state: str | None
 ) -> tuple[Question | None, bool]:
     """The round that a call continues, and whether such a call waits in any round at all."""
     rows = tx.rows(
@@ -52,7 +58,7 @@ def by_server_state(
             AND EXISTS (SELECT 1 FROM operations WHERE id = questions.operation
                         AND state IN ('queued', 'waiting', 'running') AND (key = ?2 OR ?2 IS NULL))
             ORDER BY is_open DESC, operation DESC""",
-        likeness,
+        dedup_key,
         key,
     )
     matches = (_question(row[:-1]) for row in rows if row[-1] == state)

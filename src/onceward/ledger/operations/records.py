@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct, structs
 
-from onceward.core.operation import Change, Lock, Operation
+from onceward.core.operation import Lock, Operation, Transition
 from onceward.ledger.database import Lookup, Narrow, Row, Tx
 from onceward.protocol import rawjson
 from onceward.protocol.jsonrpc import Answer
@@ -15,6 +15,14 @@ from onceward.protocol.jsonrpc import Answer
 PART = 1 << 20  # A database copies a value twice as it stores it, so large ones go in parts.
 
 _FIELDS = Operation.__struct_fields__
+# These columns keep their first names, because nodes of an earlier release may share the ledger.
+_COLUMN_OF = {
+    "server_fingerprint": "setup",
+    "dedup_key": "likeness",
+    "fencing_token": "run",
+    "delivery_node": "courier",
+}
+_COLUMNS = [_COLUMN_OF.get(field, field) for field in _FIELDS]
 _LOCKS, _KEYS = msgspec.json.Decoder(tuple[Lock, ...]), msgspec.json.Decoder(tuple[str, ...])
 _LISTS = _FIELDS.index("locks"), _FIELDS.index("after")
 # The fields come in three groups: fixed, given anew when a key comes again, and changing.
@@ -22,18 +30,18 @@ _DESCRIBED, _CHANGING = _FIELDS.index("effect"), _FIELDS.index("deadline_at")
 
 
 def _update_of(names: Sequence[str]) -> str:
-    """It sets the likeness too, since it may bring the row into the lookup of twins."""
+    """It sets the dedup key too, since it may bring the row into the lookup of duplicates."""
     settings = ", ".join(f"{name} = ?{number}" for number, name in enumerate(names, 3))
     return Narrow(f"UPDATE operations SET likeness = ?2, {settings} WHERE id = ?1")
 
 
-COLUMNS = ", ".join(_FIELDS)
+COLUMNS = ", ".join(_COLUMNS)
 _PLACES = ", ".join(f"?{number}" for number, _ in enumerate(_FIELDS, 1))
 _SELECT = f"SELECT {COLUMNS} FROM operations WHERE"
 _BY_ID, _BY_KEY = f"{_SELECT} id = ?1", f"{_SELECT} principal = ?1 AND key = ?2"
-_TWINS = f"{_SELECT} likeness = ?1 AND delivery != 'done' ORDER BY position"
+_DUPLICATES = f"{_SELECT} likeness = ?1 AND delivery != 'done' ORDER BY position"
 _INSERT = Narrow(f"INSERT INTO operations ({COLUMNS}) VALUES ({_PLACES})")
-_REDESCRIBE, _UPDATE = _update_of(_FIELDS[_DESCRIBED:_CHANGING]), _update_of(_FIELDS[_CHANGING:])
+_REDESCRIBE, _UPDATE = _update_of(_COLUMNS[_DESCRIBED:_CHANGING]), _update_of(_COLUMNS[_CHANGING:])
 
 
 class Stored(Struct, frozen=True):
@@ -78,8 +86,8 @@ def with_key(principal: str, key: str) -> Lookup:
     return _BY_KEY, (principal, key)
 
 
-def undelivered(likeness: str) -> Lookup:
-    return _TWINS, (likeness,)
+def undelivered(dedup_key: str) -> Lookup:
+    return _DUPLICATES, (dedup_key,)
 
 
 def find(tx: Tx, lookup: Lookup) -> list[Operation]:
@@ -101,16 +109,21 @@ def insert(tx: Tx, operation: Operation) -> None:
 
 
 def redescribe(tx: Tx, operation: Operation) -> None:
-    tx.run(_REDESCRIBE, operation.id, operation.likeness, *_row(operation)[_DESCRIBED:_CHANGING])
+    tx.run(_REDESCRIBE, operation.id, operation.dedup_key, *_row(operation)[_DESCRIBED:_CHANGING])
 
 
 def update(tx: Tx, operation: Operation) -> None:
-    tx.run(_UPDATE, operation.id, operation.likeness, *structs.astuple(operation)[_CHANGING:])
+    tx.run(_UPDATE, operation.id, operation.dedup_key, *structs.astuple(operation)[_CHANGING:])
     tx.signal(operation.id)
 
 
 def add_history(
-    tx: Tx, operation: Operation, change: Change, actor: str | None, *, conflict: bool = False
+    tx: Tx,
+    operation: Operation,
+    transition: Transition,
+    actor: str | None,
+    *,
+    conflict: bool = False,
 ) -> None:
     tx.run(
         "INSERT INTO history VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9)",
@@ -119,9 +132,9 @@ def add_history(
         tx.now,
         operation.state,
         actor or f"node {tx.node}",
-        change.reason,
-        operation.attempts if change.process is not None else None,
-        change.attempt,
+        transition.reason,
+        operation.attempts if transition.process is not None else None,
+        transition.attempt,
         conflict,
     )
     if operation.key is not None:

@@ -27,7 +27,7 @@ class Tally:
     def store(self) -> None:
         if self._timer:
             self._timer.cancel()
-            self._ledger.later(_add, self._unstored)
+            self._ledger.defer(_add, self._unstored)
             self._unstored, self._timer = {}, None
 
 

@@ -6,25 +6,25 @@ from onceward.core.operation import (
     ACTIVE,
     ANSWERED,
     AttemptResult,
-    Change,
     Code,
     Delivery,
     Operation,
     Pause,
     State,
+    Transition,
     apply,
     give_up,
 )
-from onceward.ledger import locks, losses, records
 from onceward.ledger.database import Narrow, Tx, looks_up
+from onceward.ledger.operations import locks, losses, records
 
 _reads_operation = looks_up(lambda operation_id, *_: [records.with_id(operation_id)])
 
 
-def step(tx: Tx, before: Operation, change: Change, actor: str | None = None) -> Operation:
-    after = apply(before, change, tx.moment)
+def step(tx: Tx, before: Operation, transition: Transition, actor: str | None = None) -> Operation:
+    after = apply(before, transition, tx.moment)
     records.update(tx, after)
-    records.add_history(tx, after, change, actor)
+    records.add_history(tx, after, transition, actor)
     if after.locks:
         _settle_locks(tx, before, after)
     return after
@@ -41,7 +41,11 @@ def _settle_locks(tx: Tx, before: Operation, after: Operation) -> None:
 
 @_reads_operation
 def advance(
-    tx: Tx, operation_id: str, run: str, change: Change, known: Operation | None = None
+    tx: Tx,
+    operation_id: str,
+    fencing_token: str,
+    transition: Transition,
+    known: Operation | None = None,
 ) -> Operation | None:
     """An owner's change. Gives the operation as it now stands, which may be someone else's.
 
@@ -50,19 +54,27 @@ def advance(
     operation = records.get(tx, operation_id)
     if known and losses.is_lost(known, operation):
         return None
-    if operation is None or not operation.is_owned_by(run) or operation.state is change.state:
+    if (
+        operation is None
+        or not operation.is_owned_by(fencing_token)
+        or operation.state is transition.state
+    ):
         return operation
     if not operation.is_in_flight:
-        change = structs.replace(change, attempt=None)
-    if change.state is State.ABORTED and operation.lost_at is not None and not change.cleared:
-        change = give_up(True, Code.OUTCOME_UNKNOWN, change.reason, change.attempt)
-    return step(tx, operation, change)
+        transition = structs.replace(transition, attempt=None)
+    if (
+        transition.state is State.ABORTED
+        and operation.lost_at is not None
+        and not transition.cleared
+    ):
+        transition = give_up(True, Code.OUTCOME_UNKNOWN, transition.reason, transition.attempt)
+    return step(tx, operation, transition)
 
 
 @_reads_operation
-def join_queues(tx: Tx, operation_id: str, run: str) -> Operation | None:
+def join_queues(tx: Tx, operation_id: str, fencing_token: str) -> Operation | None:
     operation = records.get(tx, operation_id)
-    if operation and operation.is_owned_by(run):
+    if operation and operation.is_owned_by(fencing_token):
         locks.join(tx, operation)
         locks.note_late_joiner(tx, operation)
     return operation
@@ -72,8 +84,8 @@ def join_queues(tx: Tx, operation_id: str, run: str) -> Operation | None:
 def record_answer(
     tx: Tx,
     operation_id: str,
-    run: str,
-    change: Change,
+    fencing_token: str,
+    transition: Transition,
     kind: str,
     body: bytes,
     known: Operation | None = None,
@@ -82,64 +94,76 @@ def record_answer(
     operation = records.get(tx, operation_id)
     if known and losses.is_lost(known, operation):
         return None
-    if operation is None or (operation.answered and operation.run == run):
+    if operation is None or (operation.answered and operation.fencing_token == fencing_token):
         return operation
-    if not operation.is_owned_by(run):
-        return _record_late_answer(tx, operation, run, change, kind, body)
+    if not operation.is_owned_by(fencing_token):
+        return _record_late_answer(tx, operation, fencing_token, transition, kind, body)
     if operation.state is State.WAITING:
-        operation = step(tx, operation, Change(State.RUNNING, "The server withdrew its question"))
+        operation = step(
+            tx, operation, Transition(State.RUNNING, "The server withdrew its question")
+        )
     elif operation.state is State.QUEUED:  # A read does not wait for this step to be stored.
-        operation = step(tx, operation, Change(State.RUNNING, "Sent", process=""))
+        operation = step(tx, operation, Transition(State.RUNNING, "Sent", process=""))
     records.add_payload(tx, operation_id, kind, body)
-    return step(tx, structs.replace(operation, answered=True), change)
+    return step(tx, structs.replace(operation, answered=True), transition)
 
 
 def _record_late_answer(
-    tx: Tx, before: Operation, run: str, change: Change, kind: str, body: bytes
+    tx: Tx, before: Operation, fencing_token: str, transition: Transition, kind: str, body: bytes
 ) -> Operation:
     """A result outranks any decision, so this alone may move an operation out of a final state."""
     if before.answered:
         after = structs.replace(before, version=before.version + 1)
-        kind, reason = f"late {kind}", f"Another attempt's answer came late: {change.state}"
+        kind, reason = f"late {kind}", f"Another attempt's answer came late: {transition.state}"
     else:
-        in_doubt = structs.replace(before, state=State.UNKNOWN, answered=True, run=run)
-        after, reason = apply(in_doubt, change, tx.moment), "The server's answer came late"
+        in_doubt = structs.replace(
+            before, state=State.UNKNOWN, answered=True, fencing_token=fencing_token
+        )
+        after, reason = apply(in_doubt, transition, tx.moment), "The server's answer came late"
         if before.state not in ANSWERED or before.state is not after.state:
             after = structs.replace(after, delivery=Delivery.MISSED)
-    was_decided = before.lost_at is None and (before.state not in ACTIVE or before.run != run)
-    conflict = was_decided and before.state is not change.state
+    was_decided = before.lost_at is None and (
+        before.state not in ACTIVE or before.fencing_token != fencing_token
+    )
+    conflict = was_decided and before.state is not transition.state
     if conflict:
         reason += f", and contradicts what was recorded: {before.state}"
     records.add_payload(tx, before.id, kind, body)
     records.update(tx, after)
-    records.add_history(tx, after, structs.replace(change, reason=reason), None, conflict=conflict)
+    records.add_history(
+        tx, after, structs.replace(transition, reason=reason), None, conflict=conflict
+    )
     _settle_locks(tx, before, after)
     tx.signal(records.run_topic(before.id))
     return after
 
 
-def settle(tx: Tx, judged: Operation, change: Change, actor: str | None) -> Operation | None:
+def settle(
+    tx: Tx, judged: Operation, transition: Transition, actor: str | None
+) -> Operation | None:
     """Settles an unknown operation, unless it has moved on since it was judged. None if so."""
     operation = records.get(tx, judged.id)
     if operation is None or operation.version != judged.version:
         return None
-    return step(tx, operation, change, actor) if operation.state is State.UNKNOWN else None
+    return step(tx, operation, transition, actor) if operation.state is State.UNKNOWN else None
 
 
-def take(tx: Tx, seen: Operation, run: str, time_left: float) -> Operation | None:
+def take(tx: Tx, seen: Operation, fencing_token: str, time_left: float) -> Operation | None:
     """Makes this node the owner of an operation that has none. None if another was quicker."""
     operation = records.get(tx, seen.id)
-    if operation and operation.is_owned_by(run):
+    if operation and operation.is_owned_by(fencing_token):
         return operation
     if operation is None or operation.owner is not None or operation.version != seen.version:
         return None
-    operation = structs.replace(operation, owner=tx.node, run=run, stopped_by=None)
+    operation = structs.replace(
+        operation, owner=tx.node, fencing_token=fencing_token, stopped_by=None
+    )
     if operation.state in ACTIVE:
         records.update(tx, operation)
         return operation
     deadline_at = operation.time_at(tx.moment) + time_left
     operation = structs.replace(operation, deadline_at=deadline_at, resume=None)
-    return step(tx, operation, Change(State.QUEUED, "It is safe to repeat, and a caller waits"))
+    return step(tx, operation, Transition(State.QUEUED, "It is safe to repeat, and a caller waits"))
 
 
 def request_stop(tx: Tx, operation_id: str, actor: str) -> Operation | None:
@@ -172,14 +196,16 @@ def decide_approval(
     reason = f"{'Approved' if approved else 'Denied'} by {actor}" + (f": {note}" if note else "")
     if not approved:
         return abandon(tx, operation, Code.DENIED, reason, actor)
-    return step(tx, structs.replace(operation, approved=True), Change(State.QUEUED, reason), actor)
+    return step(
+        tx, structs.replace(operation, approved=True), Transition(State.QUEUED, reason), actor
+    )
 
 
 def checkpoint(
-    tx: Tx, operation_id: str, run: str, resume: str | None, progress: str | None
+    tx: Tx, operation_id: str, fencing_token: str, resume: str | None, progress: str | None
 ) -> None:
     sql = "UPDATE operations SET resume = ?3, progress = ?4 WHERE id = ?1 AND run = ?2"
-    tx.run(Narrow(sql), operation_id, run, resume, progress)
+    tx.run(Narrow(sql), operation_id, fencing_token, resume, progress)
 
 
 def make_task(tx: Tx, operation_id: str) -> None:

@@ -14,7 +14,14 @@ from onceward.ledger.postgres.clock import Clock
 from onceward.ledger.postgres.lease import Lease
 from onceward.ledger.postgres.preparing import WRITE_LOCK
 from onceward.ledger.postgres.transaction import ABOUT_SERVER, Transaction
-from onceward.ledger.postgres.wire import PATIENCE, Dropped, Rejected, Silent, Wire, statement
+from onceward.ledger.postgres.wire import (
+    SILENCE_TIMEOUT,
+    Dropped,
+    Rejected,
+    Silent,
+    Wire,
+    statement,
+)
 
 READERS = 3
 STALL = 2  # Seconds that a silent node may keep the write lock.
@@ -61,7 +68,7 @@ class Pool:
     @contextlib.asynccontextmanager
     async def wire(self) -> AsyncIterator[Wire]:
         try:
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(SILENCE_TIMEOUT):
                 await self._room.acquire()
         except TimeoutError:
             raise LedgerError(self._address.explain("it does not keep up")) from None

@@ -9,14 +9,14 @@ import psycopg
 from psycopg import pq
 from psycopg.pq.abc import PGresult
 
-from onceward.concurrency import Bell
+from onceward.concurrency import Wakeup
 from onceward.ledger.database import Busy, LedgerError, Row
 from onceward.ledger.postgres import dialect
 from onceward.ledger.postgres.address import Address
 
 Statement = tuple[str, list[bytes | None], Sequence[int]]  # SQL, values and their formats.
 
-PATIENCE = 10.0  # For a database that has gone silent.
+SILENCE_TIMEOUT = 10.0  # For a database that has gone silent.
 MAX_PREPARED = 300
 IS_READ_ONLY = "(pg_is_in_recovery() OR current_setting('default_transaction_read_only')::bool)"
 
@@ -77,7 +77,7 @@ class Wire:
         self.on_unreplicated: Callable[[], None] = lambda: None
         self.is_held_up = False
         self._prepared: dict[str, bytes] = {}
-        self._bell = Bell()
+        self._wakeup = Wakeup()
         # Of the exchange under way.
         self._preparing: dict[int, str] = {}
         self._results: list[PGresult] = []
@@ -202,7 +202,7 @@ class Wire:
     async def _receive(self) -> None:
         pg, results = self._pg, self._results
         while True:
-            if not await self._wait(PATIENCE / 2, is_writing=bool(pg.flush())):
+            if not await self._wait(SILENCE_TIMEOUT / 2, is_writing=bool(pg.flush())):
                 await self._wait_longer()
             while not pg.is_busy():
                 if (result := pg.get_result()) is None:
@@ -217,7 +217,7 @@ class Wire:
     async def _wait_longer(self) -> None:
         """For the second half of its patience, unless the server can say what holds it up."""
         loop = asyncio.get_running_loop()
-        until = loop.time() + PATIENCE / 2
+        until = loop.time() + SILENCE_TIMEOUT / 2
         is_away = False
         with contextlib.suppress(LedgerError, TimeoutError):
             async with asyncio.timeout_at(until):
@@ -225,7 +225,7 @@ class Wire:
         if is_away:
             raise HeldUp(self._address.explain("its commits wait for a synchronous standby"))
         if not await self._wait(until - loop.time(), is_writing=bool(self._pg.flush())):
-            raise Silent(self._address.explain(f"it was silent for {PATIENCE:g} s"))
+            raise Silent(self._address.explain(f"it was silent for {SILENCE_TIMEOUT:g} s"))
 
     def _note_warning(self, warning: psycopg.errors.Diagnostic) -> None:
         """A commit whose wait is cancelled reports success. Only this warning says otherwise."""
@@ -235,11 +235,11 @@ class Wire:
 
     async def _wait(self, seconds: float, *, is_writing: bool = False) -> bool:
         loop, socket = asyncio.get_running_loop(), self._pg.socket
-        loop.add_reader(socket, self._bell.ring)
+        loop.add_reader(socket, self._wakeup.wake)
         if is_writing:
-            loop.add_writer(socket, self._bell.ring)
+            loop.add_writer(socket, self._wakeup.wake)
         try:
-            is_ready = await self._bell.wait(seconds)
+            is_ready = await self._wakeup.wait(seconds)
         finally:
             loop.remove_reader(socket)
             if is_writing:

@@ -10,8 +10,8 @@ from typing import Any
 from msgspec import Struct
 
 from onceward.core.operation import Effect, Operation, State
-from onceward.ledger import records
 from onceward.ledger.database import Tx
+from onceward.ledger.operations import records
 
 STEP, TEXT_STEP = 5000, 250  # Operations to one step of a search.
 SEARCHED_BYTES = 8192  # Of each payload.

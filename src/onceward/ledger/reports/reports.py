@@ -8,8 +8,9 @@ from msgspec import Raw, Struct
 
 from onceward.core.callers import Caller
 from onceward.core.operation import AttemptResult, Operation, Pause, State
-from onceward.ledger import locks, records, signals
+from onceward.ledger import signals
 from onceward.ledger.database import Tx
+from onceward.ledger.operations import locks, records
 
 PAGE = 200
 PAGE_BYTES = 4 * 2**20
@@ -145,17 +146,21 @@ def touched(tx: Tx, since: int) -> tuple[int, list[str] | None]:
     return last, [name for name in names if len(name) == 36]
 
 
-def for_principal(tx: Tx, principal: str, setups: Sequence[str], limit: int) -> list[Operation]:
+def for_principal(
+    tx: Tx, principal: str, fingerprints: Sequence[str], limit: int
+) -> list[Operation]:
     """A caller's operations on some servers: the unsettled ones, then the latest."""
-    if not setups:
+    if not fingerprints:
         return []
-    mine = f"principal = ?1 AND setup IN ({', '.join(f'?{n + 2}' for n in range(len(setups)))})"
+    mine = (
+        f"principal = ?1 AND setup IN ({', '.join(f'?{n + 2}' for n in range(len(fingerprints)))})"
+    )
     newest = f"ORDER BY position DESC LIMIT {limit:d}"
     unsettled = "state != 'succeeded' AND state IN ('queued', 'waiting', 'running', 'unknown')"
     recent = "position > (SELECT max(position) FROM operations) - 1000"
     found = [
-        *records.select(tx, f"{unsettled} AND {mine} {newest}", principal, *setups),
-        *records.select(tx, f"{recent} AND {mine} {newest}", principal, *setups),
+        *records.select(tx, f"{unsettled} AND {mine} {newest}", principal, *fingerprints),
+        *records.select(tx, f"{recent} AND {mine} {newest}", principal, *fingerprints),
     ]
     return list({operation.id: operation for operation in found}.values())[:limit]
 

@@ -4,9 +4,10 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 
 from onceward.core.operation import Lock
-from onceward.ledger import locks, plan_runs
 from onceward.ledger.database import Tx
-from onceward.ledger.plan_runs import PlanRun
+from onceward.ledger.operations import locks
+from onceward.ledger.runs import plan_runs
+from onceward.ledger.runs.plan_runs import PlanRun
 
 
 def acquire(tx: Tx, run: PlanRun) -> locks.Obstacle | None:

@@ -8,10 +8,11 @@ from msgspec import Struct, structs
 
 from onceward.core.callers import Caller
 from onceward.core.operation import ACTIVE, Lock, Operation
-from onceward.ledger import locks, nodes, records, transitions
+from onceward.ledger import nodes
 from onceward.ledger.database import Row, Tx
 from onceward.ledger.nodes import IS_OPEN_RUN
-from onceward.ledger.records import Stored
+from onceward.ledger.operations import locks, records, transitions
+from onceward.ledger.operations.records import Stored
 from onceward.protocol.rawjson import encode
 
 
@@ -197,17 +198,17 @@ def _column(name: str, value: Any) -> Any:
     return encode(value).decode() if name in _NESTED else value
 
 
-def _interrupted_twin(tx: Tx, run: PlanRun) -> PlanRun | None:
+def _interrupted_duplicate(tx: Tx, run: PlanRun) -> PlanRun | None:
     """Without a key, asking again for what a crash or a pause left open is a retry."""
     condition = f"""{IS_OPEN_RUN} AND owner IS NULL AND key IS NULL
                    AND principal = ?1 AND digest = ?2 ORDER BY position"""
-    twins = select(tx, condition, run.principal, run.digest) if run.key is None else ()
-    return next((twin for twin in twins if twin.tools == run.tools), None)
+    duplicates = select(tx, condition, run.principal, run.digest) if run.key is None else ()
+    return next((duplicate for duplicate in duplicates if duplicate.tools == run.tools), None)
 
 
 def create(tx: Tx, run: PlanRun) -> PlanRun:
     """Gives the run that this one would repeat, if there is one."""
-    if earlier := by_key(tx, run.principal, run.key) or _interrupted_twin(tx, run):
+    if earlier := by_key(tx, run.principal, run.key) or _interrupted_duplicate(tx, run):
         return earlier
     marks = ", ".join(f"?{number}" for number, _ in enumerate(_FIELDS, 1))
     row = [_column(name, getattr(run, name)) for name in _FIELDS]

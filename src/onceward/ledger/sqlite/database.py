@@ -24,7 +24,7 @@ from typing import Any
 import apsw
 
 from onceward import system
-from onceward.ledger import node_files, schema, sqlite_files
+from onceward.ledger import schema
 from onceward.ledger.database import (
     Busy,
     Connection,
@@ -35,11 +35,12 @@ from onceward.ledger.database import (
     T,
     Unstored,
 )
+from onceward.ledger.sqlite import node_files, sqlite_files
 
 log = logging.getLogger(__name__)
 
 APPLICATION_ID = 0x4F4E4345  # "ONCE"
-OPEN_PATIENCE = 15.0
+OPEN_TIMEOUT = 15.0
 # A commit writes a page of each table and index that it touches, and most rows are small.
 PAGE_SIZE = 2048
 
@@ -350,7 +351,7 @@ class Sqlite:
 
 def patiently(prepare: Callable[[], T]) -> T:
     """SQLite's own busy timeout does not cover nodes that race to create one ledger."""
-    give_up_at = time.monotonic() + OPEN_PATIENCE
+    give_up_at = time.monotonic() + OPEN_TIMEOUT
     while time.monotonic() < give_up_at:
         try:
             return prepare()

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from onceward.ledger import streams
 from onceward.ledger.database import Row, Tx
+from onceward.ledger.streams import streams
 
 MAIL_KEPT = 60.0
 

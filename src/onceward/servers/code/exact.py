@@ -18,7 +18,7 @@ from onceward.servers.code.sources import Source
 from onceward.servers.code.symbols import Place
 from onceward.servers.root import OutsideRoot, Root
 
-_PATIENCE = 60
+_REQUEST_TIMEOUT = 60
 _CHANGES: dict[Change, int] = {"created": 1, "changed": 2, "deleted": 3}
 _CAPABILITIES = {
     "window": {"workDoneProgress": True},
@@ -109,11 +109,11 @@ class LanguageServer:
         position = {"line": place.line - 1, "character": place.column - 1}
         params = {"textDocument": {"uri": self._uri(place.path)}, "position": position, **extra}
         try:
-            async with asyncio.timeout(_PATIENCE), self._turn:
+            async with asyncio.timeout(_REQUEST_TIMEOUT), self._turn:
                 result = await self._request(f"textDocument/{method}", params, sources)
             return understand(result)
         except TimeoutError:
-            raise Unanswered(f"did not answer in {_PATIENCE} s") from None
+            raise Unanswered(f"did not answer in {_REQUEST_TIMEOUT} s") from None
         except (AttributeError, LookupError, TypeError):
             raise Unanswered("gave an answer of the wrong shape") from None
 

@@ -16,7 +16,7 @@ from onceward.servers.docs.workers import Embedder, Scanner
 from onceward.servers.root import Root
 
 SMALL = 500  # A query waits for at most this many chunks to be embedded.
-PATIENCE = 30  # Seconds, counted from the start of the work, so that only early calls wait.
+INDEXING_TIMEOUT = 30  # Seconds, counted from the start of the work, so that only early calls wait.
 
 
 class Refusal(ValueError):
@@ -145,7 +145,7 @@ class Shelf:
 
 
 def _recent(since: float | None) -> bool:
-    return since is None or time.monotonic() < since + PATIENCE
+    return since is None or time.monotonic() < since + INDEXING_TIMEOUT
 
 
 def _position(cursor: str) -> tuple[str, str]:

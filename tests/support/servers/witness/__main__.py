@@ -1,6 +1,6 @@
 """An MCP server that keeps its own record of what reached it.
 
-Usage: python tests/servers/witness DIR [OPTIONS]
+Usage: python tests/support/servers/witness DIR [OPTIONS]
 
 Every event is one line of DIR/events.jsonl, so a test can count real effects without trusting the
 gateway. The witness runs calls concurrently, never deduplicates, and refuses what the protocol

@@ -1,0 +1,1 @@
+"""The MCP server that clients talk to, whatever the transport."""

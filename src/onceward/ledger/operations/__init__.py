@@ -1,0 +1,1 @@
+"""Operations: their rows, their changes of state, their locks and their delivery."""

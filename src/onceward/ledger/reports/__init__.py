@@ -1,0 +1,1 @@
+"""Read-only queries for the commands, the console and the metrics."""

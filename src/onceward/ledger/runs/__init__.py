@@ -1,0 +1,1 @@
+"""The runs of plans and of agents."""

@@ -1,0 +1,1 @@
+"""Resumable event streams, and the HTTP sessions that own them."""
