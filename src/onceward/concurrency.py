@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
@@ -51,6 +52,37 @@ class Wakeup:
                     timer.cancel()
         was_woken, self._is_set = self._is_set, False
         return was_woken
+
+
+class Sweep:
+    """One timer for any number of callbacks, most of which are dropped before they are due."""
+
+    def __init__(self, now: Callable[[], float]) -> None:
+        self.due: dict[Callable[[], None], float] = {}  # To drop a callback, pop it from here.
+        self._now, self._next_at = now, math.inf
+        self._timer: asyncio.TimerHandle | None = None
+
+    def add(self, callback: Callable[[], None], when: float) -> None:
+        self.due[callback] = when
+        if when < self._next_at:
+            self._arm(when)
+
+    def _arm(self, when: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        # A look goes through all that wait, so looks are further apart when there are many.
+        delay = max(when - self._now(), 0.001 + len(self.due) / 200_000)
+        self._next_at, self._timer = when, asyncio.get_running_loop().call_later(delay, self._look)
+
+    def _look(self) -> None:
+        now, self._next_at = self._now(), math.inf
+        try:
+            for callback in [each for each, when in self.due.items() if when <= now]:
+                if self.due.pop(callback, None) is not None:
+                    callback()
+        finally:
+            if self.due:
+                self._arm(min(self.due.values()))
 
 
 class Background:

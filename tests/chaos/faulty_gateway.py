@@ -13,43 +13,43 @@ from pathlib import Path
 from onceward.cli import main
 from onceward.core import repeats
 from onceward.core.operation import Code
-from onceward.engine.admission import Admissions
 from onceward.engine.engine import Engine
+from onceward.engine.execution import Execution
 from onceward.ledger.database import Unstored
 
 
 def hangs_after_unknown():
     """Says OUTCOME_UNKNOWN of a key once, and never answers for that key again."""
-    sound = Engine.call
+    sound = Engine.submit
 
-    async def call(engine, call, waiter, ticket=None):
-        mark = Path(f"{call.key}.unknown")
-        if mark.exists():
-            if ticket:  # Only this key hangs, not the session's later calls.
-                ticket.pass_through()
-            await asyncio.Event().wait()
-        outcome = await sound(engine, call, waiter, ticket)
-        if call.key and outcome and outcome.code is Code.OUTCOME_UNKNOWN:
-            mark.touch()
-        return outcome
+    def submit(engine, call, waiter, on_outcome, ticket=None):
+        def note(outcome):
+            if call.key and getattr(outcome, "code", None) is Code.OUTCOME_UNKNOWN:
+                mark.touch()
+            on_outcome(outcome)
 
-    Engine.call = call
+        if not (mark := Path(f"{call.key}.unknown")).exists():
+            sound(engine, call, waiter, note, ticket)
+        elif ticket:  # Only this key hangs, not the session's later calls.
+            ticket.pass_through()
+
+    Engine.submit = submit
 
 
 def loses_its_ledger():
     """After some calls, refuses every new write with LEDGER_UNAVAILABLE."""
-    sound, calls, mark = Admissions._submit, itertools.count(), Path("ledger.lost")
+    sound, calls, mark = Execution._submit, itertools.count(), Path("ledger.lost")
 
-    def submit(admissions, request, **options):
+    def submit(execution, request):
         if next(calls) == 50:
             mark.touch()
         if not (request.operation.is_write and mark.exists()):
-            return sound(admissions, request, **options)
+            return sound(execution, request)
         refusal = asyncio.get_running_loop().create_future()
         refusal.set_exception(Unstored("The ledger is gone for good"))
         return refusal
 
-    Admissions._submit = submit
+    Execution._submit = submit
 
 
 def has_no_guard():

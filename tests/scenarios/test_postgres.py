@@ -12,9 +12,7 @@ from msgspec import Raw
 from planning import plan, report, step
 from rig import OLD, RECONCILE, code, operation, until, words
 
-from onceward.core.operation import Code, Effect, Operation, State
-from onceward.engine.call import Abort
-from onceward.engine.stint import Stint
+from onceward.core.operation import Effect, Operation, State
 from onceward.ledger import LedgerError, nodes, open_ledger, signals
 from onceward.ledger.operations import records
 from onceward.ledger.postgres.preparing import WRITE_LOCK
@@ -118,7 +116,7 @@ def test_a_waiter_is_woken_without_polling(database, monkeypatch):
         with one.signals.awaiting(["topic"], lambda: woken.put_nowait("woken")):
             heard = []
             for _ in range(3):
-                await two.write(lambda tx: tx.signal("topic"))
+                await two.commit(lambda tx: tx.signal("topic"))
                 heard.append(await woken.get())
         return heard
 
@@ -178,20 +176,18 @@ def test_a_write_that_was_taken_over_is_not_sent_even_under_a_new_lease(database
     async def use(one, two):
         one.database.lease_time = 3600
         await join(one)
-        stint = Stint(one, running(one, "a"), 0, write_behind=False)
-        await one.write(records.insert, stint.operation)
+        await one.commit(records.insert, running(one, "a"))
+        recorded_at = one.world.monotonic()
         await nodes.reap(two)
-        stint.check_lease()
+        assert one.database.has_held(recorded_at)
         while one.node in await two.read(nodes.everyone):
             postgres.query(database, "UPDATE onceward.leases SET duration = '0s'")
             await nodes.reap(two)
-        assert await one.write(nodes.everyone) == [one.node]
-        Stint(one, running(one, "b"), 0, write_behind=False).check_lease()
-        with pytest.raises(Abort) as stopped:
-            stint.check_lease()
-        return stopped.value.code, (await two.read(records.get, "a")).state
+        assert await one.commit(nodes.everyone) == [one.node]
+        assert one.database.has_held(one.world.monotonic())
+        return one.database.has_held(recorded_at), (await two.read(records.get, "a")).state
 
-    assert with_ledgers(database, 2, use) == (Code.LEDGER_UNAVAILABLE, State.UNKNOWN)
+    assert with_ledgers(database, 2, use) == (False, State.UNKNOWN)
 
 
 def test_a_node_whose_connection_ended_is_absent_at_once_but_keeps_its_lease(database):

@@ -2,15 +2,15 @@
 
 MUTATIONS = {
     "send before the sync": (
-        "engine/admission.py",
-        "durable=needs_disk",
+        "engine/execution.py",
+        "durable=may_be_sent",
         "durable=False",
         "P2",
     ),
     "answer before the sync": (
-        "engine/endings.py",
-        "Operation | None = await ledger.commit_with_retry(*change, durable=known.is_write)",
-        "Operation | None = await ledger.commit_with_retry(*change)",
+        "engine/execution.py",
+        "durable=is_write",
+        "durable=False",
         "P2",
     ),
     "resend after a crash": (
@@ -20,19 +20,19 @@ MUTATIONS = {
         "P1",
     ),
     "resend after a lost answer": (
-        "core/recovery.py",
+        "core/attempts.py",
         " and is_safe_to_repeat",
         "",
         "P1",
     ),
     "skip the ownership check": (
-        "engine/stint.py",
+        "engine/execution.py",
         "raise Disowned",
         "return",
         "P2",
     ),
     'believe an early "not found"': (
-        "core/recovery.py",
+        "core/attempts.py",
         "(can_still_land and not found)",
         "False",
         "P1",
@@ -56,9 +56,9 @@ MUTATIONS = {
         "P1",
     ),
     "drop the answer that follows progress": (
-        "engine/watch.py",
-        "        self._latest = value\n",
-        "        self._latest, self.has_left = value, True\n",
+        "engine/waiter.py",
+        "        self._latest_progress = value\n",
+        "        self._latest_progress, self.has_left = value, True\n",
         "P4",
     ),
     "ignore the queue of a lock": (
@@ -81,8 +81,8 @@ MUTATIONS = {
     ),
     "wait for a delivery past the deadline": ("core/repeats.py", " and has_time", "", "P4"),
     "send to a server that was just removed": (
-        "engine/run.py",
-        "if call.backend.is_removed and self._round is None:",
+        "engine/execution.py",
+        "if self.route.is_removed and not self.is_continuing:",
         "if False:",
         "Rules",
     ),
@@ -92,7 +92,7 @@ MUTATIONS = {
         "pass",
         "Stale",
     ),
-    "send without approval": ("engine/turn.py", "await waits.for_approval(call)", "pass", "Rules"),
+    "send without approval": ("engine/steps.py", "    Approval(),\n", "", "Rules"),
     "raise no fence": ("ledger/operations/transitions.py", "locks.fence(tx, after)", "pass", "P5"),
     "free a dead node's run of its locks": (
         "ledger/nodes.py",

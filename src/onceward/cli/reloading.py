@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from onceward.config import ConfigError, ServerSettings, Settings, changes
 from onceward.config.loading import PLAN_SERVER
 from onceward.engine import Backend, Engine
-from onceward.engine.target import folder_of
+from onceward.engine.servers import folder_of
 from onceward.front.mcp.server import McpServer
 from onceward.front.planning import Planning
 from onceward.front.reloads import Prepare

@@ -136,6 +136,7 @@ class Limiter:
     def set_limits(self, limits: Limits) -> None:
         """The calls that run, wait or were counted stay so, even beyond a lower limit."""
         self.limits, rate, rules = limits, limits.rate, limits.caller_rate
+        self.slots = math.inf if limits.max_running is None else limits.max_running
         self.rate = (self.rate or RateWindow(rate)).at(rate) if rate else None
         self.caller_rates = (
             (self.caller_rates or CallerRates(rules)).under(rules) if rules else None
@@ -145,7 +146,7 @@ class Limiter:
 
     @property
     def has_slot(self) -> bool:
-        return self.limits.max_running is None or self.running < self.limits.max_running
+        return self.running < self.slots
 
     @property
     def is_full(self) -> bool:
@@ -161,13 +162,15 @@ class Limiter:
 class Permit:
     """One call's standing at its limiters."""
 
+    on_running: Callable[[], None] | None = None
+    on_evicted: Callable[[], None] | None = None
+    refused_by: Limiter | None = None
+    _paid: Sequence[RateWindow] = ()
+    _paid_at = 0.0
+    _slots = 0  # It holds one at each of this many limiters, counted from the first.
+
     def __init__(self, limiters: Sequence[Limiter], caller: str) -> None:
         self.limiters, self.caller = limiters, caller
-        self.on_running: Callable[[], None] | None = None
-        self.on_evicted: Callable[[], None] | None = None
-        self.refused_by: Limiter | None = None
-        self._paid: Sequence[RateWindow] = ()
-        self._slots = 0  # It holds one at each of this many limiters, counted from the first.
 
     @property
     def is_running(self) -> bool:
@@ -175,36 +178,35 @@ class Permit:
 
     def take_rate(self, now: float, who: Caller = LOCAL_USER) -> tuple[str, float] | None:
         """Whose rate is spent, with the time to wait, or None."""
-        if not (
-            rated := [limiter for limiter in self.limiters if limiter.rate or limiter.caller_rates]
-        ):
-            return None
         # The caller's own go first, or a turn at a shared one is kept for a call that cannot come.
         windows = [
             (f"{who.principal} on {limiter.name}", window)
-            for limiter in rated
+            for limiter in self.limiters
             if limiter.caller_rates and (window := limiter.caller_rates.window(who, now))
         ]
-        windows += [(limiter.name, limiter.rate) for limiter in rated if limiter.rate]
+        windows += [(limiter.name, limiter.rate) for limiter in self.limiters if limiter.rate]
         for name, window in windows:
             if wait := window.wait_for(self.caller, now):
                 # Rounded up to what a message shows, or a punctual caller is refused again.
                 return name, math.ceil(wait) if wait > 10 else math.ceil(10 * wait) / 10
-        self._paid = [window for _, window in windows]
+        self._paid, self._paid_at = [window for _, window in windows], now
         for window in self._paid:
             window.take(self.caller, now)
         return None
 
-    def refund_rate(self, taken_at: float) -> None:
+    def refund_rate(self) -> None:
         for window in self._paid:
-            window.refund(self.caller, taken_at)
+            window.refund(self.caller, self._paid_at)
 
     def start_now(self) -> bool:
-        if all(limiter.has_slot for limiter in self.limiters):
-            for limiter in self.limiters:
-                limiter.running += 1
-            self._slots = len(self.limiters)
-        return self.is_running
+        """Takes a slot at every limiter, or at none."""
+        for limiter in self.limiters:
+            if limiter.running >= limiter.slots:
+                return False
+        for limiter in self.limiters:
+            limiter.running += 1
+        self._slots = len(self.limiters)
+        return True
 
     def reserve(self) -> bool:
         """Like `queue`, but evicts nobody: the call may yet turn out to be a repeat."""
@@ -262,7 +264,7 @@ class Permit:
 
     def leave(self) -> None:
         held, self._slots = self.limiters[: self._slots], 0
-        for limiter in self.limiters:
+        for limiter in () if len(held) == len(self.limiters) else self.limiters:  # Unless it ran.
             limiter.queued.discard(self)
             limiter.ready.discard(self)
         for limiter in held:

@@ -4,7 +4,7 @@ from onceward.concurrency import Background
 from onceward.doctor import local, remote, streams, tools
 from onceward.doctor.findings import Finding, fault, ok
 from onceward.doctor.launches import Launch
-from onceward.engine.target import Backend
+from onceward.engine.servers import Backend
 from onceward.protocol.jsonrpc import RpcError
 from onceward.protocol.rawjson import Fields
 from onceward.upstream.catalog import Catalog, read_pages

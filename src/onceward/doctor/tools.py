@@ -9,7 +9,7 @@ from onceward.config.ready_made import preset, preset_for
 from onceward.core.operation import Effect
 from onceward.doctor.findings import Finding, Level, fault, warning
 from onceward.doctor.launches import Launch
-from onceward.engine.target import Backend
+from onceward.engine.servers import Backend
 from onceward.front.mcp.names import MAX_LENGTH, public_name
 from onceward.upstream.catalog import Tool
 

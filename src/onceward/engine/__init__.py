@@ -2,7 +2,7 @@
 
 from onceward.engine.call import Call, Outcome
 from onceward.engine.engine import Engine
-from onceward.engine.target import Backend
-from onceward.engine.watch import Waiter
+from onceward.engine.servers import Backend
+from onceward.engine.waiter import Waiter
 
 __all__ = ["Backend", "Call", "Engine", "Outcome", "Waiter"]

@@ -1,21 +1,27 @@
 """What is asked of the engine, and what comes of it."""
 
+from __future__ import annotations
+
+import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Raw, Struct
 
 from onceward.core.limits import Permit
 from onceward.core.operation import Code, Operation, Question
 from onceward.core.policy import Policy
-from onceward.engine.target import Backend
+from onceward.ledger.operations.records import Stored
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.rawjson import Fields, plain
-from onceward.upstream.catalog import Tool
 from onceward.upstream.connection import Connection
 from onceward.upstream.exchange import Origin
 
+if TYPE_CHECKING:
+    from onceward.engine.servers import Backend, Route
+
 NO_ARGUMENTS = Raw(b"{}")
+_TRUE = Raw(b"true")
 
 
 class Parent(Struct, frozen=True):
@@ -26,7 +32,7 @@ class Parent(Struct, frozen=True):
     wants_approval: bool = False  # For this step, whatever the tool's own rule says.
 
 
-class Call(Struct, frozen=True):
+class Call(Struct, frozen=True, dict=True):
     backend: Backend
     tool: str  # The server's own name for it.
     params: Fields  # Of `tools/call`, as they are to go upstream.
@@ -45,9 +51,14 @@ class Call(Struct, frozen=True):
     def arguments(self) -> Any:
         return self.params.get("arguments", NO_ARGUMENTS)
 
-    @property
+    @functools.cached_property
     def variables(self) -> dict[str, Any]:
+        """What a rule's expressions see."""
         return {"args": plain(self.arguments)}
+
+    @property
+    def route(self) -> Route:
+        return self.backend.route(self.tool, self.origin.caller.principal)
 
     @property
     def policy(self) -> Policy:
@@ -56,11 +67,6 @@ class Call(Struct, frozen=True):
     @property
     def connection(self) -> Connection:
         return self.backend.server.connection(self.origin)
-
-    def listed(self, connection: Connection) -> Tool | None:
-        """The tool as the server lists it now. A list that is out of date is not believed."""
-        catalog = connection.current_catalog
-        return catalog.tools.get(self.tool) if catalog else None
 
 
 class Outcome(Struct, frozen=True):
@@ -78,8 +84,22 @@ class Outcome(Struct, frozen=True):
     replayed: bool = False
 
 
+def outcome_of(stored: Stored, *, replayed: bool) -> Outcome:
+    operation, answer = stored.operation, stored.answer
+    if operation.code is None and operation.answered and answer is None:
+        detail = "Its answer was dropped to keep the ledger small"
+        return Outcome(operation, code=Code.RESULT_EXPIRED, detail=detail, replayed=replayed)
+    answer = None if operation.code else answer
+    return Outcome(operation, answer, None, operation.code, operation.detail, replayed)
+
+
+def is_failure(answer: Answer) -> bool:
+    flag = answer.body.get("isError")
+    return answer.is_error or flag is True or flag == _TRUE
+
+
 class Abort(Exception):
-    """Ends a run without an answer. The code applies only if the call had no effect."""
+    """Ends an execution without an answer. The code applies only if the call had no effect."""
 
     def __init__(self, code: Code, reason: str) -> None:
         super().__init__(reason)
@@ -97,8 +117,8 @@ class Closing(Abort):
 
 
 class Removed(Abort):
-    def __init__(self, backend: Backend) -> None:
-        super().__init__(Code.DENIED, f"Server {backend.name} was removed from the configuration")
+    def __init__(self, server: str) -> None:
+        super().__init__(Code.DENIED, f"Server {server} was removed from the configuration")
 
 
 class Overloaded(Abort):
@@ -107,3 +127,10 @@ class Overloaded(Abort):
         assert limiter is not None
         reason = f"The queue of {limiter.name} is full (max_queued = {limiter.limits.max_queued})"
         super().__init__(Code.OVERLOADED, f"{reason}. Retry after 1 s")
+
+
+class Disowned(Abort):
+    """Someone else has ended the operation, or taken it over."""
+
+    def __init__(self) -> None:
+        super().__init__(Code.CANCELLED, "It was ended elsewhere")

@@ -1,70 +1,102 @@
-"""Turns a call into the operation that records it."""
+"""Turns a call into the operation that records it: its digests, its locks and its arguments."""
+
+from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Raw, Struct
 
 from onceward.core.expressions import ExpressionError
 from onceward.core.operation import Code, Delivery, Effect, Lock, Operation, State
-from onceward.core.text import MASK, one_line, printable
+from onceward.core.text import MASK, one_line
 from onceward.engine import paths
-from onceward.engine.call import Abort, Call
+from onceward.engine.call import NO_ARGUMENTS, Abort, Call
 from onceward.ledger import Ledger
 from onceward.protocol.rawjson import Abridged, as_object, canonical, encode, items, members
 from onceward.upstream.catalog import Tool
 
-ABRIDGED = "e-"  # Starts the digest of an abridged form.
+if TYPE_CHECKING:
+    from onceward.engine.servers import Route
+
+ABRIDGED = "e-"  # Starts the digest of a form in which long runs of zeros are not spelt out.
 
 
-def digests(call: Call, *, in_full: bool = False) -> tuple[str, str]:
-    """Of the whole call, and of the part that makes two calls the same."""
-    scope = encode([call.origin.principal, call.backend.fingerprint, call.tool])
-    whole = _digest(call, scope, canonical(call.arguments), in_full)
-    if (identity := call.policy.identity) is None:
-        return whole, whole
-    part = {name: value for name, value in members(call.arguments).items() if name in identity}
-    return whole, _digest(call, scope, canonical(part), in_full)
+class Description(Struct, frozen=True):
+    """All that the ledger is told of a call's arguments."""
+
+    digest: str  # Of the principal, the server, the tool and all the arguments.
+    dedup_key: str  # The same, of only the arguments that `identity` names.
+    is_abridged: bool
+    arguments: bytes
+    redacted: bool
+    locks: tuple[Lock, ...] = ()
+    fault: Abort | None = None  # Why its locks cannot be named. To run without would break order.
 
 
-def _digest(call: Call, scope: bytes, form: bytes, in_full: bool) -> str:
-    if type(form) is not Abridged:
-        return call.backend.digest(scope + form)
-    if in_full:
-        return call.backend.digest(scope, form.in_full())
-    return ABRIDGED + call.backend.digest(scope + form)
+def describe(call: Call, route: Route, *, in_full: bool = False) -> Description:
+    """`in_full` spells out every number for the digests, as format 1 did. That can be slow."""
+    policy, arguments = route.policy, call.params.get("arguments", NO_ARGUMENTS)
+    form = canonical(arguments)
+    digest = dedup_key = _digest(route, form, in_full)
+    if policy.identity is not None:
+        named = {name: it for name, it in members(arguments).items() if name in policy.identity}
+        dedup_key = _digest(route, canonical(named), in_full)
+    if policy.redact or type(arguments) is not Raw:
+        stored, redacted = arguments_to_store(call)
+    else:
+        stored, redacted = bytes(arguments), False
+    locks: tuple[Lock, ...] = ()
+    fault = None
+    if call.locks or policy.locks or (policy.locks is None and paths.MENTION.search(form)):
+        try:
+            locks = _locks_of(call, route, redacted=redacted)
+        except Abort as abort:
+            fault = abort
+    return Description(digest, dedup_key, type(form) is Abridged, stored, redacted, locks, fault)
 
 
-def describe(
+def _digest(route: Route, form: bytes, in_full: bool) -> str:
+    hasher = route.hasher.copy()
+    if type(form) is Abridged and in_full:
+        for piece in form.in_full():
+            hasher.update(piece)
+        return hasher.hexdigest()
+    hasher.update(form)
+    return ABRIDGED + hasher.hexdigest() if type(form) is Abridged else hasher.hexdigest()
+
+
+def new_operation(
     call: Call,
+    route: Route,
+    description: Description,
     tool: Tool | None,
-    locks: tuple[Lock, ...],
     ledger: Ledger,
-    *,
-    redacted: bool,
     time_left: float,
     keep_for: float,
-    known_digests: tuple[str, str] | None = None,
 ) -> Operation:
-    digest, dedup_key = known_digests or digests(call)
-    effect = call.backend.effect(call.tool, tool)
-    operation_id, now = ledger.world.uuid(), ledger.now()
+    """Queued, and not yet in the ledger."""
+    effect = route.policy.effect or (
+        tool.hint if tool and route.settings.trust_hints else Effect.WRITE
+    )
+    operation_id, now, caller = ledger.world.uuid(), ledger.now(), call.origin.caller
     return Operation(
         id=operation_id,
-        principal=call.origin.principal,
+        principal=caller.principal,
         server=call.backend.name,
         server_fingerprint=call.backend.fingerprint,
-        tool=printable(call.tool),
+        tool=route.printable_tool,
         key=call.key,
         source=call.source,
-        digest=digest,
-        dedup_key=dedup_key,
-        redacted=redacted,
+        digest=description.digest,
+        dedup_key=description.dedup_key,
+        redacted=description.redacted,
         created_at=now.wall,
         keep_for=keep_for,
         effect=effect,
-        scopes=call.origin.caller.scope_text,
-        key_argument=call.policy.key_argument,
+        key_argument=route.policy.key_argument,
         definition=tool.definition if tool else None,
-        locks=locks,
+        locks=description.locks,
         after=call.after,
         deadline_at=now.wall + time_left,
         state=State.QUEUED,
@@ -74,6 +106,7 @@ def describe(
         delivery=Delivery.DONE if effect is Effect.READ else Delivery.AWAITED,
         delivery_node=ledger.node,
         parent=call.parent.id if call.parent else None,
+        scopes=caller.scope_text if caller.scopes else "",
         clock=now.clock,
         clock_offset=now.wall - now.uptime,
     )
@@ -94,21 +127,12 @@ def _redact(value: Any, names: Collection[str], hidden: set[str]) -> Any:
     return [_redact(item, names, hidden) for item in items(value)] or value
 
 
-def locks_of(call: Call, *, redacted: bool) -> tuple[Lock, ...]:
-    """Raises Stop if a lock cannot be named: running without it would break the order."""
-    policy, locks = call.policy, {}
-
-    def add(name: str, label: str, *, declared: bool) -> None:
-        digest = call.backend.digest(encode(name))
-        if call.parent and digest in call.parent.locks:
-            digest += f"/{call.parent.id}"  # Its run holds the lock, so its steps queue apart.
-        locks[digest] = Lock(digest, one_line(label, 200), declared)
-
-    for name in call.locks:
-        add(f"lock {name}", name, declared=True)
+def _locks_of(call: Call, route: Route, *, redacted: bool) -> tuple[Lock, ...]:
+    policy = route.policy
+    wanted = [(f"lock {name}", name, True) for name in call.locks]
     if policy.locks is None:
         for argument, name, path in paths.inferred(call.backend, members(call.arguments)):
-            add(name, MASK if argument in policy.redact else path, declared=False)
+            wanted.append((name, MASK if argument in policy.redact else path, False))
     for template in policy.locks or ():
         try:
             rendered = template.render(call.variables)
@@ -117,5 +141,11 @@ def locks_of(call: Call, *, redacted: bool) -> tuple[Lock, ...]:
             raise Abort(Code.INVALID_ARGUMENTS, reason) from None
         for part in rendered if isinstance(rendered, list) else [rendered]:
             name = part if isinstance(part, str) else canonical(part).decode()
-            add(f"lock {name}", template.source if redacted else name, declared=True)
+            wanted.append((f"lock {name}", template.source if redacted else name, True))
+    locks = {}
+    for name, label, is_declared in wanted:
+        digest = call.backend.digest(encode(name))
+        if call.parent and digest in call.parent.locks:
+            digest += f"/{call.parent.id}"  # Its run holds the lock, so its steps queue apart.
+        locks[digest] = Lock(digest, one_line(label, 200), is_declared)
     return tuple(locks.values())

@@ -3,21 +3,29 @@
 Paths stay strings here: `pathlib` would cost more than all the rest of taking a lock.
 """
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import os
 import posixpath
+import re
 import stat
 import sys
 import time
 import unicodedata
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
-from onceward.engine.target import Backend
 from onceward.protocol.rawjson import Fields, string
 
+if TYPE_CHECKING:
+    from onceward.engine.servers import Backend
+
 PATH_ARGUMENTS = ("path", "file_path", "filePath", "repo_path")
+# Searches arguments in their canonical form, so that most are never opened for a path.
+MENTION = re.compile(f'"(?:{"|".join(PATH_ARGUMENTS)})":'.encode())
 
 
 def inferred(backend: Backend, arguments: Fields) -> Iterator[tuple[str, str, str]]:

@@ -1,16 +1,15 @@
-"""The rules that can stop a call before it is sent, and those that read the server to decide."""
+"""A tool's rules that look at its server: preconditions, reconciling, and the check of results."""
 
 import asyncio
 import logging
 
 from onceward import system
-from onceward.core import permission, schemas
+from onceward.core import schemas
+from onceward.core.attempts import judge_reconcile
 from onceward.core.expressions import ExpressionError
 from onceward.core.operation import Code, Effect, Operation, State, Transition
 from onceward.core.policy import Check
-from onceward.core.recovery import judge_reconcile
 from onceward.core.text import one_line
-from onceward.engine import endings
 from onceward.engine.call import Abort, Call
 from onceward.protocol import mcp
 from onceward.protocol.jsonrpc import Answer
@@ -29,33 +28,13 @@ class Undecided(Exception):
     """A rule's read or its condition failed."""
 
 
-def vet(call: Call, tool: Tool | None) -> None:
-    """Raises Stop unless the call is permitted and well formed."""
-    policy = call.policy
-    if policy.allow or policy.deny:
-        effect = call.backend.effect(call.tool, tool)
-        caller = call.origin.caller
-        if denial := permission.denial(policy, call.tool, effect, caller, call.variables):
-            raise Abort(Code.DENIED, denial)
-    schema = tool.fields.get("inputSchema") if tool and policy.validate else None
-    if schema is not None and (faults := schemas.faults(schema, call.arguments)):
-        raise Abort(Code.INVALID_ARGUMENTS, f"Its arguments are invalid: {'; '.join(faults)}")
-
-
-def result_faults(call: Call, tool: Tool | None, answer: Answer) -> list[str]:
-    schema = tool.fields.get("outputSchema") if tool and call.policy.validate else None
-    if schema is None or endings.is_failure(answer):
+def result_faults(tool: Tool | None, answer: Answer) -> list[str]:
+    schema = tool.fields.get("outputSchema") if tool else None
+    if schema is None:
         return []
     if "structuredContent" not in answer.body:
         return ["$: there is no structuredContent"]
     return schemas.faults(schema, answer.body["structuredContent"])
-
-
-def needs_approval(call: Call) -> bool:
-    policy = call.policy
-    if call.parent and call.parent.wants_approval:
-        return True
-    return policy.approve is not False and permission.needs_approval(policy, call.variables)
 
 
 def is_safe_to_repeat(call: Call, operation: Operation) -> bool:
@@ -77,7 +56,11 @@ async def require(call: Call, check: Check) -> None:
 
 
 async def reconcile(call: Call, lost_for: float, processes: str, world: World) -> Transition | None:
-    """Reads until the lost write is seen, or could no longer land. None if it stays unknown."""
+    """Reads until the lost write is seen, or could no longer land. None if it stays unknown.
+
+    "Not found" proves nothing while the write may still be on its way. So it is believed only from
+    a read that began after `settle`, or after the server's processes were seen to end.
+    """
     check = call.policy.reconcile
     if check is None or not call.is_whole:
         return None
@@ -97,9 +80,8 @@ async def reconcile(call: Call, lost_for: float, processes: str, world: World) -
             found = None
         state = judge_reconcile(found, can_still_land=can_still_land)
         if state is State.SUCCEEDED:
-            return Transition(
-                state, f"Its answer was lost, but {check.tool} shows that it happened"
-            )
+            reason = f"Its answer was lost, but {check.tool} shows that it happened"
+            return Transition(state, reason)
         if state is State.ABORTED:
             reason = f"Its answer was lost, and {check.tool} shows that it did not happen"
             return Transition(state, reason, Code.SERVER_UNAVAILABLE, cleared=True)

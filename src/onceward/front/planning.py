@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from onceward.concurrency import Background
 from onceward.config import Settings
 from onceward.engine import Engine
-from onceward.engine.housekeeping import TICK
+from onceward.engine.recovery import TICK
 from onceward.front.mcp.merged import Merged
 from onceward.ledger import LedgerError, nodes
 

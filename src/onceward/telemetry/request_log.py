@@ -14,8 +14,7 @@ log.setLevel(logging.WARNING)  # Silent until it is asked for.
 
 
 class CallLog:
-    def begin(self, call: Call, waiter: Waiter) -> Call:
-        return call
+    begin = None
 
     def end(self, call: Call, waiter: Waiter, outcome: Outcome | None) -> None:
         state, code, replayed = ending_of(waiter, outcome)

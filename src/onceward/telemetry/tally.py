@@ -20,12 +20,11 @@ class ToolTally:
 
 
 class Tally:
+    begin = None
+
     def __init__(self) -> None:
         self.servers: defaultdict[str, dict[str, ToolTally]] = defaultdict(dict)
         self.syncs = Histogram(SYNC_BOUNDS)
-
-    def begin(self, call: Call, waiter: Waiter) -> Call:
-        return call
 
     def end(self, call: Call, waiter: Waiter, outcome: Outcome | None) -> None:
         tools = self.servers[call.backend.name]

@@ -10,7 +10,7 @@ import os
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
-from onceward.engine.observer import Observer
+from onceward.engine.engine import Observer
 
 if TYPE_CHECKING:
     from onceward.telemetry.spans import Spans

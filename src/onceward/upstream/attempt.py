@@ -14,8 +14,11 @@ from onceward.upstream.link import Link
 POLL_FAILURES = 5  # In a row, before a task is given up.
 
 
+_TASK = frozenset({"task", "taskId"})  # A result with neither is no handle of a task.
+
+
 class AttemptListener(Listener, Protocol):
-    def bookmark(self, bookmark: Fields) -> None:
+    def note_bookmark(self, bookmark: Fields) -> None:
         """Notes how another process could pick the attempt up."""
 
     def may_send(self) -> bool:
@@ -32,17 +35,25 @@ class Attempt:
         self._task_id: str | None = None
 
     async def send(
-        self, params: Fields, tool: Tool | None, passed_headers: Mapping[str, str], as_task: bool
+        self,
+        params: Fields,
+        tool: Tool | None,
+        passed_headers: Mapping[str, str] | None,
+        as_task: bool,
     ) -> Outcome:
         link = self.link
-        if tool and not link.is_new and self._wants_task(tool, as_task):
+        if tool and tool.task_support and not link.is_new and self._wants_task(tool, as_task):
             params = {**params, "task": {}}
         mirrors = tool.mirrors if tool else None
         exchange = self._exchange = link.send(
             "tools/call", params, self._listener, mirrors=mirrors, passed_headers=passed_headers
         )
-        exchange.on_bookmark, exchange.may_leave = self._listener.bookmark, self._listener.may_send
-        return await self._conclude(await exchange.wait())
+        exchange.on_bookmark = self._listener.note_bookmark
+        exchange.may_leave = self._listener.may_send
+        outcome = await exchange.wait()
+        if isinstance(outcome, Answer) and not outcome.is_error and _TASK.isdisjoint(outcome.body):
+            return outcome
+        return await self._conclude(outcome)
 
     def _wants_task(self, tool: Tool, as_task: bool) -> bool:
         if as_task:
@@ -54,7 +65,7 @@ class Attempt:
         if (task_id := string(bookmark.get("task"))) is not None:
             return await self._follow(task_id)
         exchange = self.link.expect(plain(bookmark["request"]), "tools/call", self._listener, {})
-        self._exchange, exchange.on_bookmark = exchange, self._listener.bookmark
+        self._exchange, exchange.on_bookmark = exchange, self._listener.note_bookmark
         self.link.route_progress(exchange.id, exchange)
         self.link.transport.resume(exchange, string(bookmark["cursor"]) or "")
         return await self._conclude(await exchange.wait())
@@ -114,7 +125,7 @@ class Attempt:
     async def _follow(self, task_id: str) -> Outcome:
         self._task_id = task_id
         session = {} if self.link.is_new else self.link.transport.bookmark()
-        self._listener.bookmark({**session, "task": task_id})
+        self._listener.note_bookmark({**session, "task": task_id})
         return await (self._poll() if self.link.is_new else self._await_result())
 
     async def _ask_about_task(self, method: str, params: Fields) -> Outcome:

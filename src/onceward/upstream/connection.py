@@ -12,7 +12,7 @@ from onceward.protocol import jsonrpc, mcp
 from onceward.protocol.jsonrpc import RpcError
 from onceward.protocol.mcp import Client
 from onceward.protocol.rawjson import Fields, plain
-from onceward.upstream.catalog import Catalog, read_pages
+from onceward.upstream.catalog import Catalog, Tool, read_pages
 from onceward.upstream.exchange import Unavailable
 from onceward.upstream.handshake import Dialer
 from onceward.upstream.link import Link
@@ -43,7 +43,7 @@ class Connection:
         self.catalog: Catalog | None = None  # The last known, which may be out of date.
         self.is_missed = False  # A client was given a list without this server.
         self.used_at = self._loop.time()
-        self.runs = 0  # Operations that count on it, even between their requests.
+        self.executions = 0  # Operations that count on it, even between their requests.
         self._catalog_until = 0.0
         self._changes = 0
         self._starting: asyncio.Task[Link | None] | None = None
@@ -60,7 +60,7 @@ class Connection:
 
     @property
     def is_busy(self) -> bool:
-        return self.runs > 0 or (self.link is not None and not self.link.is_idle)
+        return self.executions > 0 or (self.link is not None and not self.link.is_idle)
 
     @property
     def is_spent(self) -> bool:
@@ -73,12 +73,19 @@ class Connection:
         for link in self._links:
             link.configure(settings)
 
-    def is_ready_for(self, client: Client) -> bool:
-        """Whether `prepare` would have nothing to wait for."""
-        self.used_at = self._loop.time()
-        if self.link is None or self.current_catalog is None:
-            return False
-        return not self.subscribers.lacks_level(self.link, client.log_level)
+    def ready_catalog(self, client: Client) -> Catalog | None:
+        """The current catalog, if `prepare` would have nothing to wait for."""
+        self.used_at = now = self._loop.time()
+        if self.link is None or now >= self._catalog_until:
+            return None
+        if client.log_level and self.subscribers.lacks_level(self.link, client.log_level):
+            return None
+        return self.catalog
+
+    def listed(self, name: str) -> Tool | None:
+        """The tool as the server lists it now. A list that is out of date is not believed."""
+        catalog = self.current_catalog
+        return catalog.tools.get(name) if catalog else None
 
     async def prepare(self, client: Client) -> Link:
         """Everything that a tool call needs first. Raises Unavailable."""

@@ -1,13 +1,13 @@
 """One request to a server, and the three ways in which it can end."""
 
+import asyncio
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from msgspec import Struct
 
-from onceward.concurrency import Wakeup
+from onceward.core.attempts import Failure
 from onceward.core.callers import LOCAL_USER, Caller
-from onceward.core.recovery import Failure
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.mcp import Client
 from onceward.protocol.rawjson import Fields
@@ -77,24 +77,24 @@ class Listener(Protocol):
 
 
 class Exchange:
+    outcome: Outcome | None = None
+    is_held = False  # The transport has yet to let the request go, so the server cannot act on it.
+    may_leave: Callable[[], bool] | None = None  # Asked last, if it had to wait.
+    cancelled_at: float | None = None
+    progress_token: int | None = None
+    waiting: asyncio.Future[Outcome] | None = None
+    on_end: Callable[[Outcome], None] | None = None
+    # Told, each time it changes, how another process could pick this exchange up.
+    on_bookmark: Callable[[Fields], None] | None = None
+
     def __init__(
         self, request_id: int, method: str, listener: Listener | None, headers: Mapping[str, str]
     ) -> None:
         self.id, self.method, self.listener, self.headers = request_id, method, listener, headers
-        self.outcome: Outcome | None = None
-        # The transport has yet to let the request go, so the server cannot act on it.
-        self.is_held = False
-        self.may_leave: Callable[[], bool] | None = None  # Asked last, if it had to wait.
-        self.cancelled_at: float | None = None
-        self.progress_token: int | None = None
-        self.on_end: Callable[[Outcome], None] | None = None
-        # Told, each time it changes, how another process could pick this exchange up.
-        self.on_bookmark: Callable[[Fields], None] | None = None
 
-    async def wait(self) -> Outcome:
+    def wait(self) -> asyncio.Future[Outcome]:
         """Cancelling the wait leaves the exchange open, so that a late answer still counts."""
-        while self.outcome is None:
-            wakeup = Wakeup()
-            self.on_end = wakeup.wake
-            await wakeup.wait()
-        return self.outcome
+        self.waiting = waiting = asyncio.get_running_loop().create_future()
+        if self.outcome is not None:
+            waiting.set_result(self.outcome)
+        return waiting

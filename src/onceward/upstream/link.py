@@ -181,6 +181,8 @@ class Link:
                 outcome = NotSent(outcome.reason, stale=self.fault is not None)
         exchange.outcome = outcome
         self._pending.remove(exchange)
+        if exchange.waiting and not exchange.waiting.done():
+            exchange.waiting.set_result(outcome)
         on_end, exchange.on_end = exchange.on_end, None  # A cycle would keep the call in memory.
         if on_end:
             on_end(outcome)

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import structs
 
 from onceward.concurrency import Wakeup
-from onceward.engine.watch import TOO_LATE
+from onceward.engine.waiter import TOO_LATE
 from onceward.front.http.exchange import KEEP_ALIVE, HttpError, HttpExchange
 from onceward.front.mcp.outbox import Channel, OutboundMessage, Outbox, outbound, report
 from onceward.front.mcp.server import McpServer

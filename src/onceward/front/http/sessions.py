@@ -5,7 +5,7 @@ import contextlib
 import math
 
 from onceward.core.callers import Caller
-from onceward.engine.watch import LAST_LOOK, ledger_within
+from onceward.engine.waiter import LAST_LOOK, ledger_within
 from onceward.front.http.exchange import HttpError
 from onceward.front.http.session import HttpSession
 from onceward.front.mcp.calls import deadline_in

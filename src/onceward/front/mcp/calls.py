@@ -6,8 +6,8 @@ from typing import Any
 
 from onceward.core.operation import Code
 from onceward.engine import Backend, Call, Engine, Waiter
+from onceward.engine.arrivals import ArrivalOrder
 from onceward.engine.results import OPERATION_TOOL, Results
-from onceward.engine.turnstile import ArrivalOrder
 from onceward.front.mcp.operation_tool import OperationTool
 from onceward.front.mcp.router import Router
 from onceward.front.mcp.session import RequestContext

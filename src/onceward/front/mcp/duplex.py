@@ -2,7 +2,7 @@
 
 from onceward.concurrency import Background
 from onceward.core.callers import LOCAL_USER, Caller
-from onceward.engine.turnstile import ArrivalOrder
+from onceward.engine.arrivals import ArrivalOrder
 from onceward.front.mcp.intake import Intake
 from onceward.front.mcp.outbox import Channel, Outbox, outbound
 from onceward.front.mcp.server import McpServer

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Mapping
 
-from onceward.engine.turnstile import ArrivalOrder
+from onceward.engine.arrivals import ArrivalOrder
 from onceward.front.mcp.outbox import Channel, OutboundMessage
 from onceward.front.mcp.server import McpServer
 from onceward.front.mcp.session import RequestContext, Session

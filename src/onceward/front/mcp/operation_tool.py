@@ -3,9 +3,10 @@
 from onceward.core.callers import Caller
 from onceward.core.operation import ACTIVE, Code, Operation, State
 from onceward.core.text import timestamp
-from onceward.engine import Engine, Outcome, Waiter, decisions, rounds
+from onceward.engine import Engine, Outcome, Waiter, decisions
+from onceward.engine.call import outcome_of
 from onceward.engine.decisions import Refused
-from onceward.engine.following import outcome_of
+from onceward.engine.questions import forged, is_further_round, read_round
 from onceward.engine.results import OPERATION, OPERATION_TOOL, Results
 from onceward.front.mcp.router import Router
 from onceward.front.mcp.session import RequestContext
@@ -111,12 +112,12 @@ class OperationTool:
     async def _wait(
         self, context: RequestContext, waiter: Waiter, operation: Operation
     ) -> Answer | None:
-        if rounds.is_further(context.params):
-            token, responses = rounds.read(context.params)
+        if is_further_round(context.params):
+            token, responses = read_round(context.params)
             async with waiter.in_time():
                 question = await self._ledger.read(questions.latest, operation.id)
                 if question is None or question.token != token:
-                    raise rounds.forged()
+                    raise forged()
                 await waiter.respond(question.token, responses)
         outcome = await self._engine.attend(operation, waiter)
         return self._results.render(outcome, None) if outcome else None

@@ -4,9 +4,15 @@ import asyncio
 from collections import deque
 
 from onceward.concurrency import Wakeup
-from onceward.engine import Backend, rounds
-from onceward.engine.run import MAX_ROUNDS
-from onceward.engine.waits import TOKEN_PREFIX
+from onceward.engine import Backend
+from onceward.engine.questions import (
+    MAX_ROUNDS,
+    ROUND_FIELDS,
+    TOKEN_PREFIX,
+    forged,
+    is_further_round,
+    read_round,
+)
 from onceward.front.mcp.session import RequestContext
 from onceward.protocol import jsonrpc, mcp, translate
 from onceward.protocol.jsonrpc import INTERNAL_ERROR, Answer, RpcError
@@ -117,14 +123,14 @@ class Relay:
 
     def _start(self, context: RequestContext, link: Link, params: Fields) -> _Relayed:
         may_be_held = not link.is_new and context.method in mcp.MAY_ASK_FOR_INPUT
-        if not (may_be_held and rounds.is_further(params)):
+        if not (may_be_held and is_further_round(params)):
             return _Relayed(context, link, params)
-        state, responses = rounds.read(params)
+        state, responses = read_round(params)
         if state is None:
-            first = {name: value for name, value in params.items() if name not in rounds.FIELDS}
+            first = {name: value for name, value in params.items() if name not in ROUND_FIELDS}
             return _Relayed(context, link, first)
         if state not in self._held or self._held[state].subject != _subject(context):
-            raise rounds.forged()
+            raise forged()
         relayed = self._held.pop(state)
         relayed.context = context
         if (key := _key(relayed.questions[0][0])) in responses:

@@ -10,8 +10,8 @@ from msgspec import structs
 from onceward.concurrency import Background
 from onceward.core.text import one_line
 from onceward.engine import Backend, Engine
+from onceward.engine.arrivals import ArrivalOrder
 from onceward.engine.results import OPERATION_TOOL, Results
-from onceward.engine.turnstile import ArrivalOrder
 from onceward.front.mcp import operation_tool
 from onceward.front.mcp.calls import Calls
 from onceward.front.mcp.listen import Listen

@@ -12,8 +12,8 @@ from onceward.core.contract import Refusal
 from onceward.core.envelope import Envelope
 from onceward.core.operation import Code, Operation, Pause
 from onceward.core.text import timestamp
-from onceward.engine import Waiter, endings
-from onceward.engine.call import Outcome
+from onceward.engine import Waiter
+from onceward.engine.call import Outcome, is_failure
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.rawjson import Fields, items, members, string
 
@@ -57,7 +57,7 @@ def reply_to(asked: Envelope, outcome: Outcome, schema: Any, waiter: Waiter) -> 
         result = _own_refusal(outcome.code, outcome, asked.context_id)
     elif outcome.answer is None:
         result = Refusal("RESULT_LOST", f"It succeeded: do not repeat it. {outcome.detail}")
-    elif endings.is_failure(outcome.answer):
+    elif is_failure(outcome.answer):
         result = _tool_error(outcome.answer)
     else:
         result = _payload(outcome.answer.body, schema)

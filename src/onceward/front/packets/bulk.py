@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from onceward.core import contract
 from onceward.core.contract import Refusal
 from onceward.core.envelope import Envelope
-from onceward.engine.turnstile import ArrivalOrder, Ticket
+from onceward.engine.arrivals import ArrivalOrder, Ticket
 from onceward.front.http.exchange import Gone, HttpExchange
 from onceward.front.mcp.server import McpServer
 from onceward.front.packets.answers import Reply

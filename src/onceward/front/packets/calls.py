@@ -12,7 +12,7 @@ from onceward.core.operation import Code, Operation, State
 from onceward.core.schemas import Fault
 from onceward.core.text import one_line
 from onceward.engine import Backend, Call, Engine, Waiter
-from onceward.engine.turnstile import Ticket
+from onceward.engine.arrivals import Ticket
 from onceward.front.packets import tools
 from onceward.front.packets.answers import Reply, reply_to
 from onceward.ledger import LedgerError, nodes

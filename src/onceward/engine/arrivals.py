@@ -11,7 +11,7 @@ class Ticket:
         self._passed: asyncio.Future[None] | None = None
         waiting[self] = None
 
-    def ahead(self, server: str, *, takes_locks: bool) -> asyncio.Future[None] | None:
+    def ahead(self, server: str, takes_locks: bool) -> asyncio.Future[None] | None:
         """What must happen before this call is admitted, if anything.
 
         A call without locks need not wait for another server, which may never start.

@@ -1,0 +1,930 @@
+"""One call, from its arrival to its outcome. This file is the path of a write.
+
+    serve
+      _admit       One commit finds an earlier operation, or records this one.
+      _carry_out
+        _work      Passes the steps, sends, and tries again where that is safe.
+        _finish    A second commit stores the outcome, and only then is the caller answered.
+
+Whatever ends a call early, such as a deadline, a cancel or a stop, calls `interrupt`. That cancels
+`_work` at the `await` where it stands, and `_give_up` then says truthfully what is known.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVarTuple
+
+from msgspec import Raw, structs
+
+from onceward.concurrency import report
+from onceward.core.attempts import Attempts, Failure
+from onceward.core.limits import Permit
+from onceward.core.operation import (
+    ANSWERED,
+    AttemptResult,
+    Code,
+    Delivery,
+    Effect,
+    Operation,
+    Pause,
+    Question,
+    State,
+    Transition,
+    apply,
+    give_up,
+)
+from onceward.core.repeats import Verdict
+from onceward.core.text import masked, one_line
+from onceward.engine import describe, earlier, questions, rules, steps
+from onceward.engine.arrivals import Ticket
+from onceward.engine.call import (
+    Abort,
+    Call,
+    Closing,
+    Disowned,
+    Outcome,
+    Overdue,
+    Overloaded,
+    Removed,
+    is_failure,
+    outcome_of,
+)
+from onceward.engine.describe import Description
+from onceward.engine.servers import Backend
+from onceward.engine.waiter import GRACE, TOO_LATE, Waiter
+from onceward.ledger import LedgerError
+from onceward.ledger.database import T, Tx, Unstored
+from onceward.ledger.operations import admission, losses, records, transitions
+from onceward.ledger.operations.admission import AdmitRequest
+from onceward.ledger.operations.records import Stored
+from onceward.protocol import headers, jsonrpc, mcp, translate
+from onceward.protocol.jsonrpc import Answer
+from onceward.protocol.rawjson import Fields, encode, members, plain, string
+from onceward.upstream.attempt import Attempt
+from onceward.upstream.catalog import Tool
+from onceward.upstream.connection import Connection
+from onceward.upstream.exchange import LOCAL, OPERATION_ID, MaybeSent, NotSent, Origin, Unavailable
+from onceward.upstream.link import Link
+
+if TYPE_CHECKING:
+    from onceward.engine.engine import Engine
+
+Args = TypeVarTuple("Args")
+# None if the caller left. An exception if the request itself was at fault, or Onceward was.
+OnOutcome = Callable[[Outcome | Exception | None], None]
+Ending = tuple[Transition, Answer | None]
+
+log = logging.getLogger(__name__)
+
+SAVE_PROGRESS_AFTER = 1.0  # A quick call ends before this, and so never pays for it.
+STORE_ENDING_WITHIN = 0.25  # After this, an ending that is safe to tell is told without the ledger.
+
+_SUCCEEDED = Transition(State.SUCCEEDED, "The server answered", attempt=AttemptResult.ANSWERED)
+
+
+class Execution:
+    """It owns the operation. Requests only wait for it, so a caller's timeout loses nothing."""
+
+    # Set at admission.
+    operation: Operation  # As this node last saw it in the ledger.
+    connection: Connection
+    permit: Permit
+    is_admitted = False
+    write_behind = False  # Nothing depends on a plain read's record, so nothing waits for it.
+    has_joined = False  # It stands in its locks' queues.
+
+    # The next attempt, or the one in flight.
+    link: Link | None = None
+    tool: Tool | None = None
+    attempts = Attempts()
+    is_continuing = False  # It is a further round, which goes on with what was already allowed.
+    _attempt: Attempt | None = None
+    _round: Fields | None = None  # What a further round adds to the call's params.
+    _definition: str | None = None  # Of the tool, as it was last sent.
+    _recorded_at = 0.0
+
+    # What its waiters can see.
+    progress: str | None = None
+    bookmark: Fields | None = None  # How another node could pick the attempt up.
+    question: Question | None = None
+    ending: Stored | None = None  # Set once callers may hear it.
+    is_active = False  # From admission until its ending is stored.
+    is_task = False  # Someone polls it, though nobody waits.
+
+    _abort: Abort | None = None
+    _is_interruptible = _was_woken = False
+    _waiter: Waiter | None = None  # The request that brought the call, until it is answered.
+    _on_outcome: OnOutcome | None = None
+    _admitting: asyncio.Future[tuple[Verdict, Stored]] | None = None
+    _asker: questions.Asker | None = None
+    _saving: asyncio.TimerHandle | None = None
+
+    task: asyncio.Task[None]
+    deadline_at: float  # By the monotonic clock.
+
+    def __init__(self, engine: Engine, call: Call) -> None:
+        self.engine, self.ledger, self.call = engine, engine.ledger, call
+        self.route = call.backend.route(call.tool, call.origin.caller.principal)
+        self.waiters: list[Waiter] = []
+
+    # The path of a call
+
+    async def serve(self, waiter: Waiter, on_outcome: OnOutcome, ticket: Ticket | None) -> None:
+        """Runs a new call, or finds the operation that it repeats. Answers its waiter once."""
+        engine, deadline = self.engine, self.route.policy.deadline
+        self._waiter, self._on_outcome, waiter.on_wake = waiter, on_outcome, self._wake
+        self.deadline_at = waiter.arrived_at + min(deadline, self.call.deadline or deadline)
+        waiter.deadline_at = min(waiter.deadline_at, self.deadline_at)
+        engine.sweep.add(self._look_at_time, min(self.deadline_at, waiter.receipt_at))
+        try:
+            while self._waiter and not self.is_admitted:
+                await self._admit(waiter, ticket)
+            if self.is_admitted:
+                await self._carry_out()
+            if self._waiter:  # Someone else has the operation now, so the ledger must tell.
+                waiter.on_wake = None
+                waiter.detach()
+                self._answer(await engine.follow(waiter, self.operation, self.call))
+        except Exception as fault:
+            if self._waiter is None:
+                report("Internal error", fault)
+            self._answer(fault)
+        finally:
+            if self._waiter:  # The node is closing.
+                self._answer(None)
+            if ticket:
+                ticket.pass_through()
+            engine.sweep.due.pop(self._look_at_time, None)
+            del engine.executions[self]
+
+    def take_over(self, operation: Operation, deadline_at: float) -> None:
+        """In place of admission, for an operation that this node has taken from the ledger."""
+        self.deadline_at, self.attempts = deadline_at, Attempts.on_record(operation)
+        self.connection = self.call.connection
+        self.permit = Permit(self.route.limiters, _share_of(self.call.origin))
+        self.engine.sweep.add(self._look_at_time, deadline_at)
+        self._own(operation)
+
+    async def resume(self) -> None:
+        """In place of `serve`, after `take_over`."""
+        try:
+            await self._carry_out()
+        finally:
+            self.engine.sweep.due.pop(self._look_at_time, None)
+            del self.engine.executions[self]
+
+    async def _admit(self, waiter: Waiter, ticket: Ticket | None) -> None:
+        """Makes the call an operation of ours, or answers its waiter, or leaves it to try again.
+
+        The ledger looks for an earlier operation and records the new one in one transaction, so of
+        two equal calls that race, on any nodes, only one is new. A refusal applies only then: a
+        retry must hear what became of its write, even from a gateway that is full or stopping.
+        """
+        description = await self._get_ready(waiter, ticket)
+        if description is None or waiter.has_left:
+            return self._answer(None)
+        call, ledger, settings = self.call, self.ledger, self.engine.settings
+        self.permit = permit = Permit(self.route.limiters, _share_of(call.origin))
+        time_left = waiter.deadline_at - ledger.world.monotonic()
+        first = self._check_steps(description, time_left)
+        operation = describe.new_operation(
+            call, self.route, description, self.tool, ledger, time_left, settings.retention
+        )
+        if waiter.is_away and operation.is_write:
+            operation = structs.replace(operation, delivery=Delivery.MISSED)
+        window = settings.repeat_window
+        request = AdmitRequest(operation, description.arguments, window, self.has_joined, first)
+        try:
+            admitting = self._submit(request)
+            if ticket:
+                ticket.pass_through()
+            verdict, stored = await admitting
+        except LedgerError as fault:
+            permit.leave()
+            found = await self._judge_unrecorded(waiter, operation, fault)
+            if isinstance(found, Outcome):
+                return self._answer(found)
+            verdict, stored = found
+        except BaseException:
+            permit.leave()
+            raise
+        finally:
+            self._admitting = None
+        if verdict is Verdict.RUN and stored.operation.state is not State.ABORTED:
+            return self._own(stored.operation, waiter)
+        permit.leave()
+        permit.refund_rate()
+        waiter.on_wake = None
+        outcome = await self.engine.repeat(waiter, call, verdict, stored)
+        if outcome is not None or waiter.has_left:
+            return self._answer(outcome)
+        waiter.on_wake = self._wake
+        self.engine.sweep.add(self._look_at_time, min(self.deadline_at, waiter.receipt_at))
+        return None
+
+    async def _get_ready(self, waiter: Waiter, ticket: Ticket | None) -> Description | None:
+        """Whatever must be known before a call can be recorded. Usually nothing is waited for.
+
+        Gives None if the request turns out to continue an operation, and has been answered.
+        """
+        call = self.call
+        self.connection = call.backend.server.connection(call.origin)
+        if (catalog := self.connection.ready_catalog(call.origin.client)) is None:
+            await self._await_server(waiter)
+        if call.headers is not None and (tool := self.connection.listed(call.tool)):
+            headers.check_mirrors(call.headers, call.params, tool.mirrors or {})
+        if call.backend.predecessors:
+            catalog = None
+            await self._look_back(waiter)
+        if "inputResponses" in call.params or "requestState" in call.params:
+            catalog = None
+            if await self._continue_round(waiter, ticket):
+                return None
+        description = describe.describe(self.call, self.route)
+        if description.is_abridged:
+            catalog = None
+            looking = earlier.with_old_digests(self.call, description, self.ledger)
+            if await waiter.until(found := self.engine.helpers.start(looking)):
+                description = found.result()
+        while ticket and (ahead := ticket.ahead(call.backend.name, bool(description.locks))):
+            catalog = None
+            if not await waiter.until(ahead):
+                break
+        if catalog is None:  # It has waited, so the server may have come or gone meanwhile.
+            self.connection = self.call.connection
+            catalog = self.connection.ready_catalog(call.origin.client)
+        self.link = self.connection.link if catalog else None
+        self.tool = catalog.tools.get(call.tool) if catalog else self.connection.listed(call.tool)
+        return description
+
+    def _check_steps(self, description: Description, time_left: float) -> Transition | None:
+        """A new call's first transition: refused, sent, or None if it must wait."""
+        call, self.has_joined = self.call, True
+        try:
+            if refusal := self._abort or description.fault:
+                raise refusal
+            if time_left <= 0:
+                raise Overdue
+            for step in steps.STEPS if call.after or call.parent else self.route.steps:
+                if not step.check(self):
+                    self.has_joined = step.holds_locks
+                    if not self.permit.reserve():
+                        raise Overloaded(self.permit)
+                    return None
+        except Abort as abort:
+            return Transition(State.ABORTED, abort.reason, abort.code)
+        assert self.link is not None
+        return Transition(State.RUNNING, "Admitted and sent", process=self.link.transport.mark)
+
+    def _submit(self, request: AdmitRequest) -> asyncio.Future[tuple[Verdict, Stored]]:
+        ledger, operation, first = self.ledger, request.operation, request.first
+        is_write = operation.effect is not Effect.READ
+        is_ordered = operation.key or operation.locks or operation.after or not self.has_joined
+        self.write_behind = not (is_write or is_ordered)
+        if self.write_behind:
+            ledger.defer(admission.note, request)
+            expected = apply(operation, first, ledger.now()) if first else operation
+            admitted: asyncio.Future[tuple[Verdict, Stored]] = self.engine.loop.create_future()
+            admitted.set_result((Verdict.RUN, Stored(expected)))
+            return admitted
+        may_be_sent = is_write and not (first and first.state is State.ABORTED)
+        self._admitting = ledger.commit(admission.admit, request, durable=may_be_sent)
+        return self._admitting
+
+    def _own(self, operation: Operation, waiter: Waiter | None = None) -> None:
+        """From here on the operation is this execution's to end, whatever becomes of its caller."""
+        self.operation, self.is_admitted, self.is_active = operation, True, True
+        self.is_task, self._definition = operation.is_task, operation.definition
+        self._recorded_at = self.ledger.world.monotonic()
+        self.engine.by_id[operation.id] = self
+        if waiter:
+            if operation.state is not State.RUNNING:  # It waits, so it gives back any slot.
+                self.link = None
+                self.permit.queue()
+            self.waiters.append(waiter)
+            waiter.attach(self, operation, owes=operation.effect is not Effect.READ)
+            if waiter.has_left:
+                self.caller_left(waiter)
+            if self._was_woken or waiter.wants_task:
+                self._wake()
+        self.connection.executions += 1
+
+    async def _carry_out(self) -> None:
+        signals, topic = self.ledger.signals, records.run_topic(self.operation.id)
+        signals.listen(topic, self._signalled)
+        self._is_interruptible = True
+        try:
+            ending: Ending | None
+            try:
+                ending = await self._work()
+            except asyncio.CancelledError:
+                if self._abort is None or self.task.uncancel():
+                    raise
+                ending = self._give_up(self._abort)
+            except Abort as abort:
+                ending = self._give_up(abort)
+            except Exception as fault:
+                log.exception("Internal error in operation %s", self.operation.id)
+                reason = f"Internal error: {type(fault)}"
+                ending = self._give_up(Abort(Code.SERVER_UNAVAILABLE, reason))
+            self._is_interruptible, self._attempt = False, None
+            self.permit.leave()
+            self.permit.on_evicted = None
+            if self._saving:
+                self._saving.cancel()
+            if ending:
+                await self._finish(*ending)
+        finally:
+            signals.unlisten(topic, self._signalled)
+            self._is_interruptible = self.is_active = False
+            self.connection.executions -= 1
+            if self.engine.by_id.get(self.operation.id) is self:
+                del self.engine.by_id[self.operation.id]
+            for waiter in self.waiters:
+                waiter.wake()
+
+    async def _work(self) -> Ending:
+        outcome = await self._send() if self.link else await self._pick_up()
+        while True:
+            if isinstance(outcome, Answer):
+                if "resultType" not in outcome.body or mcp.result_type(outcome) != "input_required":
+                    return self._answered(outcome)
+                await self._ask_for_round(outcome)
+            elif outcome and (settled := await self._recover(outcome)):
+                return settled, None
+            await self._take_turn()
+            outcome = await self._send()
+
+    async def _take_turn(self) -> None:
+        """Passes every step, and puts the next attempt on record."""
+        self.is_continuing = self._round is not None and self.has_joined
+        self.permit.on_evicted = lambda: self.interrupt(Overloaded(self.permit))
+        if self.permit.refused_by:
+            raise Overloaded(self.permit)
+        await steps.pass_all(self)
+        if not self.call.is_whole:
+            raise Abort(Code.SERVER_UNAVAILABLE, "Its arguments are not all in the ledger")
+        definition = self.tool.definition if self.tool else None
+        if self.attempts.is_resend and self.operation.is_write and definition != self._definition:
+            reason = "The tool's definition changed, so it was not resent"
+            raise Abort(Code.SERVER_UNAVAILABLE, reason)
+        assert self.link is not None
+        await self.advance(Transition(State.RUNNING, "Sent", process=self.link.transport.mark))
+        self._definition = definition
+        self._restart_progress()
+
+    async def _send(self) -> Answer | NotSent | MaybeSent:
+        """The one place where a call leaves. Its attempt is already on disk.
+
+        That commit took time, in which the call may have been ended, or the node taken over.
+        """
+        call, link, operation = self.call, self.link, self.operation
+        assert link is not None
+        if self._abort:
+            raise self._abort
+        if self.ledger.world.monotonic() >= self.deadline_at:
+            raise Overdue
+        if self.route.is_removed and not self.is_continuing:
+            raise Removed(call.backend.name)
+        if not self.may_send():
+            raise Abort(Code.LEDGER_UNAVAILABLE, "The lease of its node lapsed before it was sent")
+        params = mcp.with_meta(call.params, {OPERATION_ID: operation.id})
+        if self._round and link.is_new:
+            params |= self._round
+        if name := operation.key_argument:
+            arguments = members(call.arguments)
+            if plain(arguments.get(name)) is None:
+                params["arguments"] = {**arguments, name: operation.id}
+        self._attempt = Attempt(link, self)
+        try:
+            outcome = await self._attempt.send(params, self.tool, call.headers, call.as_task)
+        finally:
+            if self._asker:
+                self._close_questions()
+        self._attempt = None
+        if isinstance(outcome, Answer) and outcome.is_error and call.origin.client.is_new:
+            return translate.url_elicitations_as_input(outcome)
+        return outcome
+
+    def _answered(self, answer: Answer) -> Ending:
+        if is_failure(answer):
+            state, reason, code = State.FAILED, "The server answered with an error", None
+        elif self.route.policy.validate and (faults := rules.result_faults(self.tool, answer)):
+            reason = f"Its result is invalid: {'; '.join(faults)}"
+            state, code = State.SUCCEEDED, Code.INVALID_RESULT
+        else:
+            return _SUCCEEDED, answer
+        return Transition(state, reason, code, AttemptResult.ANSWERED), answer
+
+    async def _finish(self, transition: Transition, answer: Answer | None) -> None:
+        """Stores how the operation ended, and tells its waiters.
+
+        A write's answer is on disk before anyone hears it (P2), however long that takes. Any other
+        ending is true whether or not it is stored, so a slow ledger does not hold it back.
+        """
+        operation, storing = self.operation, None
+        try:
+            if self.write_behind:
+                self.ledger.defer(*_change_for(operation, transition, answer))
+                return self._publish(_expected(operation, transition, answer))
+            if operation.effect is not Effect.READ and transition.state in ANSWERED:
+                stored = await self._store(transition, answer)
+            else:
+                storing = self.engine.helpers.start(self._store(transition, answer))
+                is_kept = operation.is_write or operation.key is not None
+                await asyncio.wait([storing], timeout=STORE_ENDING_WITHIN if is_kept else 0)
+                if not storing.done():
+                    self._publish(_expected(operation, transition, answer))
+                stored = await storing
+        except MemoryError:
+            if answer is None:
+                raise
+            reason = "The server's answer does not fit in the gateway's memory"
+            lost = AttemptResult.MAYBE_SENT
+            transition = give_up(operation.is_write, Code.INVALID_RESULT, reason, lost)
+            return await self._finish(transition, None)
+        if stored is None:
+            return self._publish(_expected(operation, transition, answer))
+        is_ours = stored.fencing_token == operation.fencing_token
+        if is_ours and stored.answered == (answer is not None):
+            return self._publish(Stored(stored, answer))
+        return None  # Someone else ended it first, and its waiters read how.
+
+    async def _store(self, transition: Transition, answer: Answer | None) -> Operation | None:
+        """Tries the ledger again and again, and never the tool."""
+        known = self.operation
+        change: tuple[Any, ...] = *_change_for(known, transition, answer), known
+        is_write = known.effect is not Effect.READ
+        while True:
+            storing = self.ledger.commit_with_retry(change[0], *change[1:], durable=is_write)
+            stored: Operation | None = await storing
+            if stored is not None or not is_write:
+                return stored
+            await self._put_back(known)
+
+    def _publish(self, ending: Stored) -> None:
+        self.ending = ending
+        if waiter := self._waiter:
+            waiter.owes = waiter.owes and ending.operation.state in ANSWERED
+            self._answer(outcome_of(ending, replayed=False))
+        for other in self.waiters:
+            other.wake()
+
+    def _answer(self, result: Outcome | Exception | None) -> None:
+        """Answers the request that brought the call, unless that has been done."""
+        waiter, on_outcome = self._waiter, self._on_outcome
+        if waiter is None or on_outcome is None:
+            return
+        self._waiter = self._on_outcome = waiter.on_wake = None
+        waiter.detach()
+        outcome = result if isinstance(result, Outcome) and not waiter.has_left else None
+        del self.engine.waiters[waiter]
+        try:
+            for observer in self.engine.observers:
+                observer.end(self.call, waiter, outcome)
+            on_outcome(result if isinstance(result, Exception) else outcome)
+        except Exception as fault:
+            report("Internal error in an answer", fault)
+
+    # Before admission, where something is out of the ordinary
+
+    async def _await_server(self, waiter: Waiter) -> None:
+        """Its hints tell a read from a write. After `admit_by`, a call goes on without them."""
+
+        async def prepare(call: Call) -> Abort | None:
+            try:
+                await call.connection.prepare(call.origin.client)
+            except Unavailable as fault:
+                return Abort(Code.SERVER_UNAVAILABLE, str(fault))
+            return None
+
+        if self._abort is None:
+            preparing = self.engine.helpers.start(prepare(self.call))
+            if await waiter.until(preparing, waiter.admit_by, unless=lambda: self._abort):
+                self._abort = self._abort or preparing.result()
+
+    async def _look_back(self, waiter: Waiter) -> None:
+        call, window = self.call, self.engine.settings.repeat_window
+        try:
+            async with waiter.in_time():
+                backend = await earlier.backend_of(call, self.ledger, window)
+        except LedgerError as fault:
+            self._abort = self._abort or Abort(Code.LEDGER_UNAVAILABLE, str(fault))
+        else:
+            if backend is not call.backend:
+                self._move_to(backend)
+
+    async def _continue_round(self, waiter: Waiter, ticket: Ticket | None) -> bool:
+        """False if the request responds to no question of ours, and so is a call of its own."""
+        call, link = self.call, self.call.connection.link
+        server_is_new = link is None or link.is_new
+        async with waiter.in_time():
+            found = await questions.find_round(self.ledger, call, server_is_new=server_is_new)
+        if found is None:
+            self.call = self.call if server_is_new else questions.first_round(self.call)
+            return False
+        if ticket:
+            ticket.pass_through()
+        waiter.on_wake = None
+        self._answer(await questions.respond(self.engine, waiter, call, *found))
+        return True
+
+    async def _judge_unrecorded(
+        self, waiter: Waiter, operation: Operation, fault: LedgerError
+    ) -> tuple[Verdict, Stored] | Outcome:
+        """The ledger did not take the call, so it is not sent. Reading may still work, and a retry
+        must not hear "no effect" of a write that has happened."""
+        ledger, cause, state = self.ledger, str(fault), State.ABORTED
+        if not isinstance(fault, Unstored):  # Only then, or a long outage would pile up work.
+            withdrawal = ledger.commit_with_retry(admission.withdraw, operation, cause)
+            self.engine.helpers.start(withdrawal)
+        try:
+            async with waiter.in_time():
+                window = self.engine.settings.repeat_window
+                if repeat := await ledger.read(admission.as_repeat, operation, window):
+                    return repeat
+        except LedgerError:
+            if operation.is_write and operation.key is not None and not operation.parent:
+                state, cause = State.UNKNOWN, f"{cause}. An earlier call with this key may have run"
+        operation = structs.replace(operation, state=state)
+        return Outcome(operation, code=Code.LEDGER_UNAVAILABLE, detail=cause)
+
+    # After an attempt that brought no final answer
+
+    async def _pick_up(self) -> Answer | NotSent | MaybeSent | None:
+        """Goes on from where the record stands. None if that is before an attempt."""
+        operation = self.operation
+        if self._abort:
+            raise self._abort
+        if operation.pause is Pause.ROUND:
+            await self._await_round()
+        if operation.state is not State.RUNNING:
+            return None
+        self.bookmark = bookmark = members(Raw(operation.resume or "{}"))
+        try:
+            async with self.call.connection.rejoined(bookmark) as link:
+                self._attempt = Attempt(link, self)
+                outcome = await self._attempt.resume(bookmark)
+        except Unavailable as fault:
+            return MaybeSent(str(fault))
+        finally:
+            self._close_questions()
+        self._attempt = None
+        if not (isinstance(outcome, Answer) and outcome.is_error):
+            return outcome
+        if self.call.origin.client.is_new:
+            outcome = translate.url_elicitations_as_input(outcome)
+        if outcome.is_error and "task" not in bookmark:
+            # Its last node may have cancelled it, and died before it could record that.
+            return MaybeSent(f"its error may only confirm a cancel: {outcome.error_message}")
+        return outcome
+
+    async def _ask_for_round(self, answer: Answer) -> None:
+        self.attempts = self.attempts.ended(AttemptResult.ANSWERED)
+        self.note_bookmark(None)
+        if self.operation.attempts >= questions.MAX_ROUNDS:
+            reason = f"The server asked for input {questions.MAX_ROUNDS} times"
+            raise Abort(Code.SERVER_UNAVAILABLE, reason)
+        await questions.ask(self, Pause.ROUND, answer.body)
+        self.attempts = self.attempts.recorded()
+        await self._await_round()
+
+    async def _await_round(self) -> None:
+        self.permit.leave()  # It keeps its locks, but a slot is for work at the server.
+        self._round = questions.next_round(await questions.until_answered(self))
+        await self.advance(Transition(State.QUEUED, "The caller responded", pause=Pause.ROUND))
+
+    async def _recover(self, failure: NotSent | MaybeSent) -> Transition | None:
+        """Gives how the operation ends, or None if it may have another attempt. Raises Abort.
+
+        A write that may have been sent is sent again only if it is safe to repeat, or if its
+        server's own state shows that it had no effect and no longer can (P1).
+        """
+        call, operation, retries = self.call, self.operation, self.route.policy.retries
+        reason = f"Server {call.backend.name} gave no answer: {failure.reason}"
+        reason = one_line(masked(reason, call.backend.settings.secrets), 2000)
+        self.note_bookmark(None)
+        self.attempts = attempts = self.attempts.failed(failure.kind)
+        if failure.kind is Failure.STALE or (attempts.is_resend and operation.is_write):
+            call.connection.forget_tools()  # The server may have been replaced.
+        requeue = Transition(State.QUEUED, reason, attempt=attempts.last)
+        if not attempts.may_resend(failure.kind, retries, rules.is_safe_to_repeat(call, operation)):
+            settled = None
+            if operation.is_write and isinstance(failure, MaybeSent):
+                settled = await rules.reconcile(call, 0, operation.processes, self.ledger.world)
+            if settled is None:
+                is_unreadable = failure.kind is Failure.UNREADABLE
+                code = Code.INVALID_RESULT if is_unreadable else Code.SERVER_UNAVAILABLE
+                raise Abort(code, reason)
+            settled = structs.replace(settled, attempt=attempts.last)
+            is_awaited = self.waiters or self.is_task
+            if settled.state is State.SUCCEEDED or not (is_awaited and attempts.may_renew(retries)):
+                return settled
+            self.attempts, self._round = attempts.disproved(), None
+            requeue = structs.replace(settled, state=State.QUEUED, code=None)
+        pause = None if self._round is None else Pause.ROUND
+        await self.advance(structs.replace(requeue, pause=pause))
+        self.attempts = self.attempts.recorded()
+        await asyncio.sleep(self.ledger.world.jitter(attempts.backoff))
+        return None
+
+    def _give_up(self, abort: Abort) -> Ending | None:
+        """How an interrupted call ends: `aborted` only if nothing of it can have landed (P3).
+
+        None leaves the operation as it stands, for another node to pick up.
+        """
+        operation, attempt, reason = self.operation, self._attempt, abort.reason
+        outcome = attempt.outcome if attempt else None
+        if isinstance(outcome, Answer):  # It came in the same turn of the loop as the interrupt.
+            return self._answered(outcome)
+        is_parked = operation.state is State.WAITING and not operation.is_in_flight
+        if isinstance(abort, Closing) and (is_parked or self.bookmark):
+            self._save_progress()
+            return None
+        if isinstance(abort, Overdue) and not self.was_sent and self.progress:
+            reason += f". {self.progress}"  # What it was waiting for.
+        if attempt and not isinstance(outcome, NotSent):
+            if attempt.has_left:
+                self.attempts = self.attempts.ended(AttemptResult.MAYBE_SENT)
+            attempt.cancel(abort.reason, self._record_late_answer)
+            is_stuck = isinstance(abort, Overdue) and operation.is_write
+            if is_stuck and self.route.policy.on_stuck == "restart":
+                cause = f"it was ended, because operation {operation.id} was stuck in it"
+                self.engine.helpers.start(attempt.link.close(cause, at_once=True))
+        in_doubt = self.attempts.may_have_landed and operation.is_write
+        return give_up(in_doubt, abort.code, reason, self.attempts.last), None
+
+    def _record_late_answer(self, answer: Answer) -> None:
+        if self.operation.is_write:
+            self.engine.helpers.start(self._store(*self._answered(answer)))
+
+    # What can happen to it from outside
+
+    @property
+    def was_sent(self) -> bool:
+        return self.attempts.may_have_landed or self._attempt is not None
+
+    def interrupt(self, abort: Abort) -> None:
+        """Ends the call as soon as that is safe. A commit that admits or ends it is never cut."""
+        if self._abort is None:
+            self._abort = abort
+            if self._is_interruptible:
+                self.task.cancel()
+            elif self._waiter and not self.is_admitted:
+                self._waiter.wake()
+
+    def caller_left(self, waiter: Waiter) -> None:
+        """Ends the call, unless someone still waits or a retry is likely to come for it."""
+        if self.is_task or any(not other.has_left for other in self.waiters):
+            return
+        is_parked = self.operation.state is State.WAITING
+        is_worth_finishing = self.operation.is_write and (self.was_sent or is_parked)
+        if waiter.has_timed_out and is_worth_finishing and self.route.policy.on_abandon == "finish":
+            return
+        verb = "stopped waiting" if waiter.has_timed_out else "cancelled it"
+        self.interrupt(Abort(Code.CANCELLED, f"Its caller {verb}"))
+
+    def reconsider(self, successor: Backend) -> None:
+        """After a reload. A call that is not sent yet hears at once if it is now refused, and
+        moves to its server's new process if there is one."""
+        self._move_to(self.call.backend)
+        if not self.is_admitted:
+            if self.route.is_removed:
+                self.interrupt(Removed(self.call.backend.name))
+            elif self._admitting is None:
+                self._move_to(successor)
+        elif self._attempt and not (self._attempt.has_left or self.is_continuing):
+            if self.route.is_removed:  # It still waits for a connection, or for room in a pipe.
+                self.interrupt(Removed(self.call.backend.name))
+        elif not (self.was_sent or self.operation.state is State.RUNNING):
+            try:
+                steps.STILL_CONFIGURED.check(self)
+                steps.PERMISSION.check(self)
+            except Abort as abort:
+                self.interrupt(abort)
+            if successor is not self.call.backend and not self.permit.is_running:
+                self.connection.executions -= 1
+                self._move_to(successor)
+                self.connection = self.call.connection
+                self.connection.executions += 1
+
+    def _move_to(self, backend: Backend) -> None:
+        if backend is not self.call.backend:
+            self.call = structs.replace(self.call, backend=backend)
+        self.route = backend.route(self.call.tool, self.call.origin.principal)
+
+    def _wake(self) -> None:
+        self.engine.loop.call_soon(self._look_at_time)
+
+    def _look_at_time(self) -> None:
+        """Ends the call at its deadline, and answers its waiter early if that is due.
+
+        The sweep calls this when a time has come, and `_wake` when something else has changed.
+        """
+        now, waiter, due_at = self.ledger.world.monotonic(), self._waiter, self.deadline_at
+        if self not in self.engine.executions:
+            return
+        if now >= due_at:
+            self.interrupt(Overdue())
+            due_at = math.inf
+        if waiter is None or waiter.on_wake is None:  # It was answered, or follows the ledger.
+            pass
+        elif not self.is_admitted:
+            self._was_woken = True
+            admitting, give_up_at = self._admitting, self.deadline_at + GRACE
+            if now >= give_up_at and admitting and not admitting.done():
+                admitting.set_exception(LedgerError(TOO_LATE))
+            due_at = min(due_at, max(give_up_at, now + 0.05))
+        elif waiter.has_left:
+            self._answer(None)
+        elif outcome := waiter.interim(self.operation, self.question, replayed=False):
+            self._answer(outcome)
+        else:
+            due_at = min(due_at, waiter.due_at(self.deadline_at))
+        if due_at < math.inf:
+            self.engine.sweep.add(self._look_at_time, due_at)
+
+    def _signalled(self) -> None:
+        """Another node or a person has changed the operation, perhaps to cancel it."""
+
+        async def look() -> None:
+            try:
+                await self.refresh()
+            except Abort as abort:
+                # An attempt in flight goes on without its operation, since its answer still counts.
+                is_moot = isinstance(abort, Disowned) and self._attempt and self._attempt.has_left
+                if abort.code is not Code.LEDGER_UNAVAILABLE and not is_moot:
+                    self.interrupt(abort)
+
+        self.engine.helpers.start(look())
+
+    # What the server says in mid-call
+
+    @property
+    def origin(self) -> Origin:
+        return self.call.origin
+
+    def may_send(self) -> bool:
+        """False if another node may have taken the write over since its attempt was recorded."""
+        is_read = self.operation.effect is Effect.READ
+        return is_read or self.ledger.database.has_held(self._recorded_at)
+
+    def notify(self, method: str, params: Fields) -> None:
+        if method == mcp.PROGRESS:
+            words = masked(_in_words(params), self.call.backend.settings.secrets)
+            self._note_progress(one_line(words, 200))
+        for waiter in self.waiters:
+            waiter.notify(method, params)
+
+    def say(self, message: str) -> None:
+        """Tells what the call waits for, as progress so small that the server's can follow it."""
+        if message != self.progress:
+            self._restart_progress()
+            self._note_progress(message)
+            for waiter in self.waiters:
+                waiter.notify(mcp.PROGRESS, {"progress": 0, "message": message})
+
+    def note_bookmark(self, bookmark: Fields | None) -> None:
+        if bookmark != self.bookmark:
+            self.bookmark = bookmark
+            self._save_progress()
+            for waiter in self.waiters:
+                waiter.wake()
+
+    async def ask(self, method: str, params: Fields) -> Answer:
+        if self._attempt is None:
+            return jsonrpc.error(jsonrpc.INTERNAL_ERROR, "The call has ended")
+        self._asker = self._asker or questions.Asker(self)
+        return await self._asker.ask(method, params)
+
+    async def ask_all(self, requests: Fields) -> Fields:
+        self._asker = self._asker or questions.Asker(self)
+        return await self._asker.ask_all(requests)
+
+    def _close_questions(self) -> None:
+        asker, self._asker = self._asker, None
+        if asker:
+            asker.close()
+
+    def _restart_progress(self) -> None:
+        self.progress = None
+        for waiter in self.waiters:
+            waiter.restart_progress()
+
+    def _note_progress(self, words: str) -> None:
+        self.progress = words
+        if self._saving is None and self._is_interruptible:
+            self._saving = self.engine.loop.call_later(SAVE_PROGRESS_AFTER, self._save_progress)
+
+    def _save_progress(self) -> None:
+        """Lets other nodes see the progress, and pick the attempt up."""
+        if self._saving:
+            self._saving.cancel()
+            self._saving = None
+        resume = encode(self.bookmark).decode() if self.bookmark else None
+        self.defer(transitions.checkpoint, resume, self.progress)
+
+    # Its record in the ledger. Each of these raises Abort if the operation is no longer ours.
+
+    async def advance(self, transition: Transition) -> None:
+        if self.write_behind:
+            self.defer(transitions.advance, transition)
+            self.operation = apply(self.operation, transition, self.ledger.now())
+            return
+        is_send = transition.state is State.RUNNING and self.operation.is_write
+        await self.change(transitions.advance, transition, self.operation, durable=is_send)
+        if is_send:
+            self._recorded_at = self.ledger.world.monotonic()
+
+    async def change(
+        self,
+        change: Callable[[Tx, str, str, *Args], Operation | None],
+        *arguments: *Args,
+        durable: bool = False,
+    ) -> None:
+        """Commits a change that takes the operation's id and our fencing token first."""
+        known = self.operation
+        owned = known.id, known.fencing_token or ""
+        try:
+            stored = await self.ledger.commit(change, *owned, *arguments, durable=durable)
+        except LedgerError as fault:
+            raise Abort(Code.LEDGER_UNAVAILABLE, str(fault)) from None
+        self._accept(known, stored)
+
+    def defer(self, change: Callable[[Tx, str, str, *Args], object], *arguments: *Args) -> None:
+        self.ledger.defer(change, self.operation.id, self.operation.fencing_token or "", *arguments)
+
+    async def read(self, query: Callable[[Tx, *Args], T], *arguments: *Args) -> T:
+        try:
+            return await self.ledger.read(query, *arguments)
+        except LedgerError as fault:
+            raise Abort(Code.LEDGER_UNAVAILABLE, str(fault)) from None
+
+    async def refresh(self) -> None:
+        """Learns what others have done to the operation."""
+        known = self.operation
+        stored = await self.read(records.get, known.id)
+        # A sent write is put back at once, so that a retry finds it. An unsent one is given up.
+        if known.is_write and known.state is State.RUNNING and losses.is_lost(known, stored):
+            stored = await self._put_back(known)
+        self._accept(known, stored)
+
+    def _accept(self, known: Operation, stored: Operation | None) -> None:
+        if stored is None or losses.is_lost(known, stored):
+            raise Abort(Code.LEDGER_UNAVAILABLE, "The ledger has lost its record")
+        if not stored.is_owned_by(known.fencing_token):
+            raise Disowned
+        if stored.version >= self.operation.version:
+            self.operation = stored
+        if stored.stopped_by:
+            raise Abort(Code.CANCELLED, f"Cancelled by {stored.stopped_by}")
+
+    async def _put_back(self, known: Operation) -> Operation | None:
+        log.error(
+            "The ledger has lost the record of operation %s (%s on %s), or its latest part, as a "
+            "failover or a restore can. This node is putting it back. Other records of that time "
+            "may be lost for good, and a retry of such a write would run it again",
+            *(known.id, known.tool, known.server),
+        )
+        stored = await self.ledger.commit_with_retry(losses.put_back, known, durable=True)
+        if stored and stored.key != known.key:
+            log.error(
+                "Operation %s may have run twice: another call took its key while its record was "
+                "lost. It is now on record without a key",
+                known.id,
+            )
+        return stored
+
+
+def _share_of(origin: Origin) -> str:
+    """Whose share of a server's limits a call counts against."""
+    if origin.caller.principal != LOCAL:  # Or opening more sessions would win a larger share.
+        return origin.caller.principal
+    return origin.session or f"{LOCAL} {string(members(origin.client.info).get('name'))}"
+
+
+def _in_words(progress: Fields) -> str:
+    value, total = plain(progress.get("progress")), plain(progress.get("total"))
+    count = str(value) if total is None else f"{value} of {total}"
+    message = string(progress.get("message"))
+    return f"{count}: {message}" if message else count
+
+
+def _change_for(
+    operation: Operation, transition: Transition, answer: Answer | None
+) -> tuple[Any, ...]:
+    owned = operation.id, operation.fencing_token or ""
+    if answer is None:
+        return transitions.advance, *owned, transition
+    kind = "error" if answer.is_error else "result"
+    return transitions.record_answer, *owned, transition, kind, encode(answer.body)
+
+
+def _expected(operation: Operation, transition: Transition, answer: Answer | None) -> Stored:
+    """The operation as it will be once its ending is stored."""
+    state, code, detail = transition.state, transition.code, transition.reason
+    return Stored(structs.replace(operation, state=state, code=code, detail=detail), answer)
