@@ -13,7 +13,7 @@ from pathlib import Path
 import onceward
 
 # The bank of `onceward demo`. It pays at once, and takes over a second to say so.
-BANK = files("onceward.cli.demo") / "bank.py"
+BANK = files("onceward.cli.commands.demo") / "bank.py"
 
 
 async def retry_after_a_timeout(gateway: onceward.Gateway) -> None:

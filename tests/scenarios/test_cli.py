@@ -379,7 +379,7 @@ def test_the_demo_pays_twice_without_and_once_with_and_leaves_nothing(rig):
 
 def test_the_demo_fails_if_the_bank_counts_otherwise(rig):
     copy = shutil.copytree(Path(onceward.__file__).parent, rig.home / "copy" / "onceward")
-    bank = copy / "cli" / "demo" / "bank.py"
+    bank = copy / "cli" / "commands" / "demo" / "bank.py"
     entry = 'json.dumps(payment) + "\\n"'
     bank.write_text(bank.read_text().replace(entry, f"({entry}) * 2"))
     rig.env["PYTHONPATH"] = str(copy.parent)

@@ -273,7 +273,7 @@ def test_a_bound_must_be_above_zero(tmp_path):
 
 def test_the_gateway_starts_without_loading_the_sdk():
     script = """import sys
-import onceward.cli.serving, onceward.front.http.server, onceward.front.stdio
+import onceward.cli.commands.serve, onceward.front.http.server, onceward.front.stdio
 print("mcp" in sys.modules)"""
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (run.stdout, run.stderr) == ("False\n", "")

@@ -12,7 +12,7 @@ from clients import Http
 from rig import NEW, until, words
 from waiting import PATIENCE
 
-from onceward.cli.serving import check_exposure
+from onceward.cli.commands.serve import check_exposure
 from onceward.config import ConfigError, Settings
 from onceward.config.access import Auth, Tls
 from onceward.front.http import tls

@@ -14,7 +14,7 @@ from mcp.shared.auth import OAuthClientInformationFull
 from rig import NEW, OLD, code, free_port, operation, words
 from waiting import until
 
-from onceward.cli import output
+from onceward.cli.ui import output
 from onceward.config import ServerSettings
 from onceward.upstream.authorization import Wishes, authorize
 from onceward.upstream.logins import LoginError, LoginFile

@@ -21,8 +21,8 @@ FORKS.set_forkserver_preload(
     [
         "pytest",
         "onceward.agent.model",
-        "onceward.cli.agent_running",
-        "onceward.cli.running",
+        "onceward.cli.commands.agent",
+        "onceward.cli.app",
         "openai.resources.chat",
         "anthropic.resources.beta",
     ]

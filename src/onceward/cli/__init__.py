@@ -2,16 +2,36 @@
 
 import signal
 import sys
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+SERVING_COMMANDS = {
+    "wrap": "Stand in for one server, with its names unchanged.",
+    "serve": "Serve every configured server as one.",
+}
 
 
 def main() -> None:
     # A client waits for `wrap` and `serve` to start, so they load nothing that only people need.
     if sys.argv[1:2] in (["wrap"], ["serve"]):
-        from onceward.cli import serving
+        from onceward.cli.commands import serve
 
-        sys.exit(serving.main(sys.argv[1], sys.argv[2:]))
-    # The ledger is built to survive a crash, and only this ends a write into a full pipe.
+        sys.exit(serve.main(sys.argv[1], sys.argv[2:]))
+    # Ctrl-C kills at once. The ledger survives that, and Python's own handler cannot interrupt
+    # a write to a full pipe.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    from onceward.cli import running
+    from onceward.cli import app
 
-    sys.exit(running.main())
+    sys.exit(app.main())
+
+
+def run_async(work: Coroutine[Any, Any, T]) -> T:
+    if sys.platform == "win32":
+        import asyncio
+
+        return asyncio.run(work)
+    import uvloop
+
+    return uvloop.run(work)

@@ -1,14 +1,18 @@
-"""Starts the library's node for a command."""
+"""What the commands that call tools share: a node, its signals, and its errors."""
 
+import asyncio
+import contextlib
 import logging
+import signal
+from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
 from onceward import config
-from onceward.cli import wording
 from onceward.cli.exits import Exit, Failure
 from onceward.cli.logs import log_to_stderr
-from onceward.cli.serving import load_servers
+from onceward.cli.ui import wording
+from onceward.config.loading import load_servers
 from onceward.core.operation import Code
 from onceward.library.errors import OncewardError, UsageError
 from onceward.library.node import Node, open_node
@@ -20,6 +24,32 @@ def connected(
     settings = load_servers(file)
     log_to_stderr(logging.WARNING)
     return open_node(settings, config.ledger_location(location), role)
+
+
+@contextlib.contextmanager
+def handling_signals(handle: Callable[[int], object], *, once: bool = False) -> Iterator[None]:
+    """Calls `handle` on the event loop for Ctrl-C and SIGTERM.
+
+    After the block, or with `once` after the first signal, another ends the process at once. The
+    ledger is built to survive that.
+    """
+    loop, numbers = asyncio.get_running_loop(), (signal.SIGINT, signal.SIGTERM)
+
+    def restore() -> None:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+    def on_signal(number: int, _frame: object) -> None:
+        if once:
+            restore()
+        loop.call_soon_threadsafe(handle, number)
+
+    for number in numbers:
+        signal.signal(number, on_signal)
+    try:
+        yield
+    finally:
+        restore()
 
 
 def as_failure(fault: OncewardError) -> Failure:

@@ -9,7 +9,6 @@ import queue
 import threading
 import time
 
-from onceward.config import Settings
 from onceward.core.text import printable, timestamp
 from onceward.engine import Engine
 from onceward.upstream import trace
@@ -89,12 +88,3 @@ def log_requests(engine: Engine) -> None:
     trace.masker.learn(engine.settings)
     request_log.log.setLevel(logging.INFO)
     engine.observers.append(request_log.CallLog())
-
-
-def start_tracing(settings: Settings) -> None:
-    """Does `--trace`. Call it beside `log_to_stderr`, before any server or listener starts.
-
-    The settings say what to mask, and a later call adds to that. An HTTP listener is traced only
-    if its application has passed through `front.http.tracing.traced`.
-    """
-    trace.switch_on(settings)

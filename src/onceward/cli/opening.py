@@ -1,11 +1,15 @@
 """Opens the ledger for a command that needs no configuration."""
 
 import contextlib
+import getpass
+import os
+import sys
 from collections.abc import AsyncIterator
 
 from onceward import config
-from onceward.cli.output import remark
+from onceward.cli.ui.output import remark
 from onceward.config.locations import is_ledger_named
+from onceward.core.text import one_line
 from onceward.ledger import Ledger, LedgerError, nodes, open_ledger
 
 
@@ -29,3 +33,11 @@ async def require_ledger(location: str | None) -> None:
     """For a command that starts a node, but only to go on with what is on record."""
     async with ledger_at(location):
         pass
+
+
+def actor() -> str:
+    """The name that the history records for a decision made on the command line."""
+    try:
+        return one_line(getpass.getuser())
+    except (KeyError, OSError):  # A container may run as a user who has no name.
+        return "the local user" if sys.platform == "win32" else f"uid {os.getuid()}"

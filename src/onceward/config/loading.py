@@ -191,3 +191,13 @@ def _flag(flag: str, kind: Value, text: str) -> Any:
         return parse(kind, text, ())
     except Invalid as fault:
         raise ConfigError(f"{flag}: {fault.cause}") from None
+
+
+def load_servers(file: Path | None) -> Settings:
+    """Like `load`, for a command that is of no use without a server."""
+    settings = load(file)
+    if not settings.servers:
+        raise ConfigError(
+            "No server is configured. Add [servers.NAME] to onceward.toml, or give --config"
+        )
+    return settings

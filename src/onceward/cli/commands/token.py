@@ -1,58 +1,37 @@
-"""`onceward token`."""
+"""`onceward token create`, `list` and `revoke`."""
 
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from onceward import config
-from onceward.cli import output
 from onceward.cli.exits import Exit, Failure
-from onceward.cli.flags import Config, Json
+from onceward.cli.ui import output, screen
 from onceward.config import token_file, values
 from onceward.config.anchoring import anchored
 from onceward.config.kinds import Value
 from onceward.config.locations import find_config
 from onceward.config.token_file import Token
 
-_tokens = typer.Typer(rich_markup_mode=None, help="Manage the static tokens of HTTP callers.")
-app = typer.Typer(rich_markup_mode=None)
-app.add_typer(_tokens, name="token")
 
-File = Annotated[
-    Path | None,
-    typer.Option("--file", metavar="FILE", help="The file of tokens, in place of [auth]'s."),
-]
-
-
-@_tokens.command()
 def create(
-    principal: Annotated[str, typer.Argument(metavar="PRINCIPAL", help="Whose token it is.")],
-    scope: Annotated[
-        list[str] | None, typer.Option("--scope", metavar="SCOPE", help="Grant this. Repeatable.")
-    ] = None,
-    operator: Annotated[
-        bool, typer.Option("--operator", help="Let it see and settle everyone's work.")
-    ] = False,
-    expires_in: Annotated[
-        str | None, typer.Option(metavar="TIME", help='Such as "90d". By default it never expires.')
-    ] = None,
-    file: File = None,
-    config_file: Config = None,
-    as_json: Json = False,
+    principal: str,
+    scope: list[str],
+    operator: bool,
+    expires_in: str | None,
+    path: Path,
+    as_json: bool,
 ) -> None:
-    """Print a new token. Only its hash is stored."""
     secret, now = token_file.new_secret(), datetime.now(UTC).replace(microsecond=0)
     token = Token(
         sha256=token_file.digest(secret),
         principal=_parse("PRINCIPAL", values.PRINCIPAL, principal),
-        scopes=tuple(sorted({_parse("--scope", values.SCOPE, each) for each in scope or ()})),
+        scopes=tuple(sorted({_parse("--scope", values.SCOPE, each) for each in scope})),
         operator=operator,
         created_at=now,
         expires_at=None if expires_in is None else _later(now, expires_in),
     )
-    with token_file.editing(_path(file, config_file)) as tokens:
+    with token_file.editing(path) as tokens:
         tokens.append(token)
     if as_json:
         output.write_json({**_fields(token), "token": secret})
@@ -61,12 +40,7 @@ def create(
         output.remark(f"That is token {token.id}, of {token.principal}. It is not shown again")
 
 
-@_tokens.command("list")
-def list_tokens(file: File = None, config_file: Config = None, as_json: Json = False) -> None:
-    """List the tokens, without their secrets."""
-    from onceward.cli import screen
-
-    path = _path(file, config_file)
+def list_tokens(path: Path, as_json: bool) -> None:
     tokens = token_file.read(path) if path.exists() else []
     if as_json:
         for token in tokens:
@@ -83,16 +57,8 @@ def list_tokens(file: File = None, config_file: Config = None, as_json: Json = F
         screen.draw(table)
 
 
-@_tokens.command()
-def revoke(
-    name: Annotated[
-        str, typer.Argument(metavar="ID", help="A token's id, or a principal for all of its own.")
-    ],
-    file: File = None,
-    config_file: Config = None,
-) -> None:
-    """Remove a token. A running gateway refuses it from its next request on."""
-    with token_file.editing(_path(file, config_file)) as tokens:
+def revoke(name: str, path: Path) -> None:
+    with token_file.editing(path) as tokens:
         revoked = [token for token in tokens if name in (token.id, token.principal)]
         if not revoked:
             raise Failure("No token has that id or principal. `onceward token list` shows them")
@@ -101,7 +67,7 @@ def revoke(
         output.remark(f"Revoked token {token.id}, of {token.principal}")
 
 
-def _path(file: Path | None, config_file: Path | None) -> Path:
+def find_file(file: Path | None, config_file: Path | None) -> Path:
     if file:
         return file.expanduser()
     auth = anchored(config.load(config_file), find_config(config_file, search_cwd=True)).auth

@@ -10,8 +10,8 @@ from pathlib import Path
 from msgspec import structs
 
 from onceward import config
-from onceward.cli import output
 from onceward.cli.exits import Exit, Failure
+from onceward.cli.ui import output
 from onceward.config import ServerSettings
 from onceward.config.commands import is_url
 from onceward.config.errors import nearest

@@ -1,4 +1,4 @@
-"""`onceward ledger backup`, `export` and `import`."""
+"""`onceward ledger check`, `repair`, `prune`, `backup`, `export` and `import`."""
 
 import contextlib
 import signal
@@ -8,14 +8,90 @@ from pathlib import Path
 from typing import BinaryIO
 
 from onceward import config
-from onceward.cli import output, serving
+from onceward.cli import run_async
 from onceward.cli.exits import Exit, Failure
 from onceward.cli.opening import require_ledger
-from onceward.cli.wording import counted
+from onceward.cli.ui import output
+from onceward.cli.ui.wording import counted
 from onceward.config.locations import expand_home, is_ledger_named
-from onceward.ledger.admin import copying, export_file, files, tables
+from onceward.core.text import one_line
+from onceward.ledger import nodes, open_ledger
+from onceward.ledger.admin import checking, copying, export_file, files, pruning, repairing, tables
 from onceward.ledger.admin.access import Access
 from onceward.ledger.admin.copying import Summary
+
+
+def check(location: str | None, as_json: bool) -> Exit:
+    with copying.snapshot(config.ledger_location(location)) as ledger:
+        problems = checking.problems(ledger)
+    if as_json:
+        output.write_json({"ok": not problems, "format": ledger.format, "problems": problems})
+    else:
+        _show(problems)
+        if any(problem.rule in repairing.RULES for problem in problems):
+            output.write("`onceward ledger repair` frees what is stuck\n")
+    return Exit.FAILURE if problems else Exit.OK
+
+
+def _show(problems: list[checking.Problem]) -> None:
+    if not problems:
+        output.write("The ledger is sound\n")
+    for problem in problems:
+        more = problem.count - len(problem.examples)
+        lines = [*map(one_line, problem.examples), *[f"and {more:,} more"] * (more > 0)]
+        output.write("\n  ".join([f"{problem.message}:", *lines]) + "\n")
+
+
+def repair(location: str | None, as_json: bool) -> Exit:
+    place = config.ledger_location(location)
+    problems, repairs = _problems(place), []
+    # A change to a damaged database, or to rows that cannot be read, could only do harm.
+    if not any(problem.rule in repairing.UNSAFE_WITH for problem in problems):
+        repairs = run_async(_repair(place))
+        problems = _problems(place)
+    if as_json:
+        output.write_json({"ok": not problems, "repairs": repairs, "problems": problems})
+    else:
+        for each in repairs:
+            output.write(one_line(f"{each.subject}: {each.action}") + "\n")
+        if problems:
+            output.write("What follows was not repaired\n")
+        _show(problems)
+    return Exit.FAILURE if problems else Exit.OK
+
+
+def _problems(place: str) -> list[checking.Problem]:
+    with copying.snapshot(place) as ledger:
+        return checking.problems(ledger)
+
+
+async def _repair(place: str) -> list[repairing.Repair]:
+    async with contextlib.aclosing(await open_ledger(place, may_create=False)) as ledger:
+        await nodes.reap(ledger)
+        return await ledger.commit(repairing.repair, durable=True)
+
+
+async def prune(location: str | None, age: float | None, is_dry_run: bool, as_json: bool) -> None:
+    opening = open_ledger(config.ledger_location(location), may_create=False)
+    async with contextlib.aclosing(await opening) as ledger:
+        now = ledger.world.now()
+        order = pruning.Order(None if age is None else now - age, is_dry_run)
+        counts = await pruning.prune(ledger, order)
+    if as_json:
+        names = ("operations", "keys", "plan_runs", "agent_runs", "kept")
+        output.write_json({"dry_run": is_dry_run, **{name: counts[name] for name in names}})
+    else:
+        output.write(
+            f"{'Would remove' if is_dry_run else 'Removed'} "
+            f"{counted(counts['operations'], 'operation')} with {counted(counts['keys'], 'key')}, "
+            f"{counted(counts['plan_runs'], 'plan run')} and "
+            f"{counted(counts['agent_runs'], 'agent run')}\n"
+        )
+        if counts["kept"]:
+            kept = counted(counts["kept"], "old operation")
+            output.write(f"{'Would keep' if is_dry_run else 'Kept'} {kept}: unsettled, or needed\n")
+    if counts["keys"] or counts["plan_runs"] or counts["agent_runs"]:
+        output.remark("A pruned key is no longer honoured: a call or a run with it runs again")
 
 
 def backup(location: str | None, file: str, as_json: bool) -> None:
@@ -67,7 +143,7 @@ def _source(location: str | None) -> Iterator[Access]:
         # To back up a ledger before an upgrade must not be what upgrades it.
         may_have_dead = ledger.format == tables.latest_format() and ledger.count("nodes")
     if may_have_dead:
-        serving.run(require_ledger(place))
+        run_async(require_ledger(place))
     _clean_up_on_signals()
     with copying.snapshot(place) as ledger:
         yield ledger

@@ -5,9 +5,9 @@ from datetime import datetime
 
 from rich.text import Text
 
-from onceward.cli import fields, output, screen, wording
 from onceward.cli.exits import Exit, Failure
 from onceward.cli.opening import ledger_at
+from onceward.cli.ui import fields, output, screen, wording
 from onceward.core.operation import Operation, Pause, State
 from onceward.engine import decisions
 from onceward.ledger import Ledger

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from rich.text import Text
 
-from onceward.cli import screen
-from onceward.cli.demo import bank
-from onceward.cli.demo.client import connected
+from onceward.cli.commands.demo import bank
+from onceward.cli.commands.demo.client import connected
 from onceward.cli.exits import Exit, Failure
 from onceward.cli.opening import ledger_at
+from onceward.cli.ui import screen
 from onceward.engine.results import OPERATION
 from onceward.ledger.reports import reports
 

@@ -1,16 +1,12 @@
 """`onceward resolve`, `cancel`, `approve` and `deny`."""
 
-import getpass
-import os
-import sys
-
 from rich.text import Text
 
-from onceward.cli import fields, output, screen, showing, wording
+from onceward.cli.commands import show
 from onceward.cli.exits import Exit, Failure
-from onceward.cli.opening import ledger_at
+from onceward.cli.opening import actor, ledger_at
+from onceward.cli.ui import fields, output, screen, wording
 from onceward.core.operation import ACTIVE, ANSWERED, Operation, State
-from onceward.core.text import one_line
 from onceward.engine import decisions
 from onceward.ledger import Ledger
 from onceward.ledger.reports.reports import Report
@@ -30,7 +26,7 @@ async def approve(location: str | None, part: str, yes: bool, note: str, as_json
         decided = await decisions.approve(ledger, operation, yes, actor(), note)
         report = await _tell(ledger, decided, as_json)
     if yes and not as_json:
-        showing.draw_payload(report, "arguments")
+        show.draw_payload(report, "arguments")
     return Exit.OK
 
 
@@ -47,7 +43,7 @@ async def cancel(location: str | None, part: str, as_json: bool) -> Exit:
 
 async def _tell(ledger: Ledger, operation: Operation, as_json: bool) -> Report:
     """Prints the operation as the decision left it, though its node may have moved on."""
-    stored, _, _ = await showing.story(ledger, operation)
+    stored, _, _ = await show.story(ledger, operation)
     report = Report(stored.position, operation, stored.payloads)
     if as_json:
         output.write_json(fields.of_report(report))
@@ -55,13 +51,6 @@ async def _tell(ledger: Ledger, operation: Operation, as_json: bool) -> Report:
     name = wording.tool_name(operation)
     state, detail = screen.state(operation.state), screen.text(operation.detail)
     screen.draw(Text.assemble(screen.identity(operation), f" {name}: ", state, ". ", detail))
-    if advice := showing.next_step(operation):
+    if advice := show.next_step(operation):
         screen.draw(screen.text(advice, "yellow"))
     return report
-
-
-def actor() -> str:
-    try:
-        return one_line(getpass.getuser())
-    except (KeyError, OSError):  # A container may run as a user who has no name.
-        return "the local user" if sys.platform == "win32" else f"uid {os.getuid()}"

@@ -7,7 +7,7 @@ import time
 
 from rich.cells import set_cell_size
 
-from onceward.cli import output, wording
+from onceward.cli.ui import output, wording
 from onceward.core.text import one_line
 from onceward.protocol.rawjson import Fields, plain, string
 

@@ -6,7 +6,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from onceward.cli import output, wording
+from onceward.cli.ui import output, wording
 from onceward.core.operation import Operation, State
 from onceward.core.text import one_line, printable
 from onceward.ledger.reports.reports import Report

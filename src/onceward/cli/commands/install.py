@@ -10,8 +10,9 @@ from typing import Any
 
 from rich.text import Text
 
-from onceward.cli import output, screen
 from onceward.cli.exits import Exit, Failure
+from onceward.cli.ui import output, screen
+from onceward.cli.ui.wording import counted
 from onceward.config import ConfigError
 from onceward.config.errors import nearest
 from onceward.config.secrets import find_secrets
@@ -44,8 +45,8 @@ def run(verb: str, clients: list[str], paths: list[Path], *, dry_run: bool, yes:
     if not pending:
         _say("Nothing to change.")
         return status
-    servers = _count(sum(len(change.changed) for change in pending), "server")
-    work = f"{_DOES[verb]} {servers} in {_count(len(pending), 'file')}"
+    servers = counted(sum(len(change.changed) for change in pending), "server")
+    work = f"{_DOES[verb]} {servers} in {counted(len(pending), 'file')}"
     if dry_run:
         _say(f"This would {work}. Nothing was changed.")
         return status
@@ -153,7 +154,3 @@ def _write(change: Change) -> bool:
 
 def _say(words: str) -> None:
     screen.draw(screen.text(words), wrap=False)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -4,7 +4,7 @@ import re
 from datetime import date, datetime
 from typing import Any
 
-from onceward.cli.output import json_text
+from onceward.cli.ui.output import json_text
 from onceward.core.operation import Operation, State
 from onceward.core.text import one_line
 from onceward.ledger.reports.reports import Report

@@ -5,9 +5,9 @@ from pathlib import Path
 from msgspec import Raw
 from rich.text import Text
 
-from onceward.cli import output, screen
 from onceward.cli.client import as_failure, connected
 from onceward.cli.exits import Exit
+from onceward.cli.ui import output, screen
 from onceward.core.text import one_line
 from onceward.library.errors import OncewardError
 from onceward.library.results import Tool

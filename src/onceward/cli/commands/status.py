@@ -3,9 +3,9 @@
 from msgspec import Struct
 from rich.text import Text
 
-from onceward.cli import fields, output, screen, wording
 from onceward.cli.exits import Exit
 from onceward.cli.opening import ledger_at
+from onceward.cli.ui import fields, output, screen, wording
 from onceward.core.operation import ACTIVE, Operation, Pause, State
 from onceward.core.text import one_line
 from onceward.ledger.database import Tx

@@ -5,22 +5,27 @@ import asyncio
 import contextlib
 import gc
 import logging
+import math
 import os
+import select
 import signal
 import socket
 import sys
-from collections.abc import Coroutine
+import threading
+import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn
 
-from onceward import config
-from onceward.cli.hangups import Hangups
-from onceward.cli.logs import log_requests, log_to_stderr, start_tracing
-from onceward.cli.memory import exit_when_out_of_memory
+from onceward import config, system
+from onceward.cli import SERVING_COMMANDS, run_async
+from onceward.cli.logs import log_requests, log_to_stderr
 from onceward.cli.reloading import Reloader
+from onceward.concurrency import Background
 from onceward.config import ConfigError, Settings
 from onceward.config.anchoring import anchored
+from onceward.config.loading import load_servers
 from onceward.config.locations import find_config
 from onceward.core.hosts import is_loopback
 from onceward.engine import Engine
@@ -28,15 +33,9 @@ from onceward.front.mcp.server import McpServer
 from onceward.front.planning import Planning
 from onceward.ledger import LedgerError, open_ledger
 from onceward.telemetry.tracing import exporting_spans
+from onceward.upstream import trace
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
-
-SUMMARIES = {
-    "wrap": "Stand in for one server, with its names unchanged.",
-    "serve": "Serve every configured server as one.",
-}
 
 
 class _CannotListen(Exception):
@@ -50,26 +49,18 @@ def main(command: str, arguments: list[str]) -> int:
     try:
         settings = _read(command, options)
         if options.trace:
-            start_tracing(settings)
+            trace.switch_on(settings)
         listener = _listen(options.http, settings, options.allow_remote) if options.http else None
-        run(_serve(command, settings, options, listener, hangups))
+        run_async(_serve(command, settings, options, listener, hangups))
     except (ConfigError, LedgerError, _CannotListen) as fault:
         log.error("%s", fault)
         return 2 if isinstance(fault, ConfigError) else 1
     return 0
 
 
-def run(work: Coroutine[Any, Any, T]) -> T:
-    if sys.platform == "win32":
-        return asyncio.run(work)
-    import uvloop
-
-    return uvloop.run(work)
-
-
 def _parser(command: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        f"onceward {command}", description=SUMMARIES[command], allow_abbrev=False
+        f"onceward {command}", description=SERVING_COMMANDS[command], allow_abbrev=False
     )
     add = parser.add_argument
     add("--http", metavar="[HOST:]PORT", help="speak HTTP at /mcp instead of stdio")
@@ -113,15 +104,6 @@ def _settings(command: str, options: argparse.Namespace) -> Settings:
     return load_servers(options.config)
 
 
-def load_servers(file: Path | None) -> Settings:
-    settings = config.load(file)
-    if not settings.servers:
-        raise ConfigError(
-            "No server is configured. Add [servers.NAME] to onceward.toml, or give --config"
-        )
-    return settings
-
-
 def _listen(address: str, settings: Settings, allow_remote: bool) -> socket.socket:
     host, _, port = address.rpartition(":")
     host = host.strip("[]") or "127.0.0.1"
@@ -155,7 +137,7 @@ async def _serve(
     settings: Settings,
     options: argparse.Namespace,
     listener: socket.socket | None,
-    hangups: Hangups,
+    hangups: "Hangups",
 ) -> None:
     exit_when_out_of_memory()
     stop = asyncio.Event()
@@ -180,7 +162,7 @@ async def _serve(
         reloader = Reloader(partial(_read_again, command, options), mcp_server, planning)
         hangups.handle(reloader.reload, stop)
         if listener:
-            from onceward.cli.mounting import mount_console
+            from onceward.cli.commands.console import mount_console
             from onceward.front.http.server import serve_http
 
             _ease_collector()
@@ -198,3 +180,78 @@ def _ease_collector() -> None:
     """What is loaded by now stays for good, and a call leaves no cycles, so look for them less."""
     gc.freeze()
     gc.set_threshold(20_000)
+
+
+LOOK_EVERY = 0.5
+
+
+class Hangups:
+    """Make it early: from then on the signal does not kill, and one that comes early is kept."""
+
+    def __init__(self) -> None:
+        self._came_at = -math.inf
+        self._follows_terminal, self._tasks = False, Background()
+        if sys.platform != "win32":
+            is_nohup = signal.signal(signal.SIGHUP, self._note) is signal.SIG_IGN
+            self._follows_terminal = not is_nohup and system.has_terminal()
+
+    def _note(self, *_: object) -> None:
+        self._came_at = time.monotonic()
+
+    def handle(self, reload: Callable[[], None], stop: asyncio.Event) -> None:
+        """For as long as the running loop lasts."""
+
+        def signalled() -> None:
+            self._note()
+            if not stop.is_set():
+                reload()
+
+        loop = asyncio.get_running_loop()
+        if sys.platform != "win32":
+            loop.add_signal_handler(signal.SIGHUP, signalled)
+        if self._came_at > -math.inf:
+            loop.call_soon(signalled)
+        if self._follows_terminal:
+            self._tasks.start(self._stop_with_terminal(stop))
+
+    async def _stop_with_terminal(self, stop: asyncio.Event) -> None:
+        """The signal and the terminal's end come in either order. One alone is no stop."""
+        seen_at = -math.inf
+        while system.has_terminal():
+            seen_at = time.monotonic()
+            await asyncio.sleep(LOOK_EVERY)
+        await asyncio.sleep(LOOK_EVERY)
+        if self._came_at > seen_at - 2 * LOOK_EVERY:
+            stop.set()
+
+
+_LAST_WORDS = (
+    b"onceward: Out of memory, so the gateway exits. Its ledger is intact."
+    b" Give it more memory, or lower max_message\n"
+)
+
+
+def exit_when_out_of_memory() -> None:
+    """Otherwise it would live on without the thread or task that failed, and answer nobody."""
+    report_thread = threading.excepthook
+
+    def on_thread_fault(failure: threading.ExceptHookArgs) -> None:
+        if isinstance(failure.exc_value, MemoryError):
+            _exit()
+        report_thread(failure)
+
+    def on_loop_fault(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        if isinstance(context.get("exception"), MemoryError):
+            _exit()
+        loop.default_exception_handler(context)
+
+    threading.excepthook = on_thread_fault
+    asyncio.get_running_loop().set_exception_handler(on_loop_fault)
+
+
+def _exit() -> NoReturn:
+    """An orderly stop needs memory too, and the ledger is made to survive a crash."""
+    with contextlib.suppress(OSError):
+        if select.select([], [2], [], 1)[1]:  # A full pipe must not keep the process alive.
+            os.write(2, _LAST_WORDS)
+    os._exit(1)

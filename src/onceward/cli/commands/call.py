@@ -1,19 +1,15 @@
 """`onceward call`."""
 
-import asyncio
-import contextlib
 import os
 import signal
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
-from onceward.cli import output, wording
-from onceward.cli.client import as_failure, connected
+from onceward.cli.client import as_failure, connected, handling_signals
 from onceward.cli.exits import Exit, Failure
-from onceward.cli.logs import start_tracing
-from onceward.cli.progress import Progress
-from onceward.cli.serving import load_servers
+from onceward.cli.ui import output, wording
+from onceward.cli.ui.progress import Progress
+from onceward.config.loading import load_servers
 from onceward.core.operation import ACTIVE, ANSWERED, State
 from onceward.core.text import one_line, printable
 from onceward.engine import Engine
@@ -37,7 +33,7 @@ async def call(
     traced: bool = False,
 ) -> Exit:
     if traced:
-        start_tracing(load_servers(file))
+        trace.switch_on(load_servers(file))
     try:
         await _call(file, location, tool, given, key, as_json)
     except ToolError as fault:
@@ -62,7 +58,8 @@ async def _call(
         if trace.is_on:
             asked = {"name": tool, "arguments": checked, "_meta": meta}
             trace.message(trace.CLIENT, trace.RECEIVED, encode(asked))
-        with _cancelled_by_signals(context):
+        # Ctrl-C is a person's cancel. SIGTERM is a timeout, which lets a sent write finish.
+        with handling_signals(lambda number: context.cancel(timed_out=number == signal.SIGTERM)):
             answer = await node.front.answer(context)
         progress.clear()
         if answer is None:
@@ -71,23 +68,6 @@ async def _call(
             trace.message(trace.CLIENT, trace.SENT, encode(answer.body))
         _deliver(context, answer, as_json)
     answers.result_of(answer, line.operation_id)
-
-
-@contextlib.contextmanager
-def _cancelled_by_signals(context: RequestContext) -> Iterator[None]:
-    """Ctrl-C is a person's cancel. SIGTERM is a timeout, which lets a sent write finish."""
-    loop, numbers = asyncio.get_running_loop(), (signal.SIGINT, signal.SIGTERM)
-
-    def on_signal(number: int, _frame: object) -> None:
-        loop.call_soon_threadsafe(lambda: context.cancel(timed_out=number == signal.SIGTERM))
-
-    for number in numbers:
-        signal.signal(number, on_signal)
-    try:
-        yield
-    finally:
-        for number in numbers:  # A second one ends the process at once.
-            signal.signal(number, signal.SIG_DFL)
 
 
 async def _after_cancel(engine: Engine, operation_id: str | None) -> Failure:

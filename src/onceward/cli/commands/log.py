@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator
 
 from rich.text import Text
 
-from onceward.cli import fields, output, screen, wording
 from onceward.cli.exits import Exit
 from onceward.cli.opening import ledger_at
+from onceward.cli.ui import fields, output, screen, wording
 from onceward.ledger import Ledger, LedgerError, nodes
 from onceward.ledger.reports import reports
 from onceward.ledger.reports.reports import Report, Wanted

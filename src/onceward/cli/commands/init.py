@@ -8,9 +8,9 @@ from pathlib import Path
 from msgspec import structs
 
 from onceward import config
-from onceward.cli import output, screen
 from onceward.cli.exits import Exit, Failure
 from onceward.cli.logs import log_to_stderr
+from onceward.cli.ui import output, screen
 from onceward.config import ServerSettings, Settings
 from onceward.config.locations import FILE_NAME, user_config
 from onceward.install import drafts, template

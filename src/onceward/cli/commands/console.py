@@ -1,8 +1,14 @@
-"""Puts the console at /console, for `--http`."""
+"""`onceward console`, and the same page at /console for `--http`."""
 
 import logging
+import os
 import secrets
+import socket
 
+from onceward.cli import run_async
+from onceward.cli.exits import Failure
+from onceward.cli.opening import actor, ledger_at
+from onceward.cli.ui import output
 from onceward.console import access
 from onceward.console.refusals import Rejected
 from onceward.core.callers import Caller
@@ -29,7 +35,6 @@ def mount_console(ledger: Ledger, app: App, address: str) -> None:
             raise Rejected(401 if fault.status == 403 else fault.status, str(fault)) from None
 
     def load() -> Application:
-        from onceward.cli.deciding import actor
         from onceward.console.app import Console
 
         authorize = as_caller if authenticator.is_on else access.only(own_token, actor())
@@ -39,3 +44,25 @@ def mount_console(ledger: Ledger, app: App, address: str) -> None:
     app.routes.add_prefix(PREFIX, Route(Mount(load), is_public=True))
     fragment = "" if authenticator.is_on else f"#token={own_token}"
     log.info("The console is at %s%s/%s", address, PREFIX, fragment)
+
+
+def serve(location: str | None, port: int) -> None:
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except OSError as fault:
+        cause = os.strerror(fault.errno) if fault.errno else fault
+        raise Failure(f"Cannot listen on 127.0.0.1:{port}: {cause}") from None
+    with listener:
+        run_async(_serve(location, listener))
+
+
+async def _serve(location: str | None, listener: socket.socket) -> None:
+    from onceward.console import standalone
+
+    async with ledger_at(location) as ledger:
+        await standalone.serve(ledger, listener, actor(), _announce)
+
+
+def _announce(address: str) -> None:
+    output.remark("Open this address. Whoever has it can settle and approve. Ctrl-C stops")
+    output.write(f"{address}\n")

@@ -7,12 +7,13 @@ import logging
 from msgspec import structs
 from rich.text import Text
 
-from onceward.cli import output, screen
 from onceward.cli.exits import Exit
-from onceward.cli.logs import log_to_stderr, start_tracing
+from onceward.cli.logs import log_to_stderr
+from onceward.cli.ui import output, screen
 from onceward.core.text import one_line
 from onceward.doctor.examination import Scope, examine
 from onceward.doctor.findings import Finding, Level, Section
+from onceward.upstream import trace
 
 _COLOURS = {Level.OK: "green", Level.NOTE: "cyan", Level.WARNING: "yellow", Level.FAULT: "bold red"}
 _INDENT = " " * 11
@@ -21,7 +22,7 @@ _INDENT = " " * 11
 async def doctor(scope: Scope, as_json: bool, traced: bool) -> Exit:
     log_to_stderr(logging.INFO if traced else logging.ERROR)  # The findings say it better.
     counts: collections.Counter[Level] = collections.Counter()
-    sections = examine(scope, start_tracing if traced else lambda _: None)
+    sections = examine(scope, trace.switch_on if traced else lambda _: None)
     async with contextlib.aclosing(sections):
         async for section in sections:
             counts.update(finding.level for finding in section.findings)
