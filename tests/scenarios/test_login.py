@@ -16,7 +16,7 @@ from waiting import until
 
 from onceward.cli.ui import output
 from onceward.config import ServerSettings
-from onceward.upstream.authorization import Wishes, authorize
+from onceward.upstream.authorization import LoginOptions, authorize
 from onceward.upstream.logins import LoginError, LoginFile
 
 BROWSER = "import sys, urllib.request; urllib.request.urlopen(sys.argv[1])"
@@ -39,7 +39,9 @@ def browse(page):
 def log_in(url, visit=browse, **wishes):
     """What the command does, without the seconds that it takes to load the SDK."""
     server = ServerSettings(name="bank", prefix="", url=url)
-    login = asyncio.run(authorize(server, Wishes(**wishes), lambda p: in_background(visit, p)))
+    login = asyncio.run(
+        authorize(server, LoginOptions(**wishes), lambda p: in_background(visit, p))
+    )
     LoginFile(url).save(login)
 
 

@@ -27,7 +27,7 @@ async def drive(
                     return await _converse(context, options, ask)
         raise OncewardError(f"It has worked for its {seconds(options.max_time)} (--max-time)")
     except OncewardError as fault:
-        # As a change, this queues behind a final answer that was stored just as time ran out.
+        # Read through `commit`, to see a final answer that was queued just as time ran out.
         if (await ledger.commit(agent_runs.get, run.id)).state is not AgentState.FINISHED:
             cause = one_line(str(fault), 2000)
             await ledger.commit(agent_runs.enter, run.id, AgentState.PAUSED, cause)

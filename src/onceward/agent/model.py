@@ -26,7 +26,7 @@ from onceward.world import World
 PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)  # Before each further try, unless the endpoint says.
 LONGEST_PAUSE = 120.0  # If it asks for more, the run pauses instead.
 
-_PASSING = (
+_TRANSIENT = (
     exceptions.ModelRateLimitError,
     exceptions.ModelUnavailableError,
     exceptions.ModelServerError,
@@ -92,7 +92,7 @@ def _pause_after(fault: Exception, backoff: float | None) -> float | None:
     if backoff is None or not isinstance(fault, exceptions.ModelAPIError):
         return None
     is_half_json = isinstance(fault.__cause__, json.JSONDecodeError | UnicodeDecodeError)
-    if not (is_half_json or isinstance(fault, _PASSING)):
+    if not (is_half_json or isinstance(fault, _TRANSIENT)):
         return None
     if fault.retry_after is None:
         return World().jitter(backoff)

@@ -38,7 +38,7 @@ class _Stderr(logging.Handler):
             self._dropped += 1
 
     def _write_all(self) -> None:
-        """All that waits goes at once, since a busy loop seldom lets this thread run."""
+        """Writes all queued lines at once, since a busy event loop seldom lets this thread run."""
         while True:
             lines = [self._lines.get() for _ in range(self._lines.qsize() or 1)]
             unwritten = b"".join(filter(None, lines))

@@ -30,7 +30,7 @@ async def ledger_at(location: str | None) -> AsyncIterator[Ledger]:
 
 
 async def require_ledger(location: str | None) -> None:
-    """For a command that starts a node, but only to go on with what is on record."""
+    """Fails if a named ledger is missing. For commands that only resume stored work."""
     async with ledger_at(location):
         pass
 

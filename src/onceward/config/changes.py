@@ -10,7 +10,7 @@ from onceward.config.settings import ServerSettings, Settings
 # A running server cannot take a change of these: it is started anew.
 LAUNCH = ("command", "args", "env", "cwd", "url", "headers", "protocol", "revision", "isolate")
 
-# A top-level setting needs a restart unless it is listed, so a new one is never ignored in silence.
+# The top-level settings that a reload applies. Any other needs a restart, and the reload says so.
 LIVE = {
     *("servers", "plans", "plan_tool", "operation_tool", "model_may_resolve", "caller_rate"),
     *("answer_within", "repeat_window", "retention", "max_ledger_size", "max_payload"),

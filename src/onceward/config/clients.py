@@ -20,8 +20,8 @@ def servers_key(data: dict[str, Any]) -> str | None:
     return None
 
 
-def adopt(entry: dict[str, Any], place: Place) -> dict[str, Any] | None:
-    """None for an entry that is not to be served."""
+def as_server_table(entry: dict[str, Any], place: Place) -> dict[str, Any] | None:
+    """A client's entry as one of our server tables. None if it is disabled, or runs `serve`."""
     if str(entry.get("disabled")).lower() == "true" or entry.get("enabled") is False:
         return None
     known = schema.SERVER.settings

@@ -14,9 +14,21 @@ _LAUNCHERS = (
 )
 _CONTAINERS = ("docker", "podman")
 _VERBS = ("run", "exec", "dlx", "x", "tool", "/c")
-# Any other option is taken to have a value, which may be a secret and so must not be the name.
+# Launcher options that take no value. After any other, the next word is skipped: it may be a
+# secret, and must not become the server's name.
 _NO_VALUE = r"-[yqiutdBEIOSsm]+|-jar|--(yes|quiet|silent|rm|init|interactive|isolated|frozen|no-.*)"
-_SAYS_NOTHING = ("index", "main", "__main__", "server", "cli", "app", "dist", "build", "src", "bin")
+_GENERIC_NAMES = (
+    "index",
+    "main",
+    "__main__",
+    "server",
+    "cli",
+    "app",
+    "dist",
+    "build",
+    "src",
+    "bin",
+)
 
 
 def is_url(target: Sequence[str]) -> bool:
@@ -35,8 +47,8 @@ def derive_name(target: Sequence[str]) -> str:
             continue
         *folders, file = re.split(r"[/\\]", word.rstrip("/\\"))
         names = [_program(file)]
-        if names[0] in _SAYS_NOTHING:
-            names[:0] = [name for name in reversed(folders) if name not in _SAYS_NOTHING]
+        if names[0] in _GENERIC_NAMES:
+            names[:0] = [name for name in reversed(folders) if name not in _GENERIC_NAMES]
         for name in names:
             if re.fullmatch(r"\w[\w.-]{0,63}", name, re.ASCII):
                 return name

@@ -18,7 +18,9 @@ _BACKSLASH_HINT = "; write each backslash of a Windows path twice, or use /"
 
 
 class Document:
-    """With no path, it is empty. `raw` stands in for what the file holds."""
+    """A parsed file. With no path it is empty. If `raw` is given, it is parsed in place of the
+    file.
+    """
 
     EXPECTED = "a JSON object with an `mcpServers` table"
 
@@ -129,7 +131,9 @@ class Document:
 
 
 def encoding_of(raw: bytes) -> str:
-    """One that keeps a byte order mark as a character, so that the text encodes to `raw` again."""
+    """An encoding that keeps a byte order mark as a character, so that the text encodes back to
+    `raw`.
+    """
     for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
         if raw.startswith("\ufeff".encode(encoding)):
             return encoding

@@ -109,7 +109,7 @@ class _File:
     def entry(self, name: str) -> dict[str, Any] | None:
         place = (self.servers_key, name)
         entry = table(self.entries[name], place)
-        return clients.adopt(entry, place) if self._is_clients else entry
+        return clients.as_server_table(entry, place) if self._is_clients else entry
 
     def server(self, name: str, entry: dict[str, Any], flags: dict[str, Any]) -> ServerSettings:
         place = (self.servers_key, name)

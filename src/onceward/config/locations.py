@@ -43,7 +43,7 @@ def state_folder() -> Path:
 
 
 def expand_home(path: str) -> str:
-    """Clients start us with no shell to do this. Unlike Path's, it leaves a URL as it is."""
+    """Expands `~`, since clients start us with no shell. Unlike `Path`, it leaves a URL intact."""
     return os.path.expanduser(path)  # noqa: PTH111
 
 

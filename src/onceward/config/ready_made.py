@@ -50,7 +50,9 @@ def preset_for(tools: Collection[str]) -> str | None:
 
 
 def tool_tables(fields: Fields) -> list[tuple[str, Fields]]:
-    """They apply before the user's tables, and leave alone what the server's own table sets."""
+    """A preset's tool tables. They apply before the user's, and skip what the server's own table
+    sets.
+    """
     tables: list[tuple[str, Fields]] = []
     if "preset" in fields:
         kind = schema.SERVER.settings["tools"].kind

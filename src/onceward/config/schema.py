@@ -1,4 +1,4 @@
-"""Every setting, as data. The defaults stand on the types that the settings fill."""
+"""Every setting, as data. The defaults are on the types in `settings.py` and `core/policy.py`."""
 
 from typing import Any
 

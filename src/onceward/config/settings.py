@@ -14,7 +14,11 @@ DAY = 24 * 3600.0
 
 
 def overlay(policy: Policy, changes: Mapping[str, Any]) -> Policy:
-    """Later settings win, except that what protects adds up: no table can lift another's rule."""
+    """Applies a table to a policy.
+
+    Later settings replace earlier ones, except that `allow`, `deny` and `redact` accumulate, so
+    that no table can lift another's restriction.
+    """
     merged = dict(changes)
     for name in changes.keys() & {"allow", "deny", "redact"}:
         merged[name] = (*getattr(policy, name), *changes[name])

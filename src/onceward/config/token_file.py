@@ -18,7 +18,7 @@ from onceward.config.errors import ConfigError
 from onceward.core.callers import is_principal
 
 VERSION = 1
-PREFIX = "onceward_"  # Tells ours from an issuer's, and lets a scanner find one that leaked.
+PREFIX = "onceward_"  # Marks our own tokens, also for secret scanners.
 WAIT_FOR_WRITER = 3.0
 
 Moment = Annotated[datetime, Meta(tz=True)]
@@ -75,7 +75,11 @@ def read(path: Path) -> list[Token]:
 
 @contextlib.contextmanager
 def editing(path: Path) -> Iterator[list[Token]]:
-    """Stores the list as it is left. A reader sees all of the change or none of it."""
+    """Yields the tokens, and stores the list as the block leaves it.
+
+    The lock file is also the draft that replaces the file. So two commands cannot overwrite each
+    other's change, and a reader sees all of a change or none of it.
+    """
     path = path.resolve()
     draft = path.with_name(f"{path.name}.lock")
     with os.fdopen(_claim(draft), "wb") as file:
@@ -95,7 +99,7 @@ def editing(path: Path) -> Iterator[list[Token]]:
 
 
 def _claim(draft: Path) -> int:
-    """Whoever makes the draft is the one writer, so that no change is lost."""
+    """Creates the lock file exclusively, waiting briefly for another writer to finish."""
     give_up_at = time.monotonic() + WAIT_FOR_WRITER
     while True:
         try:

@@ -31,7 +31,7 @@ def _text(value: Any) -> str:
 
 
 def _word(value: Any) -> str:
-    """`PORT = 8080` is clear. A fraction is not: 3.10 would become 3.1."""
+    """Text, or an integer or boolean as text. A fraction is refused: 3.10 would become 3.1."""
     if isinstance(value, int) and abs(value) < 2**64:
         return str(value).lower()
     return _text(value)

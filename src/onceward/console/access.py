@@ -1,4 +1,4 @@
-"""Who is looking."""
+"""Who may use the console, and how a request is refused."""
 
 import secrets
 from collections.abc import Awaitable, Callable

@@ -99,6 +99,11 @@ async def _call(request: Request) -> Fields:
 
 
 async def _decide(request: Request) -> Fields:
+    """Applies a person's decision.
+
+    An approval or a resolution is refused if the operation has changed since the page showed it, so
+    that nobody decides on an outdated view.
+    """
     ledger, actor = request.ledger, request.viewer.principal
     decision = msgspec.json.decode(request.body.decode(errors="replace"), type=_Decision)
     action, note = decision.action, decision.note
@@ -162,7 +167,7 @@ _ROUTES: dict[tuple[str, str], Handler] = {
 
 
 def find_route(verb: str, path: str) -> tuple[Handler, str] | None:
-    """The handler, and the id that the path ends with. What is no id names nothing."""
+    """The handler, and the id that the path ends with. A malformed id is passed on as ""."""
     folder, _, last = path.rpartition("/")
     if handle := _ROUTES.get((verb, f"{folder}/*")):
         return handle, last if _ID.fullmatch(last) else ""

@@ -109,7 +109,7 @@ class Console:
         if not self._allows_host(_host_name(headers.get("host", ""))):
             raise Rejected(403, "This Host is not allowed")
         path = scope["path"].removeprefix(self._prefix)
-        if not path:  # The page names its files relative to itself, and so does this.
+        if not path:  # The page's links are relative, so its address must end in a slash.
             folder = self._prefix.rpartition("/")[2]
             return _Reply(308, b"", "text/plain", {"location": f"./{folder}/"})
         if path in self._files and scope["method"] in ("GET", "HEAD"):
@@ -136,7 +136,7 @@ def _host_name(host: str) -> str:
 
 
 def _is_same_origin(headers: Mapping[str, str]) -> bool:
-    """A browser's own verdict, where it sends one, holds even if a proxy rewrites Host."""
+    """Prefers Sec-Fetch-Site to Origin, because it holds even if a proxy rewrites Host."""
     if site := headers.get("sec-fetch-site"):
         return site == "same-origin"
     origin, host = headers.get("origin"), headers.get("host", "").lower()

@@ -20,7 +20,7 @@ def report(tx: Tx, viewer: Caller) -> Fields:
     # Anyone but an operator learns only of the servers that they have called.
     running = {name for node in nodes for name in node.servers} if viewer.is_operator else set()
     servers = [
-        _server(name, by_server.get(name, [])) | {"health": _standings(name, nodes, viewer)}
+        _server(name, by_server.get(name, [])) | {"health": _reported_health(name, nodes, viewer)}
         for name in sorted({*by_server, *running})
     ]
     return _figures(sample) | {
@@ -31,8 +31,8 @@ def report(tx: Tx, viewer: Caller) -> Fields:
     }
 
 
-def _standings(server: str, nodes: Sequence[reports.Node], viewer: Caller) -> list[str]:
-    """The cause after "down:" may be the last words of another principal's process."""
+def _reported_health(server: str, nodes: Sequence[reports.Node], viewer: Caller) -> list[str]:
+    """The cause after "down:" may quote another principal's stderr, so only operators see it."""
     told = (node.servers[server] for node in nodes if server in node.servers)
     return sorted({each if viewer.is_operator else each.partition(":")[0] for each in told})
 

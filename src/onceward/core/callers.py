@@ -16,7 +16,7 @@ class Caller(Struct, frozen=True):
 
     @classmethod
     def recalled(cls, principal: str, scopes: str) -> "Caller":
-        """The caller behind stored work, for a node that goes on with it."""
+        """Rebuilds the caller of stored work, for the node that resumes it."""
         return cls(principal, frozenset(scopes.split()))
 
     @property
@@ -44,7 +44,7 @@ class Caller(Struct, frozen=True):
         return is_named and (scope is None or scope in self.scopes)
 
     def actor(self, role: str) -> str:
-        """How the history names it, when it decides something in a role such as "the model"."""
+        """The name under which the history records its decision, in a role such as "the model"."""
         return role if self.is_local else f"{self.principal} ({role})"
 
 

@@ -1,4 +1,4 @@
-"""The edge of the CEL library. Importing it takes a quarter of a second, so do that late.
+"""The only module that imports the CEL library. That takes a quarter of a second, so do it late.
 
 The library raises Python's own errors, and their texts may quote values.
 """

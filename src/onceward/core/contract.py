@@ -83,7 +83,7 @@ def check_version(version: str | None) -> None:
 
 
 def check_media_type(content_type: str | None, *wanted: str) -> None:
-    """No form on a web page can send the wanted types, so no page can make a call unasked."""
+    """Guards against cross-site requests: an HTML form cannot send any of the wanted types."""
     if (content_type or "").partition(";")[0].strip().lower() not in wanted:
         raise Refusal("UNSUPPORTED_MEDIA_TYPE", f"The Content-Type must be {wanted[0]}")
 
@@ -127,7 +127,10 @@ def _parse(data: bytes) -> Fields:
 
 
 def vet(packet: Envelope, faults: list[Fault], schema: Any, max_payload: int) -> None:
-    """Raises unless a packet that was read with `faults` is fit to run. The payload's code wins."""
+    """Raises unless the packet may run. `faults` are its envelope's.
+
+    If the payload is invalid too, the refusal has the payload's code.
+    """
     if packet.payload is None:
         needed = [Fault("$.payload", "is required in a call")] if packet.error is not None else []
         raise with_faults("INVALID_PACKET", "The packet", faults + needed)

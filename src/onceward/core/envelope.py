@@ -31,7 +31,9 @@ _TIME = re.compile(
 _TRACE = {name: re.compile(pattern) for name, pattern in PATTERNS.items()}
 _STEPS_UP = frozenset([*itertools.pairwise("0123456789abcdef0"), ("9", "0")])
 _STEPS_DOWN = frozenset((high, low) for low, high in _STEPS_UP)
-_RUN = 22  # Of an id's 31 steps from digit to digit. Chance gives that less than once in 10^18.
+# An id is taken as typed by hand if this many of its 31 pairs of adjacent digits count up, or down.
+# A random one does so less than once in 10^18.
+_RUN = 22
 
 
 class Envelope(Struct, frozen=True):
@@ -114,7 +116,9 @@ def context_id_in(key: str | None) -> str | None:
 
 
 def fault_in_id(context_id: str) -> str | None:
-    """An id that a person typed would be shared by unrelated calls, and so would their key."""
+    """Why a context id is unfit, or None. Unrelated calls would share a hand-typed id, and so a
+    key.
+    """
     if not _UUID.fullmatch(context_id):
         return "must be a UUID, in five groups of hexadecimal digits"
     digits = context_id.replace("-", "").lower()

@@ -185,12 +185,12 @@ class _Expression:
         )
 
     def _cause(self, error: BaseException, variables: Variables) -> str:
-        """Our own words, because the library's quote values."""
+        """Describes an error in our own words, because the library's messages quote values."""
         if missing := sorted(self.names - variables.keys()):
             return f"there is no variable `{missing[0]}`"
         if isinstance(error, KeyError):
             key = str(error.args[0])
-            # A computed key is a value. One that is written in the expression gives nothing away.
+            # A computed key could be a secret, so a key is named only if the expression spells it.
             written = re.findall(r"[\w-]+", self.source)
             return f"there is no field `{key}`" if key in written else "a field is missing"
         if isinstance(error, IndexError):

@@ -33,7 +33,7 @@ class Rate(Struct, frozen=True):
 
 
 class CallerRate(Struct, frozen=True):
-    """A rate that each principal whom it picks out has to itself."""
+    """A rate limit that applies to each matching principal separately."""
 
     rate: Rate
     principal: str = "*"

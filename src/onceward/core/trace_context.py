@@ -14,7 +14,7 @@ PATTERNS = {
 
 
 def found_in(carrier: Mapping[str, Any]) -> dict[str, str]:
-    """Only what is well formed, and so safe in a header. A state is nothing without its parent."""
+    """The well-formed fields, which are safe in a header. `tracestate` needs a `traceparent`."""
     found = {
         name: value
         for name, pattern in PATTERNS.items()
@@ -24,5 +24,5 @@ def found_in(carrier: Mapping[str, Any]) -> dict[str, str]:
 
 
 def continued(meta: Fields, headers: Mapping[str, str]) -> Fields:
-    """A message's own trace goes before that of the request which carried it."""
+    """Adds the HTTP request's trace context to `_meta`, unless the message has its own."""
     return meta if PARENT in meta else meta | found_in(headers)

@@ -16,7 +16,7 @@ from onceward.front.http import tls
 
 
 async def examine(settings: Settings) -> list[Finding]:
-    """Its paths have been anchored."""
+    """`settings` must have passed through `anchored`, so that its paths are absolute."""
     findings = list(_certificate(settings.tls)) if settings.tls else []
     if settings.auth:
         findings += await _auth(settings.auth)

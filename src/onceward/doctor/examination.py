@@ -21,7 +21,7 @@ from onceward.install.entries import Entry, read_entries, wrapped_servers
 from onceward.install.files import ClientFile, find_files, identify
 from onceward.upstream.masking import Masker
 
-AT_ONCE = 8  # Commands that may be starting at the same time.
+MAX_STARTING = 8  # Commands that may be starting at the same time.
 
 
 class Scope(Struct, frozen=True, kw_only=True):
@@ -33,7 +33,7 @@ class Scope(Struct, frozen=True, kw_only=True):
 
 
 class _Check(Struct, frozen=True):
-    """What is known of a subject, and what is still to be tried."""
+    """The findings on a subject so far, and what is still to be checked."""
 
     subject: str
     findings: Sequence[Finding] = ()
@@ -45,12 +45,16 @@ class _Check(Struct, frozen=True):
 async def examine(
     scope: Scope, before: Callable[[Settings], None]
 ) -> AsyncGenerator[Section, None]:
-    """Raises ConfigError for a wrong scope. `before` is shown every server that will be started."""
+    """Runs all checks concurrently, and yields their sections in order.
+
+    Servers are started and asked for their tools, but no tool is called. `before` is given every
+    server that will be started. Raises ConfigError for a wrong scope.
+    """
     checks = list(_plan(scope))
     before(Settings(servers=tuple(check.launch.server for check in checks if check.launch)))
-    slots = asyncio.Semaphore(AT_ONCE)
+    slots = asyncio.Semaphore(MAX_STARTING)
     # Two copies of one server could fight over a port or a file, and neither be at fault.
-    turns: dict[object, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
+    by_command: dict[object, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
 
     async def run(check: _Check) -> Section:
         findings = list(check.findings)
@@ -61,7 +65,7 @@ async def examine(
         if (launch := check.launch) and launch.server.url:
             findings += await _examine_server(launch)
         elif launch:
-            async with turns[launch.server.command, launch.server.args], slots:
+            async with by_command[launch.server.command, launch.server.args], slots:
                 findings += await _examine_server(launch)
         return Section(check.subject, findings)
 
@@ -76,11 +80,17 @@ async def examine(
 
 
 async def _examine_server(launch: Launch) -> list[Finding]:
-    path = {launch.server.env.get("PATH"), launch.inherited.get("PATH")}  # The cause must show it.
+    # PATH is not masked, because a finding about a missing command has to show it.
+    path = {launch.server.env.get("PATH"), launch.inherited.get("PATH")}
     secrets = [secret for secret in launch.server.secrets if secret not in path]
     found = await servers.examine(launch)
-    by_look = Masker().text  # What a server prints may hold secrets that we were never told.
-    return [structs.replace(each, cause=by_look(masked(each.cause, secrets))) for each in found]
+    mask_likely_secrets = (
+        Masker().text
+    )  # What a server prints may hold secrets that we were never told.
+    return [
+        structs.replace(each, cause=mask_likely_secrets(masked(each.cause, secrets)))
+        for each in found
+    ]
 
 
 def _plan(scope: Scope) -> Iterator[_Check]:
@@ -130,7 +140,7 @@ def _clients(scope: Scope, ours: str) -> Iterator[_Check]:
         cause = "No client's file was found. --file names one in another place"
         yield _Check("Clients", [Finding(Level.NOTE, "client_file", cause)])
     for file in files:
-        # A project's file came with the project. Its client would ask before running it, too.
+        # A project's file may come from a stranger, so its servers start only if --file names it.
         yield from _file(file, ours, may_start=file.project is None)
 
 

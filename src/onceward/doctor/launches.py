@@ -15,17 +15,17 @@ from onceward.config.locations import find_config, user_config
 from onceward.config.secrets import find_secrets
 from onceward.install.entries import Entry
 
-# All that the official SDKs hand on to a server.
+# The only variables that the official SDKs pass on to a server.
 _PASSED = ("HOME", "LOGNAME", "SHELL", "TERM", "USER")
 
 
 class Launch(Struct, frozen=True, kw_only=True):
     server: ServerSettings
     max_message: int
-    inherited: Mapping[str, str]  # The variables under the server's own `env`.
+    inherited: Mapping[str, str]  # The environment before the server's own `env` is applied.
     entry: Entry | None = None  # None if it is started from a shell.
-    is_merged: bool = False  # It stands behind `serve`.
-    rules_file: Path | None = None  # Where a table for it would be read from.
+    is_merged: bool = False  # It is served by `serve`, not by `wrap`.
+    rules_file: Path | None = None  # The file that would hold its `[servers.NAME]` table.
 
     @property
     def is_protected(self) -> bool:
@@ -75,7 +75,7 @@ def from_entry(entry: Entry) -> tuple[list[Launch], str | None]:
 
 
 def environment(entry: Entry) -> dict[str, str]:
-    """The least that the entry can count on, from any of its file's clients."""
+    """The variables that the entry gets from every client that reads its file."""
     client = max(entry.file.clients, key=lambda each: each.is_desktop)
     if (client.is_desktop or client.name == "codex") and sys.platform != "win32":
         asked = entry.whole.get("env_vars")

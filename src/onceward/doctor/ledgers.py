@@ -47,9 +47,8 @@ async def examine(location: str) -> list[Finding]:
 async def _try_out(location: str) -> list[Finding]:
     try:
         async with contextlib.aclosing(await open_ledger(location)) as ledger:
-            counts = await ledger.commit(
-                reports.counts, durable=True
-            )  # As a change, it needs the write lock.
+            # Through `commit`, to prove that the write lock can be taken.
+            counts = await ledger.commit(reports.counts, durable=True)
     except LedgerError as error:
         fix = "Put that right, or give another --ledger. A new one knows of no earlier call"
         return [fault("ledger", str(error), fix)]
@@ -82,7 +81,9 @@ def _network_kind(path: Path) -> str | None:
 
 
 def split(theirs: str, ours: str, *, is_named: bool) -> Finding:
-    """An entry that names another ledger may mean to. One that falls back on it does not."""
+    """Two ledgers are in use: a warning if the entry names its own on purpose, and otherwise a
+    fault.
+    """
     cause = f"It records in {shown(theirs)}, but commands in this shell use {shown(ours)}"
     harm = "A repeat or a lock in one is not seen in the other"
     fix = "Give both the same, with --ledger. A shell's variables may not reach a client's servers"

@@ -20,7 +20,7 @@ _NO_INTERPRETER = r"env: \W?([\w.-]+)\W?: No such file"
 _SERVES_HTTP = r"(?i)\b(listening|running|serving|started)\b.*(https?://|\bport \d)"
 
 
-class Overheard(Stdio):
+class RecordingStdio(Stdio):
     """Keeps what the server writes besides MCP."""
 
     def __init__(self, launch: Launch) -> None:
@@ -74,9 +74,9 @@ def search_path(launch: Launch) -> str:
     return {**launch.inherited, **launch.server.env}.get("PATH", os.defpath)
 
 
-def explain(launch: Launch, failure: Exception, heard: Overheard) -> Finding:
+def explain(launch: Launch, failure: Exception, recorded: RecordingStdio) -> Finding:
     """For a server that was started, and did not get through the handshake."""
-    lines = [*heard.stderr, *heard.noise]
+    lines = [*recorded.stderr, *recorded.noise]
     if taken := _first(_PORT_TAKEN, lines):
         port = re.search(r"(?:port |[:,] ?)(\d{2,5})\W*(?:$|\))", taken.string)
         holder = ports.holder(int(port[1])) if port else None
@@ -97,10 +97,10 @@ def explain(launch: Launch, failure: Exception, heard: Overheard) -> Finding:
     return fault("no_answer", f"It started, but {failure}", fix)
 
 
-def noise(launch: Launch, heard: Overheard) -> Finding | None:
-    if not heard.noise:
+def noise(launch: Launch, recorded: RecordingStdio) -> Finding | None:
+    if not recorded.noise:
         return None
-    cause = f"It writes text that is not MCP to stdout, such as: {heard.noise[0]}"
+    cause = f"It writes text that is not MCP to stdout, such as: {recorded.noise[0]}"
     harm = "Onceward skips whole lines of it" if launch.is_protected else "Some clients stop at it"
     level = Level.WARNING if launch.is_protected else Level.FAULT
     return Finding(level, "stdout_noise", cause, f"Make it log to stderr. {harm}")

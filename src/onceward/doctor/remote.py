@@ -1,4 +1,4 @@
-"""Why a server with a URL cannot be used. A handshake says little, so it is asked again."""
+"""Why a server with a URL cannot be used. A failed handshake says little, so it is probed again."""
 
 import asyncio
 import contextlib
@@ -165,7 +165,7 @@ def _log_in(launch: Launch, *flags: str) -> str:
 
 
 def mismatch(launch: Launch, link: Link) -> Finding | None:
-    """Onceward finds the transport by itself, but a client believes its file."""
+    """Checks the entry's `type`. Onceward detects the transport, but a client trusts its file."""
     declared = launch.entry.fields.get("type") if launch.entry else None
     if launch.is_protected or not launch.entry or not isinstance(declared, str):
         return None

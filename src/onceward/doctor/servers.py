@@ -20,13 +20,13 @@ class _Dialer(Dialer):
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch.server, launch.max_message)
         self._launch = launch
-        self.heard: local.Overheard | None = None  # None for a server with a URL.
+        self.recorded: local.RecordingStdio | None = None  # None for a server with a URL.
 
     def transport(self, way: str, bookmark: Fields | None = None) -> Transport:
         if self._launch.server.url:
             return super().transport(way, bookmark)
-        self.heard = local.Overheard(self._launch)
-        return self.heard
+        self.recorded = local.RecordingStdio(self._launch)
+        return self.recorded
 
 
 async def examine(launch: Launch) -> list[Finding]:
@@ -38,16 +38,16 @@ async def examine(launch: Launch) -> list[Finding]:
     try:
         link = await dialer.dial(HOUSEKEEPER.client, Subscribers(Background(), lambda: None))
     except (Unavailable, TimeoutError) as failure:
-        if dialer.heard is None:
+        if dialer.recorded is None:
             return [await remote.explain(launch, failure)]
         return _found(
-            local.explain(launch, failure, dialer.heard), local.noise(launch, dialer.heard)
+            local.explain(launch, failure, dialer.recorded), local.noise(launch, dialer.recorded)
         )
     try:
         findings = await _list_tools(launch, dialer, link)
-        if dialer.heard is None:
+        if dialer.recorded is None:
             return findings + _found(remote.mismatch(launch, link), await streams.buffering(link))
-        return findings + _found(local.noise(launch, dialer.heard))
+        return findings + _found(local.noise(launch, dialer.recorded))
     finally:
         await link.close()
 

@@ -11,7 +11,9 @@ from onceward.install.source import Source
 
 
 def keep(before: Source, after: Source, verb: str) -> Path:
-    """The name says what replaced it, so that an untouched file can be known again."""
+    """Writes a backup. Its name holds a digest of the new content, so `undone` can spot later
+    edits.
+    """
     path = Path(before.path or "")
     folder = _folder(path)
     for level in (folder.parent.parent, folder.parent, folder):
@@ -31,7 +33,9 @@ def before_installs(path: Path) -> list[Source]:
 
 
 def undone(source: Source) -> Source:
-    """The file before the install that wrote exactly this. Itself, if it was edited since."""
+    """The backup from the install that wrote exactly this content, or `source` if it was edited
+    since.
+    """
     found = _read(Path(source.path or ""), f"*-install-{_digest(source.raw)}*")
     return found[0] if found else source
 

@@ -63,7 +63,11 @@ def uninstall(file: ClientFile) -> Change:
 
 
 def apply(change: Change) -> Path:
-    """Gives the backup. Raises ConfigError or OSError, and then the file is untouched."""
+    """Replaces the file atomically, and returns the path of its backup.
+
+    A client may rewrite its file while the user reads the diff, so the file is compared again just
+    before it is replaced. Raises ConfigError or OSError, and then the file is untouched.
+    """
     before, real = change.before, change.file.path.resolve()
     status = real.stat()
     if not os.access(real, os.W_OK):

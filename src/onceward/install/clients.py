@@ -15,7 +15,7 @@ class Form(Struct, frozen=True, kw_only=True):
     command: str = "command"
     args: str | None = "args"  # None: they follow the program in one list.
     env: str = "env"
-    urls: Keys = ("url",)  # None at all: the client takes no remote server from its file.
+    urls: Keys = ("url",)  # Empty if the client takes no remote server from its file.
     headers: Keys = ("headers",)  # The path to them.
     local_type: str = "stdio"
     remote_type: str | None = None  # None: a remote entry needs no `type`.
@@ -30,7 +30,7 @@ class Timeout(Struct, frozen=True, kw_only=True):
     seconds: float = 60
     field: str | None = None  # In an entry.
     shared: Keys = ()  # The path to one setting for the whole file.
-    unit: float = 1  # Of both, in seconds.
+    unit: float = 1  # The unit of `field` and `shared`, in seconds.
 
 
 class Client(Struct, frozen=True, kw_only=True):
@@ -44,7 +44,7 @@ class Client(Struct, frozen=True, kw_only=True):
     timeout: Timeout = Timeout()
     fills_env: bool = True  # Whether it fills variables into `env` as it does into headers.
     fills_bare: bool = False  # Whether `$VAR` is a variable too.
-    off_list: Keys = ()  # The path, from beside a table, to names that are switched off.
+    off_list: Keys = ()  # Where the names of disabled servers are, relative to the table's parent.
     is_desktop: bool = False
     tool_name: str = "{tool}"  # As the model sees it.
     name_limit: int | None = 64

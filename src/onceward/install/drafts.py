@@ -74,7 +74,7 @@ def _table(server: ServerSettings) -> dict[str, Any]:
 
 
 def _without_secrets(name: str, table: dict[str, Any], taken: dict[str, str]) -> dict[str, Any]:
-    """A secret in `env` takes that variable's name, and any other one from its server."""
+    """Replaces each secret with a variable, named after its `env` key or else after its server."""
     variables: dict[str, str] = {}
     for part, prefix in (("env", ""), ("headers", f"{name}_")):
         for key, value in table.get(part, {}).items():
@@ -92,13 +92,13 @@ def _without_secrets(name: str, table: dict[str, Any], taken: dict[str, str]) ->
 
 
 def _secrets(words: Sequence[str]) -> list[str]:
-    """A value that is made of a variable has its secret elsewhere."""
+    """The literal secrets in these words. A `${VAR}` is not one: its value is not in the file."""
     found = find_secrets(args=[re.sub(r"\$\{[^}]*\}", "\0", word) for word in words])
     return [secret for secret in found if "\0" not in secret and secret.lower() != "bearer"]
 
 
 def _claim(wanted: str, secret: str, taken: dict[str, str]) -> str:
-    """If two secrets shared a variable, one server would be sent the other's."""
+    """A variable for this secret alone. If two shared one, a server would get the other's."""
     first = _variable(wanted)
     names = chain([first], (f"{first}_{number}" for number in count(2)))
     return next(name for name in names if taken.setdefault(name, secret) == secret)

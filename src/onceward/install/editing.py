@@ -10,7 +10,7 @@ from onceward.config.errors import ConfigError, Place
 from onceward.install.layout import Node, lay_out
 from onceward.install.source import Source, dig
 
-Splice = tuple[int, int, str]  # What stands from here to there gives way to this text.
+Splice = tuple[int, int, str]  # The start and end of a span, and the text that replaces it.
 
 
 class Uneditable(Exception):
@@ -18,7 +18,11 @@ class Uneditable(Exception):
 
 
 def edit(source: Source, changes: Mapping[Place, Any], former: Source | None = None) -> Source:
-    """A value that `former` has in the same place is spelt as it is there. Raises Uneditable."""
+    """Returns the source with these values changed.
+
+    The result is parsed again and must hold exactly the intended data, or Uneditable is raised. A
+    value that `former` has in the same place is spelt as it is there.
+    """
     if not changes:
         return source
     editor, text, meant = _Editor(source, former), source.text, source.data
@@ -31,7 +35,7 @@ def edit(source: Source, changes: Mapping[Place, Any], former: Source | None = N
         raise Uneditable from fault
     for place, value in changes.items():
         meant = _replaced(meant, place, value)
-    # The real parser has the last word. This also catches a YAML anchor that others share.
+    # Check with the real parser. This also catches a change to a YAML anchor that others share.
     if edited.data != meant:
         raise Uneditable
     return edited
@@ -102,7 +106,7 @@ class _Editor:
         yield from self._remove(table, removed)
 
     def _remove(self, table: Node, keys: list[str]) -> Iterator[Splice]:
-        """Each member goes with what separates it from a neighbour, but a comment stays."""
+        """Removes members, each with its separator. Comments stay."""
         names, nodes = list(table.children), list(table.children.values())
         last_kept = max(position for position, name in enumerate(names) if name not in keys)
         for position in map(names.index, keys):

@@ -27,7 +27,7 @@ class Entry(Struct, frozen=True, kw_only=True):
     name: str
     place: Place  # Of `fields`.
     fields: dict[str, Any]  # The table that holds its command or its URL.
-    whole: dict[str, Any]  # The entry itself, which in some forms lies around `fields`.
+    whole: dict[str, Any]  # The whole entry. In some clients' forms `fields` is nested in it.
     form: Form
     command: str | None  # With no `url` either, it is not a server that we could reach.
     args: tuple[str, ...]
@@ -71,7 +71,7 @@ class Entry(Struct, frozen=True, kw_only=True):
         return wrapping.options.get("--ledger") or self.env.get("ONCEWARD_LEDGER")
 
     def braced(self, text: str) -> str:
-        """With `$VAR` as `${VAR}`, if its client takes the one for the other."""
+        """Rewrites `$VAR` as `${VAR}`, if this client expands both."""
         fills_bare = self.file.clients[0].fills_bare
         return re.sub(r"\$([A-Za-z_]\w*)", r"${\1}", text) if fills_bare else text
 

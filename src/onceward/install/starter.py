@@ -32,7 +32,9 @@ def program(entry: Entry) -> list[str]:
 
 
 def locations(entry: Entry) -> list[str]:
-    """Flags for what this shell's variables choose, since a client may not pass them on."""
+    """`--ledger` and `--config` flags for what this shell's variables select. A client may drop
+    those.
+    """
     if entry.file.project:
         return []
     flags = []

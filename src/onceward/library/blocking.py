@@ -8,7 +8,7 @@ from onceward.concurrency import LoopThread
 from onceward.core.agent_run import Turn
 from onceward.library.context import Context
 from onceward.library.errors import UsageError
-from onceward.library.gateway import Gateway, Place
+from onceward.library.gateway import Gateway, PathLike
 from onceward.library.plan_runs import PlanResult, Source
 from onceward.library.prompt import BUDGET, Prompt
 from onceward.library.results import Result, Tool
@@ -52,7 +52,7 @@ class BlockingContext:
 class BlockingGateway:
     """`Gateway`, with methods that block. Use it with `with`. Threads may share it."""
 
-    def __init__(self, config: Place | None = None, *, ledger: Place | None = None) -> None:
+    def __init__(self, config: PathLike | None = None, *, ledger: PathLike | None = None) -> None:
         self._gateway = Gateway(config, ledger=ledger)
         self._closing = contextlib.ExitStack()
         self._open: _LoopThread | None = None

@@ -1,4 +1,4 @@
-"""A stored conversation with a model, in which no call is ever parted from its result."""
+"""A stored conversation with a model, in which every call stays paired with its result."""
 
 import asyncio
 import contextlib
@@ -64,7 +64,11 @@ class Context:
         return prompt.build(self._run.goal, turns, list(self._tools.values()), self._budget)
 
     async def record(self, turn: Turn) -> None:
-        """Stores the model's answer to the last prompt, on disk. Its calls are not yet sent."""
+        """Stores the model's answer to the last prompt.
+
+        The turn is on disk before any of its calls is sent. After a crash the run therefore goes on
+        with the same calls under the same keys, and the model is not asked to make them again.
+        """
         earlier, self._shown = self._shown, None
         if earlier is None:
             raise UsageError("A turn answers a prompt: call prompt() before each record()")
@@ -91,7 +95,7 @@ class Context:
         if self._on_call:
             self._on_call(call)
         text, is_error = await dispatch.outcome_of(self._node, self._run, call, self._on_progress)
-        # No sync of its own: the operation has the result, and the next turn's sync covers this.
+        # Not synced: the operation already holds the result, and the next turn's sync covers this.
         await self._ledger.commit(agent_runs.add_result, self.id, call, storable(text), is_error)
 
     def _enter(self, state: AgentState, detail: str = "") -> asyncio.Future[None]:
@@ -122,7 +126,9 @@ async def begin(node: Node, goal: str, key: str | None, options: str | None = No
 
 @contextlib.asynccontextmanager
 async def holding(node: Node, run_id: str, options: str | None = None) -> AsyncIterator[AgentRun]:
-    """Keeps the run from every other node and task, until this one lets go or dies."""
+    """Claims the run, so that no other node or task works on it until the block ends or the node
+    dies.
+    """
     if run_id in node.held:
         raise NotRun(f"Run {run_id} is already open in this gateway")
     node.held.add(run_id)

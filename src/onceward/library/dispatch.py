@@ -12,11 +12,11 @@ from onceward.library import own_tools
 from onceward.library.errors import NotRun, OncewardError, OutcomeUnknown, ResultLost, UsageError
 from onceward.library.node import Node, OnProgress
 from onceward.library.results import Result
-from onceward.plans.runner import GLANCE
+from onceward.plans.runner import POLL_INTERVAL
 
 MAX_RESULT = 1_000_000  # Characters. The operation itself keeps the whole of a longer one.
 
-# Nothing that a model could do about these, or should.
+# These pause the run, because the model cannot and should not work around them.
 _PAUSING = (Code.RESOURCE_IN_DOUBT, Code.LEDGER_UNAVAILABLE)
 
 
@@ -47,12 +47,15 @@ def _advice(fault: OncewardError) -> str:
 async def _unless_a_plan_pauses(
     node: Node, run: AgentRun, call: Due, on_progress: OnProgress | None
 ) -> Result:
-    """A paused plan keeps its call open. That call is left to go on: to cancel it would undo it."""
+    """Like `_result`, but raises OutcomeUnknown if the call is to a plan and that plan pauses.
+
+    The call itself is left running, because cancelling it would undo the plan.
+    """
     key = call_key(run.id, call.turn, call.number)
     waiting = asyncio.create_task(_result(node, run, call, on_progress))
     waiting.add_done_callback(lambda done: done.cancelled() or done.exception())
     try:
-        while not (await asyncio.wait([waiting], timeout=GLANCE))[0]:
+        while not (await asyncio.wait([waiting], timeout=POLL_INTERVAL))[0]:
             if held := await node.ledger.read(plan_runs.held_up_call, run.principal, key):
                 raise _paused(held)
     except asyncio.CancelledError:
@@ -69,6 +72,11 @@ def _paused(plan: plan_runs.PlanRun) -> OutcomeUnknown:
 
 
 async def _result(node: Node, run: AgentRun, call: Due, on_progress: OnProgress | None) -> Result:
+    """Joins the operation that has this call's key, or sends the call if none has had an effect.
+
+    The key comes from the call's position in the run, so a resumed run finds what a dead node sent.
+    If the ledger may have forgotten the key by now, the call is not sent.
+    """
     key = call_key(run.id, call.turn, call.number)
     earlier = await node.ledger.read(records.by_key, run.principal, key)
     if earlier and earlier.state is not State.ABORTED:
@@ -76,7 +84,8 @@ async def _result(node: Node, run: AgentRun, call: Due, on_progress: OnProgress 
             return await _rejoin(node, earlier, call, key, on_progress)
         earlier = await node.ledger.read(records.by_key, run.principal, key)
     if earlier and (earlier.stopped_by or earlier.code is Code.DENIED):
-        raise NotRun(f"{earlier.code}: {earlier.detail}.", code=earlier.code)  # A decision stands.
+        # A person cancelled or denied it, so it is not sent again.
+        raise NotRun(f"{earlier.code}: {earlier.detail}.", code=earlier.code)
     retention = min(run.keep_for, node.engine.settings.retention)
     if earlier is None and node.ledger.world.now() > call.stored_at + retention:
         raise OncewardError(
@@ -92,10 +101,12 @@ async def _rejoin(
     node: Node, earlier: Operation, call: Due, key: str, on_progress: OnProgress | None
 ) -> Result:
     try:
-        # Not by calling again, which would fail if the server's set-up has changed since.
+        # Waits on the operation itself. Calling again would fail if the server's command has
+        # changed.
         return await node.attend(earlier, on_progress)
     except OutcomeUnknown:
-        # A stop leaves a plan's call unknown, and only its repeat takes the run further.
+        # A shutdown leaves a plan's call unknown, and the plan goes on only if that call is
+        # repeated.
         if earlier.server == PLAN_SERVER and not (call.redacted or node.engine.is_draining):
             with contextlib.suppress(UsageError, NotRun):
                 return await _send(node, call, key, on_progress)

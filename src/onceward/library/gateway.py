@@ -16,7 +16,7 @@ from onceward.library.plan_runs import PlanResult, Source
 from onceward.library.prompt import BUDGET
 from onceward.library.results import Result, Tool
 
-Place = str | os.PathLike[str]
+PathLike = str | os.PathLike[str]
 
 
 class Gateway:
@@ -25,7 +25,7 @@ class Gateway:
     `config` and `ledger` have the same defaults as on the command line.
     """
 
-    def __init__(self, config: Place | None = None, *, ledger: Place | None = None) -> None:
+    def __init__(self, config: PathLike | None = None, *, ledger: PathLike | None = None) -> None:
         self._file = None if config is None else Path(config)
         self._location = None if ledger is None else os.fspath(ledger)
         self._closing = contextlib.AsyncExitStack()

@@ -10,7 +10,7 @@ from onceward.protocol.rawjson import encode
 
 BUDGET = 60_000
 BYTES_PER_TOKEN = 3  # Every model counts differently. For most text this errs on the safe side.
-GLIMPSE = 100  # The characters that are left of an old result.
+OLD_RESULT_LENGTH = 100  # The characters that are left of an old result.
 NOTE = 150  # More than the note that ends an excerpt, so a cut always saves something.
 
 INSTRUCTIONS = f"""\
@@ -57,7 +57,11 @@ def _shrunk(turns: Sequence[Turn], excess: int, page: int) -> tuple[Turn, ...]:
     shown = []
     for number, turn in enumerate(turns, 1):
         # The model has yet to read the latest results, so they share a page.
-        keep = max(page // len(turn.calls), GLIMPSE) if number == len(turns) else GLIMPSE
+        keep = (
+            max(page // len(turn.calls), OLD_RESULT_LENGTH)
+            if number == len(turns)
+            else OLD_RESULT_LENGTH
+        )
         calls = list(turn.calls)
         for index, call in enumerate(calls):
             if excess > 0 and call.result and len(call.result) > keep + NOTE:

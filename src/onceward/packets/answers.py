@@ -12,11 +12,11 @@ from onceward.protocol.rawjson import Fields, plain
 FIRST_PAUSE, LONGEST_PAUSE = 0.2, 5.0
 
 _INVALID = ("INVALID_PACKET", "INVALID_PAYLOAD_SCHEMA", "INVALID_ARGUMENTS", "INVALID_RESULT")
-_PASSING = ("SERVER_UNAVAILABLE", "LEDGER_UNAVAILABLE", "OVERLOADED")
+_TRANSIENT = ("SERVER_UNAVAILABLE", "LEDGER_UNAVAILABLE", "OVERLOADED")
 _UNKNOWN = ("OUTCOME_UNKNOWN", "INTERNAL_ERROR")
-# These say nothing of an earlier try, since they may come before the ledger is asked.
-_AT_THE_DOOR = (
-    *_PASSING,
+# These refusals may come before the ledger is consulted, so they say nothing about an earlier try.
+_BEFORE_THE_LEDGER = (
+    *_TRANSIENT,
     *("UNAUTHENTICATED", "DENIED", "NOT_FOUND", "METHOD_NOT_ALLOWED", "REQUEST_TIMEOUT"),
     *("PAYLOAD_TOO_LARGE", "UNSUPPORTED_VERSION", None),
 )
@@ -52,7 +52,9 @@ def error_of(error: Fields, status: int | None) -> PacketError:
 
 
 def not_a_packet(status: int) -> PacketError:
-    """From a proxy, most likely. One that says 5xx may have passed the packet on."""
+    """The error for an answer that is no packet. A proxy's 5xx may come after it passed the call
+    on.
+    """
     kind = PacketError if 300 <= status < 500 else OutcomeUnknown
     return kind(f"The answer, HTTP {status}, is no packet", status=status)
 
@@ -65,8 +67,8 @@ def check_payload(schema: Any, packet: Envelope) -> ValidationError | None:
     return None
 
 
-class Tries:
-    """One call's failures so far."""
+class RetryState:
+    """Decides whether one call is tried again, and remembers whether any try may have run."""
 
     def __init__(self, retries: int) -> None:
         self._retries, self._failures = retries, 0
@@ -83,19 +85,19 @@ class Tries:
         """How long to wait before the next try. Raises if there is to be none."""
         is_lost = isinstance(fault, OutcomeUnknown) and fault.code is None
         self._may_have_run |= is_lost
-        may_pass = is_lost or fault.code in _PASSING or fault.status == 429
+        may_pass = is_lost or fault.code in _TRANSIENT or fault.status == 429
         self._failures += 1
         if self._failures > self._retries or not (
             isinstance(fault, ConnectError) or (may_pass and may_resend)
         ):
-            raise self._last_word(fault)
+            raise self._final_error(fault)
         longest = min(FIRST_PAUSE * 2.0 ** (self._failures - 1), LONGEST_PAUSE)
         return random.uniform(longest / 2, longest)
 
-    def _last_word(self, fault: PacketError) -> PacketError:
-        """A later try that was turned away does not show that an earlier one had no effect."""
-        is_turned_away = fault.code in _AT_THE_DOOR and not isinstance(fault, OutcomeUnknown)
-        if not (self._may_have_run and is_turned_away) or fault._is_on_record:
+    def _final_error(self, fault: PacketError) -> PacketError:
+        """The error to raise. A refused retry does not prove that an earlier try had no effect."""
+        is_refused = fault.code in _BEFORE_THE_LEDGER and not isinstance(fault, OutcomeUnknown)
+        if not (self._may_have_run and is_refused) or fault._is_on_record:
             return fault
         doubt = OutcomeUnknown(f"The call may have run, and asking again failed. {fault}")
         doubt.__cause__ = fault

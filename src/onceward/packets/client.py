@@ -19,7 +19,7 @@ from onceward.core.contract import Refusal
 from onceward.core.envelope import Envelope
 from onceward.core.text import timestamp
 from onceward.packets import answers
-from onceward.packets.answers import Tries
+from onceward.packets.answers import RetryState
 from onceward.packets.double import Double
 from onceward.packets.errors import OutcomeUnknown, PacketError
 from onceward.packets.link import Declined, Http, Link
@@ -76,13 +76,17 @@ class AsyncClient:
         metadata: Mapping[str, Any] | None = None,
         trace_context: Mapping[str, str] | None = None,
     ) -> Packet:
-        """Calls "server/tool", and waits for the answer. Every try has the same `context_id`."""
+        """Calls "server/tool", and waits for the answer.
+
+        Every try has the same `context_id`. A call that may have run is sent again only if the
+        other side has said that it deduplicates, or that a repeat is harmless.
+        """
         packet = self._packet(endpoint, payload, context_id, metadata, trace_context)
-        tries = Tries(self._retries)
+        tries = RetryState(self._retries)
         with _errors_named_for(packet):
             while True:
                 try:
-                    await self._learn(endpoint)
+                    await self._prefetch_schema(endpoint)
                     answer = await self._send(endpoint, packet, tries)
                 except PacketError as fault:
                     may_resend = self._may_resend.get(endpoint, False)
@@ -101,7 +105,7 @@ class AsyncClient:
     ) -> AsyncGenerator[Event, None]:
         """Gives a gateway's progress and output, and then its answer. It reconnects by itself."""
         packet = self._packet(endpoint, payload, context_id, metadata, trace_context)
-        tries = Tries(self._retries)
+        tries = RetryState(self._retries)
         opening: Fields = {"type": "INIT", "endpoint": endpoint}
         opening["packet"] = Raw(envelope.write(packet))
         with _errors_named_for(packet):
@@ -163,13 +167,15 @@ class AsyncClient:
             )
         self._schemas[endpoint, side] = Raw(encode(fields))
 
-    async def _learn(self, endpoint: str) -> None:
-        """A call goes ahead without its schema: a stored answer outlives its server."""
+    async def _prefetch_schema(self, endpoint: str) -> None:
+        """Fetches the output schema if it can. A failure is ignored, since a stored answer needs no
+        server.
+        """
         if (endpoint, "output") not in self._schemas:
             with contextlib.suppress(PacketError):
                 await self._fetch(endpoint, "output")
 
-    async def _send(self, endpoint: str, packet: Envelope, tries: Tries) -> Envelope:
+    async def _send(self, endpoint: str, packet: Envelope, tries: RetryState) -> Envelope:
         path = quote(f"/v1/{endpoint}")
         reply = await self._link.request("POST", path, self._headers, envelope.write(packet))
         while reply.status == 202:
@@ -194,13 +200,13 @@ class AsyncClient:
         return opened(answer)
 
     async def _event(
-        self, endpoint: str, sent: Envelope, message: bytes, tries: Tries
+        self, endpoint: str, sent: Envelope, message: bytes, tries: RetryState
     ) -> Event | None:
         fields = members(Raw(message))
         said = string(fields.get("type"))
         if said == "INIT_ACK":
             tries.began()
-        if said == "HEARTBEAT":  # This connection has lasted, though the call is silent.
+        if said == "HEARTBEAT":  # The connection works, though the call has nothing to report.
             tries.got_through()
         if said not in ("DATA", "ERROR"):
             return None
@@ -209,7 +215,7 @@ class AsyncClient:
         tries.got_through()
         if kind != "answer":
             return Event(kind, sequence, opened(packet))
-        await self._learn(endpoint)
+        await self._prefetch_schema(endpoint)
         return Event(kind, sequence, await self._checked(endpoint, packet))
 
 

@@ -26,7 +26,7 @@ class Endpoint(Struct, frozen=True):
     max_payload: int
 
 
-class Visit:
+class RouteCall:
     """One request to an endpoint. `reply` is set by the time `answering` ends."""
 
     reply: tuple[int, bytes]

@@ -21,7 +21,8 @@ class PacketError(Exception):
         self.code, self.status = code, status
         self.details: dict[str, Any] = details if isinstance(details, dict) else {}
         self.context_id: str | None = None
-        self._is_on_record = False  # It is the ledger's word on every try, not on the last alone.
+        # The error comes from the ledger, and so covers every earlier try too.
+        self._is_on_record = False
 
 
 class ValidationError(PacketError):

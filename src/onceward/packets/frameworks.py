@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from onceward.core import contract, envelope
-from onceward.packets.endpoint import Endpoint, Visit
+from onceward.packets.endpoint import Endpoint, RouteCall
 
 Page = Callable[[], tuple[int, bytes]]
 Route = Callable[..., Any]
@@ -28,15 +28,15 @@ class Flask:
         from flask import current_app, request
 
         def view() -> Any:
-            visit = Visit(endpoint)
-            with visit.answering():
-                visit.check_head(request.headers)  # type: ignore[arg-type]
+            call = RouteCall(endpoint)
+            with call.answering():
+                call.check_head(request.headers)  # type: ignore[arg-type]
                 body = b""
-                while piece := request.stream.read(visit.max_body + 1 - len(body)):
-                    if len(body := body + piece) > visit.max_body:
+                while piece := request.stream.read(call.max_body + 1 - len(body)):
+                    if len(body := body + piece) > call.max_body:
                         break
-                visit.returned(current_app.ensure_sync(route)(*visit.arguments(body)))
-            return visit.reply[1], visit.reply[0], HEADERS
+                call.returned(current_app.ensure_sync(route)(*call.arguments(body)))
+            return call.reply[1], call.reply[0], HEADERS
 
         self._add(path, view, "POST")
 
@@ -65,19 +65,19 @@ class FastApi:
         from starlette.responses import Response
 
         async def view(request: Request) -> Response:
-            visit = Visit(endpoint)
-            with visit.answering():
-                visit.check_head(request.headers)
+            call = RouteCall(endpoint)
+            with call.answering():
+                call.check_head(request.headers)
                 body = b""
                 async for piece in request.stream():
-                    if len(body := body + piece) > visit.max_body:
+                    if len(body := body + piece) > call.max_body:
                         break
-                arguments = visit.arguments(body)
+                arguments = call.arguments(body)
                 if inspect.iscoroutinefunction(route):
-                    visit.returned(await route(*arguments))
+                    call.returned(await route(*arguments))
                 else:
-                    visit.returned(await run_in_threadpool(route, *arguments))
-            return Response(visit.reply[1], visit.reply[0], HEADERS)
+                    call.returned(await run_in_threadpool(route, *arguments))
+            return Response(call.reply[1], call.reply[0], HEADERS)
 
         self._app.add_api_route(
             path, view, methods=["POST"], name=endpoint.name, description=endpoint.description

@@ -18,7 +18,7 @@ from onceward.upstream.exchange import MaybeSent
 
 MAX_RESULT = 16_000  # Bytes of one step's result. A model can ask for a longer one.
 
-# The call stays unknown and is not tried again here. Whoever asks next joins the run.
+# The call's outcome stays unknown, and this node does not resend it. A retry joins the same run.
 INTERRUPTED = MaybeSent("the gateway stopped, and the run goes on at its next start", True)
 
 

@@ -1,4 +1,4 @@
-"""Makes a run's calls. Each is an ordinary call of the engine, under a key of the run's."""
+"""Makes a run's calls. Each is an ordinary engine call, with a key derived from the run's id."""
 
 import asyncio
 import contextlib
@@ -22,13 +22,13 @@ from onceward.upstream.exchange import Origin
 from onceward.upstream.handshake import OWN_INFO
 
 CLIENT = mcp.Client(mcp.OLD, {}, OWN_INFO)
-_PASSING = (Code.OVERLOADED, Code.LEDGER_UNAVAILABLE)
+_TRANSIENT = (Code.OVERLOADED, Code.LEDGER_UNAVAILABLE)
 
 Say = Callable[[str], None]
 
 
 class Listener:
-    """A run may outlive whoever started it, so nobody is there to be asked."""
+    """Passes on progress and refuses questions: a run may outlive the client that started it."""
 
     def __init__(self, caller: Caller, say: Say | None = None) -> None:
         self.origin, self._say = Origin(caller, CLIENT), say
@@ -42,7 +42,7 @@ class Listener:
 
 
 def backend_of(engine: Engine, run: PlanRun, tool: str) -> Backend | None:
-    """None unless this node has the very server that the plan was checked against."""
+    """The tool's backend, if it has the fingerprint that the plan was checked against."""
     binding = run.tools[tool]
     backend = engine.backends.get(binding.server)
     return backend if backend and backend.fingerprint == binding.setup else None
@@ -54,8 +54,8 @@ class Calls:
         self._origin = Origin(run.caller, CLIENT)
         self._held = frozenset(lock.name for lock in run.locks)
         self._began_on = {tool: backend_of(engine, run, tool) for tool in run.tools}
-        self.halted = asyncio.Event()  # Nothing more is to be started.
-        self.is_stopping = False  # And what has not been sent is to be withdrawn.
+        self.halted = asyncio.Event()  # Once set, no further call starts.
+        self.is_stopping = False  # If so, calls that are not yet sent are also withdrawn.
 
     def prepare(
         self, tool: str, arguments: dict[str, Any], key: str, *, wants_approval: bool = False
@@ -70,7 +70,11 @@ class Calls:
         return Call(backend, name, params, self._origin, key=key, parent=parent)
 
     async def make(self, call: Call, limit: float | None, say: Say) -> Stored | None:
-        """Waits out a full queue or a busy ledger. None if the run was halted meanwhile."""
+        """Makes one call, and retries while the queue is full or the ledger is busy.
+
+        Every try has the same key, so a call that an earlier pass or another node already sent is
+        joined and never sent twice. Returns None if the run was halted between tries.
+        """
         world = self._ledger.world
         give_up_at = world.monotonic() + min(limit or call.policy.deadline, call.policy.deadline)
         pause = 0.05
@@ -79,13 +83,14 @@ class Calls:
             waiter = self._waiter(say)
             outcome = await self._engine.call(call, waiter)
             if outcome and outcome.code is Code.KEY_REUSED:
-                # A late answer has changed what its arguments come out as. The first call stands.
+                # A late answer to an earlier step changed this step's arguments. The call that was
+                # already made under this key counts.
                 return await self.attend(outcome.operation, say)
             stored = await self._received(outcome, waiter)
-            if stored.operation.code not in _PASSING or world.monotonic() + pause >= give_up_at:
+            if stored.operation.code not in _TRANSIENT or world.monotonic() + pause >= give_up_at:
                 return stored
             say(stored.operation.detail)
-            if not await self.rest(world.jitter(pause)):
+            if not await self.sleep(world.jitter(pause)):
                 return None
             pause = min(2 * pause, 2)
 
@@ -95,7 +100,7 @@ class Calls:
         waiter.deadline_at = max(self._ledger.deadline_of(operation), time_to_reconcile)
         return await self._received(await self._engine.attend(operation, waiter), waiter)
 
-    async def rest(self, seconds: float) -> bool:
+    async def sleep(self, seconds: float) -> bool:
         """False if the run was halted first."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
@@ -112,7 +117,7 @@ class Calls:
         return waiter
 
     async def _received(self, outcome: Outcome | None, waiter: Waiter) -> Stored:
-        assert outcome is not None  # A run never leaves a call.
+        assert outcome is not None  # None means that the waiter left, and a run never does.
         waiter.delivered()
         operation, ledger = outcome.operation, self._ledger
         if outcome.code:

@@ -71,7 +71,7 @@ def _graph_faults(plan: Plan) -> Iterator[Invalid]:
 
 
 def _order(plan: Plan) -> tuple[dict[str, list[str]], list[list[str]]]:
-    """Each step's needs, with those that it needs before it, and the cycles that were cut."""
+    """Each step's needs in topological order, and the cycles that had to be cut to sort them."""
     ids = {step.id for step in plan.steps}
     graph: dict[str, list[str]] = {}
     for step in plan.steps:
@@ -87,7 +87,7 @@ def _order(plan: Plan) -> tuple[dict[str, list[str]], list[list[str]]]:
 
 
 class Ancestry:
-    """Which steps come before which. A set of bits for each keeps a long chain cheap."""
+    """Which steps come before which. Ancestors are kept as bit sets, so a long chain is cheap."""
 
     def __init__(self, plan: Plan) -> None:
         graph, cycles = _order(plan)

@@ -1,4 +1,4 @@
-"""A plan as it was written, in YAML, JSON or a dict, and its faults told by their lines."""
+"""A plan's source in YAML, JSON or a dict, and the line on which each fault stands."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping

@@ -42,7 +42,7 @@ def from_text(plan: Plan, given: Mapping[str, str]) -> dict[str, Any]:
         try:
             return text if is_untyped or declared.type == "string" else msgspec.json.decode(text)
         except ValueError:
-            return text  # Its type refuses it.
+            return text  # The type check reports it later.
 
     return {name: convert(plan.inputs.get(name, Input()), text) for name, text in given.items()}
 
@@ -67,7 +67,7 @@ def bind(plan: Plan, given: Mapping[str, Any]) -> tuple[dict[str, Any], list[Inv
 
 
 def lock_names(plan: Plan, values: Mapping[str, Any]) -> tuple[list[str], list[Invalid]]:
-    """Spelled as a tool's own `locks` spell them, so that the two meet."""
+    """The run's lock names, spelled like a tool's own `locks` so that equal names conflict."""
     names, faults = [], []
     for index, template in enumerate(plan.locks):
         try:

@@ -26,13 +26,13 @@ from onceward.plans import survey
 from onceward.plans.calls import Calls
 from onceward.plans.model import Plan, Step
 from onceward.plans.reports import StepReport, StepState
-from onceward.plans.schedule import Action, Fail, Pause, Schedule, Skip, Start, doubt, explain
+from onceward.plans.schedule import Action, Fail, Pause, Schedule, Skip, Start, explain, pause_for
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 TICK = 0.2  # How often a run that waits looks for a deadlock, or for its node's stop.
-SIDE_BY_SIDE = 256
+MAX_PARALLEL_STEPS = 256
 
 
 class Pass:
@@ -53,15 +53,21 @@ class Pass:
         self._began_at = {step: trace.began_at for step, trace in traces.items() if trace.call}
 
     async def make(self) -> None:
+        """Runs the steps that are left or, if the run has been stopped, undoes those that are done.
+
+        What to do is decided only from the calls that the ledger shows. A cancel or an amendment
+        that is committed meanwhile, on any node, halts this pass, and the next starts from the new
+        state.
+        """
         actions = self._schedule.begin()
         tasks = Background()
-        tasks.start(self._look_out())
+        tasks.start(self._monitor())
         try:
             await (self._backwards() if self._run.cause else self._forwards(actions, tasks))
         finally:
             await tasks.cancel()
 
-    async def _look_out(self) -> None:
+    async def _monitor(self) -> None:
         """Halts the pass if the run or the node changes under it, and breaks deadlocks."""
         ledger, run, signalled = self._ledger, self._run, Wakeup()
         with ledger.signals.listening([run.topic], signalled.wake):
@@ -90,6 +96,11 @@ class Pass:
         return self._calls.halted.is_set() or self._engine.is_draining
 
     async def _forwards(self, first: list[Action], tasks: Background) -> None:
+        """Starts each step once its needs are met, until all are done or the pass is halted.
+
+        It returns only when no step is under way, so the next pass never overlaps a call of this
+        one.
+        """
         for report in self._schedule.reports.values():
             self._tell(report)
         if self._run.locks and not self._run.has_locks and not await self._take_locks():
@@ -106,8 +117,8 @@ class Pass:
                     starts.append(action)
                 else:
                     pause = pause or (action if isinstance(action, Pause) else None)
-                    await self._heed(action)
-            while starts and under_way < SIDE_BY_SIDE and not self._is_halted:
+                    await self._apply(action)
+            while starts and under_way < MAX_PARALLEL_STEPS and not self._is_halted:
                 under_way += 1
                 task = tasks.start(self._perform(starts.popleft()))
                 task.add_done_callback(ended.append)
@@ -120,7 +131,7 @@ class Pass:
         elif not self._is_halted:
             await self._finish(RunState.SUCCEEDED)
 
-    async def _heed(self, action: Skip | Fail | Pause) -> None:
+    async def _apply(self, action: Skip | Fail | Pause) -> None:
         if isinstance(action, Skip):
             return self._tell(self._schedule.reports[action.step.id])
         self._halt(is_stopping=isinstance(action, Fail))
@@ -140,7 +151,7 @@ class Pass:
                     await self._pause(Pause(obstacle.reason, fenced=run.locks))
                     break
                 self._say(first, StepState.PENDING, obstacle.reason)
-                # No deadline ends this wait, so it also looks again unasked.
+                # This wait has no deadline, so it also polls in case a signal is lost.
                 await self._wakeup.wait(5 * TICK)
         return False
 
@@ -157,12 +168,12 @@ class Pass:
         began_at = self._began_at.setdefault(step.id, now())
         limit = step.deadline or call.policy.deadline
         if start.polls:
-            if not await self._calls.rest(min(step.every, max(began_at + limit - now(), 0))):
+            if not await self._calls.sleep(min(step.every, max(began_at + limit - now(), 0))):
                 return []
         else:
             self._say(step, StepState.RUNNING, "")
         stored = await self._calls.make(call, limit, partial(self._say, step, StepState.RUNNING))
-        if stored is None or self._engine.is_draining:  # A stopping node fails no step.
+        if stored is None or self._engine.is_draining:  # A shutdown must not fail the step.
             return []
         actions = self._schedule.after(start, stored)
         is_polling = any(isinstance(one, Start) and one.step is step for one in actions)
@@ -174,6 +185,11 @@ class Pass:
         return actions
 
     async def _backwards(self) -> None:
+        """Undoes the steps that succeeded, the latest first.
+
+        No undo is sent while a step is still running or its outcome is unknown: that step could
+        take effect after the undo of one that it depends on.
+        """
         run, schedule = self._run, self._schedule
         if unsettled := [
             (step, trace.call.operation)
@@ -186,7 +202,7 @@ class Pass:
                 say = partial(self._say, step, StepState.RUNNING)
                 stored = await self._calls.attend(operation, say)
                 if stored.operation.state in (*ACTIVE, State.UNKNOWN):
-                    return await self._pause_unless_draining(doubt(f"Step {step.id}", stored))
+                    return await self._pause_unless_draining(pause_for(f"Step {step.id}", stored))
             return None  # The next pass starts from how they ended.
         survey.note_stop(schedule, run, self._traces)
         left = deque(schedule.to_undo())
@@ -210,7 +226,8 @@ class Pass:
         except ExpressionError as fault:
             obstacle = f"failed: {fault}"
         say = partial(self._say, step, StepState.UNDOING)
-        stored: Stored | None = trace.undo  # If it is in doubt, no retry may be offered.
+        # An earlier undo whose outcome is unknown must be settled, and not retried.
+        stored: Stored | None = trace.undo
         if call:
             say("")
             stored = await self._calls.make(call, None, say)
@@ -220,7 +237,7 @@ class Pass:
         if stored.operation.state is State.SUCCEEDED:
             return None
         failure = Pause(f"{subject} failed: {explain(stored)}", stuck=step.id)
-        return doubt(subject, stored) or failure
+        return pause_for(subject, stored) or failure
 
     def _say(self, step: Step, state: StepState, words: str) -> None:
         self._tell(self._schedule.note(step, state, one_line(words)))
@@ -242,5 +259,5 @@ class Pass:
         await ledger.commit_with_retry(plan_runs.finish, self._run, state, summary, durable=True)
 
     def _write(self, change: Callable[[Tx, *Args], T], *arguments: *Args) -> Coroutine[Any, Any, T]:
-        """With no sync of its own: that of the next write to be sent covers it."""
+        """Commits without a sync. The sync before the next write is sent covers this change."""
         return self._ledger.commit_with_retry(change, *arguments)

@@ -9,7 +9,7 @@ import yaml
 from onceward.config.errors import Place
 
 MAX_DEPTH = 100
-MAX_VALUES = 1_000_000  # A few aliases can stand for billions.
+MAX_VALUES = 1_000_000  # Nested aliases can expand a small file into billions of values.
 
 _TAG = "tag:yaml.org,2002:"
 _SCALARS = {

@@ -50,7 +50,7 @@ _PROPERTIES = {
 
 
 class PlanTool:
-    """Every action is safe to send again: a store has its call's id for a key."""
+    """Every action is safe to repeat: `store` uses its call's operation id as the run's key."""
 
     def __init__(self, engine: Engine, plans: Plans) -> None:
         self._engine, self._ledger, self._plans = engine, engine.ledger, plans

@@ -31,7 +31,7 @@ from onceward.upstream.exchange import Origin
 
 Observer = Callable[[StepReport], None]
 
-GLANCE = 0.5  # How often a run on another node is looked at.
+POLL_INTERVAL = 0.5  # How often the state of a run on another node is read.
 
 
 class Plans:
@@ -177,7 +177,7 @@ class Plans:
         def replace(tx: Tx) -> PlanRun:
             latest, traces = plan_runs.load(tx, run.id) or (run, {})
             if latest.revision == revision + 1 and latest.plan == text:
-                return latest  # A repeat of this very amendment.
+                return latest  # This amendment was already stored.
             if latest.revision != revision:
                 cause = f"it is now at revision {latest.revision}. Read it again"
                 raise Refused(f"Revision {revision} of this plan is outdated: {cause}")
@@ -195,7 +195,12 @@ class Plans:
     async def attend(
         self, run: PlanRun, secrets: Mapping[str, Any] | None, on_step: Observer | None
     ) -> RunReport:
-        """Works on a run, or follows the node that does, until it ends or pauses."""
+        """Drives a run, or follows the node that owns it, until it ends or pauses.
+
+        A run has one owner in the ledger, and one task on that node. The task is shielded, so a
+        caller who stops waiting does not stop the run. If two nodes both find it unowned, one takes
+        it and the other goes on to follow.
+        """
         ledger, wakeup = self._ledger, Wakeup()
         is_first_look = True
         with ledger.signals.listening([run.topic], wakeup.wake), self._observing(run.id, on_step):
@@ -207,12 +212,12 @@ class Plans:
                 elif run.owner in (None, ledger.node):
                     await asyncio.shield(self._drive(run, self._values(run, secrets or {})))
                 else:
-                    await self._glance(run, on_step, wakeup)
+                    await self._follow_owner(run, on_step, wakeup)
                 latest = await ledger.read(plan_runs.get, run.id)
                 run, is_first_look = latest or run, False
         return await survey.report(ledger, run.id)
 
-    async def outlast(
+    async def wait_until_ended(
         self,
         run: PlanRun,
         secrets: Mapping[str, Any],
@@ -230,23 +235,26 @@ class Plans:
                 while not self._engine.is_draining and await ledger.read(
                     plan_runs.is_held_up, run.id
                 ):
-                    await wakeup.wait(GLANCE)
+                    await wakeup.wait(POLL_INTERVAL)
             run = await survey.find(ledger, run.id)
 
     async def pick_up(self, run_id: str) -> None:
-        """Takes on a run that no node has, if this one has all that it takes."""
+        """Takes over an unowned run, if this node has its servers and the run needs no secret
+        input.
+        """
         engine, ledger = self._engine, self._ledger
         run = await ledger.read(plan_runs.get, run_id)
         if run is None or not run.is_whole or self._missing_server(run):
             return
-        # A served plan's key is its call's id. A roadmap's is that of a call which only stored it.
+        # A served plan's key is the id of the call that waits for it. An amendable run's key is the
+        # id of the call that stored it, which is over.
         call = None if run.is_amendable else await ledger.read(records.get, run.key or "")
         if call and call.time_left(ledger.now()) <= 0:
             await self.stop(run.id, "Cancelled: its call's deadline passed")
         if run.id not in self._driving:
             self._drive(run, survey.inputs_of(run))
         if call and call.state is State.UNKNOWN:
-            # Asking after the call sends it again, so that it ends with the run's report.
+            # Waiting on an unknown call resends it, so that it ends with the run's report.
             waiter = Waiter(ledger, Listener(run.caller))
             waiter.receipt_at = waiter.arrived_at
             await engine.attend(call, waiter)
@@ -269,7 +277,7 @@ class Plans:
         return plan, values, bindings
 
     def _digest(self, data: bytes) -> str:
-        """As `Backend.digest` makes them, so that a run's locks are those of the tools."""
+        """The same hash as `Backend.digest`, so that a run's locks and a tool's can be equal."""
         hasher = hashlib.blake2b(key=self._ledger.database.secret, digest_size=16)
         # Inputs have been read as floats, so spelling one out adds 308 zeros at most.
         for piece in data.in_full() if isinstance(data, Abridged) else [data]:
@@ -291,7 +299,9 @@ class Plans:
         if not run.is_whole:
             names = [name for name, one in survey.plan_of(run).inputs.items() if one.secret]
             if run.cause and secrets.keys().isdisjoint(names):
-                return values  # Or a lost secret would keep the run, and its locks, for ever.
+                # A stopped run may go on without its secrets. Otherwise losing one would hold its
+                # locks for ever.
+                return values
             values |= {name: secrets.get(name) for name in names}
             if self._digest(canonical([Raw(run.plan), values])) != run.digest:
                 raise Refused(
@@ -317,7 +327,7 @@ class Plans:
 
         try:
             await ledger.commit_with_retry(plan_runs.take, run_id)
-            # Read as a change, so that it queues behind whatever the last pass has yet to store.
+            # Read through `commit`, so that it sees every change that the last pass queued.
             while not engine.is_draining and (loaded := await ledger.commit_with_retry(still_ours)):
                 run, traces = loaded
                 if run.cause is None and (server := self._missing_server(run)):
@@ -328,13 +338,13 @@ class Plans:
         finally:
             del self._driving[run_id]
 
-    async def _glance(self, run: PlanRun, on_step: Observer | None, wakeup: Wakeup) -> None:
+    async def _follow_owner(self, run: PlanRun, on_step: Observer | None, wakeup: Wakeup) -> None:
         with contextlib.suppress(LedgerError):
             await nodes.reap(self._ledger)
             if on_step:
                 for step in (await survey.report(self._ledger, run.id)).steps:
                     on_step(step)
-        await wakeup.wait(GLANCE)
+        await wakeup.wait(POLL_INTERVAL)
 
     @contextlib.contextmanager
     def _observing(self, run_id: str, observer: Observer | None) -> Iterator[None]:

@@ -25,7 +25,7 @@ class Start(Struct, frozen=True):
     step: Step
     arguments: dict[str, Any]
     wants_approval: bool = False
-    polls: int = 0  # How many came before this call.
+    polls: int = 0  # How many times the step has been polled before this call.
 
 
 class Skip(Struct, frozen=True):
@@ -40,7 +40,7 @@ class Fail(Struct, frozen=True):
 class Pause(Struct, frozen=True):
     reason: str
     blocker: str | None = None  # An unknown operation.
-    fenced: tuple[Lock, ...] = ()  # Or locks, one of which such an operation keeps.
+    fenced: tuple[Lock, ...] = ()  # Or locks, one of which is fenced by an unknown operation.
     stuck: str | None = None  # Or a step whose undo failed.
 
 
@@ -52,17 +52,17 @@ class Schedule:
         self._plan, self._inputs, self._traces = plan, inputs, traces
         self.reports = {step.id: StepReport(step.id, step.tool, step.needs) for step in plan.steps}
         self._unmet = {step.id: len(step.needs) for step in plan.steps}
-        self._followers: dict[str, list[Step]] = {step.id: [] for step in plan.steps}
+        self._dependents: dict[str, list[Step]] = {step.id: [] for step in plan.steps}
         for step in plan.steps:
             for need in step.needs:
-                self._followers[need].append(step)
+                self._dependents[need].append(step)
 
     def begin(self) -> list[Action]:
-        """The first actions, past all that the record shows to be finished."""
+        """The first actions. Steps that the ledger shows as finished are passed over."""
         return self._enter(deque(step for step in self._plan.steps if not step.needs))
 
     def after(self, start: Start, stored: Stored) -> list[Action]:
-        """The next actions, once a call has come out like this."""
+        """The next actions, given the outcome of a step's call."""
         ready: deque[Step] = deque()
         if action := self._judge(start.step, stored, start.polls, ready):
             return [action]
@@ -96,7 +96,7 @@ class Schedule:
 
     def _judge(self, step: Step, stored: Stored, polls: int, ready: deque[Step]) -> Action | None:
         report, operation = self._note_call(step, stored), stored.operation
-        if pause := doubt(f"Step {step.id}", stored):
+        if pause := pause_for(f"Step {step.id}", stored):
             return pause
         if report.state is not StepState.SUCCEEDED or operation.code:
             return self._fail(step, report.detail)
@@ -113,10 +113,10 @@ class Schedule:
         return None
 
     def _release(self, step: Step, ready: deque[Step]) -> None:
-        for follower in self._followers[step.id]:
-            self._unmet[follower.id] -= 1
-            if not self._unmet[follower.id]:
-                ready.append(follower)
+        for dependent in self._dependents[step.id]:
+            self._unmet[dependent.id] -= 1
+            if not self._unmet[dependent.id]:
+                ready.append(dependent)
 
     def _fail(self, step: Step, cause: str) -> Fail:
         self.note(step, StepState.FAILED, cause)
@@ -202,8 +202,8 @@ def _is_final(stored: Stored) -> bool:
     return operation.state in (State.SUCCEEDED, State.FAILED)
 
 
-def doubt(subject: str, stored: Stored) -> Pause | None:
-    """The pause that a call needs, if it cannot be known or must wait for one that cannot."""
+def pause_for(subject: str, stored: Stored) -> Pause | None:
+    """The pause needed if the call's outcome is unknown, or an unknown write fences its lock."""
     operation = stored.operation
     if operation.state is State.UNKNOWN or (operation.state in ACTIVE and operation.is_write):
         reason = f"{subject} may or may not have happened: operation {operation.id} must be settled"

@@ -44,7 +44,8 @@ def read(settings: ServedPlans) -> Files:
 
 def add_to(engine: Engine, plans: Plans, settings: ServedPlans, files: Files) -> None:
     server, tools, redactions = settings.server, {}, []
-    # Stands for how the server is started, so it is replaced when one of its tools has changed.
+    # The plans' sources go into `env`, so that a reload replaces the server when a plan has
+    # changed.
     sources = {name: repr(file.data) for name, (file, _) in files.items()}
     for name, (file, plan) in files.items():
         about = plan.description or f"Runs the plan {plan.name}."
@@ -62,7 +63,8 @@ def add_to(engine: Engine, plans: Plans, settings: ServedPlans, files: Files) ->
             sorted(engine.backends[each.name].fingerprint for each in engine.settings.servers)
         ),
         env=sources,
-        cwd="/",  # With `args`, this makes it the same server wherever its steps' servers are.
+        # With `args` and a fixed `cwd`, its fingerprint depends only on its steps' servers.
+        cwd="/",
         revision=mcp.OLD,
         defaults=structs.replace(
             server.defaults, effect=Effect.IDEMPOTENT, retries=RESENDS, locks=()
@@ -89,7 +91,7 @@ async def _call(engine: Engine, plans: Plans, file: PlanFile, call: Invocation) 
         run = run or await plans.store(file, call.arguments, key=call.operation, caller=call.caller)
         # The call stays open through a pause. An answer would let its repeat start a second run.
         with answers.following(engine, call, run.id) as on_step:
-            report = await plans.outlast(run, call.arguments, on_step, on_pause)
+            report = await plans.wait_until_ended(run, call.arguments, on_step, on_pause)
     except (PlanError, Refused) as fault:
         if run and run.state is not RunState.STORED:
             return MaybeSent(str(fault), unreadable=True)

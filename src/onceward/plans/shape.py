@@ -1,4 +1,4 @@
-"""What a plan file may hold, as data: read with every fault noted, or told as a JSON Schema."""
+"""The grammar of a plan file, as data. It drives the reader and yields the JSON Schema."""
 
 import re
 from typing import Any

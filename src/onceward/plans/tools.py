@@ -30,7 +30,7 @@ class Router(Protocol):
 async def bind(
     plan: Plan, inputs: Mapping[str, Any], router: Router, origin: Origin
 ) -> tuple[dict[str, Binding], list[Invalid], Refused | None]:
-    """The last is set if a server is down, since that is no fault of the plan's."""
+    """Returns each tool's binding, the plan's faults, and a refusal if a server is down."""
     uses: list[tuple[Place, Step | Undo]] = [
         (("steps", index, *part), use)
         for index, step in enumerate(plan.steps)

@@ -30,8 +30,8 @@ from onceward.upstream.logins import ISSUER_TIMEOUT, Grant, Login, LoginError, R
 CONSENT_TIMEOUT = 300.0
 
 
-class Wishes(Struct, frozen=True, kw_only=True):
-    """What an issuer cannot always be left to decide."""
+class LoginOptions(Struct, frozen=True, kw_only=True):
+    """What the user may have to choose, because the issuer cannot."""
 
     scope: str | None = None
     client_id: str | None = None
@@ -39,7 +39,9 @@ class Wishes(Struct, frozen=True, kw_only=True):
     port: int = 0
 
 
-async def authorize(server: ServerSettings, wishes: Wishes, visit: Callable[[str], None]) -> Login:
+async def authorize(
+    server: ServerSettings, options: LoginOptions, visit: Callable[[str], None]
+) -> Login:
     """Raises LoginError. `visit` sends a person to the issuer's page."""
     url = server.url or ""
     logging.getLogger("mcp.client.auth").setLevel(logging.CRITICAL)  # It logs what it raises.
@@ -51,17 +53,17 @@ async def authorize(server: ServerSettings, wishes: Wishes, visit: Callable[[str
         callback.state = URL(page).query.getall("state")[-1]
         visit(page)
 
-    async with _listening(wishes.port) as callback:
+    async with _listening(options.port) as callback:
         ours = {"client_name": "Onceward", "redirect_uris": [callback.url]}
         metadata = OAuthClientMetadata.model_validate(ours)
-        provider = OAuthClientProvider(url, metadata, _Blank(wishes), redirect, callback.wait)
+        provider = OAuthClientProvider(url, metadata, _NoStorage(options), redirect, callback.wait)
         try:
-            await _drive(provider, server, wishes.scope)
+            await _drive(provider, server, options.scope)
             return _login_from(provider.context)
         except (OAuthFlowError, httpx2.HTTPError, httpx2.InvalidURL, ValueError) as fault:
             # Pydantic goes on to quote what it was given, which may be a token.
             cause = str(fault).partition("[type=")[0] or type(fault).__name__
-            hidden = [*server.secrets, *filter(None, [wishes.client_secret])]
+            hidden = [*server.secrets, *filter(None, [options.client_secret])]
             raise LoginError(one_line(masked(cause, hidden), 300)) from None
 
 
@@ -70,21 +72,23 @@ async def _drive(provider: OAuthClientProvider, server: ServerSettings, scope: s
     url = server.url or ""
     accept = {"Accept": "application/json, text/event-stream", "MCP-Protocol-Version": mcp.OLD}
     ping = {"jsonrpc": "2.0", "id": 1, "method": "ping"}
-    knock = httpx2.Request("POST", url, headers={**server.headers, **accept}, json=ping)
-    trust_env = not is_loopback(knock.url.host)
+    ping_request = httpx2.Request("POST", url, headers={**server.headers, **accept}, json=ping)
+    trust_env = not is_loopback(ping_request.url.host)
     async with (
         httpx2.AsyncClient(timeout=ISSUER_TIMEOUT, trust_env=trust_env) as http,
-        contextlib.aclosing(provider.async_auth_flow(knock)) as flow,
+        contextlib.aclosing(provider.async_auth_flow(ping_request)) as flow,
     ):
-        knock.extensions["timeout"] = http.timeout.as_dict()
+        ping_request.extensions["timeout"] = http.timeout.as_dict()
         answer = await http.send(await anext(flow), stream=True)
         await answer.aclose()
-        # Some servers let anyone in as far as a tool call, so the SDK is told of a 401 regardless.
+        # Some servers ask for a login only at a tool call, so the SDK is always shown a 401.
         challenge = answer.headers.get("WWW-Authenticate", "Bearer")
         challenge = f'Bearer scope="{scope}", {challenge}' if scope else challenge
-        response = httpx2.Response(401, headers={"WWW-Authenticate": challenge}, request=knock)
+        response = httpx2.Response(
+            401, headers={"WWW-Authenticate": challenge}, request=ping_request
+        )
         try:
-            while (request := await flow.asend(response)) is not knock:
+            while (request := await flow.asend(response)) is not ping_request:
                 _check_private(str(request.url), url)
                 request.headers.setdefault("Accept", "application/json")
                 request.extensions["timeout"] = http.timeout.as_dict()
@@ -98,7 +102,7 @@ async def _drive(provider: OAuthClientProvider, server: ServerSettings, scope: s
 
 
 def _check_private(url: str, server_url: str) -> None:
-    """Only a server on this machine may send us to an address without TLS, and only here."""
+    """Requires https, unless both the server and this address are on loopback."""
     is_local = all(is_loopback(URL(each).host or "") for each in (url, server_url))
     if URL(url).scheme != "https" and not is_local:
         raise LoginError(f"{URL(url).origin()} is not https, so others could read the tokens")
@@ -133,14 +137,14 @@ def _login_from(context: OAuthContext) -> Login:
     return Login(registration=registration, grant=grant, granted_at=time.time())
 
 
-class _Blank:
+class _NoStorage:
     """The SDK's storage. It keeps nothing, so a login that fails leaves the last one as it was."""
 
-    def __init__(self, wishes: Wishes) -> None:
-        self._wishes = wishes
+    def __init__(self, options: LoginOptions) -> None:
+        self._options = options
 
     async def get_client_info(self) -> OAuthClientInformationFull | None:
-        client_id, secret = self._wishes.client_id, self._wishes.client_secret
+        client_id, secret = self._options.client_id, self._options.client_secret
         if client_id is None:
             return None
         return OAuthClientInformationFull(client_id=client_id, client_secret=secret)

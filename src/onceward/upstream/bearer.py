@@ -13,13 +13,15 @@ from onceward.upstream.logins import Login, LoginError, LoginFile
 
 
 def has_own_credentials(settings: ServerSettings) -> bool:
-    """What the user has configured wins over a login."""
+    """Whether the settings carry credentials. If so, a stored login is not used."""
     names = {name.lower() for name in settings.headers}
     return "authorization" in names or URL(settings.url or "").user is not None
 
 
 def login_command(settings: ServerSettings, *flags: str) -> str:
-    """A URL works in any folder, and with no configuration, but it may hold a secret."""
+    """The command that logs in. It names the URL, which needs no configuration, unless that is
+    secret.
+    """
     url = settings.url or ""
     server = url if masked(url, settings.secrets) == url else settings.name
     return shlex.join(["onceward", "login", server, *flags])
@@ -36,7 +38,7 @@ class Bearer:
         self._file = LoginFile(url)
         self._is_used = self._file.path.is_file()  # If not, the disk is left alone until a 401.
         self._refreshing: asyncio.Task[Login | LoginError | None] | None = None
-        self._futile: Login | None = None
+        self._rejected: Login | None = None
 
     async def current(self) -> Login | None:
         """Raises LoginError. It is read each time, so that a logout holds at once."""
@@ -51,22 +53,24 @@ class Bearer:
             return login
 
     async def replace(self, refused: Login | None) -> Login | None:
-        """Another login than the one that got a 401, if there is any. Raises LoginError."""
+        """A login to try in place of the one that got a 401, or None. Raises LoginError."""
         login = self._file.read()
         self._is_used = login is not None
         if login is None or login != refused:
             return await self.current()
-        return None if login == self._futile else await self._refresh(login)
+        return None if login == self._rejected else await self._refresh(login)
 
     def give_up_on(self, login: Login) -> None:
-        """A server that refuses a new token would refuse the next, so spare the issuer."""
-        self._futile = login
+        """The server refused a fresh token. It would refuse the next, so this login is not
+        refreshed again.
+        """
+        self._rejected = login
 
     async def _refresh(self, spent: Login) -> Login | None:
         def refresh() -> Login | LoginError | None:
             try:
                 return self._file.refresh(spent)
-            except LoginError as fault:  # Whoever asked may have left by now.
+            except LoginError as fault:  # Returned, since nobody may be left to await the task.
                 return fault
 
         if self._refreshing is None or self._refreshing.done():

@@ -19,7 +19,7 @@ class Tool(Struct, frozen=True):
     fields: Fields
     hint: Effect
     definition: str  # A digest of all that the list says of it.
-    mirrors: headers.Mirrors | None  # None if its x-mcp-header marks break the rules.
+    mirrors: headers.Mirrors | None  # None if its x-mcp-header annotations are invalid.
     task_support: str | None
 
 

@@ -40,6 +40,12 @@ class Dialer:
         self._settings = settings
 
     async def dial(self, client: Client, subscribers: SubscriberSink) -> Link:
+        """Connects and shakes hands, trying each protocol era and transport that the server may
+        speak.
+
+        Only the link that worked stays open. The others are closed even on a timeout or a cancel,
+        so no server process is left behind.
+        """
         links: list[Link] = []
 
         async def connect(transport: Transport) -> Link:

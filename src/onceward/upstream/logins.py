@@ -67,7 +67,7 @@ class Login(Struct, frozen=True, kw_only=True):
     granted_at: float
 
     def is_due(self, now: float) -> bool:
-        """Whether to refresh it. That is done early, so that no token ends on its way."""
+        """Whether to refresh it. That is done early, so that no token expires in transit."""
         life = self.grant.expires_in
         return life is not None and now >= self.granted_at + life - min(life / 10, 60)
 
@@ -107,7 +107,11 @@ class LoginFile:
             self._write(login)
 
     def refresh(self, spent: Login) -> Login | None:
-        """The login that follows `spent`. Only the first node to want it asks the issuer."""
+        """Returns the login that replaces `spent`.
+
+        A refresh token often works only once. So the file is read again under its lock: if another
+        node has refreshed it meanwhile, that login is used and the issuer is not asked.
+        """
         with self._locked():
             login = self.read()
             if login is None or (login != spent and not login.is_due(time.time())):

@@ -11,7 +11,7 @@ from onceward.config.secrets import SHORTEST
 from onceward.core.text import MASK, masked
 from onceward.protocol.rawjson import encode, nests_deeper_than, plain, split
 
-REMEMBERED = 1000  # Values met on the wire that stay masked wherever they turn up again.
+REMEMBERED = 1000  # How many secrets seen on the wire stay masked wherever they appear again.
 DEEPEST = 200
 
 _SECRET_FIELD = re.compile(
@@ -32,7 +32,7 @@ _IN_TEXT = re.compile(
 
 
 class Masker:
-    """A message does not say whose rules it is under, so those of every server apply to all."""
+    """Masks by the rules of all servers, since a message does not say which one it is for."""
 
     def __init__(self) -> None:
         self._configured: set[str] = set()
@@ -69,7 +69,7 @@ class Masker:
         return self.text(value)
 
     def message(self, data: bytes) -> str:
-        """As it came, if there is nothing to hide in it."""
+        """The message with its secrets masked. One without any keeps its exact text."""
         try:
             if not nests_deeper_than(data, DEEPEST):
                 return self.text(encode(self._clean(Raw(data))).decode())
@@ -78,7 +78,9 @@ class Masker:
         return self.fragment(data)
 
     def fragment(self, data: bytes) -> str:
-        """In broken JSON nothing says where a secret ends, so all that follows its name goes."""
+        """Masks invalid JSON. A secret's end cannot be found there, so all after its name is
+        dropped.
+        """
         text = self.text(data.decode(errors="replace"))
         for name in re.finditer(r"[\"']([^\"'\\]{1,200})\\?[\"']\s*:", text):
             if self._is_secret(name[1]):
@@ -102,7 +104,7 @@ class Masker:
         return value if fields == parts else fields
 
     def _field(self, name: str, value: Raw) -> Any:
-        # A tool's schema names its secret arguments too.
+        # A schema lists the names of secret arguments, but holds no values.
         if name == "inputSchema" or name == "outputSchema":
             return value
         if not self._is_secret(name):

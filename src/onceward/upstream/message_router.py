@@ -1,4 +1,4 @@
-"""Puts a server's notifications and requests through to the right client, and to no other."""
+"""Routes a server's notifications and requests to the right client, and to no other."""
 
 import asyncio
 from typing import Protocol
@@ -13,7 +13,7 @@ from onceward.upstream.transport import Transport
 
 
 class SubscriberSink(Protocol):
-    """Those who hear what belongs to no request."""
+    """Receives the messages that belong to no request."""
 
     def notify(self, method: str, params: Fields) -> None: ...
 
@@ -21,7 +21,11 @@ class SubscriberSink(Protocol):
 
 
 class MessageRouter:
-    """`parent` is the exchange on whose own stream a message came, if it has one."""
+    """Decides which client a server's message is for.
+
+    `parent` is the exchange on whose stream the message came, if any. Without one, it goes to a
+    client only if no other could be meant, so one caller never sees another's log or question.
+    """
 
     def __init__(self, pending: Pending, transport: Transport, subscribers: SubscriberSink) -> None:
         self._pending, self._transport, self._subscribers = pending, transport, subscribers

@@ -168,7 +168,8 @@ class Packets(WebTransport):
         """The service has the call by now, so no fault here shows that it had no effect."""
         try:
             url = posted_to.join(URL(location))
-            if not location or url.origin() != posted_to.origin():  # Headers never leave it.
+            # Our headers may hold credentials, so no other origin is polled.
+            if not location or url.origin() != posted_to.origin():
                 return MaybeSent("it answered HTTP 202 with no Location of its own to poll")
             while True:
                 await asyncio.sleep(POLL_EVERY)
@@ -181,13 +182,19 @@ class Packets(WebTransport):
             return MaybeSent(f"it could not be polled: {self._judge_fault(fault).reason}")
 
     async def _judge(self, response: aiohttp.ClientResponse, sent: Envelope) -> Outcome:
+        """Decides what a service's response proves: an answer, "not sent" or "maybe sent".
+
+        Only a packet with our context id counts as a successful answer. A response that is no
+        packet may be a proxy's, after the service acted.
+        """
         body = await self._body(response)
         if isinstance(body, Oversized) and body.lacked_memory:
             raise MemoryError
         packet = envelope.read(_object_in(body) or {})[0]
         is_ours = packet.context_id.lower() == sent.context_id
         code, message = (string((packet.error or {}).get(name)) for name in ("code", "message"))
-        # A route may choose 403 or 429 after its effect. Only a door's refusal shows "not sent".
+        # A route may answer 403 or 429 after its effect. Only a refusal from in front of the route
+        # proves "not sent".
         is_from_route = is_ours and code not in _NOT_RUN
         if not packet.context_id or (response.status in REFUSALS and not is_from_route):
             return self._judge_status(response)

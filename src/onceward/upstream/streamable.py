@@ -19,7 +19,7 @@ RESUME_TRIES = 5  # Failures in a row, before a broken stream is given up.
 _CLOSED = MaybeSent("its stream closed without an answer")
 
 
-class _Place:
+class _StreamPosition:
     """How far one stream has been read, over all the connections that carried it."""
 
     def __init__(self, cursor: str | None = None) -> None:
@@ -54,12 +54,13 @@ class Streamable(WebTransport):
             self._start(exchange, self._call(body, exchange))
 
     def resume(self, exchange: Exchange, cursor: str) -> None:
-        self._start(exchange, self._resume(exchange, _Place(cursor)))
+        self._start(exchange, self._resume(exchange, _StreamPosition(cursor)))
 
     async def confirm(self, message: Message) -> None:
         await self._tell(jsonrpc.serialize(message), None)
         self._tasks.start(self._listen())
-        with contextlib.suppress(TimeoutError):  # What is said before it opens would be lost.
+        # Wait briefly for the GET stream, since what the server sends before it opens is lost.
+        with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self.has_heard_get.wait(), 0.25)
 
     def hang_up(self, exchange: Exchange) -> bool:
@@ -93,24 +94,31 @@ class Streamable(WebTransport):
             (await self._request("POST", self._url, headers, body)).release()
 
     async def _call(self, body: bytes, exchange: Exchange) -> None:
-        place = _Place()
+        """Posts a request, and ends its exchange unless a response has already done so.
+
+        The POST is never repeated here, since the server may have acted on it. A broken stream is
+        resumed with a GET from its last event id.
+        """
+        position = _StreamPosition()
         try:
-            failure = await self._post(body, exchange, place)
+            failure = await self._post(body, exchange, position)
         except FAULTS as fault:
             failure = self._judge_fault(fault)
         if exchange.outcome is not None:
             return
-        if place.cursor and self._receiver.revision < mcp.NEW:
-            if failure is _CLOSED and place.retry is not None and exchange.listener:
+        if position.cursor and self._receiver.revision < mcp.NEW:
+            if failure is _CLOSED and position.retry is not None and exchange.listener:
                 exchange.listener.notify(POLLING, {})
-            await asyncio.sleep(place.retry or 0)
-            await self._resume(exchange, place)
+            await asyncio.sleep(position.retry or 0)
+            await self._resume(exchange, position)
             return
         if failure.status and failure.status not in REFUSALS and exchange.method != "ping":
             await self._test_session(failure.status)
         self._receiver.end(exchange, failure)
 
-    async def _post(self, body: bytes, exchange: Exchange, place: _Place) -> NotSent | MaybeSent:
+    async def _post(
+        self, body: bytes, exchange: Exchange, position: _StreamPosition
+    ) -> NotSent | MaybeSent:
         """Reads the response, and gives the outcome that holds if no answer was in it."""
         headers = {**self._headers(exchange.method), **exchange.headers}
         response = await self._request("POST", self._url, headers, body, exchange)
@@ -127,7 +135,7 @@ class Streamable(WebTransport):
                 return self._judge_status(response, session_is_dead=session_is_dead)
             self.answers_in_streams = is_stream(response)
             if self.answers_in_streams:
-                await self._read(response, exchange, place)
+                await self._read(response, exchange, position)
                 return _CLOSED
             data = await self._body(response)
             if status == 200 or self._is_answer(data, exchange):
@@ -135,7 +143,7 @@ class Streamable(WebTransport):
             return self._judge_status(response)
 
     def _is_answer(self, data: bytes | Oversized, exchange: Exchange) -> bool:
-        """Whether an error page answers the request, rather than speaks of its session."""
+        """Whether the body of an HTTP error answers this request, and is not about the session."""
         message = jsonrpc.parse(data) if isinstance(data, bytes) else None
         if not isinstance(message, Response):
             return False
@@ -144,16 +152,16 @@ class Streamable(WebTransport):
         return message.id == exchange.id
 
     async def _read(
-        self, response: aiohttp.ClientResponse, exchange: Exchange | None, place: _Place
+        self, response: aiohttp.ClientResponse, exchange: Exchange | None, position: _StreamPosition
     ) -> None:
         reader = EventReader(self.max_message)
         is_resumable = self._receiver.revision < mcp.NEW
         async for event in self._events(response, reader):
-            place.retry = reader.retry or place.retry
+            position.retry = reader.retry or position.retry
             # An id marks a repeat only after a break: some servers give many events the same one.
-            if event.id and place.is_repeat(event.id) and response.method == "GET":
+            if event.id and position.is_repeat(event.id) and response.method == "GET":
                 continue
-            place.count += 1
+            position.count += 1
             if event.data and event.name == "message":
                 self._receiver.receive(event.data, exchange)
             if exchange and exchange.outcome is not None:
@@ -162,49 +170,49 @@ class Streamable(WebTransport):
                 exchange.on_bookmark(
                     {**self.bookmark(), "request": exchange.id, "cursor": event.id}
                 )
-        place.retry = reader.retry or place.retry
+        position.retry = reader.retry or position.retry
 
-    async def _get(self, exchange: Exchange | None, place: _Place) -> int:
+    async def _get(self, exchange: Exchange | None, position: _StreamPosition) -> int:
         """Reads a GET stream until it ends. Gives its status, or 0 if there was no response."""
-        headers = self._headers() | ({"Last-Event-ID": place.cursor} if place.cursor else {})
+        headers = self._headers() | ({"Last-Event-ID": position.cursor} if position.cursor else {})
         status = 0
         with contextlib.suppress(*FAULTS):
             async with await self._request("GET", self._url, headers) as response:
                 status = 405 if response.ok and not is_stream(response) else response.status
                 self.has_heard_get.set()
                 if is_stream(response):
-                    await self._read(response, exchange, place)
+                    await self._read(response, exchange, position)
         return status
 
-    async def _resume(self, exchange: Exchange, place: _Place) -> None:
+    async def _resume(self, exchange: Exchange, position: _StreamPosition) -> None:
         failures = status = 0
         while failures < RESUME_TRIES and not 400 <= status < 500:
-            count = place.count
-            status = await self._get(exchange, place)
+            count = position.count
+            status = await self._get(exchange, position)
             if exchange.outcome is not None:
                 return
             # A server that polls closes its streams at will, and says when to come back.
-            is_working = place.count > count or (status == 200 and place.retry is not None)
+            is_working = position.count > count or (status == 200 and position.retry is not None)
             failures = 0 if is_working else failures + 1
-            await asyncio.sleep(max(place.retry or 0, 0.025 * 2**failures))
+            await asyncio.sleep(max(position.retry or 0, 0.025 * 2**failures))
         await self._test_session(status)
         self._receiver.end(exchange, MaybeSent("its stream broke and could not be resumed"))
 
     async def _listen(self) -> None:
         """Keeps the stream for the server's unprompted messages open, whatever cuts it."""
-        place, failures, has_worked = _Place(), 0, False
+        position, failures, has_worked = _StreamPosition(), 0, False
         while True:
             began = asyncio.get_running_loop().time()
-            status = await self._get(None, place)
+            status = await self._get(None, position)
             if status != 200 and 400 <= status < 500 and status not in (409, 429):
                 if not has_worked:
-                    return  # It offers none.
-                place = _Place()
+                    return  # The server offers no such stream.
+                position = _StreamPosition()
                 await self._test_session(status)
             has_worked = has_worked or status == 200
             lasted = asyncio.get_running_loop().time() - began
             failures = 0 if lasted > 1 else min(failures + 1, 7)
-            await asyncio.sleep(max(place.retry or 0, 0.05 * 2**failures))
+            await asyncio.sleep(max(position.retry or 0, 0.05 * 2**failures))
 
     async def _test_session(self, status: int) -> None:
         if self._session and not (status != 404 and await self._receiver.answers_ping()):

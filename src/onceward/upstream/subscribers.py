@@ -46,7 +46,7 @@ class Subscribers:
         self._link: Link | None = None
         self._listen: _Listen | None = None
         self._level: str | None = None  # As last set on an old-era link.
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     def __bool__(self) -> bool:
         return bool(self._uris)
@@ -63,7 +63,7 @@ class Subscribers:
 
     def remove(self, subscriber: Listener) -> None:
         for uri in self._uris.pop(subscriber, ()):
-            self._tasks.start(self._quietly(self.unsubscribe(subscriber, uri, {"uri": uri})))
+            self._tasks.start(self._best_effort(self.unsubscribe(subscriber, uri, {"uri": uri})))
 
     def dismiss(self) -> None:
         self._uris.clear()
@@ -74,8 +74,8 @@ class Subscribers:
         listeners = list(self._uris)
         if method == mcp.RESOURCE_UPDATED:
             uri = string(params.get("uri")) or ""
-            # An update may name a part of what was subscribed to. One that nobody asked for
-            # passes to the old era, as it would without us.
+            # An update may name a sub-resource of a subscribed URI. If nobody has subscribed to
+            # anything, old-era clients still get it, as they would from the server itself.
             listeners = [s for s in listeners if any(_covers(u, uri) for u in self._uris[s])] or [
                 s for s in listeners if not s.origin.client.is_new and not self.uris
             ]
@@ -87,18 +87,18 @@ class Subscribers:
         return sessions[0] if len(sessions) == 1 else None
 
     async def restore(self, link: Link) -> None:
-        """Asks a fresh link for everything that the last one had been asked for."""
+        """Repeats the subscriptions and the log level on a new link."""
         self._link, self._listen, level, self._level = link, None, self._level, None
         if link.is_new:
-            return await self._quietly(self._relisten(link))
+            return await self._best_effort(self._relisten(link))
         for uri in self.uris:
-            await self._quietly(link.request("resources/subscribe", {"uri": uri}))
+            await self._best_effort(link.request("resources/subscribe", {"uri": uri}))
         if level:
-            await self._quietly(self.set_level(link, level))
+            await self._best_effort(self.set_level(link, level))
         return None
 
     async def subscribe(self, link: Link, subscriber: Listener, uri: str, params: Fields) -> Answer:
-        async with self._turn:
+        async with self._lock:
             is_first = uri not in self.uris
             mine = self._uris.get(subscriber, set())
             mine.add(uri)  # Before asking, for an update may come with the answer.
@@ -118,7 +118,7 @@ class Subscribers:
             return answer
 
     async def unsubscribe(self, subscriber: Listener, uri: str, params: Fields) -> Answer:
-        async with self._turn:
+        async with self._lock:
             self._uris.get(subscriber, set()).discard(uri)
             link = self._link
             if link is None or link.fault or uri in self.uris:
@@ -178,11 +178,11 @@ class Subscribers:
         while self._listen is broken and link.fault is None:
             await asyncio.sleep(delay)
             delay = min(2 * delay, 10)
-            async with self._turn:
+            async with self._lock:
                 await self._relisten(link)
-        self._on_tools_changed()  # They may have, while nobody listened.
+        self._on_tools_changed()  # The tools may have changed while no stream was open.
 
-    async def _quietly(self, work: Awaitable[object]) -> None:
+    async def _best_effort(self, work: Awaitable[object]) -> None:
         with contextlib.suppress(Unavailable, TimeoutError):
             await asyncio.wait_for(work, CONFIRM_TIMEOUT)
 

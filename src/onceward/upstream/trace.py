@@ -13,7 +13,8 @@ from onceward.upstream.masking import Masker
 log = logging.getLogger("onceward.trace")
 
 CLIENT = "client"
-SENT, RECEIVED = "<-", "->"  # Each line starts with the peer, so these point to it and from it.
+# Each line starts with the peer's name, so "<-" is to the peer and "->" is from it.
+SENT, RECEIVED = "<-", "->"
 LONGEST = 64 * 1024
 
 is_on = False

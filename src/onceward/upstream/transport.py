@@ -58,7 +58,7 @@ class Transport:
         raise NotImplementedError
 
     async def confirm(self, message: Message) -> None:
-        """Sends the last message of the handshake, which no later request may overtake."""
+        """Sends `notifications/initialized`. No later request may overtake it."""
         self.send(message, None)
 
     def hang_up(self, exchange: Exchange) -> bool:

@@ -24,7 +24,7 @@ from onceward.upstream.transport import Receiver, Transport
 
 
 class Withheld(Exception):
-    """A request was kept back, and the server has not acted on it."""
+    """A request was not sent in full, so the server has not acted on it."""
 
 
 FAULTS = (aiohttp.ClientError, TimeoutError, OSError, ValueError, MemoryError, Withheld)
@@ -32,7 +32,7 @@ REFUSALS = (401, 403, 429)
 # Shorter than servers commonly keep an idle connection. A request written to one that the server
 # is just closing could not be told from a lost answer.
 KEEP_ALIVE = 1.5
-AT_ONCE = 1 << 13  # A body of this size fits into any socket's buffer.
+SMALL_BODY = 1 << 13  # A body of this size fits into any socket's buffer.
 PIECE = 1 << 17
 
 _BEFORE_SENDING = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.InvalidURL)
@@ -53,7 +53,7 @@ class _Body(aiohttp.BytesPayload):
         assert isinstance(writer, StreamWriter)
         data, transport = self._data, writer.transport
         try:
-            if len(data) > AT_ONCE and self._exchange.is_held:
+            if len(data) > SMALL_BODY and self._exchange.is_held:
                 head, data = data[:-1], data[-1:]
                 for start in range(0, len(head), PIECE):
                     await writer.write(head[start : start + PIECE])
@@ -112,7 +112,11 @@ class WebTransport(Transport):
         body: bytes | None = None,
         exchange: Exchange | None = None,
     ) -> aiohttp.ClientResponse:
-        """Sends it with the login's token, and once more with a new one if that is safe."""
+        """Sends a request with the login's token, and after a 401 once more with a new token.
+
+        A tool call is repeated only under `trust_refusals`, which says that a 401 had no effect.
+        While the token is refreshed the request counts as held, so a cancel can still withdraw it.
+        """
         if (bearer := self._bearer) is None:
             return await self._send(verb, url, headers, body, exchange)
 
@@ -186,7 +190,9 @@ class WebTransport(Transport):
         return response
 
     def _moved_to(self, response: aiohttp.ClientResponse) -> URL | None:
-        """Where a redirect leads, such as from /mcp to /mcp/. Headers never leave the origin."""
+        """The target of a redirect within the origin, such as /mcp to /mcp/. Others would get our
+        headers.
+        """
         if response.status not in (307, 308):
             return None
         target = self._url.join(URL(response.headers.get("Location", "")))
@@ -211,6 +217,7 @@ class WebTransport(Transport):
         return data
 
     def _judge_fault(self, fault: Exception) -> NotSent | MaybeSent:
+        """Only a failure to connect, or a withheld request, proves that nothing was sent."""
         if isinstance(fault, Withheld):
             return NotSent(str(fault))
         if isinstance(fault, MemoryError):

@@ -48,7 +48,9 @@ async def call(
 async def _call(
     file: Path | None, location: str | None, tool: str, given: str, key: str | None, as_json: bool
 ) -> None:
-    """`Node.call` in steps: a person may cancel, and an answer arrives only once it is printed."""
+    """Makes the call. Ctrl-C cancels it, and its answer counts as delivered only once it is
+    printed.
+    """
     data = sys.stdin.buffer.read() if given == "-" and sys.stdin else os.fsencode(given)
     checked, progress = arguments.from_json(data), Progress()
     meta = {"progressToken": "call"} | ({} if key is None else {"onceward/key": key})
@@ -74,7 +76,7 @@ async def _after_cancel(engine: Engine, operation_id: str | None) -> Failure:
     operation = None
     await engine.drain()
     if operation_id:
-        # As a change, it queues behind the cancel itself.
+        # Read through `commit`, so that it sees the cancel that was just queued.
         operation = await engine.ledger.commit(records.get, operation_id)
     if operation is None or operation.state is State.ABORTED:
         return Failure("Cancelled. It had no effect")

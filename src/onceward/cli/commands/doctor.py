@@ -20,7 +20,8 @@ _INDENT = " " * 11
 
 
 async def doctor(scope: Scope, as_json: bool, traced: bool) -> Exit:
-    log_to_stderr(logging.INFO if traced else logging.ERROR)  # The findings say it better.
+    # The findings repeat what would be logged.
+    log_to_stderr(logging.INFO if traced else logging.ERROR)
     counts: collections.Counter[Level] = collections.Counter()
     sections = examine(scope, trace.switch_on if traced else lambda _: None)
     async with contextlib.aclosing(sections):

@@ -46,7 +46,7 @@ async def init(target: list[str], name: str | None, files: list[ClientFile]) -> 
 
 
 def users_files(files: list[ClientFile]) -> list[ClientFile]:
-    """A project's file came with the project. Its client would ask before running it, too."""
+    """Leaves out project files: they may come from a stranger, and `init` runs their commands."""
     for file in files:
         if file.project:
             output.remark(f"{file.path} is a project's, and is left out unless --file names it")

@@ -137,10 +137,10 @@ def _path(file: str) -> Path:
 
 @contextlib.contextmanager
 def _source(location: str | None) -> Iterator[Access]:
-    """Dead nodes are taken over first, since a copy must assume that those on record went on."""
+    """A snapshot to copy. Dead nodes are taken over first, or the copy would think them alive."""
     place = config.ledger_location(location)
     with copying.snapshot(place) as ledger:
-        # To back up a ledger before an upgrade must not be what upgrades it.
+        # Opening an older ledger as a node would migrate it, and a backup must not.
         may_have_dead = ledger.format == tables.latest_format() and ledger.count("nodes")
     if may_have_dead:
         run_async(require_ledger(place))
@@ -167,7 +167,7 @@ def _pipe(lines: Iterable[bytes]) -> None:
 
 
 def _clean_up_on_signals() -> None:
-    """Otherwise half a copy would be left behind."""
+    """Turns signals into SystemExit, so that a half-written copy is removed."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda received, _: sys.exit(128 + received))
 

@@ -70,7 +70,9 @@ class _Changes:
             now = ledger.world.now()
             self._signal, touched = await ledger.read(reports.touched, self._signal)
             _, end = await ledger.read(reports.span, Wanted(), None)
-            if touched is None:  # We fell far behind. A change is stamped just before it commits.
+            # Too far behind for the signals, so search by time. The extra second covers a change
+            # that was stamped before the last look, and committed after it.
+            if touched is None:
                 since = max(looked_at - 1, self._began_at)
                 async for page in _pages(ledger, self._wanted, 0, position, since):
                     yield page

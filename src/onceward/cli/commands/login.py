@@ -35,7 +35,7 @@ async def login(
     if has_own_credentials(server):
         cause = f"{server.name} has credentials of its own, so a login would not be used"
         raise Failure(f"{cause}. Remove its Authorization header, or its URL's user", Exit.USAGE)
-    from onceward.upstream.authorization import Wishes, authorize  # The SDK is slow to load.
+    from onceward.upstream.authorization import LoginOptions, authorize  # The SDK is slow to load.
 
     def visit(page: str) -> None:
         output.remark(f"To log in to {server.name}, open {page}")
@@ -43,9 +43,9 @@ async def login(
             threading.Thread(target=webbrowser.open, args=[page], daemon=True).start()
 
     secret = os.environ.get("ONCEWARD_CLIENT_SECRET") or None
-    wishes = Wishes(scope=scope, client_id=client_id, client_secret=secret, port=port)
+    options = LoginOptions(scope=scope, client_id=client_id, client_secret=secret, port=port)
     try:
-        granted = await authorize(server, wishes, visit)
+        granted = await authorize(server, options, visit)
         await asyncio.to_thread(LoginFile(server.url or "").save, granted)
     except LoginError as fault:
         raise Failure(f"Cannot log in to {server.name}: {fault}") from None

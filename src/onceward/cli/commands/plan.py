@@ -288,7 +288,7 @@ class Board:
     def __enter__(self) -> "Board":
         if self._live:
             self._live.start()
-            screen.console.show_cursor()  # Or it would stay hidden after a kill.
+            screen.console.show_cursor()  # Rich hides the cursor, and a kill would leave it hidden.
         return self
 
     def __exit__(
@@ -309,7 +309,8 @@ class Board:
         if self._live:
             self._live.stop()
         if not self._is_quiet:
-            with contextlib.suppress(output.ReaderLeft):  # The exit status must still tell.
+            # The exit status must still report the run.
+            with contextlib.suppress(output.ReaderLeft):
                 _draw_steps(report.steps)
                 if report.state in (RunState.SUCCEEDED, RunState.CANCELLED):
                     screen.draw(_title(report))

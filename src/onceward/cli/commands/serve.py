@@ -80,7 +80,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
 
 
 def _read(command: str, options: argparse.Namespace) -> Settings:
-    # Once found, it stays the file: if it goes missing, no other may stand in for it.
+    # Remember the path, so that a reload never falls back on another file if this one goes missing.
     options.config = find_config(options.config, search_cwd=command == "serve")
     return anchored(_settings(command, options), options.config)
 
@@ -177,7 +177,9 @@ async def _serve(
 
 
 def _ease_collector() -> None:
-    """What is loaded by now stays for good, and a call leaves no cycles, so look for them less."""
+    """Makes garbage collection rarer. What is loaded by now is permanent, and a call leaves no
+    cycles.
+    """
     gc.freeze()
     gc.set_threshold(20_000)
 
@@ -186,7 +188,11 @@ LOOK_EVERY = 0.5
 
 
 class Hangups:
-    """Make it early: from then on the signal does not kill, and one that comes early is kept."""
+    """Handles SIGHUP, which asks for a reload but is also what a closing terminal sends.
+
+    Create it early: from then on the signal does not kill, and one that comes during start-up is
+    acted on afterwards.
+    """
 
     def __init__(self) -> None:
         self._came_at = -math.inf
@@ -215,7 +221,9 @@ class Hangups:
             self._tasks.start(self._stop_with_terminal(stop))
 
     async def _stop_with_terminal(self, stop: asyncio.Event) -> None:
-        """The signal and the terminal's end come in either order. One alone is no stop."""
+        """Stops the gateway if the terminal is gone and a SIGHUP came at about that time, in either
+        order.
+        """
         seen_at = -math.inf
         while system.has_terminal():
             seen_at = time.monotonic()
@@ -232,7 +240,7 @@ _LAST_WORDS = (
 
 
 def exit_when_out_of_memory() -> None:
-    """Otherwise it would live on without the thread or task that failed, and answer nobody."""
+    """Exits on an uncaught MemoryError. Without the failed thread or task, calls would hang."""
     report_thread = threading.excepthook
 
     def on_thread_fault(failure: threading.ExceptHookArgs) -> None:
