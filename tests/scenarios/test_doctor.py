@@ -17,7 +17,7 @@ from rig import BESIDE_PYTHON, NEW, OLD, RECONCILE, Rig, free_port
 from waiting import let_pass
 
 from onceward.config import ServerSettings, Settings, load
-from onceward.config.anchoring import anchored
+from onceward.config.locations import anchored
 from onceward.config.ready_made import preset
 from onceward.core.contract import INDEX
 from onceward.doctor import configuration, ledgers, ports, servers

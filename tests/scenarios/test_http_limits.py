@@ -14,7 +14,7 @@ from waiting import PATIENCE
 
 from onceward.cli.commands.serve import check_exposure
 from onceward.config import ConfigError, Settings
-from onceward.config.access import Auth, Tls
+from onceward.config.settings import Auth, Tls
 from onceward.front.http import tls
 
 APP = "https://app.example"

@@ -12,7 +12,7 @@ from rig import words
 from onceward.config import ServerSettings, load
 from onceward.config.json_schema import json_schema
 from onceward.config.ready_made import preset
-from onceward.install import drafts, template
+from onceward.install import drafts
 from onceward.install.entries import read_entries
 from onceward.install.files import identify
 from onceward.library.results import Tool
@@ -33,7 +33,7 @@ def uncommented(text):
 def write_drafts(rig, path):
     taken = {}
     found = [drafts.from_entry(entry, taken) for entry in read_entries(identify(path))]
-    rig.config.write_text("".join(template.server_text(draft, None) for draft in found))
+    rig.config.write_text("".join(drafts.server_text(draft, None) for draft in found))
 
 
 @pytest.mark.sqlite
@@ -127,7 +127,7 @@ def test_a_servers_text_stays_text_in_the_file(rig):
     args = ("${NOT_A_VARIABLE}", 'C:\\"x"\x7f')
     draft = drafts.from_server(ServerSettings(name="a.b", prefix="", command="x", args=args))
     odd = Tool(name='t"]', description="Hi\ncommand = 1\x00", input_schema={"properties": 1})
-    rig.config.write_text(template.server_text(draft, [odd]))
+    rig.config.write_text(drafts.server_text(draft, [odd]))
     (server,) = load(rig.config).servers
     assert (server.name, server.args, server.tools[0][0]) == ("a.b", args, 't"]')
 
@@ -135,8 +135,8 @@ def test_a_servers_text_stays_text_in_the_file(rig):
 def test_an_official_server_gets_its_preset_and_the_bare_example_loads(rig):
     draft = drafts.from_server(ServerSettings(name="a", prefix="", command="x"))
     tools = [Tool(name=name, description="", input_schema={}) for name in preset("git")]
-    assert tomllib.loads(template.server_text(draft, tools))["servers"]["a"]["preset"] == "git"
-    rig.config.write_text(uncommented(template.HEAD + template.EXAMPLE))
+    assert tomllib.loads(drafts.server_text(draft, tools))["servers"]["a"]["preset"] == "git"
+    rig.config.write_text(uncommented(drafts.HEAD + drafts.EXAMPLE))
     assert load(rig.config).servers[0].policy("move_file").reconcile
 
 

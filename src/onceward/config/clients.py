@@ -3,10 +3,9 @@
 from typing import Any
 
 from onceward.config import schema
-from onceward.config.commands import own_command
+from onceward.config.command_line import own_command, read_wrapping
 from onceward.config.errors import Invalid, Place
 from onceward.config.kinds import table
-from onceward.config.wrapping import read_wrapping
 
 
 def servers_key(data: dict[str, Any]) -> str | None:

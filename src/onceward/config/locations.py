@@ -1,10 +1,13 @@
-"""Where the configuration and the ledger are, unless the user says."""
+"""Where the configuration, the files that it names and the ledger are."""
 
 import os
 import sys
 from pathlib import Path
 
+from msgspec import structs
+
 from onceward.config.errors import ConfigError
+from onceward.config.settings import Settings
 
 FILE_NAME = "onceward.toml"
 
@@ -55,3 +58,18 @@ def _user_folder(xdg_variable: str, under_home: str, windows_variable: str) -> P
         under_home = "Library/Application Support"
     bases.append(expand_home(f"~/{under_home}"))
     return next((Path(base, "onceward") for base in bases if Path(base).is_absolute()), None)
+
+
+def anchored(settings: Settings, config_file: Path | None) -> Settings:
+    """Resolves the paths in `[auth]` and `[tls]` against the configuration's own folder."""
+    folder = (config_file.parent if config_file else Path()).absolute()
+
+    def anchor(path: Path | None) -> Path | None:
+        return path and folder / expand_home(str(path))
+
+    auth, tls = settings.auth, settings.tls
+    return structs.replace(
+        settings,
+        auth=auth and structs.replace(auth, tokens=anchor(auth.tokens)),
+        tls=tls and structs.replace(tls, certificate=anchor(tls.certificate), key=anchor(tls.key)),
+    )

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from onceward.config import schema
-from onceward.config.commands import own_words
+from onceward.config.command_line import own_words
 from onceward.config.errors import Invalid, Place
 from onceward.config.kinds import Reader
 from onceward.config.locations import expand_home

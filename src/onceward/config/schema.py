@@ -3,8 +3,8 @@
 from typing import Any
 
 from onceward.config import values
-from onceward.config.access import Auth, Tls
 from onceward.config.kinds import Either, ListOf, MapOf, Setting, Table
+from onceward.config.settings import Auth, Tls
 from onceward.core.expressions import Template
 from onceward.core.policy import CallerRate, Check, Rule
 from onceward.protocol.mcp import REVISIONS

@@ -10,14 +10,14 @@ import msgspec
 from msgspec import Meta, Struct
 
 from onceward.console import calls, health, runs
-from onceward.console.refusals import Missing
+from onceward.console.access import Missing
 from onceward.core.callers import Caller
 from onceward.core.operation import Effect, State
 from onceward.engine import decisions
 from onceward.ledger import Ledger, LedgerError, nodes
 from onceward.ledger.reports import overview
 from onceward.ledger.runs import plan_runs
-from onceward.plans import survey
+from onceward.plans import queries
 from onceward.protocol.rawjson import Fields
 
 PAGE = 50
@@ -138,7 +138,7 @@ async def _plan(request: Request) -> Fields:
     run = await ledger.read(plan_runs.get, request.subject)
     if run is None or not request.viewer.sees(run.principal):
         raise Missing("plan run")
-    return await ledger.read(runs.plan, run, await survey.report(ledger, run.id))
+    return await ledger.read(runs.plan, run, await queries.report(ledger, run.id))
 
 
 async def _agents(request: Request) -> Fields:

@@ -1,15 +1,17 @@
 """The ASGI application: checks who is asking, and serves the page's files and its data."""
 
+import secrets
+import socket
 from collections.abc import Awaitable, Callable, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
+import uvicorn
 from msgspec import DecodeError, Struct
 
-from onceward.console import api
-from onceward.console.access import Authorize
-from onceward.console.refusals import Rejected
+from onceward.console import access, api
+from onceward.console.access import Authorize, Rejected
 from onceward.core.hosts import is_loopback
 from onceward.engine.decisions import Refused
 from onceward.ledger import Ledger, LedgerError
@@ -152,3 +154,25 @@ async def _body(receive: Receive) -> bytes:
         if not event.get("more_body"):
             return bytes(body)
     raise Rejected(400, "The request was cut short")
+
+
+async def serve(
+    ledger: Ledger, listener: socket.socket, user: str, announce: Callable[[str], None]
+) -> None:
+    """Serves the console on its own until a signal comes. `announce` is given its address."""
+    token = secrets.token_urlsafe(32)
+    settings = uvicorn.Config(
+        Console(ledger, access.only(token, user)),
+        interface="asgi3",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_graceful_shutdown=5,
+    )
+    host, port = listener.getsockname()
+    announce(f"http://{host}:{port}/#token={token}")  # A browser sends no fragment to anyone.
+    await uvicorn.Server(settings).serve([listener])

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from msgspec import Raw
 
-from onceward.console.refusals import Missing
+from onceward.console.access import Missing
 from onceward.core.callers import Caller
 from onceward.core.operation import ACTIVE, Operation, State
 from onceward.core.text import one_line

@@ -3,7 +3,7 @@
 from msgspec import structs
 
 from onceward.console import calls
-from onceward.console.refusals import Missing
+from onceward.console.access import Missing
 from onceward.core.agent_run import AgentRun, ToolCall, call_key
 from onceward.core.callers import Caller
 from onceward.core.text import one_line
@@ -13,7 +13,7 @@ from onceward.ledger.reports import overview
 from onceward.ledger.runs import agent_runs, plan_runs
 from onceward.ledger.runs.plan_runs import PlanRun
 from onceward.library import own_tools
-from onceward.plans import RunReport, survey
+from onceward.plans import RunReport, queries
 from onceward.protocol.rawjson import Fields
 
 LISTED = 100
@@ -30,7 +30,7 @@ def paused_plans(tx: Tx, viewer: Caller) -> list[Fields]:
 
 def _plans(tx: Tx, ids: list[str]) -> list[Fields]:
     found = filter(None, (plan_runs.get(tx, run_id) for run_id in ids))
-    return [_plan(tx, run, survey.describe(run)) for run in found]
+    return [_plan(tx, run, queries.describe(run)) for run in found]
 
 
 def _plan(tx: Tx, run: PlanRun, report: RunReport) -> Fields:

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from onceward.config import ConfigError, Settings, token_file
-from onceward.config.access import Auth, Tls
+from onceward.config.settings import Auth, Tls
 from onceward.doctor.findings import Finding, fault, ok
 from onceward.front.auth.grants import CannotCheck
 from onceward.front.http import tls

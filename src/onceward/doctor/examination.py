@@ -9,9 +9,8 @@ from msgspec import Struct, structs
 
 from onceward import config
 from onceward.config import ConfigError, Settings
-from onceward.config.anchoring import anchored
 from onceward.config.errors import nearest
-from onceward.config.locations import find_config
+from onceward.config.locations import anchored, find_config
 from onceward.core.text import masked
 from onceward.doctor import configuration, entries, launches, ledgers, ports, servers
 from onceward.doctor.findings import Finding, Level, Section, fault, ok

@@ -10,7 +10,7 @@ from msgspec import Struct, structs
 
 from onceward import config
 from onceward.config import ServerSettings, Settings
-from onceward.config.commands import own_command
+from onceward.config.command_line import own_command
 from onceward.config.locations import find_config, user_config
 from onceward.config.secrets import find_secrets
 from onceward.install.entries import Entry

@@ -6,7 +6,7 @@ import re
 import shutil
 from pathlib import Path
 
-from onceward.config.commands import own_words
+from onceward.config.command_line import own_words
 from onceward.core.text import masked, one_line
 from onceward.doctor import ports
 from onceward.doctor.findings import Finding, Level, fault

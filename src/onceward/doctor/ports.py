@@ -7,7 +7,7 @@ import socket
 import psutil
 
 from onceward.config import ConfigError
-from onceward.config.commands import own_command
+from onceward.config.command_line import own_command
 from onceward.doctor.findings import Finding, fault, ok
 
 

@@ -8,16 +8,19 @@ import aiohttp
 from msgspec import Struct
 from yarl import URL
 
-from onceward.core.text import masked, one_line
-from onceward.doctor.findings import Finding, Level, fault
+from onceward.core.text import masked, one_line, seconds
+from onceward.doctor.findings import Finding, Level, fault, warning
 from onceward.doctor.launches import Launch
-from onceward.doctor.streams import UNBUFFER
 from onceward.protocol import jsonrpc, mcp
-from onceward.upstream.bearer import has_own_credentials, login_command, missing_scope
+from onceward.protocol.jsonrpc import Answer
+from onceward.protocol.rawjson import Fields
 from onceward.upstream.handshake import OWN_INFO
 from onceward.upstream.link import Link
-from onceward.upstream.logins import IssuerFailed
+from onceward.upstream.logins import IssuerFailed, has_own_credentials, login_command, missing_scope
+from onceward.upstream.pending import LISTEN
+from onceward.upstream.server import HOUSEKEEPER
 from onceward.upstream.sse import Sse
+from onceward.upstream.streamable import Streamable
 from onceward.upstream.web import FAULTS, WebTransport, Withheld, is_stream
 
 CONNECT_TIMEOUT = 15.0
@@ -176,3 +179,42 @@ def mismatch(launch: Launch, link: Link) -> Finding | None:
     right = "sse" if is_sse else launch.entry.form.remote_type or "http"
     cause = f"Its `type` is {declared}, but it speaks {spoken}"
     return fault("wrong_transport", cause, f"Set `type` to {right}")
+
+
+STREAM_TIMEOUT = 4.0
+UNBUFFER = (
+    "Turn buffering off in the proxy (nginx: `proxy_buffering off`), "
+    "or have the server send `X-Accel-Buffering: no`"
+)
+
+
+class _Subscriber:
+    origin = HOUSEKEEPER
+
+    def __init__(self) -> None:
+        self.has_heard = asyncio.Event()
+
+    def notify(self, method: str, params: Fields) -> None:
+        self.has_heard.set()
+
+    async def ask(self, method: str, params: Fields) -> Answer:
+        return jsonrpc.error(jsonrpc.METHOD_NOT_FOUND, "A subscription takes no requests")
+
+
+async def buffering(link: Link) -> Finding | None:
+    """Looks for a proxy that buffers. Behind one, not even the start of an open stream arrives."""
+    if not isinstance(link.transport, Streamable):  # An HTTP+SSE handshake is proof enough.
+        return None
+    has_heard = link.transport.has_heard_get
+    if link.revision >= mcp.NEW:
+        subscriber = _Subscriber()
+        has_heard = subscriber.has_heard
+        exchange = link.send(LISTEN, {"notifications": {"toolsListChanged": True}}, subscriber)
+        exchange.on_end = lambda _: has_heard.set()
+    try:
+        await asyncio.wait_for(has_heard.wait(), STREAM_TIMEOUT)
+    except TimeoutError:
+        cause = f"An open stream brought nothing in {seconds(STREAM_TIMEOUT)}"
+        harm = "If a proxy buffers it, progress and questions come late or never"
+        return warning("buffering", f"{cause}. {harm}", UNBUFFER)
+    return None

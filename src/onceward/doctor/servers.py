@@ -1,7 +1,7 @@
 """Starts one server, shakes hands with it and lists its tools."""
 
 from onceward.concurrency import Background
-from onceward.doctor import local, remote, streams, tools
+from onceward.doctor import local, remote, tools
 from onceward.doctor.findings import Finding, fault, ok
 from onceward.doctor.launches import Launch
 from onceward.engine.servers import Backend
@@ -46,7 +46,7 @@ async def examine(launch: Launch) -> list[Finding]:
     try:
         findings = await _list_tools(launch, dialer, link)
         if dialer.recorded is None:
-            return findings + _found(remote.mismatch(launch, link), await streams.buffering(link))
+            return findings + _found(remote.mismatch(launch, link), await remote.buffering(link))
         return findings + _found(local.noise(launch, dialer.recorded))
     finally:
         await link.close()

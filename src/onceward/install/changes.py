@@ -17,7 +17,7 @@ from onceward.install.editing import Uneditable, edit
 from onceward.install.entries import Entry, read_entries
 from onceward.install.files import ClientFile
 from onceward.install.source import Source
-from onceward.install.starter import LeftAlone
+from onceward.install.wrapping import LeftAlone
 
 _UNEDITABLE = "it cannot be edited without changing something else, such as a shared YAML anchor"
 

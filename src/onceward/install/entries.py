@@ -9,9 +9,8 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from onceward.config.commands import own_command
+from onceward.config.command_line import Wrapping, own_command, read_wrapping
 from onceward.config.errors import ConfigError, Place
-from onceward.config.wrapping import Wrapping, read_wrapping
 from onceward.install.clients import Client, Form, Keys
 from onceward.install.files import ClientFile, find_files
 from onceward.install.source import Source, dig

@@ -1,18 +1,20 @@
 """What an entry's fields become when Onceward is put in front of its server, or taken away."""
 
+import os
 import re
+import shutil
+import sys
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from onceward.config.command_line import Wrapping
+from onceward.config.locations import find_config, ledger_location
 from onceward.config.secrets import find_secrets
-from onceward.config.wrapping import Wrapping
 from onceward.core.hosts import is_loopback
-from onceward.install import starter
 from onceward.install.clients import Form
 from onceward.install.entries import Entry
 from onceward.install.source import dig
-from onceward.install.starter import LeftAlone
 
 Fields = dict[str, Any]
 
@@ -59,8 +61,8 @@ def unwrap(entry: Entry, wrapping: Wrapping, former: Entry | None) -> Fields:
 
 def _gateway(entry: Entry) -> list[str]:
     name = [f"--name={entry.name}"] if entry.name.startswith("-") else ["--name", entry.name]
-    patience = ["--answer-within", answer_within(entry.timeout)]
-    return [*starter.program(entry), "wrap", *name, *patience, *starter.locations(entry)]
+    receipt = ["--answer-within", answer_within(entry.timeout)]
+    return [*_program(entry), "wrap", *name, *receipt, *_location_flags(entry)]
 
 
 def _words(entry: Entry) -> list[Any]:
@@ -165,3 +167,54 @@ def _restore_if_empty(fields: Fields, key: str, was: Fields) -> None:
         del fields[key]
     elif not was[key]:
         fields[key] = was[key]
+
+
+class LeftAlone(Exception):
+    """Why an entry is not changed, in words that follow its name."""
+
+
+def _program(entry: Entry) -> list[str]:
+    """The command line by which a client is to start this Onceward. Raises LeftAlone."""
+    # These are meant for the server, but would reach the gateway's own Python first.
+    clash = next((name for name in ("PYTHONHOME", "PYTHONPATH") if name in entry.env), None)
+    if entry.file.project:
+        if clash:
+            raise LeftAlone(f"its {clash} would also apply to Onceward")
+        if not shutil.which("onceward", path=entry.filled().env.get("PATH")):
+            raise LeftAlone(
+                "a shared file can name no path of this machine, and `onceward` is not on PATH"
+            )
+        return ["onceward"]
+    if "archive-v0" in Path(sys.executable).parts:
+        raise LeftAlone("this Onceward runs from uv's cache; give it to `uv tool install` first")
+    script = shutil.which("onceward", path=Path(sys.executable).parent)
+    return [script] if script and not clash else [sys.executable, "-E", "-P", "-m", "onceward"]
+
+
+def _location_flags(entry: Entry) -> list[str]:
+    """`--ledger` and `--config` flags for what this shell's variables select. A client may drop
+    those.
+    """
+    if entry.file.project:
+        return []
+    flags = []
+    if _chosen_by_shell(entry, "ONCEWARD_LEDGER", "XDG_STATE_HOME"):
+        ledger = ledger_location(None)
+        if "://" not in ledger:
+            flags += ["--ledger", str(Path(ledger).absolute())]
+        elif "password=" in ledger or _has_password(ledger):
+            raise LeftAlone("the ledger's URL holds a password; set ONCEWARD_LEDGER in its `env`")
+        else:
+            flags += ["--ledger", ledger]
+    if _chosen_by_shell(entry, "ONCEWARD_CONFIG", "XDG_CONFIG_HOME"):
+        config = find_config(None, search_cwd=False)
+        flags += ["--config", str(config.absolute())] if config and config.exists() else []
+    return flags
+
+
+def _chosen_by_shell(entry: Entry, *variables: str) -> bool:
+    return any(map(os.environ.get, variables)) and not entry.env.keys() & set(variables)
+
+
+def _has_password(url: str) -> bool:
+    return ":" in url.partition("://")[2].rpartition("@")[0]

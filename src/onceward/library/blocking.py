@@ -8,8 +8,7 @@ from onceward.concurrency import LoopThread
 from onceward.core.agent_run import Turn
 from onceward.library.context import Context
 from onceward.library.errors import UsageError
-from onceward.library.gateway import Gateway, PathLike
-from onceward.library.plan_runs import PlanResult, Source
+from onceward.library.gateway import Gateway, PathLike, PlanResult, Source
 from onceward.library.prompt import BUDGET, Prompt
 from onceward.library.results import Result, Tool
 

@@ -12,7 +12,7 @@ from onceward.core.operation import Code
 from onceward.core.text import one_line
 from onceward.ledger import LedgerError
 from onceward.ledger.runs import agent_runs
-from onceward.library import dispatch, own_tools, prompt, redaction, vetting
+from onceward.library import dispatch, own_tools, prompt, vetting
 from onceward.library.arguments import storable
 from onceward.library.errors import NotRun, OncewardError, UsageError
 from onceward.library.node import Node, OnProgress
@@ -77,7 +77,7 @@ class Context:
             call = vetting.vetted(written, self._tools)
             if call.result is None:
                 call = own_tools.answered(call, earlier, prompt.page_size(self._budget))
-            calls.append(redaction.to_store(self._node, call, written.arguments))
+            calls.append(vetting.redacted(self._node, call, written.arguments))
             if calls[-1] is not call:
                 hidden[place] = call.arguments
         text, memo = storable(turn.text), storable(turn.memo)

@@ -11,8 +11,7 @@ from onceward.library.errors import (
     ToolError,
     UsageError,
 )
-from onceward.library.gateway import Gateway
-from onceward.library.plan_runs import PlanFailed, PlanResult
+from onceward.library.gateway import Gateway, PlanFailed, PlanResult
 from onceward.library.prompt import Prompt
 from onceward.library.results import Result, Tool
 

@@ -1,16 +1,20 @@
-"""Turns a model's malformed calls into errors that it can correct, and a provider will accept."""
+"""Prepares a model's calls to be stored: malformed ones become errors, and secrets are removed."""
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from msgspec import Raw
+
 from onceward.config.errors import nearest
 from onceward.core import schemas
 from onceward.core.agent_run import ToolCall, Turn
 from onceward.core.text import one_line
+from onceward.engine import Call, describe
 from onceward.library import arguments, own_tools
 from onceward.library.arguments import storable
 from onceward.library.errors import UsageError
+from onceward.library.node import Node
 from onceward.library.results import Tool
 
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
@@ -48,3 +52,28 @@ def with_own_ids(calls: Sequence[ToolCall], earlier: Sequence[Turn]) -> list[Too
         taken.add(name)
         named.append(replace(call, id=name))
     return named
+
+
+def redacted(node: Node, call: ToolCall, as_written: str) -> ToolCall:
+    """The call without the arguments that `redact` names. `call` itself if it has none."""
+    if call.tool in (own_tools.ROADMAP.name, own_tools.OPEN.name):
+        return call
+    origin = node.session.origin
+    if call.result is not None or not (found := node.front.router.known_tool(call.tool, origin)):
+        # It is malformed, or its tool is no longer listed: nothing says which part is secret.
+        if not any(name in as_written for name in _redacted_names(node)):
+            return call
+        result = call.result and call.result.partition(" You gave: ")[0]
+        return replace(call, arguments="{}", result=result)
+    params = {"arguments": Raw(call.arguments)}
+    stored, is_redacted = describe.arguments_to_store(Call(*found, params, origin))
+    return replace(call, arguments=stored.decode()) if is_redacted else call
+
+
+def _redacted_names(node: Node) -> set[str]:
+    names: set[str] = set()
+    for server in (backend.settings for backend in node.engine.backends.values()):
+        names.update(
+            server.defaults.redact, *(table.get("redact", ()) for _, table in server.tools)
+        )
+    return names

@@ -1,8 +1,9 @@
-"""The client, for code with an event loop."""
+"""The client for code with an event loop, and how it reads answers and decides to retry."""
 
 import asyncio
 import contextlib
 import os
+import random
 import ssl
 import sys
 import time
@@ -18,13 +19,106 @@ from onceward.core import contract, envelope
 from onceward.core.contract import Refusal
 from onceward.core.envelope import Envelope
 from onceward.core.text import timestamp
-from onceward.packets import answers
-from onceward.packets.answers import RetryState
 from onceward.packets.double import Double
-from onceward.packets.errors import OutcomeUnknown, PacketError
+from onceward.packets.errors import ConnectError, OutcomeUnknown, PacketError, ValidationError
 from onceward.packets.link import Declined, Http, Link
 from onceward.packets.packet import Event, Packet, opened
 from onceward.protocol.rawjson import Fields, encode, members, plain, string
+
+FIRST_PAUSE, LONGEST_PAUSE = 0.2, 5.0
+
+_INVALID = ("INVALID_PACKET", "INVALID_PAYLOAD_SCHEMA", "INVALID_ARGUMENTS", "INVALID_RESULT")
+_TRANSIENT = ("SERVER_UNAVAILABLE", "LEDGER_UNAVAILABLE", "OVERLOADED")
+_UNKNOWN = ("OUTCOME_UNKNOWN", "INTERNAL_ERROR")
+# These refusals may come before the ledger is consulted, so they say nothing about an earlier try.
+_BEFORE_THE_LEDGER = (
+    *_TRANSIENT,
+    *("UNAUTHENTICATED", "DENIED", "NOT_FOUND", "METHOD_NOT_ALLOWED", "REQUEST_TIMEOUT"),
+    *("PAYLOAD_TOO_LARGE", "UNSUPPORTED_VERSION", None),
+)
+
+
+def read(status: int | None, body: bytes, context_id: str) -> Envelope:
+    """The packet in an answer, which has a payload. Anything else is raised."""
+    try:
+        packet, faults = envelope.read(contract.parse(body))
+    except Refusal:
+        raise not_a_packet(status or 200) from None
+    if packet.error is not None:
+        error = error_of(packet.error, status)
+        error._is_on_record = "operation" in packet.metadata and error.code != "LEDGER_UNAVAILABLE"
+        raise error
+    if not packet.context_id or (status or 200) >= 300:
+        raise not_a_packet(status or 200)
+    if packet.context_id.lower() != context_id.lower():
+        raise OutcomeUnknown("The answer has another context_id", status=status)
+    if faults:
+        raise error_of(contract.invalid_result(faults).error, status)
+    return packet
+
+
+def error_of(error: Fields, status: int | None) -> PacketError:
+    code, message, details = (plain(error.get(name)) for name in ("code", "message", "details"))
+    kind = PacketError
+    if code in _INVALID:
+        kind = ValidationError
+    elif code in _UNKNOWN:
+        kind = OutcomeUnknown
+    return kind(f"{code}: {message}", code=code, status=status, details=details)
+
+
+def not_a_packet(status: int) -> PacketError:
+    """The error for an answer that is no packet. A proxy's 5xx may come after it passed the call
+    on.
+    """
+    kind = PacketError if 300 <= status < 500 else OutcomeUnknown
+    return kind(f"The answer, HTTP {status}, is no packet", status=status)
+
+
+def check_payload(schema: Any, packet: Envelope) -> ValidationError | None:
+    if faults := contract.payload_faults(schema, packet.payload):
+        error = error_of(contract.invalid_result(faults).error, 200)
+        assert isinstance(error, ValidationError)
+        return error
+    return None
+
+
+class RetryState:
+    """Decides whether one call is tried again, and remembers whether any try may have run."""
+
+    def __init__(self, retries: int) -> None:
+        self._retries, self._failures = retries, 0
+        self._may_have_run = False
+
+    def began(self) -> None:
+        """The other side has said that it has the call."""
+        self._may_have_run = True
+
+    def got_through(self) -> None:
+        self._failures = 0
+
+    def pause_after(self, fault: PacketError, *, may_resend: bool) -> float:
+        """How long to wait before the next try. Raises if there is to be none."""
+        is_lost = isinstance(fault, OutcomeUnknown) and fault.code is None
+        self._may_have_run |= is_lost
+        may_pass = is_lost or fault.code in _TRANSIENT or fault.status == 429
+        self._failures += 1
+        if self._failures > self._retries or not (
+            isinstance(fault, ConnectError) or (may_pass and may_resend)
+        ):
+            raise self._final_error(fault)
+        longest = min(FIRST_PAUSE * 2.0 ** (self._failures - 1), LONGEST_PAUSE)
+        return random.uniform(longest / 2, longest)
+
+    def _final_error(self, fault: PacketError) -> PacketError:
+        """The error to raise. A refused retry does not prove that an earlier try had no effect."""
+        is_refused = fault.code in _BEFORE_THE_LEDGER and not isinstance(fault, OutcomeUnknown)
+        if not (self._may_have_run and is_refused) or fault._is_on_record:
+            return fault
+        doubt = OutcomeUnknown(f"The call may have run, and asking again failed. {fault}")
+        doubt.__cause__ = fault
+        return doubt
+
 
 POLL_EVERY = 0.2  # The gateway holds a poll open, but another service may answer at once.
 
@@ -121,7 +215,7 @@ class AsyncClient:
                                     return
                     raise OutcomeUnknown("The WebSocket closed before the answer came")
                 except Declined as declined:
-                    fault = answers.not_a_packet(declined.status)
+                    fault = not_a_packet(declined.status)
                 except PacketError as failure:
                     fault = failure
                 await asyncio.sleep(tries.pause_after(fault, may_resend=True))
@@ -162,9 +256,7 @@ class AsyncClient:
             fields = None
         if fields is None or reply.status != 200:
             said = members((fields or {}).get("error"))
-            raise (
-                answers.error_of(said, reply.status) if said else answers.not_a_packet(reply.status)
-            )
+            raise (error_of(said, reply.status) if said else not_a_packet(reply.status))
         self._schemas[endpoint, side] = Raw(encode(fields))
 
     async def _prefetch_schema(self, endpoint: str) -> None:
@@ -189,13 +281,13 @@ class AsyncClient:
                 raise OutcomeUnknown(f"The call began, but polling failed: {fault}") from fault
             if reply.status == 202:
                 tries.got_through()
-        return answers.read(reply.status, reply.body, packet.context_id)
+        return read(reply.status, reply.body, packet.context_id)
 
     async def _checked(self, endpoint: str, answer: Envelope) -> Packet:
-        if answers.check_payload(self._schemas.get((endpoint, "output")), answer):
+        if check_payload(self._schemas.get((endpoint, "output")), answer):
             with contextlib.suppress(PacketError):
                 await self._fetch(endpoint, "output")  # Ours may be out of date.
-            if fault := answers.check_payload(self._schemas[endpoint, "output"], answer):
+            if fault := check_payload(self._schemas[endpoint, "output"], answer):
                 raise fault
         return opened(answer)
 
@@ -210,7 +302,7 @@ class AsyncClient:
             tries.got_through()
         if said not in ("DATA", "ERROR"):
             return None
-        packet = answers.read(None, encode(fields.get("packet")), sent.context_id)
+        packet = read(None, encode(fields.get("packet")), sent.context_id)
         kind, sequence = string(fields.get("kind")) or "", plain(fields.get("sequence"))
         tries.got_through()
         if kind != "answer":

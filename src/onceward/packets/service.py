@@ -1,17 +1,166 @@
-"""Turns functions into routes that speak context packets."""
+"""Turns functions into Flask or FastAPI routes that speak context packets."""
 
+import contextlib
 import inspect
+import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
-from onceward.core import contract
+from msgspec import Struct
+
+from onceward.core import contract, envelope
+from onceward.core.contract import Refusal
+from onceward.core.envelope import Envelope
 from onceward.core.operation import Effect
-from onceward.packets.endpoint import Endpoint
-from onceward.packets.frameworks import framework_of
+from onceward.packets.packet import Packet, answer, opened
 from onceward.packets.shapes import Schema, shape_of
 from onceward.protocol.rawjson import encode
+
+log = logging.getLogger("onceward.packets")
+
+
+class Endpoint(Struct, frozen=True):
+    name: str  # "service/route"
+    description: str
+    effect: str
+    input: Schema
+    output: Schema
+    source: str
+    max_payload: int
+
+
+class RouteCall:
+    """One request to an endpoint. `reply` is set by the time `answering` ends."""
+
+    reply: tuple[int, bytes]
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint, self._packet = endpoint, Envelope()
+        self.max_body = endpoint.max_payload + contract.ENVELOPE_ROOM
+
+    @contextlib.contextmanager
+    def answering(self) -> Iterator[None]:
+        try:
+            try:
+                yield
+            except Refusal as refusal:
+                self._answer(refusal)  # Its details may be no JSON.
+        except Exception:
+            log.exception("%s failed for %s", self._endpoint.name, self._packet.context_id)
+            self._answer(Refusal("INTERNAL_ERROR", "The service failed. Its log has the cause"))
+
+    def check_head(self, headers: Mapping[str, str]) -> None:
+        contract.check_version(headers.get(contract.VERSION_HEADER))
+        contract.check_media_type(headers.get("Content-Type"), "application/json")
+        contract.check_length(headers.get("Content-Length"), self._endpoint.max_payload)
+
+    def arguments(self, body: bytes) -> tuple[Any, Packet]:
+        """What the route is called with."""
+        endpoint = self._endpoint
+        if len(body) > self.max_body:
+            raise contract.too_large(endpoint.max_payload)
+        self._packet, faults = envelope.read(contract.parse(body))
+        contract.vet(self._packet, faults, endpoint.input.schema, endpoint.max_payload)
+        payload, faults = endpoint.input.load(self._packet.payload)
+        contract.refuse_faults(faults, [])
+        return payload, opened(self._packet)
+
+    def returned(self, result: Any) -> None:
+        payload, faults = self._endpoint.output.dump(result)
+        if faults:
+            raise contract.invalid_result(faults)
+        self._answer(payload)
+
+    def _answer(self, result: Any) -> None:
+        self.reply = answer(self._packet, self._endpoint.source, result)
+
+
+Page = Callable[[], tuple[int, bytes]]
+Route = Callable[..., Any]
+
+HEADERS = {contract.VERSION_HEADER: envelope.VERSION, "Content-Type": "application/json"}
+
+
+class Flask:
+    def __init__(self, app: Any) -> None:
+        self._app = app
+
+    def get(self, path: str, page: Page, headers: dict[str, str]) -> None:
+        def view() -> Any:
+            status, body = page()
+            return body, status, HEADERS | headers
+
+        self._add(path, view, "GET")
+
+    def post(self, path: str, endpoint: Endpoint, route: Route) -> None:
+        from flask import current_app, request
+
+        def view() -> Any:
+            call = RouteCall(endpoint)
+            with call.answering():
+                call.check_head(request.headers)  # type: ignore[arg-type]
+                body = b""
+                while piece := request.stream.read(call.max_body + 1 - len(body)):
+                    if len(body := body + piece) > call.max_body:
+                        break
+                call.returned(current_app.ensure_sync(route)(*call.arguments(body)))
+            return call.reply[1], call.reply[0], HEADERS
+
+        self._add(path, view, "POST")
+
+    def _add(self, path: str, view: Callable[[], Any], verb: str) -> None:
+        self._app.add_url_rule(path, path.replace(".", ":"), view, methods=[verb])
+
+
+class FastApi:
+    """Its routes are ordinary ones, so the dependencies of the app or router guard them."""
+
+    def __init__(self, app: Any) -> None:
+        self._app = app
+
+    def get(self, path: str, page: Page, headers: dict[str, str]) -> None:
+        from starlette.responses import Response
+
+        def view() -> Response:
+            status, body = page()
+            return Response(body, status, HEADERS | headers)
+
+        self._app.add_api_route(path, view, methods=["GET"], include_in_schema=False)
+
+    def post(self, path: str, endpoint: Endpoint, route: Route) -> None:
+        from starlette.concurrency import run_in_threadpool
+        from starlette.requests import Request
+        from starlette.responses import Response
+
+        async def view(request: Request) -> Response:
+            call = RouteCall(endpoint)
+            with call.answering():
+                call.check_head(request.headers)
+                body = b""
+                async for piece in request.stream():
+                    if len(body := body + piece) > call.max_body:
+                        break
+                arguments = call.arguments(body)
+                if inspect.iscoroutinefunction(route):
+                    call.returned(await route(*arguments))
+                else:
+                    call.returned(await run_in_threadpool(route, *arguments))
+            return Response(call.reply[1], call.reply[0], HEADERS)
+
+        self._app.add_api_route(
+            path, view, methods=["POST"], name=endpoint.name, description=endpoint.description
+        )
+
+
+def framework_of(app: Any) -> Flask | FastApi:
+    if hasattr(app, "add_url_rule"):
+        return Flask(app)
+    if hasattr(app, "add_api_route"):
+        return FastApi(app)
+    raise TypeError("A service needs a Flask app or blueprint, or a FastAPI app or router")
+
 
 F = TypeVar("F", bound=Callable[..., Any])
 

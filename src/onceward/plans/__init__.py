@@ -10,8 +10,7 @@ fails or pauses raises nothing: its report says so.
 from onceward.engine.decisions import Refused
 from onceward.ledger.runs.plan_runs import RunState
 from onceward.plans.files import PlanError, PlanFile
-from onceward.plans.model import Plan
-from onceward.plans.reports import RunReport, StepReport, StepState
+from onceward.plans.model import Plan, RunReport, StepReport, StepState
 from onceward.plans.runner import Plans
 
 __all__ = [

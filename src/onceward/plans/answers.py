@@ -8,13 +8,13 @@ from onceward.engine import Engine
 from onceward.engine.results import OPERATION_TOOL
 from onceward.ledger.runs import plan_runs
 from onceward.ledger.runs.plan_runs import RunState
-from onceward.plans.inner_server import Invocation
-from onceward.plans.reports import RunReport, StepReport, StepState
+from onceward.plans.model import RunReport, StepReport, StepState
 from onceward.plans.runner import Observer
 from onceward.protocol import mcp
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.rawjson import Fields, encode
 from onceward.upstream.exchange import MaybeSent
+from onceward.upstream.in_process import Invocation
 
 MAX_RESULT = 16_000  # Bytes of one step's result. A model can ask for a longer one.
 

@@ -1,11 +1,13 @@
-"""A plan that has been checked. Times are in seconds."""
+"""A checked plan, and the reports on a run of it. Times are in seconds."""
 
 from collections.abc import Iterator
+from enum import StrEnum
 from typing import Any
 
 from msgspec import UNSET, Struct
 
 from onceward.core.expressions import Condition, Template, fields_read
+from onceward.ledger.runs.plan_runs import RunState
 
 Expression = Condition | Template
 
@@ -62,3 +64,40 @@ def fields(expression: Expression, variable: str) -> list[str | None]:
     """The fields of a variable that an expression reads, each once."""
     sources = expression.expressions if variable in expression.names else ()
     return list(dict.fromkeys(name for source in sources for name in fields_read(source, variable)))
+
+
+class StepState(StrEnum):
+    PENDING = "pending"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    SKIPPED = "skipped"
+    FAILED = "failed"
+    ABORTED = "aborted"  # It had no effect.
+    UNKNOWN = "unknown"
+    UNDOING = "undoing"
+    UNDONE = "undone"
+    NOT_UNDONE = "not undone"
+
+
+class StepReport(Struct, frozen=True):
+    id: str
+    tool: str
+    needs: tuple[str, ...]
+    state: StepState = StepState.PENDING
+    detail: str = ""
+    operation: str | None = None
+    result: Any = None  # The tool's result, as plain data. None if none came or it has aged out.
+
+
+class RunReport(Struct, frozen=True):
+    id: str
+    key: str | None
+    name: str
+    state: RunState
+    detail: str  # Why it failed, and what it needs if it is paused.
+    revision: int
+    blocker: str | None  # The unknown operation that it is paused on.
+    stuck: str | None  # The step whose failed undo it is paused on.
+    created_at: float
+    updated_at: float
+    steps: tuple[StepReport, ...]

@@ -7,15 +7,16 @@ from msgspec import Raw
 from onceward.core.callers import Caller
 from onceward.engine import Engine
 from onceward.engine.decisions import Refused
+from onceward.ledger import LedgerError
 from onceward.ledger.runs import plan_runs
 from onceward.ledger.runs.plan_runs import ENDED, PlanRun, RunState
-from onceward.plans import answers, survey
+from onceward.plans import answers, queries
 from onceward.plans.files import PlanError, PlanFile
-from onceward.plans.inner_server import InnerTool, Invocation
-from onceward.plans.reports import RunReport
+from onceward.plans.model import RunReport
 from onceward.plans.runner import Plans
 from onceward.protocol.rawjson import Fields, plain
-from onceward.upstream.exchange import Outcome
+from onceward.upstream.exchange import MaybeSent, Outcome
+from onceward.upstream.in_process import InProcessTool, Invocation
 
 NAME = "onceward_plan"
 ACTIONS = ("store", "run", "show", "amend", "cancel", "list")
@@ -55,9 +56,11 @@ class PlanTool:
     def __init__(self, engine: Engine, plans: Plans) -> None:
         self._engine, self._ledger, self._plans = engine, engine.ledger, plans
 
-    def tool(self) -> InnerTool:
+    def tool(self) -> InProcessTool:
         schema = {"type": "object", "properties": _PROPERTIES, "required": ["action"]}
-        return InnerTool({"name": NAME, "description": _ABOUT, "inputSchema": schema}, self._call)
+        return InProcessTool(
+            {"name": NAME, "description": _ABOUT, "inputSchema": schema}, self._call
+        )
 
     async def _call(self, call: Invocation) -> Outcome:
         try:
@@ -66,6 +69,8 @@ class PlanTool:
             return answers.refusal(f"Nothing was stored. Correct these faults:\n{fault}")
         except Refused as refusal:
             return answers.refusal(f"{refusal}.")
+        except LedgerError as fault:
+            return MaybeSent(str(fault))
 
     async def _act(self, call: Invocation, action: Any) -> Outcome:
         given, caller = call.arguments, call.caller
@@ -85,9 +90,9 @@ class PlanTool:
             return _stored(run, 'Nothing has run yet. Start it with action "run".')
         if not isinstance(name := given.get("run"), str):
             raise Refused(f'{action} needs the id of a "run"')
-        run = await survey.find(self._ledger, name, caller.confined_to)
+        run = await queries.find(self._ledger, name, caller.confined_to)
         if action == "show":
-            report = await survey.report(self._ledger, run.id)
+            report = await queries.report(self._ledger, run.id)
             plan = {"plan": plain(Raw(run.plan))} if run.is_amendable else {}
             return answers.structured(answers.of_run(report) | plan)
         if not run.is_amendable:
@@ -100,7 +105,7 @@ class PlanTool:
             return _stored(await self._plans.amend(run, revision, given.get("steps")), "Amended.")
         if action == "cancel":
             await self._plans.stop(run.id, f"Cancelled by {caller.actor('the model')}")
-            run = await survey.find(self._ledger, run.id)
+            run = await queries.find(self._ledger, run.id)
         with answers.following(self._engine, call, run.id) as on_step:
             report = await self._plans.attend(run, None, on_step)
         if report.state is RunState.PAUSED:

@@ -19,13 +19,11 @@ from onceward.ledger.database import Tx
 from onceward.ledger.operations import records
 from onceward.ledger.runs import plan_runs
 from onceward.ledger.runs.plan_runs import ENDED, Binding, PlanRun, RunState
-from onceward.plans import checker, survey, tools
+from onceward.plans import binding, checker, queries
 from onceward.plans import inputs as input_rules
-from onceward.plans.calls import CLIENT, Listener, backend_of
 from onceward.plans.files import PlanError, PlanFile
-from onceward.plans.model import Plan
-from onceward.plans.passes import Pass
-from onceward.plans.reports import RunReport, StepReport
+from onceward.plans.model import Plan, RunReport, StepReport
+from onceward.plans.passes import CLIENT, Listener, Pass, backend_of
 from onceward.protocol.rawjson import Abridged, canonical, encode, plain
 from onceward.upstream.exchange import Origin
 
@@ -41,7 +39,7 @@ class Plans:
     each change of a step. Any method may raise LedgerError.
     """
 
-    def __init__(self, engine: Engine, router: tools.Router) -> None:
+    def __init__(self, engine: Engine, router: binding.Router) -> None:
         self._engine, self._ledger, self._router = engine, engine.ledger, router
         self._tasks = Background()
         self._driving: dict[str, asyncio.Task[None]] = {}
@@ -86,7 +84,7 @@ class Plans:
         on_step: Observer | None = None,
     ) -> RunReport:
         """`secrets` are the run's secret inputs, which are not stored."""
-        run = await survey.find(self._ledger, name, principal)
+        run = await queries.find(self._ledger, name, principal)
         return await self.attend(run, secrets, on_step)
 
     async def cancel(
@@ -99,15 +97,15 @@ class Plans:
         on_step: Observer | None = None,
     ) -> RunReport:
         """Stops a run, whichever node has it, and waits until its steps are undone."""
-        run = await survey.find(self._ledger, name, principal)
+        run = await queries.find(self._ledger, name, principal)
         if run.state in ENDED:
             raise Refused(f"Plan run {run.id} has already ended: it is {run.state}")
         await self.stop(run.id, f"Cancelled by {actor}")
         return await self.resume(run.id, secrets, on_step=on_step)
 
     async def show(self, name: str, *, principal: str | None = None) -> RunReport:
-        run = await survey.find(self._ledger, name, principal)
-        return await survey.report(self._ledger, run.id)
+        run = await queries.find(self._ledger, name, principal)
+        return await queries.report(self._ledger, run.id)
 
     async def stop(self, run_id: str, cause: str) -> None:
         """Cancels a run, and does not wait for it."""
@@ -115,7 +113,7 @@ class Plans:
 
     async def decide_undo(self, name: str, *, skip: bool, principal: str | None = None) -> None:
         """On resuming, the undo that failed is then passed over, or else sent anew."""
-        run = await survey.find(self._ledger, name, principal)
+        run = await queries.find(self._ledger, name, principal)
         if not await self._ledger.commit(plan_runs.decide_undo, run.id, skip, durable=True):
             raise Refused(f"Plan run {run.id} is not paused on an undo that failed")
 
@@ -171,7 +169,7 @@ class Plans:
     async def amend(self, run: PlanRun, revision: int, steps: Any) -> PlanRun:
         """Replaces the list of steps. Those that have started must be in it, unchanged."""
         file = PlanFile({**plain(Raw(run.plan)), "steps": steps})
-        plan, _, bindings = await self._check(file, survey.inputs_of(run), run.caller)
+        plan, _, bindings = await self._check(file, queries.inputs_of(run), run.caller)
         text = encode(file.data).decode()
 
         def replace(tx: Tx) -> PlanRun:
@@ -185,7 +183,7 @@ class Plans:
                 raise Refused("This run came from a plan file, so it cannot be amended")
             if latest.cause or latest.state in ENDED:
                 raise Refused("This run has stopped, so it cannot be amended. Store a new plan")
-            if faults := list(checker.amendment_faults(survey.plan_of(latest), plan, traces)):
+            if faults := list(checker.amendment_faults(queries.plan_of(latest), plan, traces)):
                 raise file.refusal(faults)
             all_tools = bindings | latest.tools
             return plan_runs.change(tx, latest, plan=text, tools=all_tools, revision=revision + 1)
@@ -215,7 +213,7 @@ class Plans:
                     await self._follow_owner(run, on_step, wakeup)
                 latest = await ledger.read(plan_runs.get, run.id)
                 run, is_first_look = latest or run, False
-        return await survey.report(ledger, run.id)
+        return await queries.report(ledger, run.id)
 
     async def wait_until_ended(
         self,
@@ -236,7 +234,7 @@ class Plans:
                     plan_runs.is_held_up, run.id
                 ):
                     await wakeup.wait(POLL_INTERVAL)
-            run = await survey.find(ledger, run.id)
+            run = await queries.find(ledger, run.id)
 
     async def pick_up(self, run_id: str) -> None:
         """Takes over an unowned run, if this node has its servers and the run needs no secret
@@ -252,7 +250,7 @@ class Plans:
         if call and call.time_left(ledger.now()) <= 0:
             await self.stop(run.id, "Cancelled: its call's deadline passed")
         if run.id not in self._driving:
-            self._drive(run, survey.inputs_of(run))
+            self._drive(run, queries.inputs_of(run))
         if call and call.state is State.UNKNOWN:
             # Waiting on an unknown call resends it, so that it ends with the run's report.
             waiter = Waiter(ledger, Listener(run.caller))
@@ -269,7 +267,7 @@ class Plans:
             values, more = input_rules.bind(plan, inputs)
             faults += more or ([] if faults else input_rules.lock_names(plan, values)[1])
         origin = Origin(caller, CLIENT)
-        bindings, more, refusal = await tools.bind(plan, values, self._router, origin)
+        bindings, more, refusal = await binding.bind(plan, values, self._router, origin)
         if faults or more:
             raise file.refusal([*faults, *more])
         if refusal:
@@ -295,9 +293,9 @@ class Plans:
                 f"Plan run {run.id} needs the server {server}, with the command, URL and folder "
                 "that it began with. Resume it with that configuration, or cancel it"
             )
-        values = survey.inputs_of(run)
+        values = queries.inputs_of(run)
         if not run.is_whole:
-            names = [name for name, one in survey.plan_of(run).inputs.items() if one.secret]
+            names = [name for name, one in queries.plan_of(run).inputs.items() if one.secret]
             if run.cause and secrets.keys().isdisjoint(names):
                 # A stopped run may go on without its secrets. Otherwise losing one would hold its
                 # locks for ever.
@@ -334,7 +332,7 @@ class Plans:
                     reason = f"It was amended to use the server {server}: resume it where that is"
                     await ledger.commit_with_retry(plan_runs.pause, run, reason, None, None)
                 else:
-                    await Pass(engine, run, survey.plan_of(run), values, traces, tell).make()
+                    await Pass(engine, run, queries.plan_of(run), values, traces, tell).make()
         finally:
             del self._driving[run_id]
 
@@ -342,7 +340,7 @@ class Plans:
         with contextlib.suppress(LedgerError):
             await nodes.reap(self._ledger)
             if on_step:
-                for step in (await survey.report(self._ledger, run.id)).steps:
+                for step in (await queries.report(self._ledger, run.id)).steps:
                     on_step(step)
         await wakeup.wait(POLL_INTERVAL)
 

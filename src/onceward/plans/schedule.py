@@ -14,8 +14,7 @@ from onceward.core.operation import ACTIVE, Code, Lock, State
 from onceward.core.text import MASK, one_line
 from onceward.ledger.operations.records import Stored
 from onceward.ledger.runs.plan_runs import Trace
-from onceward.plans.model import Expression, Plan, Step, fields
-from onceward.plans.reports import StepReport, StepState
+from onceward.plans.model import Expression, Plan, Step, StepReport, StepState, fields
 from onceward.protocol.rawjson import items, members, plain, string
 
 

@@ -13,17 +13,17 @@ from onceward.config.settings import ServedPlans
 from onceward.core.operation import Effect
 from onceward.engine import Engine
 from onceward.engine.decisions import Refused
+from onceward.ledger import LedgerError
 from onceward.ledger.runs import plan_runs
 from onceward.ledger.runs.plan_runs import ENDED, RunState
 from onceward.plans import answers, inputs, plan_tool
 from onceward.plans.checker import compile_plan
 from onceward.plans.files import PlanError, PlanFile
-from onceward.plans.inner_server import InnerDialer, InnerTool, Invocation
-from onceward.plans.model import Plan
-from onceward.plans.reports import RunReport
+from onceward.plans.model import Plan, RunReport
 from onceward.plans.runner import Plans
 from onceward.protocol import mcp
 from onceward.upstream.exchange import MaybeSent, Outcome
+from onceward.upstream.in_process import InProcessDialer, InProcessTool, Invocation
 
 RESENDS = 10  # Each crash in mid-run costs the call one attempt.
 
@@ -50,7 +50,7 @@ def add_to(engine: Engine, plans: Plans, settings: ServedPlans, files: Files) ->
     for name, (file, plan) in files.items():
         about = plan.description or f"Runs the plan {plan.name}."
         definition = {"name": name, "description": about, "inputSchema": inputs.json_schema(plan)}
-        tools[name] = InnerTool(definition, partial(_call, engine, plans, file))
+        tools[name] = InProcessTool(definition, partial(_call, engine, plans, file))
         secrets = tuple(name for name, declared in plan.inputs.items() if declared.secret)
         redactions.append((name, {"redact": secrets}))
     if engine.settings.plan_tool:
@@ -71,7 +71,7 @@ def add_to(engine: Engine, plans: Plans, settings: ServedPlans, files: Files) ->
         ),
         tools=(*server.tools, *redactions),
     )
-    engine.put_server(server, InnerDialer(server, tools))
+    engine.put_server(server, InProcessDialer(server, tools))
 
 
 def _redacted_anywhere(engine: Engine) -> tuple[str, ...]:
@@ -86,12 +86,15 @@ async def _call(engine: Engine, plans: Plans, file: PlanFile, call: Invocation) 
     def on_pause(report: RunReport) -> None:
         call.say(f"Paused. {report.detail if report.stuck else _needs_settling(report)}")
 
-    run = await engine.ledger.read(plan_runs.by_key, call.caller.principal, call.operation)
+    run = None
     try:
+        run = await engine.ledger.read(plan_runs.by_key, call.caller.principal, call.operation)
         run = run or await plans.store(file, call.arguments, key=call.operation, caller=call.caller)
         # The call stays open through a pause. An answer would let its repeat start a second run.
         with answers.following(engine, call, run.id) as on_step:
             report = await plans.wait_until_ended(run, call.arguments, on_step, on_pause)
+    except LedgerError as fault:
+        return MaybeSent(str(fault))
     except (PlanError, Refused) as fault:
         if run and run.state is not RunState.STORED:
             return MaybeSent(str(fault), unreadable=True)

@@ -17,9 +17,16 @@ from onceward.core.text import MASK, masked, one_line
 from onceward.protocol.framing import Collector, Event, EventReader, Oversized
 from onceward.protocol.jsonrpc import NO_MEMORY
 from onceward.upstream import trace
-from onceward.upstream.bearer import Bearer, has_own_credentials, login_command, missing_scope
 from onceward.upstream.exchange import Exchange, MaybeSent, NotSent
-from onceward.upstream.logins import IssuerFailed, Login, LoginError
+from onceward.upstream.logins import (
+    Bearer,
+    IssuerFailed,
+    Login,
+    LoginError,
+    has_own_credentials,
+    login_command,
+    missing_scope,
+)
 from onceward.upstream.transport import Receiver, Transport
 
 

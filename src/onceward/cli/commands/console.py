@@ -10,7 +10,7 @@ from onceward.cli.exits import Failure
 from onceward.cli.opening import actor, ledger_at
 from onceward.cli.ui import output
 from onceward.console import access
-from onceward.console.refusals import Rejected
+from onceward.console.access import Rejected
 from onceward.core.callers import Caller
 from onceward.front.http.app import App
 from onceward.front.http.exchange import HttpError
@@ -57,10 +57,10 @@ def serve(location: str | None, port: int) -> None:
 
 
 async def _serve(location: str | None, listener: socket.socket) -> None:
-    from onceward.console import standalone
+    from onceward.console import app
 
     async with ledger_at(location) as ledger:
-        await standalone.serve(ledger, listener, actor(), _announce)
+        await app.serve(ledger, listener, actor(), _announce)
 
 
 def _announce(address: str) -> None:

@@ -13,7 +13,7 @@ from onceward.cli.logs import log_to_stderr
 from onceward.cli.ui import output, screen
 from onceward.config import ServerSettings, Settings
 from onceward.config.locations import FILE_NAME, user_config
-from onceward.install import drafts, template
+from onceward.install import drafts
 from onceward.install.drafts import Draft
 from onceward.install.entries import read_entries
 from onceward.install.files import ClientFile
@@ -31,7 +31,7 @@ async def init(target: list[str], name: str | None, files: list[ClientFile]) -> 
     listed = await asyncio.gather(*(_list_tools(draft.server) for draft in found))
     if target and listed == [None]:
         raise Failure("The server did not list its tools, so nothing was written")
-    text = template.HEAD + ("".join(map(template.server_text, found, listed)) or template.EXAMPLE)
+    text = drafts.HEAD + ("".join(map(drafts.server_text, found, listed)) or drafts.EXAMPLE)
     data = text.encode(errors="backslashreplace")
     with path.open("xb") as file:
         file.write(data)

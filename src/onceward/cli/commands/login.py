@@ -13,13 +13,12 @@ from onceward import config
 from onceward.cli.exits import Exit, Failure
 from onceward.cli.ui import output
 from onceward.config import ServerSettings
-from onceward.config.commands import is_url
+from onceward.config.command_line import is_url
 from onceward.config.errors import nearest
 from onceward.core.text import printable
 from onceward.install.entries import Entry, wrapped_servers
 from onceward.upstream import logins
-from onceward.upstream.bearer import has_own_credentials
-from onceward.upstream.logins import LoginError, LoginFile
+from onceward.upstream.logins import LoginError, LoginFile, has_own_credentials
 
 
 async def login(

@@ -37,7 +37,7 @@ from onceward.plans import (
     StepReport,
     StepState,
     inputs,
-    survey,
+    queries,
 )
 from onceward.plans.checker import compile_plan
 
@@ -111,7 +111,7 @@ async def resume(
     async with _node(settings, location) as (engine, plans):
         if skip_undo is not None:
             await plans.decide_undo(name, skip=skip_undo)
-        stored = await survey.find(engine.ledger, name)
+        stored = await queries.find(engine.ledger, name)
         report = await _attend(engine, plans, stored, _texts(given), as_json)
     return _judge(report, RunState.SUCCEEDED)
 
@@ -183,7 +183,7 @@ _FILLS = {
 
 async def list_runs(location: str | None, as_json: bool) -> Exit:
     async with ledger_at(location) as ledger:
-        reports = list(map(survey.describe, await ledger.read(plan_runs.latest, None, LISTED)))
+        reports = list(map(queries.describe, await ledger.read(plan_runs.latest, None, LISTED)))
     if as_json:
         for report in reports:
             output.write_json({n: value for n, value in _fields(report).items() if n != "steps"})
@@ -202,7 +202,7 @@ async def list_runs(location: str | None, as_json: bool) -> Exit:
 
 async def show(location: str | None, name: str, as_mermaid: bool, as_json: bool) -> Exit:
     async with ledger_at(location) as ledger:
-        report = await survey.report(ledger, (await survey.find(ledger, name)).id)
+        report = await queries.report(ledger, (await queries.find(ledger, name)).id)
     if as_json:
         output.write_json(_fields(report))
     elif as_mermaid:

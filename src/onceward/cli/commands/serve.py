@@ -24,9 +24,8 @@ from onceward.cli.logs import log_requests, log_to_stderr
 from onceward.cli.reloading import Reloader
 from onceward.concurrency import Background
 from onceward.config import ConfigError, Settings
-from onceward.config.anchoring import anchored
 from onceward.config.loading import load_servers
-from onceward.config.locations import find_config
+from onceward.config.locations import anchored, find_config
 from onceward.core.hosts import is_loopback
 from onceward.engine import Engine
 from onceward.front.mcp.server import McpServer

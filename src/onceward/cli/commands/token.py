@@ -8,9 +8,8 @@ from onceward import config
 from onceward.cli.exits import Exit, Failure
 from onceward.cli.ui import output, screen
 from onceward.config import token_file, values
-from onceward.config.anchoring import anchored
 from onceward.config.kinds import Value
-from onceward.config.locations import find_config
+from onceward.config.locations import anchored, find_config
 from onceward.config.token_file import Token
 
 

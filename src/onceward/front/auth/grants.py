@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from onceward.config.access import Auth
+from onceward.config.settings import Auth
 from onceward.core.callers import Caller
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import jwt
 
 from onceward.config import token_file
-from onceward.config.access import Auth
+from onceward.config.settings import Auth
 from onceward.core.callers import is_principal, is_scope
 from onceward.front.auth.grants import BadToken, Grant, caller_for
 from onceward.front.auth.keys import Keys

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 
 from onceward.config import ConfigError, token_file
-from onceward.config.access import Auth
+from onceward.config.settings import Auth
 from onceward.front.auth.grants import BadToken, CannotCheck, Grant, caller_for
 
 log = logging.getLogger(__name__)

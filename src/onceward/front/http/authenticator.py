@@ -8,7 +8,7 @@ from urllib.parse import quote
 from msgspec import structs
 
 from onceward.config import Settings
-from onceward.config.access import Auth
+from onceward.config.settings import Auth
 from onceward.core.callers import LOCAL_USER, Caller
 from onceward.front.auth.grants import BadToken, CannotCheck, Grant
 from onceward.front.http.exchange import HttpError

@@ -3,7 +3,7 @@
 import ssl
 
 from onceward.config import ConfigError
-from onceward.config.access import Tls
+from onceward.config.settings import Tls
 
 
 def context(tls: Tls) -> ssl.SSLContext:

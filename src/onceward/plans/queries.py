@@ -13,8 +13,7 @@ from onceward.ledger import Ledger, nodes
 from onceward.ledger.runs import plan_runs
 from onceward.ledger.runs.plan_runs import PlanRun, Trace
 from onceward.plans.checker import compile_plan
-from onceward.plans.model import Plan
-from onceward.plans.reports import RunReport, StepReport, StepState
+from onceward.plans.model import Plan, RunReport, StepReport, StepState
 from onceward.plans.schedule import Schedule, result_of
 from onceward.protocol.rawjson import encode, plain
 

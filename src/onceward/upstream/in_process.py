@@ -10,7 +10,6 @@ from msgspec import Struct
 from onceward import system
 from onceward.concurrency import Background
 from onceward.config import ServerSettings
-from onceward.ledger import LedgerError
 from onceward.protocol import jsonrpc, mcp
 from onceward.protocol.jsonrpc import Answer, Message, Notification, Request
 from onceward.protocol.rawjson import Fields, members, plain, string
@@ -37,24 +36,24 @@ class Invocation:
             self._listener.notify(mcp.PROGRESS, {"progress": next(self._count), "message": message})
 
 
-class InnerTool(Struct, frozen=True):
+class InProcessTool(Struct, frozen=True):
     definition: Fields
     call: Callable[[Invocation], Awaitable[Outcome]]
 
 
-class InnerDialer(Dialer):
-    def __init__(self, settings: ServerSettings, tools: Mapping[str, InnerTool]) -> None:
+class InProcessDialer(Dialer):
+    def __init__(self, settings: ServerSettings, tools: Mapping[str, InProcessTool]) -> None:
         super().__init__(settings, 0)
         self._tools = tools
 
     def transport(self, way: str, bookmark: Fields | None = None) -> Transport:
-        return _Inner(self._settings, self._tools)
+        return _InProcess(self._settings, self._tools)
 
 
-class _Inner(Transport):
+class _InProcess(Transport):
     mark = system.REMOTE  # What it began may go on, on another node.
 
-    def __init__(self, settings: ServerSettings, tools: Mapping[str, InnerTool]) -> None:
+    def __init__(self, settings: ServerSettings, tools: Mapping[str, InProcessTool]) -> None:
         super().__init__(settings, 0)
         self._tools, self._tasks = tools, Background()
         self._calls: dict[int, Invocation] = {}
@@ -84,8 +83,6 @@ class _Inner(Transport):
             return
         try:
             outcome = await self._outcome(request, exchange)
-        except LedgerError as fault:
-            outcome = MaybeSent(str(fault))
         except Exception:
             log.exception("Internal error in a plan")
             outcome = MaybeSent("an internal error, which its log shows", unreadable=True)
