@@ -84,7 +84,7 @@ def check(headers: Mapping[str, str], method: str, params: Fields, revision: str
 
 
 def check_mirrors(headers: Mapping[str, str], params: Fields, mirrors: Mirrors) -> None:
-    for header, value in _mirrored(params, mirrors):
+    for header, value in _mirrored(params, mirrors) if mirrors else ():
         if value is None and header not in headers:
             continue
         given = _unwrap(headers.get(header))

@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from msgspec import Raw, Struct
+from msgspec import UNSET, DecodeError, Raw, Struct, UnsetType
+from msgspec.json import Decoder
 
 from onceward.protocol import rawjson
 from onceward.protocol.framing import EDGE, Oversized
@@ -17,6 +18,8 @@ INTERNAL_ERROR = -32603
 
 MAX_DEPTH = 200
 NO_MEMORY = "The message does not fit in the gateway's memory"
+
+_CR, _LF = b"\r\n"
 
 RequestId = int | str
 
@@ -94,70 +97,82 @@ Message = Request | Notification | Response
 Incoming = Message | Malformed
 
 
-def read(data: bytes | Oversized, limit: int) -> Incoming | list[Incoming]:
+class _Envelope(Struct):
+    """The members of a message. Its params, result or error are opened one level deep."""
+
+    jsonrpc: Any = None
+    id: Any = UNSET
+    method: Any = UNSET
+    # A bool stands for anything that is neither an object nor null.
+    params: dict[str, Raw] | bool | None = None
+    result: dict[str, Raw] | bool | UnsetType | None = UNSET
+    error: dict[str, Raw] | bool | UnsetType | None = UNSET
+
+
+_ENVELOPE = Decoder(_Envelope)
+
+
+def read(data: bytes | Oversized, limit: int = 0) -> Incoming | list[Incoming]:
+    """One message, or a list for a batch. Never raises. `limit` is what an Oversized exceeded."""
     if isinstance(data, Oversized):
         cause = f"The message is larger than the limit of {limit} bytes (max_message)"
         cause = NO_MEMORY if data.lacked_memory else cause
         return unreadable(INVALID_REQUEST, cause, data.head, data.tail)
-    return parse(data)
-
-
-def parse(data: bytes) -> Incoming | list[Incoming]:
-    """One message, or a list for a batch. Never raises."""
     try:
-        return _parse(data)
+        if len(data) > MAX_DEPTH and rawjson.nests_deeper_than(data, MAX_DEPTH):
+            cause = f"The message is nested deeper than the limit of {MAX_DEPTH} levels"
+            return unreadable(INVALID_REQUEST, cause, data[:EDGE], data[-EDGE:])
+        if not data.isascii():
+            data.decode()
+        try:
+            return _classify(_ENVELOPE.decode(data))
+        except DecodeError:  # A batch, a member of the wrong type, or half a surrogate pair.
+            parts = rawjson.split(data)
+        if type(parts) is list and parts:
+            return [_classify(_envelope_of(as_object(part))) for part in parts]
+        return _classify(_envelope_of(parts if type(parts) is dict else None))
+    except ValueError as fault:
+        cause = "is not valid UTF-8" if isinstance(fault, UnicodeError) else f"is not JSON: {fault}"
+        return unreadable(PARSE_ERROR, f"The message {cause}", data[:EDGE], b"")
     except MemoryError:
         return unreadable(INVALID_REQUEST, NO_MEMORY, data[:EDGE], data[-EDGE:])
 
 
-def _parse(data: bytes) -> Incoming | list[Incoming]:
-    if rawjson.nests_deeper_than(data, MAX_DEPTH):
-        cause = f"The message is nested deeper than the limit of {MAX_DEPTH} levels"
-        return unreadable(INVALID_REQUEST, cause, data[:EDGE], data[-EDGE:])
-    try:
-        if not data.isascii():
-            data.decode()
-        parts = rawjson.split(data)
-    except ValueError as fault:
-        cause = "is not valid UTF-8" if isinstance(fault, UnicodeError) else f"is not JSON: {fault}"
-        return unreadable(PARSE_ERROR, f"The message {cause}", data[:EDGE], b"")
-    if type(parts) is list and parts:
-        return [_classify(as_object(part)) for part in parts]
-    return _classify(parts if type(parts) is dict else None)
+parse = read  # For bytes that were under no limit.
 
 
-def _classify(envelope: Fields | None) -> Incoming:
+def _envelope_of(fields: Fields | None) -> _Envelope | None:
+    """What the typed decoder would have made of an object that it refused."""
+    if fields is None:
+        return None
+    known = {name: plain(fields[name]) for name in fields.keys() & {"jsonrpc", "id", "method"}}
+    for name in fields.keys() & {"params", "result", "error"}:
+        body = as_object(fields[name])
+        known[name] = False if body is None and plain(fields[name]) is not None else body
+    return _Envelope(**known)
+
+
+def _classify(envelope: _Envelope | None) -> Incoming:
     if envelope is None:
         return Malformed(INVALID_REQUEST, "A message must be a JSON object")
-    given_id = plain(envelope.get("id"))
-    request_id = given_id if type(given_id) in (int, str) else None
-    if "method" not in envelope and ("result" in envelope or "error" in envelope):
-        return _response(request_id, envelope)
-    method = rawjson.string(envelope.get("method"))
-    if method is None or plain(envelope.get("jsonrpc")) != "2.0":
+    request_id = envelope.id if type(envelope.id) in (int, str) else None
+    method, params, failure = envelope.method, envelope.params, envelope.error
+    if method is UNSET and (envelope.result is not UNSET or failure is not UNSET):
+        is_error = failure is not UNSET and failure is not None
+        body = failure if is_error else envelope.result
+        if isinstance(body, bool):
+            return Malformed(INVALID_REQUEST, "An answer must be an object", request_id, True)
+        return Response(request_id, Answer(body or {}, is_error))
+    if type(method) is not str or envelope.jsonrpc != "2.0":
         cause = 'A request needs "jsonrpc": "2.0" and a "method" that is a string'
         return Malformed(INVALID_REQUEST, cause, request_id)
-    params = _object_or_null(envelope.get("params"))
-    if params is None:
+    if isinstance(params, bool):
         return Malformed(INVALID_PARAMS, '"params" must be an object', request_id)
-    if "id" not in envelope:
-        return Notification(method, params)
+    if envelope.id is UNSET:
+        return Notification(method, params or {})
     if request_id is None:
         return Malformed(INVALID_REQUEST, 'An "id" must be a string or an integer')
-    return Request(request_id, method, params)
-
-
-def _response(request_id: RequestId | None, envelope: Fields) -> Response | Malformed:
-    is_error = plain(envelope.get("error")) is not None
-    body = _object_or_null(envelope.get("error" if is_error else "result"))
-    if body is None:
-        return Malformed(INVALID_REQUEST, "An answer must be an object", request_id, True)
-    return Response(request_id, Answer(body, is_error))
-
-
-def _object_or_null(value: Raw | None) -> Fields | None:
-    fields = as_object(value)
-    return {} if fields is None and plain(value) is None else fields
+    return Request(request_id, method, params or {})
 
 
 _SCALAR = rb'(?:"(?:[^"\\]|\\.)*+"|[\w.+-]++)'
@@ -186,18 +201,20 @@ def unreadable(code: int, cause: str, head: bytes, tail: bytes) -> Malformed:
 
 def serialize(message: Message, *, method_last: bool = False) -> bytes:
     """The message on one line, without a line end."""
-    envelope: Fields = {"jsonrpc": "2.0"}
-    if not isinstance(message, Notification):
-        envelope["id"] = message.id
+    envelope: Fields
     if isinstance(message, Response):
-        envelope["error" if message.answer.is_error else "result"] = message.answer.body
+        name = "error" if message.answer.is_error else "result"
+        envelope = {"jsonrpc": "2.0", "id": message.id, name: message.answer.body}
     else:
+        envelope = {"jsonrpc": "2.0"}
+        if isinstance(message, Request):
+            envelope["id"] = message.id
         if not method_last:
             envelope["method"] = message.method
         if message.params:
             envelope["params"] = message.params
         envelope["method"] = message.method
     data = encode(envelope)
-    if b"\n" in data or b"\r" in data:  # In valid JSON these can only be spacing.
+    if _LF in data or _CR in data:  # In valid JSON these can only be spacing.
         data = data.translate(None, b"\r\n")
     return data

@@ -1,5 +1,6 @@
 """MCP's revisions and names, and what one side of a connection says about itself."""
 
+from functools import cached_property
 from typing import Any
 
 from msgspec import Struct
@@ -58,7 +59,7 @@ MAY_ASK_FOR_INPUT = ("tools/call", "prompts/get", "resources/read")
 LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
 
 
-class Client(Struct, frozen=True):
+class Client(Struct, frozen=True, dict=True):
     """What a client declared: once in `initialize`, or on each request in the new era."""
 
     revision: str
@@ -67,11 +68,11 @@ class Client(Struct, frozen=True):
     log_level: str | None = None
     rest: Fields = {}  # Whatever else it said in `initialize`.
 
-    @property
+    @cached_property
     def is_new(self) -> bool:
         return self.revision >= NEW
 
-    @property
+    @cached_property
     def takes_tasks(self) -> bool:
         return self.is_new and TASKS in members(self.capabilities.get("extensions"))
 
@@ -114,7 +115,7 @@ def take_client(meta: Fields) -> Client:
     if revision is None or capabilities is None:
         missing = PROTOCOL_VERSION if revision is None else CLIENT_CAPABILITIES
         raise RpcError(INVALID_PARAMS, f'Send "initialize" first, or put {missing} in "_meta"')
-    level = plain(meta.pop(LOG_LEVEL, None))
+    level = plain(meta.pop(LOG_LEVEL)) if LOG_LEVEL in meta else None
     if level is not None and level not in LOG_LEVELS:
         raise RpcError(INVALID_PARAMS, f"{LOG_LEVEL} must be one of {', '.join(LOG_LEVELS)}")
     return Client(revision, capabilities, meta.pop(CLIENT_INFO, None), level)
@@ -137,7 +138,8 @@ def result_type(answer: Answer) -> str:
 
 
 def with_meta(fields: Fields, additions: Fields) -> Fields:
-    return {**fields, "_meta": members(fields.get("_meta")) | additions}
+    meta = as_object(fields["_meta"]) if "_meta" in fields else None
+    return {**fields, "_meta": meta | additions if meta else dict(additions)}
 
 
 def without_meta(fields: Fields, name: str) -> Fields:

@@ -18,10 +18,12 @@ from msgspec import Raw
 Fields = dict[str, Any]
 
 # The canonical form of a whole number spells out its final zeros. Stored digests depend on these.
-FEW_ZEROS = 20  # So many are always spelt out.
-MOST_ZEROS = 4300  # More never are.
-ZERO_BUDGET = 1 << 16  # For all the runs between those two in one value. Past it, none of them is.
+FEW_ZEROS = 20  # A run up to this long is always spelt out.
+MOST_ZEROS = 4300  # A run longer than this never is.
+ZERO_BUDGET = 1 << 16  # Runs in between are spelt out only if one value's add up to no more.
 _MANY_ZEROS = re.compile(b"0" * (FEW_ZEROS + 1))
+
+_USUAL_SIZE = 400  # Room for most messages, so that their buffer need not grow.
 
 _OBJECT = msgspec.json.Decoder(dict[str, Raw])
 _ARRAY = msgspec.json.Decoder(list[Raw])
@@ -99,14 +101,17 @@ def _split_laxly(source: str) -> Fields | list[Any] | None:
 
 def as_object(value: Any) -> Fields | None:
     """A fresh, shallow dict of an object's members, or None if `value` is no object."""
-    if type(value) is Raw:
-        value = split(value)
-        return value if type(value) is dict else None
-    return dict(value) if isinstance(value, dict) else None
+    if type(value) is not Raw:
+        return dict(value) if isinstance(value, dict) else None
+    try:
+        return _OBJECT.decode(value)
+    except msgspec.DecodeError:
+        parts = split(value)
+        return parts if type(parts) is dict else None
 
 
 def members(value: Any) -> Fields:
-    return as_object(value) or {}
+    return {} if value is None else as_object(value) or {}
 
 
 def items(value: Any) -> list[Any]:
@@ -126,20 +131,26 @@ def plain(value: Any) -> Any:
 
 
 def string(value: Any) -> str | None:
-    value = plain(value)
+    if type(value) is Raw:
+        try:
+            value = _ANY.decode(value)
+        except msgspec.DecodeError:
+            value = plain(value)
     return value if type(value) is str else None
 
 
 def encode(value: Any) -> bytes:
+    """When memory runs out, msgspec's `encode` crashes the process, while `encode_into` raises."""
+    buffer = bytearray(_USUAL_SIZE)
     try:
-        return _encode(_ENCODER, value)
+        _ENCODER.encode_into(value, buffer)
     except UnicodeEncodeError:
         return _encode_laxly(value)
+    return bytes(buffer)
 
 
 def _encode(encoder: msgspec.json.Encoder, value: Any) -> bytes:
-    """When memory runs out, msgspec's `encode` crashes the process, while `encode_into` raises."""
-    buffer = bytearray()
+    buffer = bytearray(_USUAL_SIZE)
     encoder.encode_into(value, buffer)
     return bytes(buffer)
 

@@ -45,7 +45,7 @@ def _new_result(method: str, result: Fields, server_info: Any) -> Fields:
     result = {"resultType": "complete", **result}
     if method in _CACHED and string(result["resultType"]) == "complete":
         result = {"ttlMs": 0, "cacheScope": "private", **result}
-    result["_meta"] = {mcp.SERVER_INFO: server_info} | members(result.get("_meta"))
+    result["_meta"] = {mcp.SERVER_INFO: server_info, **(as_object(result.get("_meta")) or {})}
     return result
 
 
