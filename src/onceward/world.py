@@ -11,13 +11,14 @@ class World:
     now = staticmethod(time.time)
     # For spans within one process. It stands still while the machine sleeps.
     monotonic = staticmethod(time.monotonic)
+    random_bytes = staticmethod(os.urandom)
 
     def has_ended(self, mark: str) -> bool:
         return system.has_ended(mark)
 
     def token(self, size: int = 16) -> str:
         """`size` unguessable bytes, in hexadecimal."""
-        return os.urandom(size).hex()
+        return self.random_bytes(size).hex()
 
     def jitter(self, delay: float) -> float:
         """Between half of `delay` and all of it."""
@@ -25,6 +26,6 @@ class World:
 
     def uuid(self) -> str:
         """A version 7 UUID: it begins with the time, so an index of them grows at one end."""
-        stamp, dice = f"{int(self.now() * 1000):012x}", self.token(10)
+        stamp, dice = f"{int(self.now() * 1000):012x}", self.random_bytes(10).hex()
         variant = "89ab"[int(dice[0], 16) % 4]
         return f"{stamp[:8]}-{stamp[8:]}-7{dice[1:4]}-{variant}{dice[4:7]}-{dice[7:19]}"

@@ -244,7 +244,7 @@ def test_wherever_a_line_is_cut_the_server_reads_a_ping_or_the_call_counts_as_se
     line = '{"id":1,"params":{"a":"é\\""},"method":"tools/call"}\n'.encode()
 
     async def withdraw_after(room):
-        read, exchange = bytearray(), Exchange(1, "tools/call", None, {})
+        read, exchange = bytearray(), Exchange(1, "tools/call", None, {}, asyncio.Future())
 
         def write(_descriptor, data):
             read.extend(taken := data[: room - len(read)])
@@ -285,7 +285,7 @@ def test_a_request_does_not_leave_once_its_node_may_have_been_taken_over(tmp_pat
         await link.transport.open(link)
         late, timely = (link.send("tools/call", {"name": name}) for name in ("late", "timely"))
         late.may_leave, timely.may_leave = lambda: False, lambda: True
-        outcome = await asyncio.wait_for(late.wait(), PATIENCE)
+        outcome = await asyncio.wait_for(late.ended, PATIENCE)
         await link.close()
         return outcome
 

@@ -118,8 +118,8 @@ class SimulatedWorld(World):
     def monotonic(self):
         return self._loop.now
 
-    def token(self, size=16):
-        return self._dice.randbytes(size).hex()
+    def random_bytes(self, size):
+        return self._dice.randbytes(size)
 
     def has_ended(self, mark):
         return mark in self._processes and self._processes[mark].has_ended

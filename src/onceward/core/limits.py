@@ -4,6 +4,8 @@ import math
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 
+from msgspec import Struct
+
 from onceward.core.callers import LOCAL_USER, Caller
 from onceward.core.policy import CallerRate, Limits, Rate
 
@@ -159,18 +161,17 @@ class Limiter:
         return next(reversed(longest)) if is_fair else None
 
 
-class Permit:
+class Permit(Struct, eq=False):
     """One call's standing at its limiters."""
 
+    limiters: Sequence[Limiter]
+    caller: str
     on_running: Callable[[], None] | None = None
     on_evicted: Callable[[], None] | None = None
     refused_by: Limiter | None = None
     _paid: Sequence[RateWindow] = ()
-    _paid_at = 0.0
-    _slots = 0  # It holds one at each of this many limiters, counted from the first.
-
-    def __init__(self, limiters: Sequence[Limiter], caller: str) -> None:
-        self.limiters, self.caller = limiters, caller
+    _paid_at: float = 0.0
+    _slots: int = 0  # It holds one at each of this many limiters, counted from the first.
 
     @property
     def is_running(self) -> bool:

@@ -70,6 +70,8 @@ NEXT_STATES = {
 }
 ACTIVE = frozenset({State.QUEUED, State.WAITING, State.RUNNING})
 ANSWERED = frozenset({State.SUCCEEDED, State.FAILED})
+# Nothing is owed for an aborted write, and the outcome of an unknown one has reached nobody.
+_DELIVERY_IN = {State.ABORTED: Delivery.DONE, State.UNKNOWN: Delivery.MISSED}
 
 
 class Lock(Struct, frozen=True, array_like=True):
@@ -210,50 +212,47 @@ class IllegalTransition(Exception):
 
 
 def apply(operation: Operation, transition: Transition, now: Moment) -> Operation:
-    """The operation after a change. Raises if the change would break a promise."""
-    if transition.state not in NEXT_STATES[operation.state]:
-        raise IllegalTransition(
-            f"An operation cannot go from {operation.state} to {transition.state}"
-        )
-    if transition.state is State.RUNNING and operation.pause is Pause.APPROVAL:
+    """The operation after a transition. Raises if that would break a promise."""
+    state, process = transition.state, transition.process
+    if state not in NEXT_STATES[operation.state]:
+        raise IllegalTransition(f"An operation cannot go from {operation.state} to {state}")
+    if operation.pause is Pause.APPROVAL and state is State.RUNNING:
         raise IllegalTransition("An operation cannot run before it is approved")
-    lost_at = _doubt_after(operation, transition, now)
-    if transition.state is State.ABORTED and lost_at is not None:
-        raise IllegalTransition("A write that is in doubt cannot be called aborted")
-    step = now.wall - operation.time_at(now)  # Times that spans are measured from move with it.
+    lost_at = None
+    if state not in ANSWERED and (operation.lost_at is not None or process is None):
+        lost_at = _doubt_after(operation, transition, now)
+        if state is State.ABORTED and lost_at is not None:
+            raise IllegalTransition("A write that is in doubt cannot be called aborted")
     processes = operation.processes
-    if transition.process is not None:
-        processes = transition.process if lost_at is None else f"{processes} {transition.process}"
+    if process is not None:
+        processes = process if lost_at is None else f"{processes} {process}"
+    # If the wall clock has stepped, the times that spans are measured from move with it.
+    offset = now.wall - now.uptime
+    step = offset - operation.clock_offset if operation.clock == now.clock else 0
     return structs.replace(
         operation,
-        state=transition.state,
+        state=state,
         updated_at=now.wall,
         deadline_at=operation.deadline_at + step,
         claimed_at=operation.claimed_at and operation.claimed_at + step,
         clock=now.clock,
-        clock_offset=now.wall - now.uptime,
-        owner=operation.owner if transition.state in ACTIVE else None,
+        clock_offset=offset,
+        owner=operation.owner if state in ACTIVE else None,
         version=operation.version + 1,
-        attempts=operation.attempts + (transition.process is not None),
+        attempts=operation.attempts + (process is not None),
         code=transition.code,
         detail=transition.reason,
         pause=transition.pause,
         lost_at=lost_at,
         processes=processes,
-        resume=operation.resume if transition.process is None else None,
-        delivery=_delivery_after(operation, transition.state),
+        resume=operation.resume if process is None else None,
+        delivery=_DELIVERY_IN.get(state, operation.delivery),
     )
-
-
-def _delivery_after(operation: Operation, state: State) -> Delivery:
-    if state is State.ABORTED:
-        return Delivery.DONE
-    return Delivery.MISSED if state is State.UNKNOWN else operation.delivery
 
 
 def _doubt_after(operation: Operation, transition: Transition, now: Moment) -> float | None:
     """Doubt is never erased, except by an answer, by evidence or by a decision."""
-    if transition.cleared or transition.state in ANSWERED or not operation.is_write:
+    if transition.cleared or not operation.is_write:
         return None
     if transition.attempt is AttemptResult.MAYBE_SENT:
         return now.wall

@@ -77,11 +77,7 @@ class Engine:
         for observer in self.observers:
             if observer.begin:
                 call = observer.begin(call, waiter)
-        execution = Execution(self, call)
-        self.executions[execution] = self.waiters[waiter] = None
-        if self.is_draining:
-            execution.interrupt(Closing())
-        execution.task = self.loop.create_task(execution.serve(waiter, on_outcome, ticket))
+        Execution(self, call, waiter, on_outcome, ticket)
 
     async def call(
         self, call: Call, waiter: Waiter, ticket: Ticket | None = None
@@ -100,12 +96,7 @@ class Engine:
 
     def resume(self, call: Call, operation: Operation, deadline_at: float) -> None:
         """Starts an execution for an operation that this node has just taken."""
-        execution = Execution(self, call)
-        self.executions[execution] = None
-        execution.take_over(operation, deadline_at)
-        if self.is_draining:
-            execution.interrupt(Closing())
-        execution.task = self.loop.create_task(execution.resume())
+        Execution(self, call).take_over(operation, deadline_at)
 
     async def repeat(
         self, waiter: Waiter, call: Call, verdict: Verdict, stored: Stored

@@ -1,10 +1,9 @@
 """One call, from its arrival to its outcome. This file is the path of a write.
 
-    serve
-      _admit       One commit finds an earlier operation, or records this one.
-      _carry_out
-        _work      Passes the steps, sends, and tries again where that is safe.
-        _finish    A second commit stores the outcome, and only then is the caller answered.
+    run
+      _admit    One commit finds an earlier operation, or records this one.
+      _work     Passes the steps, sends, and tries again where that is safe.
+      _finish   A second commit stores the outcome, and only then is the caller answered.
 
 Whatever ends a call early, such as a deadline, a cancel or a stop, calls `interrupt`. That cancels
 `_work` at the `await` where it stands, and `_give_up` then says truthfully what is known.
@@ -16,6 +15,7 @@ import asyncio
 import logging
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVarTuple
 
 from msgspec import Raw, structs
@@ -64,10 +64,10 @@ from onceward.ledger.operations.records import Stored
 from onceward.protocol import headers, jsonrpc, mcp, translate
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.rawjson import Fields, encode, members, plain, string
-from onceward.upstream.attempt import Attempt
+from onceward.upstream.attempt import TASK_FIELDS, Attempt
 from onceward.upstream.catalog import Tool
 from onceward.upstream.connection import Connection
-from onceward.upstream.exchange import LOCAL, OPERATION_ID, MaybeSent, NotSent, Origin, Unavailable
+from onceward.upstream.exchange import OPERATION_ID, MaybeSent, NotSent, Origin, Unavailable
 from onceward.upstream.link import Link
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ class Execution:
     """It owns the operation. Requests only wait for it, so a caller's timeout loses nothing."""
 
     # Set at admission.
-    operation: Operation  # As this node last saw it in the ledger.
+    operation: Operation  # As this node last saw it.
     connection: Connection
     permit: Permit
     is_admitted = False
@@ -115,37 +115,70 @@ class Execution:
     is_active = False  # From admission until its ending is stored.
     is_task = False  # Someone polls it, though nobody waits.
 
-    _abort: Abort | None = None
+    _abort: Abort | None
     _is_interruptible = _was_woken = False
-    _waiter: Waiter | None = None  # The request that brought the call, until it is answered.
-    _on_outcome: OnOutcome | None = None
     _admitting: asyncio.Future[tuple[Verdict, Stored]] | None = None
     _asker: questions.Asker | None = None
     _saving: asyncio.TimerHandle | None = None
 
-    task: asyncio.Task[None]
-    deadline_at: float  # By the monotonic clock.
-
-    def __init__(self, engine: Engine, call: Call) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        call: Call,
+        waiter: Waiter | None = None,
+        on_outcome: OnOutcome | None = None,
+        ticket: Ticket | None = None,
+    ) -> None:
+        """Starts the call's one task. Without a waiter, `take_over` must follow at once."""
         self.engine, self.ledger, self.call = engine, engine.ledger, call
         self.route = call.backend.route(call.tool, call.origin.caller.principal)
         self.waiters: list[Waiter] = []
+        # The request that brought the call, until it is answered.
+        self._waiter, self._on_outcome, self._ticket = waiter, on_outcome, ticket
+        if waiter:
+            limit = self.route.policy.deadline
+            self.deadline_at = waiter.arrived_at + min(limit, call.deadline or limit)
+            waiter.deadline_at, waiter.on_wake = self.deadline_at, self._wake
+            engine.waiters[waiter] = None
+            engine.sweep.add(self._look_at_time, min(self.deadline_at, waiter.receipt_at))
+        self._abort = Closing() if engine.is_draining else None
+        engine.executions[self] = None
+        self.task = engine.loop.create_task(self.run())
 
     # The path of a call
 
-    async def serve(self, waiter: Waiter, on_outcome: OnOutcome, ticket: Ticket | None) -> None:
+    async def run(self) -> None:
         """Runs a new call, or finds the operation that it repeats. Answers its waiter once."""
-        engine, deadline = self.engine, self.route.policy.deadline
-        self._waiter, self._on_outcome, waiter.on_wake = waiter, on_outcome, self._wake
-        self.deadline_at = waiter.arrived_at + min(deadline, self.call.deadline or deadline)
-        waiter.deadline_at = min(waiter.deadline_at, self.deadline_at)
-        engine.sweep.add(self._look_at_time, min(self.deadline_at, waiter.receipt_at))
+        engine, signals = self.engine, self.ledger.signals
         try:
-            while self._waiter and not self.is_admitted:
-                await self._admit(waiter, ticket)
-            if self.is_admitted:
-                await self._carry_out()
-            if self._waiter:  # Someone else has the operation now, so the ledger must tell.
+            while (waiter := self._waiter) and not self.is_admitted:
+                description = await self._get_ready(waiter)
+                if description is None or waiter.has_left:
+                    return self._answer(None)
+                try:
+                    verdict, stored = await self._admit(waiter, description)
+                except LedgerError as fault:
+                    await self._end_unrecorded(waiter, fault)
+                    continue
+                if verdict is Verdict.RUN and stored.operation.state is not State.ABORTED:
+                    self._own(stored.operation)
+                else:
+                    await self._repeat(waiter, verdict, stored)
+            if not self.is_admitted:
+                return None
+            signals.owners[topic := records.RUN_TOPIC + self.operation.id] = self._signalled
+            try:
+                if ending := await self._work():
+                    await self._finish(*ending)
+            finally:
+                self.is_active = False
+                self.connection.executions -= 1
+                if engine.by_id.get(self.operation.id) is self:  # Its key may have run it anew.
+                    del engine.by_id[self.operation.id]
+                    signals.owners.pop(topic, None)
+                for other in self.waiters:
+                    other.wake()
+            if waiter := self._waiter:  # Someone else has the operation, so the ledger must tell.
                 waiter.on_wake = None
                 waiter.detach()
                 self._answer(await engine.follow(waiter, self.operation, self.call))
@@ -156,82 +189,20 @@ class Execution:
         finally:
             if self._waiter:  # The node is closing.
                 self._answer(None)
-            if ticket:
-                ticket.pass_through()
+            if self._admitting:  # Its commit raised something unforeseen.
+                self.permit.leave()
+            if self._ticket:
+                self._ticket.pass_through()
             engine.sweep.due.pop(self._look_at_time, None)
             del engine.executions[self]
-
-    def take_over(self, operation: Operation, deadline_at: float) -> None:
-        """In place of admission, for an operation that this node has taken from the ledger."""
-        self.deadline_at, self.attempts = deadline_at, Attempts.on_record(operation)
-        self.connection = self.call.connection
-        self.permit = Permit(self.route.limiters, _share_of(self.call.origin))
-        self.engine.sweep.add(self._look_at_time, deadline_at)
-        self._own(operation)
-
-    async def resume(self) -> None:
-        """In place of `serve`, after `take_over`."""
-        try:
-            await self._carry_out()
-        finally:
-            self.engine.sweep.due.pop(self._look_at_time, None)
-            del self.engine.executions[self]
-
-    async def _admit(self, waiter: Waiter, ticket: Ticket | None) -> None:
-        """Makes the call an operation of ours, or answers its waiter, or leaves it to try again.
-
-        The ledger looks for an earlier operation and records the new one in one transaction, so of
-        two equal calls that race, on any nodes, only one is new. A refusal applies only then: a
-        retry must hear what became of its write, even from a gateway that is full or stopping.
-        """
-        description = await self._get_ready(waiter, ticket)
-        if description is None or waiter.has_left:
-            return self._answer(None)
-        call, ledger, settings = self.call, self.ledger, self.engine.settings
-        self.permit = permit = Permit(self.route.limiters, _share_of(call.origin))
-        time_left = waiter.deadline_at - ledger.world.monotonic()
-        first = self._check_steps(description, time_left)
-        operation = describe.new_operation(
-            call, self.route, description, self.tool, ledger, time_left, settings.retention
-        )
-        if waiter.is_away and operation.is_write:
-            operation = structs.replace(operation, delivery=Delivery.MISSED)
-        window = settings.repeat_window
-        request = AdmitRequest(operation, description.arguments, window, self.has_joined, first)
-        try:
-            admitting = self._submit(request)
-            if ticket:
-                ticket.pass_through()
-            verdict, stored = await admitting
-        except LedgerError as fault:
-            permit.leave()
-            found = await self._judge_unrecorded(waiter, operation, fault)
-            if isinstance(found, Outcome):
-                return self._answer(found)
-            verdict, stored = found
-        except BaseException:
-            permit.leave()
-            raise
-        finally:
-            self._admitting = None
-        if verdict is Verdict.RUN and stored.operation.state is not State.ABORTED:
-            return self._own(stored.operation, waiter)
-        permit.leave()
-        permit.refund_rate()
-        waiter.on_wake = None
-        outcome = await self.engine.repeat(waiter, call, verdict, stored)
-        if outcome is not None or waiter.has_left:
-            return self._answer(outcome)
-        waiter.on_wake = self._wake
-        self.engine.sweep.add(self._look_at_time, min(self.deadline_at, waiter.receipt_at))
         return None
 
-    async def _get_ready(self, waiter: Waiter, ticket: Ticket | None) -> Description | None:
+    async def _get_ready(self, waiter: Waiter) -> Description | None:
         """Whatever must be known before a call can be recorded. Usually nothing is waited for.
 
         Gives None if the request turns out to continue an operation, and has been answered.
         """
-        call = self.call
+        call, ticket = self.call, self._ticket
         self.connection = call.backend.server.connection(call.origin)
         if (catalog := self.connection.ready_catalog(call.origin.client)) is None:
             await self._await_server(waiter)
@@ -242,7 +213,7 @@ class Execution:
             await self._look_back(waiter)
         if "inputResponses" in call.params or "requestState" in call.params:
             catalog = None
-            if await self._continue_round(waiter, ticket):
+            if await self._continue_round(waiter):
                 return None
         description = describe.describe(self.call, self.route)
         if description.is_abridged:
@@ -260,6 +231,41 @@ class Execution:
         self.link = self.connection.link if catalog else None
         self.tool = catalog.tools.get(call.tool) if catalog else self.connection.listed(call.tool)
         return description
+
+    def _admit(
+        self, waiter: Waiter, description: Description
+    ) -> asyncio.Future[tuple[Verdict, Stored]]:
+        """Puts the call to the ledger, which says whether it is new.
+
+        The ledger looks for an earlier operation and records the new one in one transaction, so of
+        two equal calls that race, on any nodes, only one is new. A refusal applies only then: a
+        retry must hear what became of its write, even from a gateway that is full or stopping.
+        """
+        call, ledger, settings = self.call, self.ledger, self.engine.settings
+        time_left = waiter.deadline_at - ledger.world.monotonic()
+        operation = describe.new_operation(
+            call, self.route, description, self.tool, ledger, time_left, settings.retention
+        )
+        is_write = operation.effect is not Effect.READ
+        if waiter.is_away and is_write:
+            operation = structs.replace(operation, delivery=Delivery.MISSED)
+        self.operation, self.permit = operation, Permit(self.route.limiters, call.origin.share)
+        first, window = self._check_steps(description, time_left), settings.repeat_window
+        request = AdmitRequest(operation, description.arguments, window, self.has_joined, first)
+        is_ordered = operation.key or operation.locks or operation.after or not self.has_joined
+        self.write_behind = not (is_write or is_ordered)
+        if self.write_behind:
+            ledger.defer(admission.note, request)
+            expected = apply(operation, first, ledger.now()) if first else operation
+            self._admitting = self.engine.loop.create_future()
+            self._admitting.set_result((Verdict.RUN, Stored(expected)))
+        else:
+            may_be_sent = is_write and not (first and first.state is State.ABORTED)
+            self._admitting = ledger.commit(admission.admit, request, durable=may_be_sent)
+        if ticket := self._ticket:
+            self._ticket = None
+            ticket.pass_through()
+        return self._admitting
 
     def _check_steps(self, description: Description, time_left: float) -> Transition | None:
         """A new call's first transition: refused, sent, or None if it must wait."""
@@ -280,84 +286,65 @@ class Execution:
         assert self.link is not None
         return Transition(State.RUNNING, "Admitted and sent", process=self.link.transport.mark)
 
-    def _submit(self, request: AdmitRequest) -> asyncio.Future[tuple[Verdict, Stored]]:
-        ledger, operation, first = self.ledger, request.operation, request.first
-        is_write = operation.effect is not Effect.READ
-        is_ordered = operation.key or operation.locks or operation.after or not self.has_joined
-        self.write_behind = not (is_write or is_ordered)
-        if self.write_behind:
-            ledger.defer(admission.note, request)
-            expected = apply(operation, first, ledger.now()) if first else operation
-            admitted: asyncio.Future[tuple[Verdict, Stored]] = self.engine.loop.create_future()
-            admitted.set_result((Verdict.RUN, Stored(expected)))
-            return admitted
-        may_be_sent = is_write and not (first and first.state is State.ABORTED)
-        self._admitting = ledger.commit(admission.admit, request, durable=may_be_sent)
-        return self._admitting
-
-    def _own(self, operation: Operation, waiter: Waiter | None = None) -> None:
+    def _own(self, operation: Operation) -> None:
         """From here on the operation is this execution's to end, whatever becomes of its caller."""
-        self.operation, self.is_admitted, self.is_active = operation, True, True
+        self.operation, self._admitting = operation, None
+        self.is_admitted = self.is_active = True
         self.is_task, self._definition = operation.is_task, operation.definition
         self._recorded_at = self.ledger.world.monotonic()
         self.engine.by_id[operation.id] = self
-        if waiter:
+        self.connection.executions += 1
+        if waiter := self._waiter:
             if operation.state is not State.RUNNING:  # It waits, so it gives back any slot.
                 self.link = None
                 self.permit.queue()
             self.waiters.append(waiter)
-            waiter.attach(self, operation, owes=operation.effect is not Effect.READ)
-            if waiter.has_left:
-                self.caller_left(waiter)
+            waiter.attach(self, operation)
             if self._was_woken or waiter.wants_task:
                 self._wake()
-        self.connection.executions += 1
 
-    async def _carry_out(self) -> None:
-        signals, topic = self.ledger.signals, records.run_topic(self.operation.id)
-        signals.listen(topic, self._signalled)
+    async def _work(self) -> Ending | None:
+        """Makes attempts until the call has an ending. This is all that `interrupt` can cancel."""
         self._is_interruptible = True
         try:
-            ending: Ending | None
-            try:
-                ending = await self._work()
-            except asyncio.CancelledError:
-                if self._abort is None or self.task.uncancel():
-                    raise
-                ending = self._give_up(self._abort)
-            except Abort as abort:
-                ending = self._give_up(abort)
-            except Exception as fault:
-                log.exception("Internal error in operation %s", self.operation.id)
-                reason = f"Internal error: {type(fault)}"
-                ending = self._give_up(Abort(Code.SERVER_UNAVAILABLE, reason))
+            outcome = None if self.link else await self._pick_up()
+            while True:
+                if outcome is None:
+                    if self.link is None:
+                        await self._take_turn()
+                    outcome = await self._send()
+                    if isinstance(outcome, Answer) and (
+                        outcome.is_error or not TASK_FIELDS.isdisjoint(outcome.body)
+                    ):
+                        outcome = await self._conclude(outcome)
+                    self._attempt = self.link = None
+                if self._asker:
+                    self._close_questions()
+                if not isinstance(outcome, Answer):
+                    if settled := await self._recover(outcome):
+                        return settled, None
+                elif "resultType" in outcome.body and mcp.result_type(outcome) == "input_required":
+                    await self._ask_for_round(outcome)
+                else:
+                    return self._answered(outcome)
+                outcome = None
+        except asyncio.CancelledError:
+            if self._abort is None or self.task.uncancel():
+                raise
+            return self._give_up(self._abort)
+        except Abort as abort:
+            return self._give_up(abort)
+        except Exception as fault:
+            log.exception("Internal error in operation %s", self.operation.id)
+            return self._give_up(Abort(Code.SERVER_UNAVAILABLE, f"Internal error: {type(fault)}"))
+        finally:
             self._is_interruptible, self._attempt = False, None
             self.permit.leave()
             self.permit.on_evicted = None
+            if self._asker:
+                self._close_questions()
             if self._saving:
                 self._saving.cancel()
-            if ending:
-                await self._finish(*ending)
-        finally:
-            signals.unlisten(topic, self._signalled)
-            self._is_interruptible = self.is_active = False
-            self.connection.executions -= 1
-            if self.engine.by_id.get(self.operation.id) is self:
-                del self.engine.by_id[self.operation.id]
-            for waiter in self.waiters:
-                waiter.wake()
-
-    async def _work(self) -> Ending:
-        outcome = await self._send() if self.link else await self._pick_up()
-        while True:
-            if isinstance(outcome, Answer):
-                if "resultType" not in outcome.body or mcp.result_type(outcome) != "input_required":
-                    return self._answered(outcome)
-                await self._ask_for_round(outcome)
-            elif outcome and (settled := await self._recover(outcome)):
-                return settled, None
-            await self._take_turn()
-            outcome = await self._send()
 
     async def _take_turn(self) -> None:
         """Passes every step, and puts the next attempt on record."""
@@ -377,10 +364,11 @@ class Execution:
         self._definition = definition
         self._restart_progress()
 
-    async def _send(self) -> Answer | NotSent | MaybeSent:
+    def _send(self) -> asyncio.Future[Answer | NotSent | MaybeSent]:
         """The one place where a call leaves. Its attempt is already on disk.
 
-        That commit took time, in which the call may have been ended, or the node taken over.
+        That commit took time, in which the call may have been ended. Its node may also have been
+        taken over, so the transport asks about that last of all, just before its write.
         """
         call, link, operation = self.call, self.link, self.operation
         assert link is not None
@@ -390,8 +378,6 @@ class Execution:
             raise Overdue
         if self.route.is_removed and not self.is_continuing:
             raise Removed(call.backend.name)
-        if not self.may_send():
-            raise Abort(Code.LEDGER_UNAVAILABLE, "The lease of its node lapsed before it was sent")
         params = mcp.with_meta(call.params, {OPERATION_ID: operation.id})
         if self._round and link.is_new:
             params |= self._round
@@ -400,18 +386,21 @@ class Execution:
             if plain(arguments.get(name)) is None:
                 params["arguments"] = {**arguments, name: operation.id}
         self._attempt = Attempt(link, self)
-        try:
-            outcome = await self._attempt.send(params, self.tool, call.headers, call.as_task)
-        finally:
-            if self._asker:
-                self._close_questions()
-        self._attempt = None
-        if isinstance(outcome, Answer) and outcome.is_error and call.origin.client.is_new:
+        exchange = self._attempt.send(params, self.tool, call.headers, call.as_task)
+        if operation.effect is not Effect.READ:
+            exchange.may_leave = partial(self.ledger.database.has_held, self._recorded_at)
+        return exchange.ended
+
+    async def _conclude(self, answer: Answer) -> Answer | NotSent | MaybeSent:
+        """An answer may only be a task to follow, a refusal to run, or a request for input."""
+        assert self._attempt is not None
+        outcome = await self._attempt.conclude(answer)
+        if isinstance(outcome, Answer) and self.call.origin.client.is_new:
             return translate.url_elicitations_as_input(outcome)
         return outcome
 
     def _answered(self, answer: Answer) -> Ending:
-        if is_failure(answer):
+        if (answer.is_error or "isError" in answer.body) and is_failure(answer):
             state, reason, code = State.FAILED, "The server answered with an error", None
         elif self.route.policy.validate and (faults := rules.result_faults(self.tool, answer)):
             reason = f"Its result is invalid: {'; '.join(faults)}"
@@ -518,7 +507,7 @@ class Execution:
             if backend is not call.backend:
                 self._move_to(backend)
 
-    async def _continue_round(self, waiter: Waiter, ticket: Ticket | None) -> bool:
+    async def _continue_round(self, waiter: Waiter) -> bool:
         """False if the request responds to no question of ours, and so is a call of its own."""
         call, link = self.call, self.call.connection.link
         server_is_new = link is None or link.is_new
@@ -527,33 +516,53 @@ class Execution:
         if found is None:
             self.call = self.call if server_is_new else questions.first_round(self.call)
             return False
-        if ticket:
-            ticket.pass_through()
+        if self._ticket:
+            self._ticket.pass_through()
         waiter.on_wake = None
         self._answer(await questions.respond(self.engine, waiter, call, *found))
         return True
 
-    async def _judge_unrecorded(
-        self, waiter: Waiter, operation: Operation, fault: LedgerError
-    ) -> tuple[Verdict, Stored] | Outcome:
+    async def _repeat(self, waiter: Waiter, verdict: Verdict, stored: Stored) -> None:
+        """For a call that is no new work. If it is left unanswered, it is admitted anew."""
+        self._admitting = waiter.on_wake = None
+        self.permit.leave()
+        self.permit.refund_rate()
+        outcome = await self.engine.repeat(waiter, self.call, verdict, stored)
+        if outcome is not None or waiter.has_left:
+            return self._answer(outcome)
+        waiter.on_wake = self._wake
+        return self.engine.sweep.add(self._look_at_time, min(self.deadline_at, waiter.receipt_at))
+
+    async def _end_unrecorded(self, waiter: Waiter, fault: LedgerError) -> None:
         """The ledger did not take the call, so it is not sent. Reading may still work, and a retry
         must not hear "no effect" of a write that has happened."""
-        ledger, cause, state = self.ledger, str(fault), State.ABORTED
+        ledger, operation, cause, state = self.ledger, self.operation, str(fault), State.ABORTED
+        self._admitting = repeat = None
+        self.permit.leave()
         if not isinstance(fault, Unstored):  # Only then, or a long outage would pile up work.
             withdrawal = ledger.commit_with_retry(admission.withdraw, operation, cause)
             self.engine.helpers.start(withdrawal)
         try:
             async with waiter.in_time():
                 window = self.engine.settings.repeat_window
-                if repeat := await ledger.read(admission.as_repeat, operation, window):
-                    return repeat
+                repeat = await ledger.read(admission.as_repeat, operation, window)
         except LedgerError:
             if operation.is_write and operation.key is not None and not operation.parent:
                 state, cause = State.UNKNOWN, f"{cause}. An earlier call with this key may have run"
+        if repeat:
+            return await self._repeat(waiter, *repeat)
         operation = structs.replace(operation, state=state)
-        return Outcome(operation, code=Code.LEDGER_UNAVAILABLE, detail=cause)
+        return self._answer(Outcome(operation, code=Code.LEDGER_UNAVAILABLE, detail=cause))
 
     # After an attempt that brought no final answer
+
+    def take_over(self, operation: Operation, deadline_at: float) -> None:
+        """In place of admission, for an operation that this node has taken from the ledger."""
+        self.deadline_at, self.attempts = deadline_at, Attempts.on_record(operation)
+        self.connection = self.call.connection
+        self.permit = Permit(self.route.limiters, self.call.origin.share)
+        self.engine.sweep.add(self._look_at_time, deadline_at)
+        self._own(operation)
 
     async def _pick_up(self) -> Answer | NotSent | MaybeSent | None:
         """Goes on from where the record stands. None if that is before an attempt."""
@@ -571,8 +580,6 @@ class Execution:
                 outcome = await self._attempt.resume(bookmark)
         except Unavailable as fault:
             return MaybeSent(str(fault))
-        finally:
-            self._close_questions()
         self._attempt = None
         if not (isinstance(outcome, Answer) and outcome.is_error):
             return outcome
@@ -605,6 +612,8 @@ class Execution:
         server's own state shows that it had no effect and no longer can (P1).
         """
         call, operation, retries = self.call, self.operation, self.route.policy.retries
+        if isinstance(failure, NotSent) and failure.is_forbidden:
+            raise Abort(Code.LEDGER_UNAVAILABLE, "The lease of its node lapsed before it was sent")
         reason = f"Server {call.backend.name} gave no answer: {failure.reason}"
         reason = one_line(masked(reason, call.backend.settings.secrets), 2000)
         self.note_bookmark(None)
@@ -768,11 +777,6 @@ class Execution:
     def origin(self) -> Origin:
         return self.call.origin
 
-    def may_send(self) -> bool:
-        """False if another node may have taken the write over since its attempt was recorded."""
-        is_read = self.operation.effect is Effect.READ
-        return is_read or self.ledger.database.has_held(self._recorded_at)
-
     def notify(self, method: str, params: Fields) -> None:
         if method == mcp.PROGRESS:
             words = masked(_in_words(params), self.call.backend.settings.secrets)
@@ -898,13 +902,6 @@ class Execution:
                 known.id,
             )
         return stored
-
-
-def _share_of(origin: Origin) -> str:
-    """Whose share of a server's limits a call counts against."""
-    if origin.caller.principal != LOCAL:  # Or opening more sessions would win a larger share.
-        return origin.caller.principal
-    return origin.session or f"{LOCAL} {string(members(origin.client.info).get('name'))}"
 
 
 def _in_words(progress: Fields) -> str:

@@ -17,6 +17,7 @@ from onceward.core.operation import (
     ANSWERED,
     Code,
     Delivery,
+    Effect,
     Operation,
     Pause,
     Question,
@@ -87,14 +88,16 @@ class Waiter:
 
     # Its operation
 
-    def attach(self, execution: Execution, operation: Operation, *, owes: bool) -> None:
+    def attach(self, execution: Execution, operation: Operation) -> None:
         """For the request that brought a call, once that is admitted."""
-        self.execution, self._seen, self.owes = execution, operation, owes
-        self.operation_id = operation.id
+        self.execution, self._seen, self.operation_id = execution, operation, operation.id
+        self.owes = operation.effect is not Effect.READ
         if self.on_operation:
             self.on_operation(operation.id)
         if self.is_away:
             self.missed()
+        if self.has_left:
+            self._tell_owner()
 
     def detach(self) -> None:
         if self.execution:

@@ -40,6 +40,7 @@ class Signals:
         database.on_news = self._hear_news
         self._hurry = Wakeup()
         self._listeners: dict[str, list[Callback]] = {}
+        self.owners: dict[str, Callback] = {}  # One more listener for a topic: its execution.
         self._waiters = 0
         self._poller: asyncio.Task[None] | None = None
 
@@ -88,6 +89,8 @@ class Signals:
 
     def wake(self, topics: Iterable[str]) -> None:
         for topic in topics:
+            if topic in self.owners:
+                self.owners[topic]()
             if topic in self._listeners:
                 for callback in list(self._listeners[topic]):
                     callback()
@@ -111,5 +114,7 @@ class Signals:
             except LedgerError:
                 has_failed = True
             else:  # An outage may have been a failover, which can undo changes without a signal.
-                self.wake(list(self._listeners) if topics is None or has_failed else topics)
+                self.wake(
+                    [*(self._listeners | self.owners)] if topics is None or has_failed else topics
+                )
                 has_failed = False

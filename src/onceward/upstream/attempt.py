@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
+from msgspec import Struct
+
 from onceward.protocol import jsonrpc, mcp
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.rawjson import Fields, as_object, members, plain, string
@@ -14,33 +16,31 @@ from onceward.upstream.link import Link
 POLL_FAILURES = 5  # In a row, before a task is given up.
 
 
-_TASK = frozenset({"task", "taskId"})  # A result with neither is no handle of a task.
+TASK_FIELDS = frozenset({"task", "taskId"})  # A result with neither is no handle of a task.
 
 
 class AttemptListener(Listener, Protocol):
     def note_bookmark(self, bookmark: Fields) -> None:
         """Notes how another process could pick the attempt up."""
 
-    def may_send(self) -> bool:
-        """False once another node may have taken the operation over."""
-
     async def ask_all(self, requests: Fields) -> Fields:
         """Gets the caller's answers to a task's `inputRequests`, under the same keys."""
 
 
-class Attempt:
-    def __init__(self, link: Link, listener: AttemptListener) -> None:
-        self.link, self._listener = link, listener
-        self._exchange: Exchange | None = None
-        self._task_id: str | None = None
+class Attempt(Struct):
+    link: Link
+    _listener: AttemptListener
+    _exchange: Exchange | None = None
+    _task_id: str | None = None
 
-    async def send(
+    def send(
         self,
         params: Fields,
         tool: Tool | None,
         passed_headers: Mapping[str, str] | None,
         as_task: bool,
-    ) -> Outcome:
+    ) -> Exchange:
+        """An answer that is an error, or has any of `TASK_FIELDS`, must go through `conclude`."""
         link = self.link
         if tool and tool.task_support and not link.is_new and self._wants_task(tool, as_task):
             params = {**params, "task": {}}
@@ -49,11 +49,7 @@ class Attempt:
             "tools/call", params, self._listener, mirrors=mirrors, passed_headers=passed_headers
         )
         exchange.on_bookmark = self._listener.note_bookmark
-        exchange.may_leave = self._listener.may_send
-        outcome = await exchange.wait()
-        if isinstance(outcome, Answer) and not outcome.is_error and _TASK.isdisjoint(outcome.body):
-            return outcome
-        return await self._conclude(outcome)
+        return exchange
 
     def _wants_task(self, tool: Tool, as_task: bool) -> bool:
         if as_task:
@@ -64,11 +60,11 @@ class Attempt:
     async def resume(self, bookmark: Fields) -> Outcome:
         if (task_id := string(bookmark.get("task"))) is not None:
             return await self._follow(task_id)
-        exchange = self.link.expect(plain(bookmark["request"]), "tools/call", self._listener, {})
+        exchange = self.link.expect(plain(bookmark["request"]), "tools/call", self._listener)
         self._exchange, exchange.on_bookmark = exchange, self._listener.note_bookmark
         self.link.route_progress(exchange.id, exchange)
         self.link.transport.resume(exchange, string(bookmark["cursor"]) or "")
-        return await self._conclude(await exchange.wait())
+        return await self.conclude(await exchange.ended)
 
     @property
     def has_left(self) -> bool:
@@ -101,7 +97,7 @@ class Attempt:
             exchange.on_end = None if exchange.method == "tasks/get" else ended
             self.link.cancel(exchange, reason)
 
-    async def _conclude(self, outcome: Outcome) -> Outcome:
+    async def conclude(self, outcome: Outcome) -> Outcome:
         if not isinstance(outcome, Answer):
             return outcome
         if (task_id := self._task_in(outcome)) is not None:
@@ -138,7 +134,7 @@ class Attempt:
             )
             if token is not None and self._exchange.outcome is None:
                 self.link.route_progress(token, self._exchange)
-            if isinstance(outcome := await self._exchange.wait(), Answer):
+            if isinstance(outcome := await self._exchange.ended, Answer):
                 return outcome
             cause = outcome.reason
             if self.link.fault:

@@ -1,6 +1,7 @@
 """One request to a server, and the three ways in which it can end."""
 
 import asyncio
+import functools
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
@@ -10,7 +11,7 @@ from onceward.core.attempts import Failure
 from onceward.core.callers import LOCAL_USER, Caller
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.mcp import Client
-from onceward.protocol.rawjson import Fields
+from onceward.protocol.rawjson import Fields, members, string
 
 LOCAL = LOCAL_USER.principal
 OPERATION_ID = "onceward/operationId"  # In the `_meta` of each call, the same on every attempt.
@@ -25,6 +26,7 @@ class NotSent(Struct, frozen=True):
     reason: str
     stale: bool = False  # Only our connection was at fault, so a new one may well work.
     status: int | None = None
+    is_forbidden: bool = False  # `Exchange.may_leave` said no.
 
     @property
     def kind(self) -> Failure:
@@ -48,7 +50,7 @@ class Unavailable(Exception):
     """A server cannot be reached. The text names the cause, and holds no secret."""
 
 
-class Origin(Struct, frozen=True):
+class Origin(Struct, frozen=True, dict=True):
     """Who a request is from."""
 
     caller: Caller
@@ -58,6 +60,13 @@ class Origin(Struct, frozen=True):
     @property
     def principal(self) -> str:
         return self.caller.principal
+
+    @functools.cached_property
+    def share(self) -> str:
+        """Whose share of a server's limits its calls count against."""
+        if self.caller.principal != LOCAL:  # Or opening more sessions would win a larger share.
+            return self.caller.principal
+        return self.session or f"{LOCAL} {string(members(self.client.info).get('name'))}"
 
     def on_behalf_of(self, caller: Caller) -> "Origin":
         if caller.principal == self.principal:
@@ -76,25 +85,18 @@ class Listener(Protocol):
     async def ask(self, method: str, params: Fields) -> Answer: ...
 
 
-class Exchange:
+class Exchange(Struct, eq=False):
+    id: int
+    method: str
+    listener: Listener | None
+    headers: Mapping[str, str]
+    # Cancelling a wait for this leaves the exchange open, so that a late answer still counts.
+    ended: asyncio.Future[Outcome]
     outcome: Outcome | None = None
-    is_held = False  # The transport has yet to let the request go, so the server cannot act on it.
-    may_leave: Callable[[], bool] | None = None  # Asked last, if it had to wait.
+    is_held: bool = False  # The transport has yet to let it go, so the server cannot act on it.
+    may_leave: Callable[[], bool] | None = None  # Asked last, just before it is written.
     cancelled_at: float | None = None
     progress_token: int | None = None
-    waiting: asyncio.Future[Outcome] | None = None
     on_end: Callable[[Outcome], None] | None = None
     # Told, each time it changes, how another process could pick this exchange up.
     on_bookmark: Callable[[Fields], None] | None = None
-
-    def __init__(
-        self, request_id: int, method: str, listener: Listener | None, headers: Mapping[str, str]
-    ) -> None:
-        self.id, self.method, self.listener, self.headers = request_id, method, listener, headers
-
-    def wait(self) -> asyncio.Future[Outcome]:
-        """Cancelling the wait leaves the exchange open, so that a late answer still counts."""
-        self.waiting = waiting = asyncio.get_running_loop().create_future()
-        if self.outcome is not None:
-            waiting.set_result(self.outcome)
-        return waiting

@@ -1,7 +1,6 @@
 """Opens a link, finding out on the way which transport and era the server speaks."""
 
 import asyncio
-import contextlib
 import itertools
 import time
 from collections.abc import Awaitable, Callable
@@ -123,19 +122,18 @@ class Dialer:
     async def _greet(self, link: Link, way: str, client: Client) -> None:
         old = self._settings.revision or (mcp.OLD if client.is_new else client.revision)
         if way != "new":
-            return await self._accept_old(link, await _initialize(link, old).wait())
+            return await self._accept_old(link, await _initialize(link, old).ended)
         link.revision = mcp.NEW
         link.client = structs.replace(client, info=client.info or OWN_INFO)
         probe = link.send("server/discover", {})
         if not self._settings.revision and not self._settings.url:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(probe.wait(), SILENCE)
+            await asyncio.wait([probe.ended], timeout=SILENCE)
             if probe.outcome is None:  # Old and silent, or just slow to start: ask both ways.
-                outcome = await _initialize(link, old).wait()
+                outcome = await _initialize(link, old).ended
                 if not _is_result(probe.outcome) or _is_result(outcome):
                     link.end(probe, NotSent("it is of the old era"))
                     return await self._accept_old(link, outcome)
-        result = self._result(await probe.wait(), "server/discover")
+        result = self._result(await probe.ended, "server/discover")
         if mcp.NEW not in (plain(result.get("supportedVersions")) or ()):
             raise _Declined(f"it does not support revision {mcp.NEW}")
         link.revision, link.greeting = mcp.NEW, mcp.read_greeting(result, mcp.NEW)

@@ -37,7 +37,7 @@ class Link:
         self.fault: str | None = None  # Why it takes no more requests.
         self.on_retire: Callable[[], None] | None = None
         self.ids = itertools.count(1)
-        self._pending = Pending()
+        self._pending, self._new_future = Pending(), asyncio.get_running_loop().create_future
         self._router = MessageRouter(self._pending, transport, subscribers)
         self._ended_by: str | None = None  # Our own reason explains more than an exit status.
         self._closing: asyncio.Task[None] | None = None
@@ -72,13 +72,15 @@ class Link:
         passed_headers: Mapping[str, str] | None = None,
     ) -> Exchange:
         routing: dict[str, str] = {}
-        meta = members(params.get("_meta"))
-        if self.is_new:
+        meta = params.get("_meta")
+        meta = meta.copy() if type(meta) is dict else members(meta)
+        if self.revision >= mcp.NEW:
             meta |= self._stamp(listener.origin.client if listener else self.client)
             routing = {**(passed_headers or {}), **headers.build(method, params, mirrors or {})}
         if trace_context.PARENT in meta:  # For whatever reads only HTTP, such as a proxy.
             routing |= trace_context.found_in(meta)
-        exchange = self.expect(next(self.ids), method, listener, routing)
+        exchange = Exchange(next(self.ids), method, listener, routing, self._new_future())
+        self._pending.open[exchange.id] = exchange
         if "progressToken" in meta:
             meta["progressToken"] = exchange.id
             self.route_progress(exchange.id, exchange)
@@ -100,10 +102,9 @@ class Link:
             declared["extensions"] = members(declared.get("extensions")) | {mcp.TASKS: {}}
         return meta
 
-    def expect(
-        self, request_id: int, method: str, listener: Listener | None, routing: Mapping[str, str]
-    ) -> Exchange:
-        exchange = Exchange(request_id, method, listener, routing)
+    def expect(self, request_id: int, method: str, listener: Listener) -> Exchange:
+        """For a request that another process sent."""
+        exchange = Exchange(request_id, method, listener, {}, self._new_future())
         self._pending.open[request_id] = exchange
         return exchange
 
@@ -123,7 +124,7 @@ class Link:
         exchange = self.send(method, params, listener, mirrors=mirrors)
         try:
             async with asyncio.timeout(min(self.settings.defaults.deadline, OWN_REQUEST_TIMEOUT)):
-                outcome = await exchange.wait()
+                outcome = await exchange.ended
         except TimeoutError:
             outcome = MaybeSent(f"{method} took too long")
         finally:
@@ -135,7 +136,7 @@ class Link:
     async def answers_ping(self) -> bool:
         exchange = self.send("ping", {})
         try:
-            return isinstance(await asyncio.wait_for(exchange.wait(), 2), Answer)
+            return isinstance(await asyncio.wait_for(exchange.ended, 2), Answer)
         except TimeoutError:
             self.end(exchange, MaybeSent("it is busy"))
             return True
@@ -146,7 +147,7 @@ class Link:
 
     def release(self, exchange: Exchange) -> bool:
         if exchange.is_held and exchange.may_leave and not exchange.may_leave():
-            self.end(exchange, NotSent("its node lost the right to send it"))
+            self.end(exchange, NotSent("its node lost the right to send it", is_forbidden=True))
         if exchange.outcome is not None or exchange.cancelled_at is not None:
             return False
         exchange.is_held = False
@@ -181,8 +182,8 @@ class Link:
                 outcome = NotSent(outcome.reason, stale=self.fault is not None)
         exchange.outcome = outcome
         self._pending.remove(exchange)
-        if exchange.waiting and not exchange.waiting.done():
-            exchange.waiting.set_result(outcome)
+        if not exchange.ended.done():
+            exchange.ended.set_result(outcome)
         on_end, exchange.on_end = exchange.on_end, None  # A cycle would keep the call in memory.
         if on_end:
             on_end(outcome)
@@ -225,10 +226,17 @@ class Link:
         return self._closing
 
     def receive(self, data: bytes | Oversized, parent: Exchange | None) -> None:
-        parsed = self._parse(data)
-        for message in parsed if isinstance(parsed, list) else [parsed]:
+        parsed = jsonrpc.parse(data) if isinstance(data, bytes) else None
+        if parsed is None or isinstance(parsed, Malformed):
+            parsed = self._salvage(data, parsed)
+        for message in parsed if isinstance(parsed, list) else (parsed,):
             if isinstance(message, Response):
-                self._answered(message)
+                pending = self._pending
+                if exchange := pending.open.get(message.id) or pending.cancelled.get(message.id):
+                    self.end(exchange, message.answer)
+                else:
+                    said = f": {message.answer.error_message}" if message.answer.is_error else ""
+                    self._warn(f"answered with id {message.id!r}, which no open request has{said}")
             elif isinstance(message, Malformed):
                 self._garbled(message, data, parent)
             elif isinstance(message, Request):
@@ -238,26 +246,21 @@ class Link:
             else:
                 self._router.notify(message.method, message.params, parent)
 
-    def _parse(self, data: bytes | Oversized) -> jsonrpc.Incoming | list[jsonrpc.Incoming]:
-        if isinstance(data, Oversized):
+    def _salvage(
+        self, data: bytes | Oversized, fault: Malformed | None
+    ) -> jsonrpc.Incoming | list[jsonrpc.Incoming]:
+        """Whatever can be told of a message that is too large, or is not valid as it stands."""
+        if isinstance(data, Oversized) or fault is None:
             return jsonrpc.read(data, self.transport.max_message)
-        parsed = jsonrpc.parse(data)
-        if isinstance(parsed, Malformed) and not data.isascii():
-            try:
-                parsed = jsonrpc.parse(data.decode(errors="replace").encode())
-            except MemoryError:
-                return self._parse(Oversized(data[:EDGE], data[-EDGE:], lacked_memory=True))
-            if not isinstance(parsed, Malformed):
-                self._warn("sent bytes that are not UTF-8, which became U+FFFD")
+        if data.isascii():
+            return fault
+        try:
+            parsed = jsonrpc.parse(data.decode(errors="replace").encode())
+        except MemoryError:
+            return self._salvage(Oversized(data[:EDGE], data[-EDGE:], lacked_memory=True), None)
+        if not isinstance(parsed, Malformed):
+            self._warn("sent bytes that are not UTF-8, which became U+FFFD")
         return parsed
-
-    def _answered(self, response: Response) -> None:
-        pending = self._pending
-        if exchange := pending.open.get(response.id) or pending.cancelled.get(response.id):
-            self.end(exchange, response.answer)
-        else:
-            said = f": {response.answer.error_message}" if response.answer.is_error else ""
-            self._warn(f"answered with id {response.id!r}, which no open request has{said}")
 
     def _garbled(
         self, message: Malformed, data: bytes | Oversized, parent: Exchange | None

@@ -10,7 +10,7 @@ from onceward.protocol import mcp
 from onceward.protocol.mcp import Client
 from onceward.protocol.rawjson import canonical
 from onceward.upstream.connection import Connection
-from onceward.upstream.exchange import Listener, Origin
+from onceward.upstream.exchange import LOCAL, Listener, Origin
 from onceward.upstream.handshake import OWN_INFO, Dialer
 
 # For work that no client is waiting for.
@@ -92,7 +92,7 @@ class Server:
             return origin.session
         if self.settings.url:
             return origin.principal, origin.client.revision, canonical(origin.client.capabilities)
-        is_shared = self.settings.isolate == "none" or origin.caller.is_local
+        is_shared = self.settings.isolate == "none" or origin.caller.principal == LOCAL
         return None if is_shared else (origin.principal,)
 
     def end_session(self, session: Listener) -> None:

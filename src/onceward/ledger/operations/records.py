@@ -12,6 +12,7 @@ from onceward.ledger.database import Lookup, Narrow, Row, Tx
 from onceward.protocol import rawjson
 from onceward.protocol.jsonrpc import Answer
 
+RUN_TOPIC = "run:"
 PART = 1 << 20  # A database copies a value twice as it stores it, so large ones go in parts.
 
 _FIELDS = Operation.__struct_fields__
@@ -53,7 +54,7 @@ class Stored(Struct, frozen=True):
 
 def run_topic(operation_id: str) -> str:
     """Signalled when the operation's owner has something to do. Its id is for its watchers."""
-    return f"run:{operation_id}"
+    return RUN_TOPIC + operation_id
 
 
 def key_topic(principal: str, key: str) -> str:
