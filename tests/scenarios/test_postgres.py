@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import postgres
 import pytest
-from msgspec import Raw
 from planning import plan, report, step
 from rig import OLD, RECONCILE, code, operation, until, words
 
@@ -16,10 +15,8 @@ from onceward.core.operation import Effect, Operation, State
 from onceward.ledger import LedgerError, nodes, open_ledger, signals
 from onceward.ledger.operations import records
 from onceward.ledger.postgres.preparing import WRITE_LOCK
-from onceward.library.answers import result_of
+from onceward.library.client import error_kind
 from onceward.library.errors import OutcomeUnknown
-from onceward.protocol.jsonrpc import Answer
-from onceward.protocol.rawjson import encode, members
 
 pytestmark = pytest.mark.postgres
 
@@ -246,8 +243,7 @@ def test_while_the_database_is_down_nothing_is_sent_and_nothing_is_lost(rig, clu
     retry = client.call("pay", {"ref": "before", "gate": "go"}, key="k")
     assert (code(retry), operation(retry)["state"]) == ("LEDGER_UNAVAILABLE", "unknown")
     assert "An earlier call with this key may have run" in words(retry)
-    with pytest.raises(OutcomeUnknown):
-        result_of(Answer(members(Raw(encode(retry)))), None)
+    assert error_kind(code(retry), operation(retry)["state"]) is OutcomeUnknown  # In the library.
     assert words(client.call("echo", {"text": "reads go on"})) == "reads go on"
     until(lambda: rig.events("done"))
     assert client.box(in_hand).empty()

@@ -5,13 +5,10 @@ import contextlib
 import json
 from dataclasses import dataclass, field
 
-from onceward.cli.reloading import Reloader
-from onceward.engine import Engine
 from onceward.front.mcp.duplex import Duplex
 from onceward.front.mcp.outbox import report
-from onceward.front.mcp.server import McpServer
-from onceward.front.planning import Planning
 from onceward.ledger import Ledger, LedgerError
+from onceward.node import open_node
 from simulation.disk import Database
 from simulation.loop import Host
 
@@ -52,27 +49,23 @@ class Node(Host):
     async def _serve(self):
         history = self.history
         self.ledger = Ledger(Database(history.disk, self), history.world)
-        engine = Engine(history.settings, self.ledger, "simulated", history.bank.dialer)
-        planning = Planning(engine)
         merges = history.settings.plans is not None or history.has_reloads
+        opening = open_node(
+            history.settings, self.ledger, "simulated", merges=merges, dialer=history.bank.dialer
+        )
         with contextlib.suppress(LedgerError):
-            async with contextlib.aclosing(self.ledger), engine.running():
-                engine.keep_house()
-                if merges:
-                    planning.serve()
-                    planning.keep_house()
-                self.gateway = McpServer(engine, list(engine.backends.values()), merges=merges)
-                self._reloader = Reloader(lambda: self.settings, self.gateway, planning)
+            async with opening as self._node:
+                self._node.keep_house()
+                self.gateway = self._node.mcp_server
                 await self.stop.wait()
-                await engine.drain()
+                await self._node.engine.drain()
                 for connection in self.connections:
                     await connection.duplex.close(within=1)
-                await planning.aclose()
 
     def reload(self, settings):
         def reload():
             self.settings = settings
-            self._reloader.reload()
+            self._node.reload(lambda: settings)
 
         self.loop.after(0, reload, host=self)
 

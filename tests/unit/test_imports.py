@@ -16,6 +16,7 @@ LAYERS = [
     {"doctor"},
     {"install", "agent", "console"},
     {"library"},
+    {"node"},
     {"front"},
     {"telemetry"},
     {"plans"},

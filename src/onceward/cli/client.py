@@ -14,16 +14,16 @@ from onceward.cli.logs import log_to_stderr
 from onceward.cli.ui import wording
 from onceward.config.loading import load_servers
 from onceward.core.operation import Code
+from onceward.library.client import LocalClient, open_client
 from onceward.library.errors import OncewardError, UsageError
-from onceward.library.node import Node, open_node
 
 
 def connected(
     file: Path | None, location: str | None, role: str
-) -> AbstractAsyncContextManager[Node]:
+) -> AbstractAsyncContextManager[LocalClient]:
     settings = load_servers(file)
     log_to_stderr(logging.WARNING)
-    return open_node(settings, config.ledger_location(location), role)
+    return open_client(settings, config.ledger_location(location), role)
 
 
 @contextlib.contextmanager

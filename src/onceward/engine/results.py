@@ -60,14 +60,7 @@ class Results:
         return Answer(mcp.with_meta(body, {OPERATION: tag}))
 
     def explain(self, outcome: Outcome) -> str:
-        operation, detail = outcome.operation, outcome.detail.removesuffix(".")
-        if outcome.code is Code.STILL_RUNNING:
-            what = f"{operation.tool} has not finished" + (f". Latest: {detail}" if detail else "")
-        elif outcome.code is Code.OUTCOME_UNKNOWN:
-            what = f"{operation.tool} may or may not have happened. {detail}"
-        else:
-            what = detail
-        return f"{outcome.code}: {what}. Operation {operation.id}. {self._advice(outcome)}"
+        return f"{summary(outcome)} {self._advice(outcome)}"
 
     def _advice(self, outcome: Outcome) -> str:
         operation, code = outcome.operation, outcome.code
@@ -97,6 +90,18 @@ class Results:
         if code is Code.INVALID_RESULT:
             return "It had no effect. Ask for less."
         return _NEXT.get(code, "This call had no effect, and may be tried again.")
+
+
+def summary(outcome: Outcome) -> str:
+    """Why Onceward itself answered a call, without the advice that a model gets."""
+    operation, detail = outcome.operation, outcome.detail.removesuffix(".")
+    if outcome.code is Code.STILL_RUNNING:
+        what = f"{operation.tool} has not finished" + (f". Latest: {detail}" if detail else "")
+    elif outcome.code is Code.OUTCOME_UNKNOWN:
+        what = f"{operation.tool} may or may not have happened. {detail}"
+    else:
+        what = detail
+    return f"{outcome.code}: {what}. Operation {operation.id}."
 
 
 def _text(text: str, *, is_error: bool) -> Fields:

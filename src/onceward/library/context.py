@@ -14,8 +14,8 @@ from onceward.ledger import LedgerError
 from onceward.ledger.runs import agent_runs
 from onceward.library import dispatch, own_tools, prompt, vetting
 from onceward.library.arguments import storable
+from onceward.library.client import LocalClient, OnProgress
 from onceward.library.errors import NotRun, OncewardError, UsageError
-from onceward.library.node import Node, OnProgress
 from onceward.library.prompt import Prompt
 from onceward.library.results import Tool
 
@@ -25,14 +25,14 @@ class Context:
 
     def __init__(
         self,
-        node: Node,
+        client: LocalClient,
         run: AgentRun,
         budget: int,
         on_call: Callable[[Due], None] | None = None,
         on_progress: OnProgress | None = None,
     ) -> None:
         self.id = run.id
-        self._node, self._ledger, self._run, self._budget = node, node.ledger, run, budget
+        self._client, self._ledger, self._run, self._budget = client, client.ledger, run, budget
         self._on_call, self._on_progress = on_call, on_progress
         self._tools: dict[str, Tool] = {}
         self._shown: list[Turn] | None = None  # The turns behind the prompt that is unanswered.
@@ -55,7 +55,7 @@ class Context:
                 turns = await self.turns()
                 if turns and not turns[-1].calls:
                     return None
-                self._tools = self._tools or own_tools.offered((await self._node.tools())[0])
+                self._tools = self._tools or own_tools.offered((await self._client.tools())[0])
             except OncewardError as fault:
                 await self._enter(AgentState.PAUSED, one_line(str(fault), 2000))
                 raise
@@ -77,7 +77,7 @@ class Context:
             call = vetting.vetted(written, self._tools)
             if call.result is None:
                 call = own_tools.answered(call, earlier, prompt.page_size(self._budget))
-            calls.append(vetting.redacted(self._node, call, written.arguments))
+            calls.append(vetting.redacted(self._client, call, written.arguments))
             if calls[-1] is not call:
                 hidden[place] = call.arguments
         text, memo = storable(turn.text), storable(turn.memo)
@@ -94,7 +94,7 @@ class Context:
         await self._enter(AgentState.WAITING)
         if self._on_call:
             self._on_call(call)
-        text, is_error = await dispatch.outcome_of(self._node, self._run, call, self._on_progress)
+        text, is_error = await dispatch.outcome_of(self._client, self._run, call, self._on_progress)
         # Not synced: the operation already holds the result, and the next turn's sync covers this.
         await self._ledger.commit(agent_runs.add_result, self.id, call, storable(text), is_error)
 
@@ -102,44 +102,48 @@ class Context:
         return self._ledger.commit(agent_runs.enter, self.id, state, detail)
 
 
-async def begin(node: Node, goal: str, key: str | None, options: str | None = None) -> AgentRun:
+async def begin(
+    client: LocalClient, goal: str, key: str | None, options: str | None = None
+) -> AgentRun:
     """A new run, or the one that already has this key."""
     if not goal.strip():
         raise UsageError("The goal is empty")
     if key is not None and not (0 < len(key) <= 255 and key.isprintable()):
         raise UsageError("A run's key must be 1 to 255 printable characters")
-    world, principal = node.ledger.world, node.session.origin.principal
+    world, principal = client.ledger.world, client.session.origin.principal
     run = AgentRun(
         id=world.uuid(),
         principal=principal,
         key=key,
         goal=storable(goal),
         created_at=world.now(),
-        keep_for=node.engine.settings.retention,
+        keep_for=client.engine.settings.retention,
         state=AgentState.IDLE,
         updated_at=world.now(),
         options=options,
     )
     with as_own_errors():
-        return await node.ledger.commit(agent_runs.begin, run)
+        return await client.ledger.commit(agent_runs.begin, run)
 
 
 @contextlib.asynccontextmanager
-async def holding(node: Node, run_id: str, options: str | None = None) -> AsyncIterator[AgentRun]:
+async def holding(
+    client: LocalClient, run_id: str, options: str | None = None
+) -> AsyncIterator[AgentRun]:
     """Claims the run, so that no other node or task works on it until the block ends or the node
     dies.
     """
-    if run_id in node.held:
+    if run_id in client.held:
         raise NotRun(f"Run {run_id} is already open in this gateway")
-    node.held.add(run_id)
+    client.held.add(run_id)
     try:
         with as_own_errors(NotRun):
-            run = await node.ledger.commit(agent_runs.claim, run_id, options)
+            run = await client.ledger.commit(agent_runs.claim, run_id, options)
         yield run
     finally:
-        node.held.remove(run_id)
+        client.held.remove(run_id)
         with contextlib.suppress(LedgerError):  # The node's end frees it too.
-            await node.ledger.commit(agent_runs.release, run_id)
+            await client.ledger.commit(agent_runs.release, run_id)
 
 
 @contextlib.contextmanager

@@ -11,9 +11,9 @@ from onceward import config as configuration
 from onceward.core.operation import Code
 from onceward.library import context
 from onceward.library.arguments import from_python
+from onceward.library.client import LocalClient, open_client
 from onceward.library.context import Context, as_own_errors
 from onceward.library.errors import NotRun, OncewardError, OutcomeUnknown, UsageError
-from onceward.library.node import Node, open_node
 from onceward.library.prompt import BUDGET
 from onceward.library.results import Result, Tool
 from onceward.plans import PlanError, PlanFile, Plans, Refused, RunReport, RunState
@@ -81,7 +81,7 @@ class Gateway:
         self._file = None if config is None else Path(config)
         self._location = None if ledger is None else os.fspath(ledger)
         self._closing = contextlib.AsyncExitStack()
-        self._open: Node | None = None
+        self._open: LocalClient | None = None
 
     async def __aenter__(self) -> Self:
         if self._open:
@@ -90,7 +90,9 @@ class Gateway:
             settings = configuration.load(self._file)
             if not settings.servers:
                 raise UsageError("No server is configured. Add [servers.NAME] to onceward.toml")
-            opening = open_node(settings, configuration.ledger_location(self._location), "library")
+            opening = open_client(
+                settings, configuration.ledger_location(self._location), "library"
+            )
             with as_own_errors():
                 self._open = await self._closing.enter_async_context(opening)
         except configuration.ConfigError as fault:
@@ -104,14 +106,14 @@ class Gateway:
         await self._closing.aclose()
 
     @property
-    def _node(self) -> Node:
+    def _client(self) -> LocalClient:
         if self._open is None:
             raise UsageError("The gateway is not open: use it in a `with` block")
         return self._open
 
     async def tools(self) -> list[Tool]:
         """Waits for every server. One that cannot list its tools is logged and left out."""
-        return (await self._node.tools())[0]
+        return (await self._client.tools())[0]
 
     async def call(
         self,
@@ -133,7 +135,7 @@ class Gateway:
             "onceward/locks": _names("locks", locks),
             "onceward/after": _names("after", after),
         }
-        return await self._node.call(tool, from_python(arguments), meta)
+        return await self._client.call(tool, from_python(arguments), meta)
 
     async def run_plan(
         self, plan: Source, inputs: Mapping[str, Any] | None = None, *, key: str | None = None
@@ -142,7 +144,7 @@ class Gateway:
 
         Cancelling ends only the wait: the run goes on while the gateway is open.
         """
-        return await _run_plan(self._node.plans, plan, inputs, key)
+        return await _run_plan(self._client.node.plans, plan, inputs, key)
 
     @contextlib.asynccontextmanager
     async def context(
@@ -152,9 +154,9 @@ class Gateway:
 
         `budget` is the size of one prompt, in tokens.
         """
-        node = self._node
-        async with context.holding(node, (await context.begin(node, goal, key)).id) as run:
-            yield Context(node, run, budget)
+        client = self._client
+        async with context.holding(client, (await context.begin(client, goal, key)).id) as run:
+            yield Context(client, run, budget)
 
 
 def _names(parameter: str, names: Sequence[str]) -> list[str]:

@@ -13,8 +13,8 @@ from onceward.core.text import one_line
 from onceward.engine import Call, describe
 from onceward.library import arguments, own_tools
 from onceward.library.arguments import storable
+from onceward.library.client import LocalClient
 from onceward.library.errors import UsageError
-from onceward.library.node import Node
 from onceward.library.results import Tool
 
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
@@ -54,14 +54,14 @@ def with_own_ids(calls: Sequence[ToolCall], earlier: Sequence[Turn]) -> list[Too
     return named
 
 
-def redacted(node: Node, call: ToolCall, as_written: str) -> ToolCall:
+def redacted(client: LocalClient, call: ToolCall, as_written: str) -> ToolCall:
     """The call without the arguments that `redact` names. `call` itself if it has none."""
     if call.tool in (own_tools.ROADMAP.name, own_tools.OPEN.name):
         return call
-    origin = node.session.origin
-    if call.result is not None or not (found := node.front.router.known_tool(call.tool, origin)):
+    origin = client.session.origin
+    if call.result is not None or not (found := client.front.router.known_tool(call.tool, origin)):
         # It is malformed, or its tool is no longer listed: nothing says which part is secret.
-        if not any(name in as_written for name in _redacted_names(node)):
+        if not any(name in as_written for name in _redacted_names(client)):
             return call
         result = call.result and call.result.partition(" You gave: ")[0]
         return replace(call, arguments="{}", result=result)
@@ -70,9 +70,9 @@ def redacted(node: Node, call: ToolCall, as_written: str) -> ToolCall:
     return replace(call, arguments=stored.decode()) if is_redacted else call
 
 
-def _redacted_names(node: Node) -> set[str]:
+def _redacted_names(client: LocalClient) -> set[str]:
     names: set[str] = set()
-    for server in (backend.settings for backend in node.engine.backends.values()):
+    for server in (backend.settings for backend in client.engine.backends.values()):
         names.update(
             server.defaults.redact, *(table.get("redact", ()) for _, table in server.tools)
         )

@@ -24,8 +24,8 @@ from onceward.ledger import Ledger
 from onceward.ledger.database import Tx
 from onceward.ledger.runs import agent_runs
 from onceward.library import context, own_tools
+from onceward.library.client import LocalClient
 from onceward.library.errors import OncewardError, OutcomeUnknown
-from onceward.library.node import Node
 from onceward.protocol.rawjson import Fields
 from onceward.upstream.exchange import LOCAL
 
@@ -40,26 +40,30 @@ async def run(
     given: Mapping[str, Any],
     as_json: bool,
 ) -> Exit:
-    async with _started(file, location) as (node, env):
+    async with _started(file, location) as (client, env):
         earlier = None
         if key is not None and key.isprintable():
-            earlier = await node.ledger.read(agent_runs.by_key, node.session.origin.principal, key)
+            earlier = await client.ledger.read(
+                agent_runs.by_key, client.session.origin.principal, key
+            )
         chosen = options.choose(options.from_json(earlier.options) if earlier else None, given, env)
         goal = masked(goal, options.secrets_of(options.api_key(chosen, env)))
-        begun = await context.begin(node, goal, key, chosen.as_json())
-        return await _finish(node, begun, given, env, as_json)
+        begun = await context.begin(client, goal, key, chosen.as_json())
+        return await _finish(client, begun, given, env, as_json)
 
 
 async def resume(
     file: Path | None, location: str | None, name: str, given: Mapping[str, Any], as_json: bool
 ) -> Exit:
     await require_ledger(location)
-    async with _started(file, location) as (node, env):
-        return await _finish(node, await _find(node.ledger, name), given, env, as_json)
+    async with _started(file, location) as (client, env):
+        return await _finish(client, await _find(client.ledger, name), given, env, as_json)
 
 
 @contextlib.asynccontextmanager
-async def _started(file: Path | None, location: str | None) -> AsyncIterator[tuple[Node, Env]]:
+async def _started(
+    file: Path | None, location: str | None
+) -> AsyncIterator[tuple[LocalClient, Env]]:
     if not all(map(importlib.util.find_spec, ("pydantic_ai", "openai", "anthropic"))):
         raise Failure(needs_extra("The agent", "agent"), Exit.USAGE)
     starting, env = connected(file, location, "agent"), dict(os.environ)
@@ -67,22 +71,22 @@ async def _started(file: Path | None, location: str | None) -> AsyncIterator[tup
     for variable in options.KEY_VARIABLES.values():
         os.environ.pop(variable, None)
     try:
-        async with starting as node:
-            yield node, env
+        async with starting as client:
+            yield client, env
     except OncewardError as fault:
         raise as_failure(fault) from None
 
 
 async def _finish(
-    node: Node, run: AgentRun, given: Mapping[str, Any], env: Env, as_json: bool
+    client: LocalClient, run: AgentRun, given: Mapping[str, Any], env: Env, as_json: bool
 ) -> Exit:
     failure = None
     if run.state is not AgentState.FINISHED:
         chosen = options.choose(options.from_json(run.options), given, env)
         key = options.api_key(chosen, env)
-        async with context.holding(node, run.id, chosen.as_json()) as run:
-            failure = await _work(node, run, chosen, key)
-    run, turns = await node.ledger.read(_story, run.id)
+        async with context.holding(client, run.id, chosen.as_json()) as run:
+            failure = await _work(client, run, chosen, key)
+    run, turns = await client.ledger.read(_story, run.id)
     if as_json:
         output.write_json(_fields(run, turns))
     elif run.state is AgentState.FINISHED:
@@ -93,7 +97,7 @@ async def _finish(
     return Exit.OK
 
 
-async def _work(node: Node, run: AgentRun, chosen: Options, key: str) -> Failure | None:
+async def _work(client: LocalClient, run: AgentRun, chosen: Options, key: str) -> Failure | None:
     output.remark(f"Run {run.id}")
     from onceward.agent import model  # It takes seconds to import.
 
@@ -108,9 +112,11 @@ async def _work(node: Node, run: AgentRun, chosen: Options, key: str) -> Failure
         call = f"{reference(due.turn, due.number)} {due.tool}"
         remark(f"{call}: {one_line(purpose, 200)}" if purpose else call)
 
-    conversation = context.Context(node, run, chosen.context, announce, progress.show)
+    conversation = context.Context(client, run, chosen.context, announce, progress.show)
     async with model.connect(chosen, key, remark) as asked:
-        driving = asyncio.create_task(loop.drive(node.ledger, run, conversation, chosen, asked.ask))
+        driving = asyncio.create_task(
+            loop.drive(client.ledger, run, conversation, chosen, asked.ask)
+        )
         # A stopped run is meant to be resumed, so even Ctrl-C lets a sent write finish.
         with handling_signals(lambda _: driving.cancel()):
             await asyncio.wait([driving])

@@ -12,12 +12,12 @@ from onceward.cli.ui.progress import Progress
 from onceward.config.loading import load_servers
 from onceward.core.operation import ACTIVE, ANSWERED, State
 from onceward.core.text import one_line, printable
-from onceward.engine import Engine
+from onceward.engine import Engine, Outcome
 from onceward.front.mcp.session import RequestContext
 from onceward.ledger.operations import records
-from onceward.library import answers, arguments
+from onceward.library import arguments
+from onceward.library.client import Reply
 from onceward.library.errors import OncewardError, ToolError
-from onceward.library.node import Line
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.rawjson import encode
 from onceward.upstream import trace
@@ -54,22 +54,22 @@ async def _call(
     data = sys.stdin.buffer.read() if given == "-" and sys.stdin else os.fsencode(given)
     checked, progress = arguments.from_json(data), Progress()
     meta = {"progressToken": "call"} | ({} if key is None else {"onceward/key": key})
-    async with connected(file, location, "call") as node:
-        line = Line(node, progress.show)
-        context = node.request(tool, checked, meta, line)
+    async with connected(file, location, "call") as client:
+        reply = Reply(client, progress.show)
+        context = client.request(tool, checked, meta, reply)
         if trace.is_on:
             asked = {"name": tool, "arguments": checked, "_meta": meta}
             trace.message(trace.CLIENT, trace.RECEIVED, encode(asked))
         # Ctrl-C is a person's cancel. SIGTERM is a timeout, which lets a sent write finish.
         with handling_signals(lambda number: context.cancel(timed_out=number == signal.SIGTERM)):
-            answer = await node.front.answer(context)
+            answer = await client.front.answer(context)
         progress.clear()
         if answer is None:
-            raise await _after_cancel(node.engine, line.operation_id)
+            raise await _after_cancel(client.engine, reply.operation_id)
         if trace.is_on:
             trace.message(trace.CLIENT, trace.SENT, encode(answer.body))
-        _deliver(context, answer, as_json)
-    answers.result_of(answer, line.operation_id)
+        _deliver(context, answer, reply.outcome, as_json)
+    reply.result(answer)
 
 
 async def _after_cancel(engine: Engine, operation_id: str | None) -> Failure:
@@ -89,13 +89,15 @@ async def _after_cancel(engine: Engine, operation_id: str | None) -> Failure:
     return Failure(f"Cancelled, but it may have happened. {advice}", Exit.NEEDS_DECISION)
 
 
-def _deliver(context: RequestContext, answer: Answer, as_json: bool) -> None:
+def _deliver(
+    context: RequestContext, answer: Answer, outcome: Outcome | None, as_json: bool
+) -> None:
     """An answer that could not be printed stays owed, and the same call again gets it."""
     is_printed = False
     try:
         if as_json:
             output.write_json({"error": answer.body} if answer.is_error else answer.body)
-        elif not (answer.is_error or "code" in answers.tag_of(answer)):
+        elif not (answer.is_error or (outcome and outcome.code)):
             text = printable(wording.result_text(answer.body).replace("\r\n", "\n"))
             output.write(text if text.endswith("\n") or not text else f"{text}\n")
         is_printed = True

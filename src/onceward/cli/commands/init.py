@@ -17,8 +17,8 @@ from onceward.install import drafts
 from onceward.install.drafts import Draft
 from onceward.install.entries import read_entries
 from onceward.install.files import ClientFile
+from onceward.library.client import open_client
 from onceward.library.errors import OncewardError
-from onceward.library.node import open_node
 from onceward.library.results import Tool
 
 
@@ -80,9 +80,9 @@ async def _list_tools(server: ServerSettings) -> list[Tool] | None:
     """Calls no tool, and leaves the user's ledger alone."""
     settings = Settings(servers=(structs.replace(server, prefix=""),))
     with tempfile.TemporaryDirectory() as folder:
-        async with open_node(settings, str(Path(folder, "ledger.db")), "init") as node:
+        async with open_client(settings, str(Path(folder, "ledger.db")), "init") as client:
             try:
-                tools, is_whole = await node.tools()
+                tools, is_whole = await client.tools()
             except OncewardError as fault:
                 output.remark(str(fault))
                 return None

@@ -5,12 +5,12 @@ import itertools
 import logging
 import os
 import signal
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-import msgspec
+from msgspec import structs
 from rich.console import Group
 from rich.live import Live
 from rich.text import Text
@@ -24,14 +24,11 @@ from onceward.cli.ui import output, screen, wording
 from onceward.concurrency import Background
 from onceward.config.loading import load_servers
 from onceward.core.text import one_line, timestamp
-from onceward.engine import Engine
-from onceward.front.mcp.merged import Merged
-from onceward.ledger import open_ledger
 from onceward.ledger.runs import plan_runs
 from onceward.ledger.runs.plan_runs import PlanRun
+from onceward.node import Node, open_node
 from onceward.plans import (
     PlanFile,
-    Plans,
     RunReport,
     RunState,
     StepReport,
@@ -42,16 +39,11 @@ from onceward.plans import (
 from onceward.plans.checker import compile_plan
 
 
-@contextlib.asynccontextmanager
-async def _node(file: Path | None, location: str | None) -> AsyncIterator[tuple[Engine, Plans]]:
-    settings, helpers = load_servers(file), Background()
+def _node(file: Path | None, location: str | None) -> contextlib.AbstractAsyncContextManager[Node]:
+    """A node that serves no plans, so that a faulty configured plan does not stop the command."""
+    settings = structs.replace(load_servers(file), plans=None)
     log_to_stderr(logging.WARNING)
-    async with (
-        contextlib.aclosing(await open_ledger(config.ledger_location(location))) as ledger,
-        Engine(settings, ledger, "plan").running() as engine,
-        contextlib.aclosing(Plans(engine, Merged([*engine.backends.values()], helpers))) as plans,
-    ):
-        yield engine, plans
+    return open_node(settings, config.ledger_location(location), "plan")
 
 
 def _texts(given: list[str]) -> dict[str, str]:
@@ -74,8 +66,8 @@ async def check(
     settings: Path | None, location: str | None, path: Path, given: list[str], as_json: bool
 ) -> Exit:
     file = PlanFile(path)
-    async with _node(settings, location) as (_, plans):
-        plan = await plans.check(file, _values(file, given) or None)
+    async with _node(settings, location) as node:
+        plan = await node.plans.check(file, _values(file, given) or None)
     if as_json:
         output.write_json(file.data)
     else:
@@ -94,9 +86,9 @@ async def run(
 ) -> Exit:
     file = PlanFile(path)
     values = _values(file, given)
-    async with _node(settings, location) as (engine, plans):
-        stored = await plans.store(file, values, key=key)
-        return _judge(await _attend(engine, plans, stored, values, as_json), RunState.SUCCEEDED)
+    async with _node(settings, location) as node:
+        stored = await node.plans.store(file, values, key=key)
+        return _judge(await _attend(node, stored, values, as_json), RunState.SUCCEEDED)
 
 
 async def resume(
@@ -108,11 +100,11 @@ async def resume(
     as_json: bool,
 ) -> Exit:
     await require_ledger(location)
-    async with _node(settings, location) as (engine, plans):
+    async with _node(settings, location) as node:
         if skip_undo is not None:
-            await plans.decide_undo(name, skip=skip_undo)
-        stored = await queries.find(engine.ledger, name)
-        report = await _attend(engine, plans, stored, _texts(given), as_json)
+            await node.plans.decide_undo(name, skip=skip_undo)
+        stored = await queries.find(node.ledger, name)
+        report = await _attend(node, stored, _texts(given), as_json)
     return _judge(report, RunState.SUCCEEDED)
 
 
@@ -120,29 +112,27 @@ async def cancel(
     settings: Path | None, location: str | None, name: str, given: list[str], as_json: bool
 ) -> Exit:
     await require_ledger(location)
-    async with _node(settings, location) as (_, plans):
+    async with _node(settings, location) as node:
         with Board(is_quiet=as_json) as board:
-            report = await plans.cancel(name, actor(), _texts(given), on_step=board.note)
+            report = await node.plans.cancel(name, actor(), _texts(given), on_step=board.note)
             board.close(report)
     if as_json:
         output.write_json(_fields(report))
     return _judge(report, RunState.CANCELLED)
 
 
-async def _attend(
-    engine: Engine, plans: Plans, stored: PlanRun, secrets: dict[str, Any], as_json: bool
-) -> RunReport:
+async def _attend(node: Node, stored: PlanRun, secrets: dict[str, Any], as_json: bool) -> RunReport:
     tasks = Background()
 
     def on_signal(number: int) -> None:
         if number == signal.SIGTERM:
-            tasks.start(engine.drain())
+            tasks.start(node.engine.drain())
             return
         output.remark("Cancelling, and undoing what was done. Ctrl-C again leaves it to resume")
-        tasks.start(plans.stop(stored.id, f"Cancelled by {actor()}"))
+        tasks.start(node.plans.stop(stored.id, f"Cancelled by {actor()}"))
 
     with handling_signals(on_signal, once=True), Board(is_quiet=as_json) as board:
-        report = await plans.attend(stored, secrets, board.note)
+        report = await node.plans.attend(stored, secrets, board.note)
         board.close(report)
     if as_json:
         output.write_json(_fields(report))
@@ -217,8 +207,8 @@ async def show(location: str | None, name: str, as_mermaid: bool, as_json: bool)
 
 def _fields(report: RunReport) -> dict[str, Any]:
     times = {name: timestamp(getattr(report, name)) for name in ("created_at", "updated_at")}
-    steps = [msgspec.structs.asdict(step) for step in report.steps]
-    return {**msgspec.structs.asdict(report), **times, "steps": steps}
+    steps = [structs.asdict(step) for step in report.steps]
+    return {**structs.asdict(report), **times, "steps": steps}
 
 
 def _title(report: RunReport) -> Text:

@@ -21,16 +21,13 @@ from typing import Any, NoReturn
 from onceward import config, system
 from onceward.cli import SERVING_COMMANDS, run_async
 from onceward.cli.logs import log_requests, log_to_stderr
-from onceward.cli.reloading import Reloader
 from onceward.concurrency import Background
 from onceward.config import ConfigError, Settings
 from onceward.config.loading import load_servers
 from onceward.config.locations import anchored, find_config
 from onceward.core.hosts import is_loopback
-from onceward.engine import Engine
-from onceward.front.mcp.server import McpServer
-from onceward.front.planning import Planning
-from onceward.ledger import LedgerError, open_ledger
+from onceward.ledger import LedgerError
+from onceward.node import open_node
 from onceward.telemetry.tracing import exporting_spans
 from onceward.upstream import trace
 
@@ -144,41 +141,32 @@ async def _serve(
         with contextlib.suppress(NotImplementedError):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
     role = f"{command} --http {listener.getsockname()[1]}" if listener else command
+    location = config.ledger_location(options.ledger)
     async with (
-        contextlib.aclosing(await open_ledger(config.ledger_location(options.ledger))) as ledger,
         exporting_spans() as observers,
-        Engine(settings, ledger, role).running() as engine,
-        contextlib.aclosing(Planning(engine)) as planning,
+        open_node(settings, location, role, merges=command == "serve") as node,
     ):
-        engine.keep_house()
-        engine.observers += observers
+        node.keep_house()
+        node.engine.observers += observers
         if options.log_json:
-            log_requests(engine)
-        if command == "serve":  # `wrap` may lack the rules that a run's steps are under.
-            planning.serve()
-            planning.keep_house()
-        mcp_server = McpServer(engine, list(engine.backends.values()), merges=command == "serve")
-        reloader = Reloader(partial(_read_again, command, options), mcp_server, planning)
-        hangups.handle(reloader.reload, stop)
+            log_requests(node.engine)
+        hangups.handle(lambda: node.reload(partial(_read_again, command, options)), stop)
         if listener:
             from onceward.cli.commands.console import mount_console
             from onceward.front.http.server import serve_http
 
             _ease_collector()
-            await serve_http(
-                mcp_server, listener, stop, partial(mount_console, ledger), reloader.add
-            )
+            mount = partial(mount_console, node.ledger)
+            await serve_http(node.mcp_server, listener, stop, mount, node.on_reload)
         else:
             from onceward.front.stdio import serve_stdio
 
             _ease_collector()
-            await serve_stdio(mcp_server, stop)
+            await serve_stdio(node.mcp_server, stop)
 
 
 def _ease_collector() -> None:
-    """Makes garbage collection rarer. What is loaded by now is permanent, and a call leaves no
-    cycles.
-    """
+    """Collects garbage less often: what is loaded by now stays, and a call leaves no cycles."""
     gc.freeze()
     gc.set_threshold(20_000)
 

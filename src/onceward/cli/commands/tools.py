@@ -17,9 +17,9 @@ _COLOURS = {"read": "green", "idempotent": "cyan", "write": "yellow"}
 
 
 async def tools(file: Path | None, location: str | None, as_json: bool) -> Exit:
-    async with connected(file, location, "tools") as node:
+    async with connected(file, location, "tools") as client:
         try:
-            listed, is_whole = await node.tools()
+            listed, is_whole = await client.tools()
         except OncewardError as fault:
             raise as_failure(fault) from None
     if as_json:
