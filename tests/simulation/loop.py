@@ -13,6 +13,10 @@ from onceward.world import World
 HOST = contextvars.ContextVar("host", default=None)
 
 
+class _Abandoned(BaseException):
+    """Unwinds a task at the end. Unlike `close`, it also finishes nested cleanup that awaits."""
+
+
 class Host:
     def __init__(self):
         self.is_dead = False
@@ -101,8 +105,8 @@ class Loop(asyncio.BaseEventLoop):
         for task in self._all_tasks:
             task._log_destroy_pending = False
             while task.get_coro().cr_frame:  # Its `finally` blocks may await.
-                with contextlib.suppress(Exception):
-                    task.get_coro().close()
+                with contextlib.suppress(Exception, _Abandoned):
+                    task.get_coro().throw(_Abandoned())
         self.call_exception_handler, self.errors = lambda _: None, errors
         self._closed = True
 
