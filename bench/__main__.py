@@ -13,10 +13,13 @@ from bench.scenarios import faults, growth, locks, packets, plans, postgres, siz
 
 SCENARIOS = {
     "writes": speed.writes,
+    "release": speed.release,
+    "real-calls": speed.real_calls,
     "reads": speed.reads,
     "new-era": speed.new_era,
     "replays": speed.replays,
     "stdio": speed.stdio,
+    "stdio-release": speed.stdio_release,
     "slow-disk": speed.slow_disk,
     "postgres": postgres.writes,
     "packets": packets.rate,

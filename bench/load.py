@@ -19,9 +19,9 @@ class Load(NamedTuple):
     worst: float
 
 
-def load(rig, client, connections, seconds, tool="write", keys=None, **arguments):
+def load(rig, client, connections, seconds, tool="write", keys=None, meta=None, **arguments):
     """With `keys`, it asks again for the calls that had the keys 0 to `keys` - 1."""
-    form = client.form(tool, {"onceward/key": "@REF@"} if keys else {}, **arguments)
+    form = client.form(tool, {"onceward/key": "@REF@"} if keys else meta or {}, **arguments)
     first, mark = next(first_ids), rig.mark()
     command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "20s"]
     command += [f"-H{name}: {value}" for name, value in form.headers.items()]

@@ -13,6 +13,7 @@ VERSIONS = {"supergateway": "4.0.0", "mcp-proxy": "0.13.0", "fastmcp": "4.2.10"}
 SDKS = {"mcp-proxy": "mcp==1.30.0", "fastmcp": "mcp==2.4.1"}
 # Neither asks for these, but both are faster with them, and Onceward has them.
 SPEEDUPS = ["httptools", "uvloop"]
+RELEASE = "8550ed5"  # Of Onceward itself.
 DBOS = "3.4.0"  # No gateway, but the workflow engine that plans are compared with.
 
 
@@ -31,6 +32,17 @@ def install(name):
         for step in steps:
             subprocess.run(step, check=True, stdout=sys.stderr)
         stamp.write_text(repr(steps))
+
+
+def release():
+    """The command of the last release, from git's history, with today's dependencies."""
+    source = HOME / RELEASE / "src"
+    if not source.exists():
+        source.parent.mkdir(parents=True, exist_ok=True)
+        archive = subprocess.check_output(["git", "-C", BENCH.parent, "archive", RELEASE, "src"])
+        subprocess.run(["tar", "-x", "-C", source.parent], input=archive, check=True)
+        subprocess.run([sys.executable, "-m", "compileall", "-q", source], check=True)
+    return ["env", f"PYTHONPATH={source}", sys.executable, "-m", "onceward"]
 
 
 def command(name, port, server):

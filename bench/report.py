@@ -34,6 +34,18 @@ def attempt(name, measure, *arguments):
 
 def compare(contenders, measure, rounds):
     """`measure` takes a contender and gives its figures by name. The first is the subject."""
+    medians = in_turns(contenders, measure, rounds)
+    rows = []
+    for figure in max(medians.values(), key=len):
+        values = [medians[name].get(figure) for name in contenders]
+        rows.append([figure, *values, *_ratio(figure, *values)])
+    against = "the best of the rest" if len(contenders) > 2 else contenders[-1]
+    ratio = [f"Ratio to {against}"] if len(contenders) > 1 else []
+    table(["", *contenders, *ratio], rows)
+
+
+def in_turns(contenders, measure, rounds):
+    """Gives the medians of each contender's figures."""
     samples = {name: [] for name in contenders}
     for turn in range(rounds):
         shift = turn % len(contenders)  # Nobody always goes first.
@@ -42,14 +54,7 @@ def compare(contenders, measure, rounds):
                 samples[name].append(figures := attempt(name, measure, name))
                 brief = " | ".join(map(cell, (figures or {}).values()))
                 print(f"round {turn + 1}, {name}: {brief}", file=sys.stderr, flush=True)
-    medians = {name: _medians(taken) for name, taken in samples.items()}
-    rows = []
-    for figure in max(medians.values(), key=len):
-        values = [medians[name].get(figure) for name in contenders]
-        rows.append([figure, *values, *_ratio(figure, *values)])
-    against = "the best of the rest" if len(contenders) > 2 else contenders[-1]
-    ratio = [f"Ratio to {against}"] if len(contenders) > 1 else []
-    table(["", *contenders, *ratio], rows)
+    return {name: _medians(taken) for name, taken in samples.items()}
 
 
 def _medians(rounds):

@@ -54,8 +54,8 @@ class Rig:
         """Starts a gateway, behind the command `prefix`, and waits until it listens."""
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        if name == "onceward":
-            command = self._wrap("--http", port)
+        if name in ("onceward", peers.RELEASE):
+            command = self._wrap(name, "--http", port)
         else:
             command = peers.command(name, port, self.server)
         gateway = self._start([*prefix, *command], port, stdin=subprocess.PIPE)
@@ -63,12 +63,13 @@ class Rig:
         return gateway
 
     def stdio(self, name="onceward"):
-        command = self.server if name == "direct" else self._wrap()
+        command = self.server if name == "direct" else self._wrap(name)
         return self._start(command, None, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
-    def _wrap(self, *options):
+    def _wrap(self, name, *options):
+        program = peers.release() if name == peers.RELEASE else [ONCEWARD]
         files = "--config", self._config, "--ledger", self.ledger
-        return [ONCEWARD, "wrap", "--name", "bench", *files, *options, "--", *self.server]
+        return [*program, "wrap", "--name", "bench", *files, *options, "--", *self.server]
 
     def _start(self, command, port, **pipes):
         began = time.monotonic()

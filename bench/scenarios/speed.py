@@ -7,8 +7,8 @@ import time
 from bench.checks import check
 from bench.clients import NEW, OLD, Http, Stdio
 from bench.load import load
-from bench.peers import BENCH
-from bench.report import RATE, compare
+from bench.peers import BENCH, RELEASE
+from bench.report import RATE, compare, in_turns, table
 from bench.rig import new_rig, scratch
 
 CONNECTIONS = 32
@@ -50,6 +50,11 @@ def writes(options):
     _over_http(options, options.gateways, "write", OLD)
 
 
+def release(options):
+    """The same writes, against the last release."""
+    _over_http(options, ["onceward", RELEASE], "write", OLD)
+
+
 def reads(options):
     """Distinct 200-byte reads over HTTP, in one 2025-11-25 session."""
     _over_http(options, options.gateways, "read", OLD)
@@ -59,6 +64,34 @@ def new_era(options):
     """Writes from 2026-07-28 clients, which mcp-proxy does not take."""
     if gateways := [name for name in options.gateways if name != "mcp-proxy"]:
         _over_http(options, gateways, "write", NEW)
+
+
+def real_calls(options):
+    """Calls as clients really make them, against the plain write."""
+    editors = {"progressToken": "@REF@", "claudecode/toolUseId": "toolu_@UUID@"}
+    kinds = {
+        "The plain write": (OLD, {}),
+        "With a key": (OLD, {"meta": {"onceward/key": "@UUID@"}}),
+        "From a 2026-07-28 client": (NEW, {}),
+        "With a progress token and a client's _meta": (OLD, {"meta": editors}),
+        "With a path argument": (OLD, {"path": "{folder}/@REF@"}),
+        "A read": (OLD, {"tool": "read"}),
+    }
+
+    def measure(kind):
+        revision, call = kinds[kind]
+        with new_rig() as rig:
+            if "path" in call:
+                call = {"path": call["path"].format(folder=rig.folder)}
+            client = Http(rig.http(), revision)
+            load(rig, client, CONNECTIONS, 1, **call)
+            return {RATE: load(rig, client, CONNECTIONS, options.seconds, **call).rate}
+
+    medians = in_turns(list(kinds), measure, options.rounds)
+    rates = {kind: figures.get(RATE) for kind, figures in medians.items()}
+    plain = rates["The plain write"]
+    rows = [[kind, rate, rate and plain and f"{rate / plain:.2f}"] for kind, rate in rates.items()]
+    table(["", RATE, "Ratio to the plain write"], rows)
 
 
 def replays(options):
@@ -95,7 +128,15 @@ def slow_disk(options):
 
 def stdio(options):
     """Writes from stdio to stdio, against a direct connection. The client is in Python."""
+    _over_stdio(options, "direct")
 
+
+def stdio_release(options):
+    """The same, against the last release."""
+    _over_stdio(options, RELEASE)
+
+
+def _over_stdio(options, other):
     def measure(name):
         with new_rig() as rig:
             gateway = rig.stdio(name)
@@ -111,7 +152,7 @@ def stdio(options):
                 "Start to first answer, s": start,
             }
 
-    compare(["onceward", "direct"], measure, options.rounds)
+    compare(["onceward", other], measure, options.rounds)
 
 
 def _keep_in_flight(rig, client, width, seconds):
