@@ -81,7 +81,7 @@ Ending = tuple[Transition, Answer | None]
 log = logging.getLogger(__name__)
 
 SAVE_PROGRESS_AFTER = 1.0  # A quick call ends before this, and so never pays for it.
-STORE_ENDING_WITHIN = 0.25  # After this, an ending that is safe to tell is told without the ledger.
+STORE_ENDING_WITHIN = 0.2  # After this, an ending that is safe to tell is told without the ledger.
 
 _SUCCEEDED = Transition(State.SUCCEEDED, "The server answered", attempt=AttemptResult.ANSWERED)
 

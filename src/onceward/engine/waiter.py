@@ -37,8 +37,8 @@ if TYPE_CHECKING:
     from onceward.engine.execution import Execution
 
 # A request is answered within half a second of its deadline, whatever the ledger does.
-GRACE = 0.35  # For the ledger to admit a call, and for its execution to say how it ended.
-LAST_LOOK = 0.4  # For any other use of the ledger.
+GRACE = 0.27  # For the ledger to admit a call, and for its execution to say how it ended.
+LAST_LOOK = 0.3  # For any other use of the ledger.
 TOO_LATE = "The ledger did not answer before the call's deadline"
 REFUSAL = "onceward/error"  # Marks a response that is the client's error rather than its result.
 
