@@ -185,7 +185,12 @@ class FailoverFaults(ReplicaFaults):
         self._lift(self._replace_primary(database, seconds_away))
 
     async def _replace_primary(self, database, seconds_away):
+        heard, give_up_at = self._callers.heard, time.monotonic() + 5
+        enough = heard["succeeded"] + 20
         await asyncio.sleep(seconds_away)
+        # A database that wrongly goes on without its standby must be given writes to lose.
+        while seconds_away and heard["succeeded"] < enough and time.monotonic() < give_up_at:
+            await asyncio.sleep(0.05)
         await asyncio.to_thread(database.primary.stop, "immediate")
         if seconds_away:
             await asyncio.to_thread(database.standby.start)
