@@ -18,9 +18,7 @@ _BACKSLASH_HINT = "; write each backslash of a Windows path twice, or use /"
 
 
 class Document:
-    """A parsed file. With no path it is empty. If `raw` is given, it is parsed in place of the
-    file.
-    """
+    """A parsed file, which is empty with no path. `raw` is parsed in place of the file's content."""
 
     EXPECTED = "a JSON object with an `mcpServers` table"
 
@@ -131,9 +129,7 @@ class Document:
 
 
 def encoding_of(raw: bytes) -> str:
-    """An encoding that keeps a byte order mark as a character, so that the text encodes back to
-    `raw`.
-    """
+    """An encoding that keeps any byte order mark, so that the text encodes back to `raw`."""
     for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
         if raw.startswith("\ufeff".encode(encoding)):
             return encoding

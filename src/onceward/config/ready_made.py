@@ -50,9 +50,7 @@ def preset_for(tools: Collection[str]) -> str | None:
 
 
 def tool_tables(fields: Fields) -> list[tuple[str, Fields]]:
-    """A preset's tool tables. They apply before the user's, and skip what the server's own table
-    sets.
-    """
+    """A preset's tool tables, less what the server's table sets. The user's apply after them."""
     tables: list[tuple[str, Fields]] = []
     if "preset" in fields:
         kind = schema.SERVER.settings["tools"].kind

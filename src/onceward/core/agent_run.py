@@ -76,7 +76,5 @@ def reference(turn: int, number: int) -> str:
 
 
 def call_key(run_id: str, turn: int, number: int) -> str:
-    """A call's idempotency key. It comes from the call's position, since a model's own ids may
-    repeat.
-    """
+    """A call's idempotency key, made from its position, since a model's own ids may repeat."""
     return f"agent/{run_id}/{reference(turn, number)}"

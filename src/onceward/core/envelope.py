@@ -116,9 +116,7 @@ def context_id_in(key: str | None) -> str | None:
 
 
 def fault_in_id(context_id: str) -> str | None:
-    """Why a context id is unfit, or None. Unrelated calls would share a hand-typed id, and so a
-    key.
-    """
+    """Why a context id is unfit, or None. Unrelated calls would share an id typed by hand."""
     if not _UUID.fullmatch(context_id):
         return "must be a UUID, in five groups of hexadecimal digits"
     digits = context_id.replace("-", "").lower()

@@ -81,9 +81,7 @@ def _network_kind(path: Path) -> str | None:
 
 
 def split(theirs: str, ours: str, *, is_named: bool) -> Finding:
-    """Two ledgers are in use: a warning if the entry names its own on purpose, and otherwise a
-    fault.
-    """
+    """Two ledgers are in use: a warning if the entry names its own, and otherwise a fault."""
     cause = f"It records in {shown(theirs)}, but commands in this shell use {shown(ours)}"
     harm = "A repeat or a lock in one is not seen in the other"
     fix = "Give both the same, with --ledger. A shell's variables may not reach a client's servers"

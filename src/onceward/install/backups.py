@@ -11,9 +11,7 @@ from onceward.install.source import Source
 
 
 def keep(before: Source, after: Source, verb: str) -> Path:
-    """Writes a backup. Its name holds a digest of the new content, so `undone` can spot later
-    edits.
-    """
+    """Writes a backup. Its name has a digest of the new content, so later edits can be noticed."""
     path = Path(before.path or "")
     folder = _folder(path)
     for level in (folder.parent.parent, folder.parent, folder):
@@ -33,9 +31,7 @@ def before_installs(path: Path) -> list[Source]:
 
 
 def undone(source: Source) -> Source:
-    """The backup from the install that wrote exactly this content, or `source` if it was edited
-    since.
-    """
+    """The backup of the install that wrote this very content. `source` if it was edited since."""
     found = _read(Path(source.path or ""), f"*-install-{_digest(source.raw)}*")
     return found[0] if found else source
 

@@ -192,9 +192,7 @@ def _program(entry: Entry) -> list[str]:
 
 
 def _location_flags(entry: Entry) -> list[str]:
-    """`--ledger` and `--config` flags for what this shell's variables select. A client may drop
-    those.
-    """
+    """`--ledger` and `--config` for this shell's variables, which a client may not pass on."""
     if entry.file.project:
         return []
     flags = []

@@ -130,9 +130,7 @@ async def begin(
 async def holding(
     client: LocalClient, run_id: str, options: str | None = None
 ) -> AsyncIterator[AgentRun]:
-    """Claims the run, so that no other node or task works on it until the block ends or the node
-    dies.
-    """
+    """Keeps other nodes and tasks from the run, until the block ends or this node dies."""
     if run_id in client.held:
         raise NotRun(f"Run {run_id} is already open in this gateway")
     client.held.add(run_id)

@@ -68,9 +68,7 @@ def error_of(error: Fields, status: int | None) -> PacketError:
 
 
 def not_a_packet(status: int) -> PacketError:
-    """The error for an answer that is no packet. A proxy's 5xx may come after it passed the call
-    on.
-    """
+    """The error for an answer that is no packet. A proxy may pass a call on and then say 5xx."""
     kind = PacketError if 300 <= status < 500 else OutcomeUnknown
     return kind(f"The answer, HTTP {status}, is no packet", status=status)
 
@@ -260,9 +258,7 @@ class AsyncClient:
         self._schemas[endpoint, side] = Raw(encode(fields))
 
     async def _prefetch_schema(self, endpoint: str) -> None:
-        """Fetches the output schema if it can. A failure is ignored, since a stored answer needs no
-        server.
-        """
+        """Fetches the output schema if it can. A stored answer is replayed even without one."""
         if (endpoint, "output") not in self._schemas:
             with contextlib.suppress(PacketError):
                 await self._fetch(endpoint, "output")

@@ -237,9 +237,7 @@ class Plans:
             run = await queries.find(ledger, run.id)
 
     async def pick_up(self, run_id: str) -> None:
-        """Takes over an unowned run, if this node has its servers and the run needs no secret
-        input.
-        """
+        """Takes over an unowned run, if this node has its servers and it needs no secrets."""
         engine, ledger = self._engine, self._ledger
         run = await ledger.read(plan_runs.get, run_id)
         if run is None or not run.is_whole or self._missing_server(run):

@@ -39,8 +39,7 @@ class Dialer:
         self._settings = settings
 
     async def dial(self, client: Client, subscribers: SubscriberSink) -> Link:
-        """Connects and shakes hands, trying each protocol era and transport that the server may
-        speak.
+        """Connects and shakes hands, trying each era and transport that the server may speak.
 
         Only the link that worked stays open. The others are closed even on a timeout or a cancel,
         so no server process is left behind.

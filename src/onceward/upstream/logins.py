@@ -227,9 +227,7 @@ def has_own_credentials(settings: ServerSettings) -> bool:
 
 
 def login_command(settings: ServerSettings, *flags: str) -> str:
-    """The command that logs in. It names the URL, which needs no configuration, unless that is
-    secret.
-    """
+    """The command that logs in. It names the URL, which works anywhere, unless that is secret."""
     url = settings.url or ""
     server = url if masked(url, settings.secrets) == url else settings.name
     return shlex.join(["onceward", "login", server, *flags])
@@ -271,9 +269,7 @@ class Bearer:
         return None if login == self._rejected else await self._refresh(login)
 
     def give_up_on(self, login: Login) -> None:
-        """The server refused a fresh token. It would refuse the next, so this login is not
-        refreshed again.
-        """
+        """Stops refreshing a login: a server that refuses a fresh token would refuse the next."""
         self._rejected = login
 
     async def _refresh(self, spent: Login) -> Login | None:

@@ -78,9 +78,7 @@ class Masker:
         return self.fragment(data)
 
     def fragment(self, data: bytes) -> str:
-        """Masks invalid JSON. A secret's end cannot be found there, so all after its name is
-        dropped.
-        """
+        """Masks invalid JSON. A secret has no clear end there, so all after its name is cut."""
         text = self.text(data.decode(errors="replace"))
         for name in re.finditer(r"[\"']([^\"'\\]{1,200})\\?[\"']\s*:", text):
             if self._is_secret(name[1]):

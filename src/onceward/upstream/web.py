@@ -197,9 +197,7 @@ class WebTransport(Transport):
         return response
 
     def _moved_to(self, response: aiohttp.ClientResponse) -> URL | None:
-        """The target of a redirect within the origin, such as /mcp to /mcp/. Others would get our
-        headers.
-        """
+        """A redirect's target, if it is on the same origin. Another would get our headers."""
         if response.status not in (307, 308):
             return None
         target = self._url.join(URL(response.headers.get("Location", "")))

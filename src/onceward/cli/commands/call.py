@@ -48,9 +48,7 @@ async def call(
 async def _call(
     file: Path | None, location: str | None, tool: str, given: str, key: str | None, as_json: bool
 ) -> None:
-    """Makes the call. Ctrl-C cancels it, and its answer counts as delivered only once it is
-    printed.
-    """
+    """Ctrl-C cancels the call, and its answer counts as delivered only once it is printed."""
     data = sys.stdin.buffer.read() if given == "-" and sys.stdin else os.fsencode(given)
     checked, progress = arguments.from_json(data), Progress()
     meta = {"progressToken": "call"} | ({} if key is None else {"onceward/key": key})

@@ -208,9 +208,7 @@ class Hangups:
             self._tasks.start(self._stop_with_terminal(stop))
 
     async def _stop_with_terminal(self, stop: asyncio.Event) -> None:
-        """Stops the gateway if the terminal is gone and a SIGHUP came at about that time, in either
-        order.
-        """
+        """Stops the gateway if the terminal is gone and a SIGHUP came just before or after."""
         seen_at = -math.inf
         while system.has_terminal():
             seen_at = time.monotonic()
