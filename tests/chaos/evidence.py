@@ -79,12 +79,12 @@ LEFTOVERS = {
 }
 ON_SQLITE = {"damage": "SELECT * FROM pragma_integrity_check WHERE integrity_check != 'ok'"}
 ON_POSTGRES = {"a lease": "SELECT node FROM leases"}
-ARGUMENTS = "(SELECT body FROM payloads WHERE operation = id AND kind = 'arguments')"
+ARGUMENTS = "(SELECT body FROM all_payloads WHERE operation = id AND kind = 'arguments')"
 ENTRIES = f"""
     SELECT {ARGUMENTS}, id, tool, state,
-        (SELECT body FROM payloads WHERE operation = id AND kind = 'result'), delivery = 'done'
+        (SELECT body FROM all_payloads WHERE operation = id AND kind = 'result'), delivery = 'done'
     FROM operations WHERE tool != 'receipt'"""
-HISTORY = "SELECT operation, state, at FROM history ORDER BY operation, version"
+HISTORY = "SELECT operation, state, at FROM all_history ORDER BY operation, version"
 # Only a person could settle these, since `send` has no reconcile rule.
 IN_DOUBT = f"SELECT {ARGUMENTS} FROM operations WHERE state = 'unknown' AND tool = 'send'"
 

@@ -12,7 +12,7 @@ from rig import NEW, OLD, Rig, code, operation, until, words
 from test_readiness import NO_LEDGER, READY, probe
 from waiting import let_pass
 
-from onceward.ledger.postgres.wire import SILENCE_TIMEOUT
+from onceward.ledger.postgres.session import SILENCE_TIMEOUT
 
 SESSIONS = "SELECT pid FROM pg_stat_activity WHERE application_name = 'onceward'"
 HELD_UP = f"{SESSIONS} AND wait_event = 'SyncRep'"

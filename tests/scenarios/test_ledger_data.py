@@ -106,12 +106,12 @@ def test_a_ledger_moves_to_postgres_and_back_with_every_row_and_its_keys(rig, da
 def test_every_kind_of_row_survives_a_copy(tmp_path, database):
     first, last = str(tmp_path / "first.db"), str(tmp_path / "last.db")
     load(first)
-    tamper(first, "UPDATE payloads SET body = x'22e282' WHERE position = 1")  # In mid-character.
+    tamper(first, "UPDATE operations SET inline_arguments = x'22e282'")  # In mid-character.
     tamper(first, "INSERT INTO plan_steps SELECT id, char(0, 1, 2, 92), 1, TRUE FROM plan_runs")
     load(database, b"".join(exported(first)))
     load(last, b"".join(exported(database)))
     assert rows(first) == rows(database) == rows(last)
-    assert column(database, "SELECT body FROM payloads WHERE position = 1") == [b'"\xe2\x82']
+    assert column(database, "SELECT DISTINCT inline_arguments FROM operations") == [b'"\xe2\x82']
     for table in ("fences", "plan_steps", "agent_calls", "sessions", "events"):
         assert column(last, f"SELECT 1 FROM {table}"), table
 
@@ -278,7 +278,7 @@ DAMAGE = [
     ("doubt", "UPDATE operations SET lost_at = NULL WHERE key = 'unknown'"),
     ("history", "UPDATE operations SET state = 'succeeded' WHERE key = 'failed'"),
     ("orphans", "DELETE FROM operations WHERE key = 'aborted'"),
-    ("payloads", f"UPDATE payloads SET body = substr(body, 1, 9) WHERE operation = {SUCCEEDED}"),
+    ("payloads", "UPDATE operations SET inline_result = substr(inline_result, 1, 9)"),
     ("plan_runs", "UPDATE plan_runs SET tools = '{'"),
     ("operations", "UPDATE operations SET effect = 'wrote' WHERE key = 'succeeded'"),
     ("secret", "DELETE FROM secrets"),

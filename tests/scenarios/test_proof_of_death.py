@@ -96,7 +96,7 @@ def test_running_out_of_descriptors_does_not_make_a_live_server_look_ended(rig):
         for _ in range(60):  # Long enough for the node to try its reconcile rule.
             take_a_descriptor()
             let_pass(0.05)
-    assert "aborted" not in [state for (state,) in rig.rows("SELECT state FROM history")]
+    assert "aborted" not in [state for (state,) in rig.rows("SELECT state FROM all_history")]
     assert rig.reaches("succeeded") and rig.effects() == ["a"]
 
 

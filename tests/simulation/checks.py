@@ -113,7 +113,8 @@ def in_order(history):
         history.disk.rows(
             """SELECT id, position FROM operations
                WHERE after = '[]' AND NOT approved AND NOT EXISTS (
-                   SELECT 1 FROM history WHERE operation = id AND state IN ('aborted', 'unknown')
+                   SELECT 1 FROM all_history
+                   WHERE operation = id AND state IN ('aborted', 'unknown')
                )"""
         )
     )

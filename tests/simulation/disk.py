@@ -7,6 +7,7 @@ import apsw
 
 from onceward.ledger import schema
 from onceward.ledger.database import Busy, LedgerError
+from onceward.ledger.operations import batch
 
 
 @functools.cache
@@ -21,7 +22,7 @@ def _database():
 class Disk:
     """One open transaction holds all that is committed but not yet synced."""
 
-    was_evicted = False
+    batch_sql = batch.SQLITE
 
     def __init__(self, dice):
         self.dice, self.fault_rate = dice, 0.0
@@ -43,8 +44,11 @@ class Disk:
     def rows(self, sql, *parameters):
         return self._cursor.execute(sql, parameters).fetchall()
 
-    def expect(self, lookup, rows):
-        pass
+    def run_many(self, sql, rows):
+        self._cursor.executemany(sql, rows)
+
+    def was_evicted(self):
+        return False
 
     def is_alive(self, node):
         return not self.hosts[node].is_dead
@@ -82,7 +86,7 @@ class Database:
     def __init__(self, disk, host):
         self._disk, self._host = disk, host
 
-    async def write(self, work, *, sync, lookups):
+    async def write(self, work, *, sync):
         disk, dice = self._disk, self._disk.dice
         if disk.writer and not disk.writer.is_dead:
             raise Busy("another node is writing")

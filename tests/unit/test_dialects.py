@@ -1,7 +1,6 @@
 """The same changes and queries give the same results on SQLite and on PostgreSQL.
 
-The changes come in batches that crowd on a few keys, so a lookup that PostgreSQL fetched early and
-kept too long would show.
+The changes come in batches that crowd on a few keys, so that they depend on each other.
 """
 
 import asyncio
@@ -24,10 +23,11 @@ from onceward.core.operation import (
     Pause,
     State,
     Transition,
+    apply,
 )
 from onceward.ledger import nodes, open_ledger, retention
 from onceward.ledger.operations import admission, delivery, locks, questions, records, transitions
-from onceward.ledger.postgres import wire
+from onceward.ledger.postgres import session
 from onceward.ledger.reports import overview, reports
 from onceward.ledger.runs import agent_runs, plan_locks, plan_runs
 from onceward.ledger.streams import sessions, streams
@@ -59,6 +59,12 @@ def apply_for(number, key=None, dedup_key="like", first=SEND, **more):
         },
     )
     return admission.AdmitRequest(structs.replace(operation, **more), b'{"a":1}', 60, True, first)
+
+
+def answer_for(request, transition=ANSWER, body=b"{}"):
+    """With the operation as its owner saw it, if it was sent at once."""
+    known = apply(request.operation, request.first, Moment(1, "boot", 1))
+    return transitions.record_answer, known.id, "x", transition, "result", body, known
 
 
 def play(location, batches):
@@ -110,7 +116,9 @@ def claim_if_known(tx, operation_id):
 def answer_if_sent(tx, operation_id):
     operation = records.get(tx, operation_id)
     is_sent = operation and operation.attempts and operation.state is not State.QUEUED
-    return is_sent and transitions.record_answer(tx, operation_id, "x", ANSWER, "result", b"{}")
+    return is_sent and transitions.record_answer(
+        tx, operation_id, "x", ANSWER, "result", b"{}", None
+    )
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -123,7 +131,7 @@ def test_crowded_batches(tmp_path, database, seed):
 
 
 def test_a_batch_of_writes_takes_two_round_trips(database, monkeypatch):
-    exchange, trips = wire.Wire.exchange, []
+    exchange, trips = session.Session.exchange, []
 
     async def counted(self, statements):
         trips.append(len(statements))
@@ -132,9 +140,9 @@ def test_a_batch_of_writes_takes_two_round_trips(database, monkeypatch):
     def count(_):
         return len(trips)
 
-    monkeypatch.setattr(wire.Wire, "exchange", counted)
+    monkeypatch.setattr(session.Session, "exchange", counted)
     admit = [(admission.admit, apply_for(n, str(n) if n % 2 else None, str(n))) for n in range(64)]
-    answer = [(transitions.record_answer, name(n), "x", ANSWER, "result", b"{}") for n in range(64)]
+    answer = [answer_for(request) for _, request in admit]
     deliver = [(delivery.delivered, name(n)) for n in range(32)]
     results = play(
         database, [[(count,)], admit[:32], answer[:32], deliver + admit[32:], [(count,)]]
@@ -169,7 +177,7 @@ def test_every_other_query(tmp_path, database):
         (transitions.advance, one, "x", LOSE),
         (plan_locks.fenced_by, [LOCK]),
         (nodes.unknown, "x"),
-        (nodes.casual_reads,),
+        (nodes.write_behind_reads,),
         (plan_runs.create, plan),
         (plan_runs.take, plan.id),
         (plan_locks.acquire, plan),

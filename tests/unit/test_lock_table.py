@@ -149,7 +149,7 @@ class Trial:
     async def answer(self):
         if call := self.pick(c for c in self.model.line if c.is_sent):
             answer = ANSWER, "result", b"{}"
-            await self.commit(call.node, transitions.record_answer, call.id, call.id, *answer)
+            await self.commit(call.node, transitions.record_answer, call.id, call.id, *answer, None)
             self.model.line.remove(call)
 
     async def cancel(self):

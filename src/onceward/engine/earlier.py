@@ -54,19 +54,28 @@ async def _is_repeat(as_before: Call, call: Call, ledger: Ledger, repeat_window:
 
 
 async def with_old_digests(call: Call, description: Description, ledger: Ledger) -> Description:
-    """The call as format 1 described it, if it repeats such an operation.
+    """The call as format 1 described it, if it repeats such an operation, or if a node of that
+    format is running, which must recognise a retry of this call.
 
-    That is slow, so it is done on a thread, and only if the ledger holds one that could match.
+    That is slow, so it is done on a thread, and only if it could matter.
     """
-    if not (candidates := await ledger.read(_spelt_out, call)):
+    candidates, has_old_nodes = await ledger.read(_spelt_out, call, description)
+    if not (candidates or has_old_nodes):
         return description
     old = await asyncio.to_thread(describe.describe, call, call.route, in_full=True)
-    if call.key is not None:
-        return old if candidates[0].digest == old.digest else description
-    return old if any(each.dedup_key == old.dedup_key for each in candidates) else description
+    is_repeat = any(_is_same(call, old, each) for each in candidates)
+    return old if is_repeat or has_old_nodes else description
 
 
-def _spelt_out(tx: Tx, call: Call) -> list[Operation]:
+def _is_same(call: Call, description: Description, operation: Operation) -> bool:
+    if call.key is None:
+        return operation.dedup_key == description.dedup_key
+    return operation.digest == description.digest
+
+
+def _spelt_out(tx: Tx, call: Call, abridged: Description) -> tuple[list[Operation], bool]:
+    """The operations of format 1 that the call may repeat, and whether to write as that did."""
+
     def may_be(operation: Operation) -> bool:
         if operation.digest.startswith(describe.ABRIDGED):
             return False
@@ -78,4 +87,5 @@ def _spelt_out(tx: Tx, call: Call) -> list[Operation]:
         found = records.select(tx, _UNDELIVERED, principal, call.backend.fingerprint, call.tool)
     else:
         found = list(filter(None, [records.by_key(tx, principal, call.key)]))
-    return list(filter(may_be, found))
+    is_known = any(_is_same(call, abridged, each) for each in found)
+    return list(filter(may_be, found)), not is_known and records.has_old_nodes(tx)

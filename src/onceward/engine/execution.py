@@ -58,7 +58,7 @@ from onceward.engine.servers import Backend
 from onceward.engine.waiter import GRACE, TOO_LATE, Waiter
 from onceward.ledger import LedgerError
 from onceward.ledger.database import T, Tx, Unstored
-from onceward.ledger.operations import admission, losses, records, transitions
+from onceward.ledger.operations import admission, batch, losses, records, transitions
 from onceward.ledger.operations.admission import AdmitRequest
 from onceward.ledger.operations.records import Stored
 from onceward.protocol import headers, jsonrpc, mcp, translate
@@ -82,8 +82,6 @@ log = logging.getLogger(__name__)
 
 SAVE_PROGRESS_AFTER = 1.0  # A quick call ends before this, and so never pays for it.
 STORE_ENDING_WITHIN = 0.2  # After this, an ending that is safe to tell is told without the ledger.
-
-_SUCCEEDED = Transition(State.SUCCEEDED, "The server answered", attempt=AttemptResult.ANSWERED)
 
 
 class Execution:
@@ -284,7 +282,7 @@ class Execution:
         except Abort as abort:
             return Transition(State.ABORTED, abort.reason, abort.code)
         assert self.link is not None
-        return Transition(State.RUNNING, "Admitted and sent", process=self.link.transport.mark)
+        return Transition(State.RUNNING, batch.SENT_AT_ONCE, process=self.link.transport.mark)
 
     def _own(self, operation: Operation) -> None:
         """From here on the operation is this execution's to end, whatever becomes of its caller."""
@@ -406,7 +404,7 @@ class Execution:
             reason = f"Its result is invalid: {'; '.join(faults)}"
             state, code = State.SUCCEEDED, Code.INVALID_RESULT
         else:
-            return _SUCCEEDED, answer
+            return batch.SUCCEEDED, answer
         return Transition(state, reason, code, AttemptResult.ANSWERED), answer
 
     async def _finish(self, transition: Transition, answer: Answer | None) -> None:
@@ -446,7 +444,7 @@ class Execution:
     async def _store(self, transition: Transition, answer: Answer | None) -> Operation | None:
         """Tries the ledger again and again, and never the tool."""
         known = self.operation
-        change: tuple[Any, ...] = *_change_for(known, transition, answer), known
+        change = _change_for(known, transition, answer)
         is_write = known.effect is not Effect.READ
         while True:
             storing = self.ledger.commit_with_retry(change[0], *change[1:], durable=is_write)
@@ -916,9 +914,9 @@ def _change_for(
 ) -> tuple[Any, ...]:
     owned = operation.id, operation.fencing_token or ""
     if answer is None:
-        return transitions.advance, *owned, transition
+        return transitions.advance, *owned, transition, operation
     kind = "error" if answer.is_error else "result"
-    return transitions.record_answer, *owned, transition, kind, encode(answer.body)
+    return transitions.record_answer, *owned, transition, kind, encode(answer.body), operation
 
 
 def _expected(operation: Operation, transition: Transition, answer: Answer | None) -> Stored:

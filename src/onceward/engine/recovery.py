@@ -92,7 +92,7 @@ class Recovery:
                 await ledger.commit(nodes.expire_orphan, operation.id)
             elif operation.state is not State.WAITING:
                 await self.adopt(operation)
-        for operation in await ledger.read(nodes.casual_reads):
+        for operation in await ledger.read(nodes.write_behind_reads):
             is_old = operation.time_at(ledger.now()) - operation.updated_at > TICK
             if is_old and operation.id not in self._engine.by_id:  # Its ending was never stored.
                 token = operation.fencing_token or ""

@@ -1,35 +1,12 @@
 """What the ledger needs from a database."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from onceward.core.operation import Moment
 
 T = TypeVar("T")
-Change = TypeVar("Change", bound=Callable[..., Any])
 Row = tuple[Any, ...]
-# A query of one table, and its parameters. The last of them, and the first column of each row
-# that it finds, are its subjects.
-Lookup = tuple[str, tuple[str, ...]]
-
-LOOKUPS: dict[Callable[..., Any], Callable[..., Iterable[Lookup]]] = {}
-
-
-def looks_up(lookups: Callable[..., Iterable[Lookup]]) -> Callable[[Change], Change]:
-    """Says what a change will probably read, given its arguments. It only saves round trips."""
-
-    def declare(change: Change) -> Change:
-        LOOKUPS[change] = lookups
-        return change
-
-    return declare
-
-
-class Narrow(str):
-    """A write that can change only lookups that have one of its parameters as a subject.
-
-    Any other write makes every lookup of its table go to the database again.
-    """
 
 
 class LedgerError(Exception):
@@ -49,18 +26,36 @@ class Busy(Unstored):
     """Another process holds the write lock."""
 
 
+class BatchSql(NamedTuple):
+    """One database's statements for operations/batch.py. All but `look` are for `run_many`."""
+
+    look: str
+    insert: str
+    finish: str
+    deliver: str
+    join_queues: str
+    leave_queues: str
+    as_json: Callable[[Any], str]  # Encodes a parameter of `look`.
+
+
 class Connection(Protocol):
     """Runs SQL that both databases understand, with parameters written ?1, ?2 and so on."""
 
-    was_evicted: bool  # Other nodes have taken this one for dead, and forgotten it.
+    batch_sql: BatchSql
+
+    def was_evicted(self) -> bool:
+        """Whether other nodes have taken this one for dead, and forgotten it.
+
+        On PostgreSQL this waits for the write lock. Only queries may come before it.
+        """
 
     def run(self, sql: str, *parameters: Any) -> None:
         """The statement may be sent later, and so may fail later."""
 
-    def rows(self, sql: str, *parameters: Any) -> Sequence[Row]: ...
+    def run_many(self, sql: str, rows: Sequence[Row]) -> None:
+        """Runs a statement of `batch_sql` for all these rows, in their order."""
 
-    def expect(self, lookup: Lookup, rows: Sequence[Row]) -> None:
-        """Says what a lookup would now find, to save a round trip."""
+    def rows(self, sql: str, *parameters: Any) -> Sequence[Row]: ...
 
     def is_alive(self, node: str) -> bool: ...
 
@@ -71,23 +66,18 @@ class Connection(Protocol):
         """False if the node lives after all. Otherwise it can send nothing more that it owns."""
 
 
-class Insisted(NamedTuple):
-    """A change that is handed in until it is stored. An earlier try may have been, unnoticed."""
-
-    name: str
-    is_retry: bool
-
-
 class Tx:
     """One transaction, as a query or a change sees it."""
 
     def __init__(self, connection: Connection, node: str, moment: Moment) -> None:
-        self.run, self.rows, self.expect = connection.run, connection.rows, connection.expect
+        self.connection, self.run, self.rows = connection, connection.run, connection.rows
         self.is_alive, self.is_present = connection.is_alive, connection.is_present
         self.evict = connection.evict
         self.node, self.moment, self.now = node, moment, moment.wall
         self.topics: dict[str, None] = {}
-        self.insisted: Insisted | None = None  # Of the change that is running.
+        # Of the change that is running. Its number is the same in each try, if it has one.
+        self.change_number: int | None = None
+        self.is_retry = False  # An earlier try may have been stored, although it reported an error.
 
     def row(self, sql: str, *parameters: Any) -> Row | None:
         rows = self.rows(sql, *parameters)
@@ -104,16 +94,14 @@ class Tx:
 class Database(Protocol):
     secret: bytes  # Keys the digests, so that a digest alone does not give its text away.
     death_is_certain: bool  # False where a node that seems dead may only be frozen or cut off.
-    lease_time: float  # How long it takes to seem so, if set before `hold`.
+    lease_time: float  # How long until a silent node is taken over. Set it before `hold`.
     on_news: Callable[[], None]
 
     @property
     def brings_news(self) -> bool:
         """Whether `on_news` is called when another node has signalled."""
 
-    async def write(
-        self, work: Callable[[Connection], T], *, sync: bool, lookups: Iterable[Lookup] = ()
-    ) -> T:
+    async def write(self, work: Callable[[Connection], T], *, sync: bool) -> T:
         """Runs `work` while no other node writes, and commits. Raises Busy rather than wait."""
 
     async def read(self, work: Callable[[Connection], T]) -> T:

@@ -15,13 +15,14 @@ from onceward.core.operation import (
     Transition,
     give_up,
 )
-from onceward.ledger.database import Tx, looks_up
+from onceward.ledger.database import Tx
 from onceward.ledger.ledger import Ledger
 from onceward.ledger.operations import locks, records, transitions
 
+FORMAT = 2  # The latest that this release knows.
+
 IS_ACTIVE = "state != 'succeeded' AND state IN ('queued', 'waiting', 'running')"
 IS_OPEN_RUN = "state IN ('running', 'undoing', 'paused')"
-_NODE = "SELECT id FROM nodes WHERE id = ?1"
 
 
 def register(tx: Tx, role: str, servers: str) -> None:
@@ -29,6 +30,7 @@ def register(tx: Tx, role: str, servers: str) -> None:
         "INSERT INTO nodes VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT DO NOTHING",
         *(tx.node, os.getpid(), role, tx.now, servers),
     )
+    tx.run("INSERT INTO node_formats VALUES (?1, ?2) ON CONFLICT DO NOTHING", tx.node, FORMAT)
 
 
 def report(tx: Tx, servers: str) -> None:
@@ -46,12 +48,12 @@ def _gone(tx: Tx) -> list[str]:
 async def reap(ledger: Ledger) -> None:
     """Takes over from every node that has died, or whose lease has lapsed."""
     for node in await ledger.read(_gone):
-        await ledger.commit(_succeed, node, ledger.database.death_is_certain)
+        await ledger.commit(_take_over_if_gone, node, ledger.database.death_is_certain)
 
 
-@looks_up(lambda node, _: [(_NODE, (node,))])
-def _succeed(tx: Tx, node: str, is_dead: bool) -> None:
-    if not (tx.row(_NODE, node) and tx.evict(node)):  # Every caller who waits asks for this.
+def _take_over_if_gone(tx: Tx, node: str, is_dead: bool) -> None:
+    """Looks again under the write lock: it may have come back, or another node was quicker."""
+    if not (tx.row("SELECT 1 FROM nodes WHERE id = ?1", node) and tx.evict(node)):
         return None
     if is_dead:
         return take_over(tx, node, f"Its node ({node}) died")
@@ -80,7 +82,7 @@ def take_over(tx: Tx, node: str, reason: str) -> None:
         else:
             records.update(tx, structs.replace(operation, owner=None))
             if operation.state is not State.RUNNING:
-                locks.release(tx, operation)
+                locks.leave(tx, operation.id)
     tx.run(
         """UPDATE operations SET delivery = 'missed'
            WHERE delivery != 'done' AND delivery = 'awaited' AND courier = ?1""",
@@ -95,7 +97,7 @@ def take_over(tx: Tx, node: str, reason: str) -> None:
         if not has_locks:  # What a run holds, it keeps. A place in a queue it does not.
             locks.leave(tx, run_id)
     tx.run("DELETE FROM nodes WHERE id = ?1", node)
-    tx.expect((_NODE, (node,)), [])
+    tx.run("DELETE FROM node_formats WHERE node NOT IN (SELECT id FROM nodes)")
 
 
 def _can_be_picked_up(operation: Operation) -> bool:
@@ -118,14 +120,14 @@ def orphaned_runs(tx: Tx) -> list[str]:
     )
 
 
-def casual_reads(tx: Tx) -> list[Operation]:
+def write_behind_reads(tx: Tx) -> list[Operation]:
     """This node's open reads whose record nobody waits for."""
     condition = "owner = ?1 AND effect = 'read' AND key IS NULL"
     return records.select(tx, f"{IS_ACTIVE} AND state = 'running' AND {condition}", tx.node)
 
 
 def own_work(tx: Tx) -> list[tuple[str, int]]:
-    """The id and version of this node's open operations, except its casual reads."""
+    """The id and version of this node's open operations, except its write-behind reads."""
     sql = f"""SELECT id, version FROM operations WHERE {IS_ACTIVE} AND owner = ?1
               AND (effect != 'read' OR key IS NOT NULL OR state != 'running')"""
     return [(operation_id, version) for operation_id, version in tx.rows(sql, tx.node)]

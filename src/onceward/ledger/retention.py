@@ -14,6 +14,11 @@ _SETTLED = f"""state IN ('succeeded', 'failed', 'aborted') AND (parent IS NULL O
 _NOW = "CASE WHEN clock = ?4 THEN ?5 + clock_offset ELSE ?1 END"
 HAS_EXPIRED = f"updated_at + keep_for < {_NOW}"
 _NOT_OWED = f"{_SETTLED} AND (delivery = 'done' OR updated_at + ?1 - ?2 < {_NOW})"
+INLINE_BYTES = "coalesce(length(inline_arguments), 0) + coalesce(length(inline_result), 0)"
+# Setting the position makes SQLite delete the row and insert it again. Only then does it merge
+# pages that have become half empty, and so free some.
+_DROP_INLINE = """UPDATE operations SET inline_arguments = NULL, inline_result = NULL,
+                  position = position WHERE id = ?1"""
 
 
 def window(tx: Tx, before: float | None, position: int) -> Row:
@@ -37,16 +42,19 @@ def forget_old(tx: Tx, before: float, position: int) -> int | None:
 def drop_payloads(tx: Tx, before: float, position: int) -> int | None:
     """Drops the oldest payloads that nobody is owed, until about a mebibyte is free."""
     rows = tx.rows(
-        f"""SELECT payloads.position, operation, kind, length(body), {_NOT_OWED}
-            FROM payloads JOIN operations ON id = operation
-            WHERE payloads.position > ?3 ORDER BY payloads.position LIMIT {STEP}""",
+        f"""SELECT position, id, {_NOT_OWED},
+                   {INLINE_BYTES},
+                   (SELECT sum(length(body)) FROM payloads WHERE operation = id)
+            FROM operations WHERE position > ?3 ORDER BY position LIMIT {STEP}""",
         *window(tx, before, position),
     )
     freed = 0
-    for reached, operation_id, kind, size, can_go in rows:
-        if can_go:
-            tx.run("DELETE FROM payloads WHERE operation = ?1 AND kind = ?2", operation_id, kind)
-            if (freed := freed + size) >= 2**20:
+    for reached, operation_id, can_go, inline, apart in rows:
+        if can_go and inline:
+            tx.run(_DROP_INLINE, operation_id)
+        if can_go and apart:
+            tx.run("DELETE FROM payloads WHERE operation = ?1", operation_id)
+            if (freed := freed + apart) >= 2**20:
                 return int(reached)
     return rows[-1][0] if rows else None
 

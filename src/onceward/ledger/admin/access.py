@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from onceward.ledger.admin.tables import Table
-from onceward.ledger.database import Lookup, Row
+from onceward.ledger.database import Row
+from onceward.ledger.operations import batch
 
 
 class Access(ABC):
     """One transaction. It is also a `Connection`, on which no node is alive."""
 
-    was_evicted = False
+    batch_sql = batch.SQLITE
     format = 0
 
     @abstractmethod
@@ -30,7 +31,7 @@ class Access(ABC):
 
     @abstractmethod
     def parts(self) -> set[str]:
-        """The names of its indexes, and of its columns as `table.column`."""
+        """The names of its indexes and views, and of its columns as `table.column`."""
 
     @abstractmethod
     def damage(self) -> Iterator[str]:
@@ -46,8 +47,12 @@ class Access(ABC):
     def count(self, source: str) -> int:
         return int(self.rows(f"SELECT count(*) FROM {source}")[0][0])
 
-    def expect(self, lookup: Lookup, rows: Sequence[Row]) -> None:
-        return None
+    def run_many(self, sql: str, rows: Sequence[Row]) -> None:
+        for row in rows:
+            self.run(sql, *row)
+
+    def was_evicted(self) -> bool:
+        return False
 
     def is_alive(self, node: str) -> bool:
         return False

@@ -73,6 +73,11 @@ def _broken_payloads(ledger: Access) -> Iterator[str]:
     for (operation, kind), rows in itertools.groupby(ledger.stream(sql), lambda row: row[:2]):
         if not _reads(_read_payload, list(rows)):
             yield f"{operation} ({kind})"
+    sql = "SELECT id, inline_arguments, inline_result FROM operations"
+    for operation, *bodies in ledger.stream(sql):
+        for kind, body in zip(("arguments", "result"), bodies, strict=True):
+            if body is not None and not _reads(_read_payload, [(operation, kind, 0, body)]):
+                yield f"{operation} ({kind})"
 
 
 def _read_payload(parts: list[Row]) -> None:
@@ -130,8 +135,10 @@ _RULES: list[tuple[str, str, Finder]] = [
         "Operations have a history with gaps, or that ends in another state",
         _where(
             """operations AS o WHERE version != (SELECT count(*) FROM history WHERE operation = id)
-               OR NOT EXISTS (SELECT 1 FROM history
-                              WHERE operation = id AND version = o.version AND state = o.state)"""
+                   + CASE WHEN sent_at IS NULL THEN 0 ELSE 1 END
+                   + CASE WHEN answered_at IS NULL THEN 0 ELSE 1 END
+               OR NOT EXISTS (SELECT 1 FROM all_history
+                              WHERE operation = o.id AND version = o.version AND state = o.state)"""
         ),
     ),
     (

@@ -61,6 +61,7 @@ class _Database(Access):
     def parts(self) -> set[str]:
         sql = """SELECT relname::text FROM pg_index JOIN pg_class ON oid = indexrelid
                  WHERE relnamespace = 'onceward'::regnamespace AND indisvalid UNION
+                 SELECT viewname::text FROM pg_views WHERE schemaname = 'onceward' UNION
                  SELECT table_name || '.' || column_name FROM information_schema.columns
                  WHERE table_schema = 'onceward'"""
         return {name for (name,) in self.stream(sql)}

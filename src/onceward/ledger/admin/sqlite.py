@@ -41,8 +41,9 @@ class _File(Access):
         self.db.executemany(f"INSERT INTO {table.name} ({names}) VALUES ({places})", rows)
 
     def parts(self) -> set[str]:
-        sql = """SELECT name FROM sqlite_schema WHERE type = 'index' UNION
-                 SELECT t.name || '.' || c.name FROM sqlite_schema t, pragma_table_info(t.name) c"""
+        sql = """SELECT name FROM sqlite_schema WHERE type IN ('index', 'view') UNION
+                 SELECT t.name || '.' || c.name FROM sqlite_schema t, pragma_table_info(t.name) c
+                 WHERE t.type = 'table'"""
         return {name for (name,) in self.stream(sql)}
 
     def damage(self) -> Iterator[str]:

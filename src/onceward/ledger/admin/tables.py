@@ -10,7 +10,7 @@ import apsw
 from onceward.ledger import schema
 from onceward.ledger.database import Row
 
-_FLEETING = {"signals", "mail"}  # Words between live nodes, which mean nothing to a copy.
+_FLEETING = {"signals", "mail"}  # Messages between live nodes, which mean nothing to a copy.
 
 
 class Column(NamedTuple):
@@ -51,13 +51,14 @@ def lasting(version: int) -> list[Table]:
 
 @functools.cache
 def describe(version: int) -> tuple[list[Table], list[str]]:
-    """The tables that both databases have in this format, and the names of their indexes."""
+    """The tables that both databases have in this format, and their indexes and views by name."""
     with contextlib.closing(apsw.Connection(":memory:")) as model:
         for script in schema.migrations("shared")[:version]:
             model.execute(script).fetchall()
         sql = "SELECT name FROM sqlite_schema WHERE type = ? AND sql IS NOT NULL ORDER BY name"
         tables = [_table(model, str(name)) for (name,) in model.execute(sql, ["table"]).fetchall()]
-        return tables, [str(name) for (name,) in model.execute(sql, ["index"])]
+        others = model.executemany(sql, [["index"], ["view"]])
+        return tables, [str(name) for (name,) in others]
 
 
 def _table(model: apsw.Connection, name: str) -> Table:

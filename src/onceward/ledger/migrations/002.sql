@@ -1,4 +1,5 @@
--- Nodes of format 1 may still be running, so this only adds, and gives every column a default.
+-- Nodes of format 1 may still be running, so this only adds, and no row is rewritten. Their SQL
+-- must keep working: `nodes` and `history` get no column, since they insert there by position.
 
 -- The steady clock by which an operation's times are measured. core/operation.py describes them.
 ALTER TABLE operations ADD COLUMN clock TEXT;
@@ -7,3 +8,42 @@ ALTER TABLE operations ADD COLUMN clock_offset REAL NOT NULL DEFAULT 0;
 -- It joined its locks' queues after it was admitted, so later operations may have gone before it.
 ALTER TABLE operations ADD COLUMN joined_late BOOLEAN NOT NULL DEFAULT FALSE;
 CREATE INDEX late_joiners ON operations (position) WHERE joined_late;
+
+-- The two usual entries of a history, in place of rows in `history`. Each pair is set only once,
+-- so a later change by a node of either format leaves the entry as it was.
+ALTER TABLE operations ADD COLUMN sent_at REAL;
+ALTER TABLE operations ADD COLUMN sent_by TEXT;
+ALTER TABLE operations ADD COLUMN answered_at REAL;
+ALTER TABLE operations ADD COLUMN answered_by TEXT;
+
+CREATE VIEW all_history AS
+SELECT operation, version, at, state, actor, reason, began, ended, conflict FROM history
+UNION ALL
+SELECT id, CAST(1 AS INTEGER), sent_at, 'running', 'node ' || sent_by, 'Admitted and sent',
+       CAST(1 AS INTEGER), NULL, FALSE
+FROM operations WHERE sent_at IS NOT NULL
+UNION ALL
+SELECT id, CAST(2 AS INTEGER), answered_at, 'succeeded', 'node ' || answered_by,
+       'The server answered', NULL, 'answered', FALSE
+FROM operations WHERE answered_at IS NOT NULL;
+
+-- Small payloads, in place of rows in `payloads`.
+ALTER TABLE operations ADD COLUMN inline_arguments BLOB;
+ALTER TABLE operations ADD COLUMN inline_result BLOB;
+
+-- A node of format 1 that reopens a key does not see its inline arguments, and stores them again.
+CREATE VIEW all_payloads AS
+SELECT operation, kind, part, body FROM payloads
+UNION ALL
+SELECT id, 'arguments', CAST(0 AS INTEGER), inline_arguments
+FROM operations WHERE inline_arguments IS NOT NULL
+AND (SELECT 1 FROM payloads WHERE operation = id AND kind = 'arguments' AND part = 0) IS NULL
+UNION ALL
+SELECT id, 'result', CAST(0 AS INTEGER), inline_result
+FROM operations WHERE inline_result IS NOT NULL;
+
+-- The format that each node knows. A node that is not here knows only format 1.
+CREATE TABLE node_formats (
+    node   TEXT PRIMARY KEY,
+    format INTEGER NOT NULL
+) WITHOUT ROWID;

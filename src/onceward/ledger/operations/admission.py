@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 from onceward.core import repeats
 from onceward.core.operation import Code, Delivery, Operation, State, Transition, apply
 from onceward.core.repeats import Verdict
-from onceward.ledger.database import Lookup, Tx, looks_up
+from onceward.ledger.database import Tx
 from onceward.ledger.operations import delivery, locks, records, transitions
 from onceward.ledger.operations.records import Stored
 
@@ -23,30 +23,26 @@ class AdmitRequest(Struct, frozen=True):
     first: Transition | None
 
 
-def _earlier(request: AdmitRequest) -> list[Lookup]:
-    call = request.operation
-    if call.key is not None:
-        return [records.with_key(call.principal, call.key)]
-    return [records.undelivered(call.dedup_key)] if call.is_write else []
-
-
-@looks_up(_earlier)
 def admit(tx: Tx, request: AdmitRequest) -> tuple[Verdict, Stored]:
+    """Gives the verdict on a call, with the operation that it now is or that it repeats.
+
+    It looks for an earlier operation and records the new one under one hold of the write lock. So
+    of two equal calls that race, on any nodes, only the first is told to run.
+    """
     call = request.operation
     verdict, earlier = _judge(tx, call, request.repeat_window)
     if verdict is Verdict.RUN and call.parent and not _has_plan_run(tx, call.parent):
         return verdict, Stored(apply(call, _STALE_STEP, tx.moment))  # The key stays the owner's.
     if verdict is Verdict.RUN:
-        return verdict, Stored(_record(tx, request, earlier))
+        return verdict, Stored(record(tx, request, earlier))
     if verdict is Verdict.REPLAY:
         delivery.claim(tx, earlier)
         return verdict, records.with_answer(tx, earlier)
     return verdict, Stored(earlier)
 
 
-@looks_up(lambda request: [records.with_id(request.operation.id)])
 def note(tx: Tx, request: AdmitRequest) -> None:
-    """Records a read that did not wait to be admitted."""
+    """Records a read that did not wait to be admitted, unless an earlier try already has."""
     if records.get(tx, request.operation.id) is None:
         admit(tx, request)
 
@@ -54,9 +50,8 @@ def note(tx: Tx, request: AdmitRequest) -> None:
 def as_repeat(tx: Tx, call: Operation, repeat_window: float) -> tuple[Verdict, Stored] | None:
     """Judges a call that could not be admitted, by reading alone. None unless it is a repeat."""
     verdict, earlier = _judge(tx, call, repeat_window)
-    is_its_own = (
-        earlier.fencing_token == call.fencing_token
-    )  # Stored after all, and about to be withdrawn.
+    # Its own admission may have been stored after all. That is about to be withdrawn.
+    is_its_own = earlier.fencing_token == call.fencing_token
     if verdict in (Verdict.RUN, Verdict.AWAIT_DELIVERY) or is_its_own:
         return None
     return verdict, records.with_answer(tx, earlier)
@@ -68,7 +63,7 @@ def foresee(tx: Tx, call: Operation, repeat_window: float) -> Verdict:
 
 
 def _has_plan_run(tx: Tx, run_id: str) -> bool:
-    """A node that thaws goes on with its plan, which may have been undone meanwhile."""
+    """A node that was frozen may go on with a plan that another has taken over and undone."""
     sql = "SELECT 1 FROM plan_runs WHERE id = ?1 AND owner = ?2"
     return tx.row(sql, run_id, tx.node) is not None
 
@@ -86,26 +81,25 @@ def _judge(tx: Tx, call: Operation, repeat_window: float) -> tuple[Verdict, Oper
 
 
 def _duplicates(tx: Tx, call: Operation) -> list[Operation]:
-    return [
-        _as_it_is(tx, duplicate)
-        for duplicate in records.find(tx, records.undelivered(call.dedup_key))
-    ]
+    return [_with_true_delivery(tx, each) for each in records.undelivered(tx, call.dedup_key)]
 
 
-def _as_it_is(tx: Tx, duplicate: Operation) -> Operation:
-    """Until a dead node is taken over, its callers still seem to be there."""
+def _with_true_delivery(tx: Tx, duplicate: Operation) -> Operation:
+    """A dead node delivers nothing, although its rows say "awaited" until it is taken over."""
     node = duplicate.delivery_node if duplicate.delivery is Delivery.AWAITED else None
     if node and node != tx.node and not tx.is_present(node):
         return structs.replace(duplicate, delivery=Delivery.MISSED)
     return duplicate
 
 
-def _record(tx: Tx, request: AdmitRequest, earlier: Operation) -> Operation:
+def record(tx: Tx, request: AdmitRequest, earlier: Operation) -> Operation:
+    """Stores a call that is to run. `earlier` is the aborted operation of its key, or itself."""
     operation = request.operation
     is_new = earlier is operation
     if not is_new:
         operation = _reopen(tx, operation, earlier)
-    records.add_payload(tx, operation.id, "arguments", request.arguments)
+    if is_new or records.payload(tx, operation.id, "arguments") is None:
+        records.add_payload(tx, operation.id, "arguments", request.arguments)
     first = _first_step(tx, operation, request)
     if not is_new:
         return transitions.step(tx, operation, first) if first else operation
@@ -115,7 +109,7 @@ def _record(tx: Tx, request: AdmitRequest, earlier: Operation) -> Operation:
     records.insert(tx, operation)
     records.add_history(tx, operation, first or Transition(State.QUEUED, "Admitted"), None)
     if operation.state is State.ABORTED and operation.locks:
-        locks.release(tx, operation)
+        locks.leave(tx, operation.id)
     return operation
 
 
@@ -143,14 +137,9 @@ def _first_step(tx: Tx, operation: Operation, request: AdmitRequest) -> Transiti
     return first
 
 
-def _own(call: Operation) -> Lookup:
-    return records.with_key(call.principal, call.key) if call.key else records.with_id(call.id)
-
-
-@looks_up(lambda call, _: [_own(call)])
 def withdraw(tx: Tx, call: Operation, reason: str) -> None:
     """Undoes an admission that its caller gave up on, in case it was stored all the same."""
-    for stored in records.find(tx, _own(call)):
-        if call.fencing_token and stored.is_owned_by(call.fencing_token):
-            transition = Transition(State.ABORTED, reason, Code.LEDGER_UNAVAILABLE)
-            transitions.advance(tx, stored.id, call.fencing_token, transition)
+    stored = records.by_key(tx, call.principal, call.key) if call.key else records.get(tx, call.id)
+    if stored and call.fencing_token and stored.is_owned_by(call.fencing_token):
+        transition = Transition(State.ABORTED, reason, Code.LEDGER_UNAVAILABLE)
+        transitions.advance(tx, stored.id, call.fencing_token, transition)

@@ -1,13 +1,12 @@
 """Records whether a write's answer reached a caller."""
 
 from onceward.core.operation import Operation
-from onceward.ledger.database import Narrow, Tx
+from onceward.ledger.database import Tx
 
-_END_WAIT = Narrow("UPDATE operations SET delivery = ?2 WHERE id = ?1 AND delivery = ?3")
-_CLAIM = Narrow(
-    """UPDATE operations SET delivery = 'awaited', courier = ?2, claimed_at = ?3
+# The old value is a parameter, or PostgreSQL could choose to scan the index `undelivered`.
+_END_WAIT = "UPDATE operations SET delivery = ?2 WHERE id = ?1 AND delivery = ?3"
+_CLAIM = """UPDATE operations SET delivery = 'awaited', courier = ?2, claimed_at = ?3
        WHERE id = ?1 AND delivery != 'done' AND state != 'unknown'"""
-)
 
 
 def claim(tx: Tx, operation: Operation) -> None:

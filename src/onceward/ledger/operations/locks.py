@@ -5,7 +5,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from onceward.core.operation import Code, Lock, Operation, State
-from onceward.ledger.database import Narrow, Tx
+from onceward.ledger.database import Tx
 from onceward.ledger.operations import records
 
 LOOK_AHEAD = 100_000  # Operations. It bounds how long one question holds the ledger.
@@ -73,7 +73,7 @@ def obstacle(tx: Tx, operation: Holder) -> Obstacle | None:
 def note_late_joiner(tx: Tx, operation: Operation) -> None:
     """For a write that joins its queues after its admission, as one does once it is approved."""
     if operation.locks and operation.is_write:
-        tx.run(Narrow("UPDATE operations SET joined_late = TRUE WHERE id = ?1"), operation.id)
+        tx.run("UPDATE operations SET joined_late = TRUE WHERE id = ?1", operation.id)
 
 
 def was_overtaken(tx: Tx, operation: Operation) -> bool:
@@ -103,10 +103,6 @@ def was_overtaken(tx: Tx, operation: Operation) -> bool:
             nearest.format("joined_late AND position <", "DESC"),
         )
     )
-
-
-def release(tx: Tx, operation: Operation) -> None:
-    leave(tx, operation.id)
 
 
 def leave(tx: Tx, holder_id: str) -> None:

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Raw, Struct, structs
 
 from onceward.core.operation import Lock, Operation, Transition
-from onceward.ledger.database import Lookup, Narrow, Row, Tx
+from onceward.ledger.database import Row, Tx
 from onceward.protocol import rawjson
 from onceward.protocol.jsonrpc import Answer
 
@@ -23,7 +23,12 @@ _COLUMN_OF = {
     "fencing_token": "run",
     "delivery_node": "courier",
 }
-_COLUMNS = [_COLUMN_OF.get(field, field) for field in _FIELDS]
+COLUMN_NAMES = tuple(_COLUMN_OF.get(field, field) for field in _FIELDS)
+COLUMNS = ", ".join(COLUMN_NAMES)
+# What follows FROM in a query for the nodes that know only format 1. They look for payloads and
+# history only in the tables of those names.
+OLD_NODES = "nodes WHERE (SELECT 1 FROM node_formats WHERE node = nodes.id) IS NULL"
+
 _LOCKS, _KEYS = msgspec.json.Decoder(tuple[Lock, ...]), msgspec.json.Decoder(tuple[str, ...])
 _LISTS = _FIELDS.index("locks"), _FIELDS.index("after")
 # The fields come in three groups: fixed, given anew when a key comes again, and changing.
@@ -31,18 +36,15 @@ _DESCRIBED, _CHANGING = _FIELDS.index("effect"), _FIELDS.index("deadline_at")
 
 
 def _update_of(names: Sequence[str]) -> str:
-    """It sets the dedup key too, since it may bring the row into the lookup of duplicates."""
-    settings = ", ".join(f"{name} = ?{number}" for number, name in enumerate(names, 3))
-    return Narrow(f"UPDATE operations SET likeness = ?2, {settings} WHERE id = ?1")
+    settings = ", ".join(f"{name} = ?{number}" for number, name in enumerate(names, 2))
+    return f"UPDATE operations SET {settings} WHERE id = ?1"
 
 
-COLUMNS = ", ".join(_COLUMNS)
-_PLACES = ", ".join(f"?{number}" for number, _ in enumerate(_FIELDS, 1))
 _SELECT = f"SELECT {COLUMNS} FROM operations WHERE"
-_BY_ID, _BY_KEY = f"{_SELECT} id = ?1", f"{_SELECT} principal = ?1 AND key = ?2"
-_DUPLICATES = f"{_SELECT} likeness = ?1 AND delivery != 'done' ORDER BY position"
-_INSERT = Narrow(f"INSERT INTO operations ({COLUMNS}) VALUES ({_PLACES})")
-_REDESCRIBE, _UPDATE = _update_of(_COLUMNS[_DESCRIBED:_CHANGING]), _update_of(_COLUMNS[_CHANGING:])
+_PLACES = ", ".join(f"?{number}" for number, _ in enumerate(_FIELDS, 1))
+_INSERT = f"INSERT INTO operations ({COLUMNS}) VALUES ({_PLACES})"
+_REDESCRIBE = _update_of(["likeness", *COLUMN_NAMES[_DESCRIBED:_CHANGING]])
+_UPDATE = _update_of(COLUMN_NAMES[_CHANGING:])
 
 
 class Stored(Struct, frozen=True):
@@ -53,7 +55,7 @@ class Stored(Struct, frozen=True):
 
 
 def run_topic(operation_id: str) -> str:
-    """Signalled when the operation's owner has something to do. Its id is for its watchers."""
+    """Signalled when the operation's owner has something to do. Waiters listen to its bare id."""
     return RUN_TOPIC + operation_id
 
 
@@ -61,7 +63,7 @@ def key_topic(principal: str, key: str) -> str:
     return f"key:{zlib.crc32(f'{principal} {key}'.encode()):x}"
 
 
-def _row(operation: Operation) -> list[Any]:
+def to_row(operation: Operation) -> list[Any]:
     row = list(structs.astuple(operation))
     for index in _LISTS:
         row[index] = rawjson.encode(row[index]).decode() if row[index] else "[]"
@@ -79,42 +81,32 @@ def select(tx: Tx, condition: str, *parameters: Any) -> list[Operation]:
     return [from_row(row) for row in tx.rows(f"{_SELECT} {condition}", *parameters)]
 
 
-def with_id(operation_id: str) -> Lookup:
-    return _BY_ID, (operation_id,)
-
-
-def with_key(principal: str, key: str) -> Lookup:
-    return _BY_KEY, (principal, key)
-
-
-def undelivered(dedup_key: str) -> Lookup:
-    return _DUPLICATES, (dedup_key,)
-
-
-def find(tx: Tx, lookup: Lookup) -> list[Operation]:
-    return [from_row(row) for row in tx.rows(lookup[0], *lookup[1])]
-
-
 def get(tx: Tx, operation_id: str) -> Operation | None:
-    return next(iter(find(tx, with_id(operation_id))), None)
+    return next(iter(select(tx, "id = ?1", operation_id)), None)
 
 
 def by_key(tx: Tx, principal: str, key: str) -> Operation | None:
-    return next(iter(find(tx, with_key(principal, key))), None)
+    return next(iter(select(tx, "principal = ?1 AND key = ?2", principal, key)), None)
+
+
+def undelivered(tx: Tx, dedup_key: str) -> list[Operation]:
+    return select(tx, "likeness = ?1 AND delivery != 'done' ORDER BY position", dedup_key)
+
+
+def has_old_nodes(tx: Tx) -> bool:
+    return tx.row(f"SELECT 1 FROM {OLD_NODES}") is not None
 
 
 def insert(tx: Tx, operation: Operation) -> None:
-    row = tuple(_row(operation))
-    tx.run(_INSERT, *row)
-    tx.expect(with_id(operation.id), [row])
+    tx.run(_INSERT, *to_row(operation))
 
 
 def redescribe(tx: Tx, operation: Operation) -> None:
-    tx.run(_REDESCRIBE, operation.id, operation.dedup_key, *_row(operation)[_DESCRIBED:_CHANGING])
+    tx.run(_REDESCRIBE, operation.id, operation.dedup_key, *to_row(operation)[_DESCRIBED:_CHANGING])
 
 
 def update(tx: Tx, operation: Operation) -> None:
-    tx.run(_UPDATE, operation.id, operation.dedup_key, *structs.astuple(operation)[_CHANGING:])
+    tx.run(_UPDATE, operation.id, *structs.astuple(operation)[_CHANGING:])
     tx.signal(operation.id)
 
 
@@ -156,7 +148,7 @@ def add_payload(tx: Tx, operation_id: str, kind: str, body: bytes) -> None:
 
 
 def payload(tx: Tx, operation_id: str, kind: str) -> Raw | None:
-    sql = "SELECT body FROM payloads WHERE operation = ?1 AND kind = ?2 ORDER BY part"
+    sql = "SELECT body FROM all_payloads WHERE operation = ?1 AND kind = ?2 ORDER BY part"
     parts = tx.column(sql, operation_id, kind)
     return Raw(b"".join(parts)) if parts else None
 

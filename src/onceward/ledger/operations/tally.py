@@ -2,12 +2,12 @@
 
 import asyncio
 
-from onceward.ledger.database import Narrow, Tx
+from onceward.ledger.database import Tx
 from onceward.ledger.ledger import Ledger
 
 KEEP_FOR = 1.0  # In memory, so that a replay writes nothing and waits for no disk.
 
-_ADD = Narrow("UPDATE operations SET repeats = repeats + ?2, repeated_at = ?3 WHERE id = ?1")
+_ADD = "UPDATE operations SET repeats = repeats + ?2, repeated_at = ?3 WHERE id = ?1"
 
 
 class Tally:

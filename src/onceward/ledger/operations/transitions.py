@@ -15,10 +15,8 @@ from onceward.core.operation import (
     apply,
     give_up,
 )
-from onceward.ledger.database import Narrow, Tx, looks_up
+from onceward.ledger.database import Tx
 from onceward.ledger.operations import locks, losses, records
-
-_reads_operation = looks_up(lambda operation_id, *_: [records.with_id(operation_id)])
 
 
 def step(tx: Tx, before: Operation, transition: Transition, actor: str | None = None) -> Operation:
@@ -32,14 +30,13 @@ def step(tx: Tx, before: Operation, transition: Transition, actor: str | None = 
 
 def _settle_locks(tx: Tx, before: Operation, after: Operation) -> None:
     if after.state not in ACTIVE or after.pause is Pause.APPROVAL:
-        locks.release(tx, after)
+        locks.leave(tx, after.id)
     if after.state is State.UNKNOWN:
         locks.fence(tx, after)
     elif before.lost_at is not None and after.lost_at is None:
         locks.unfence(tx, after)
 
 
-@_reads_operation
 def advance(
     tx: Tx,
     operation_id: str,
@@ -71,7 +68,6 @@ def advance(
     return step(tx, operation, transition)
 
 
-@_reads_operation
 def join_queues(tx: Tx, operation_id: str, fencing_token: str) -> Operation | None:
     operation = records.get(tx, operation_id)
     if operation and operation.is_owned_by(fencing_token):
@@ -80,7 +76,6 @@ def join_queues(tx: Tx, operation_id: str, fencing_token: str) -> Operation | No
     return operation
 
 
-@_reads_operation
 def record_answer(
     tx: Tx,
     operation_id: str,
@@ -88,7 +83,7 @@ def record_answer(
     transition: Transition,
     kind: str,
     body: bytes,
-    known: Operation | None = None,
+    known: Operation | None,
 ) -> Operation | None:
     """Stores what the server said. It is taken even from a run that no longer owns the call."""
     operation = records.get(tx, operation_id)
@@ -205,7 +200,7 @@ def checkpoint(
     tx: Tx, operation_id: str, fencing_token: str, resume: str | None, progress: str | None
 ) -> None:
     sql = "UPDATE operations SET resume = ?3, progress = ?4 WHERE id = ?1 AND run = ?2"
-    tx.run(Narrow(sql), operation_id, fencing_token, resume, progress)
+    tx.run(sql, operation_id, fencing_token, resume, progress)
 
 
 def make_task(tx: Tx, operation_id: str) -> None:

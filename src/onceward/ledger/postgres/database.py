@@ -5,28 +5,31 @@ So every change sees all earlier ones, and positions are in the order of commits
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
 
-from onceward.ledger.database import Busy, Connection, LedgerError, Lookup, T, Unstored
-from onceward.ledger.postgres import clock, lease, preparing
+from onceward.ledger import retention
+from onceward.ledger.database import Busy, Connection, LedgerError, Row, T, Unstored
+from onceward.ledger.postgres import lease, preparing
 from onceward.ledger.postgres.address import Address
-from onceward.ledger.postgres.clock import Clock
 from onceward.ledger.postgres.lease import Lease
 from onceward.ledger.postgres.preparing import WRITE_LOCK
-from onceward.ledger.postgres.transaction import ABOUT_SERVER, Transaction
-from onceward.ledger.postgres.wire import (
+from onceward.ledger.postgres.session import (
     SILENCE_TIMEOUT,
     Dropped,
     Rejected,
+    Session,
     Silent,
-    Wire,
     statement,
 )
+from onceward.ledger.postgres.transaction import ABOUT_SERVER, Transaction
 
 READERS = 3
 STALL = 2  # Seconds that a silent node may keep the write lock.
 ROW_SIZE = 1000  # About what an operation takes with its history and indexes, without payloads.
 
+_READ_CLOCK = """extract(epoch FROM pg_postmaster_start_time())::float8,
+    extract(epoch FROM clock_timestamp() - pg_postmaster_start_time())::float8"""
 # For one transaction only, so that they hold behind a pooler too. Every query is written for an
 # index, and a plan that was made while a table was empty must not outlive that.
 _SETTINGS = f"""SELECT {ABOUT_SERVER},
@@ -60,41 +63,43 @@ _STANDBY_IS_AWAY = """SELECT 1 FROM pg_stat_activity WHERE wait_event = 'SyncRep
 
 
 class Pool:
-    def __init__(self, address: Address, size: int, connect: Callable[[], Awaitable[Wire]]) -> None:
-        self.idle: list[Wire] = []
+    def __init__(
+        self, address: Address, size: int, connect: Callable[[], Awaitable[Session]]
+    ) -> None:
+        self.idle: list[Session] = []
         self._connect = connect
         self._address, self._room = address, asyncio.Semaphore(size)
 
     @contextlib.asynccontextmanager
-    async def wire(self) -> AsyncIterator[Wire]:
+    async def session(self) -> AsyncIterator[Session]:
         try:
             async with asyncio.timeout(SILENCE_TIMEOUT):
                 await self._room.acquire()
         except TimeoutError:
             raise LedgerError(self._address.explain("it does not keep up")) from None
         try:
-            wire = self.idle.pop() if self.idle else await self._connect()
+            session = self.idle.pop() if self.idle else await self._connect()
             try:
-                yield wire
+                yield session
             except (Dropped, Silent):
                 self.close()  # The others have most likely gone the same way.
                 raise
             finally:
-                await self._put_back(wire)
+                await self._put_back(session)
         finally:
             self._room.release()
 
-    async def _put_back(self, wire: Wire) -> None:
-        if wire.is_held_up and not wire.is_closed:
-            self.idle.append(wire)
+    async def _put_back(self, session: Session) -> None:
+        if session.is_held_up and not session.is_closed:
+            self.idle.append(session)
             return
-        if wire.is_in_transaction:
+        if session.is_in_transaction:
             with contextlib.suppress(LedgerError):
-                await wire.query("ROLLBACK")
-        if wire.is_closed or wire.is_in_transaction:
-            wire.close()
+                await session.query("ROLLBACK")
+        if session.is_closed or session.is_in_transaction:
+            session.close()
         else:
-            self.idle.append(wire)
+            self.idle.append(session)
 
     def close(self) -> None:
         while self.idle:
@@ -104,81 +109,80 @@ class Pool:
 class Postgres:
     death_is_certain = False
 
-    def __init__(self, address: Address, secret: bytes, wire: Wire) -> None:
+    def __init__(self, address: Address, secret: bytes, session: Session) -> None:
         self.secret, self.lease_time = secret, 15.0
         self.on_news: Callable[[], None] = lambda: None
         self._address = address
         self._writers = Pool(address, 1, self._connect_to_write)
-        self._readers = Pool(address, READERS, lambda: Wire.open(address))
+        self._readers = Pool(address, READERS, lambda: Session.open(address))
         self._has_unreplicated_commit = False  # It is visible, but a failover may lose it.
-        self._readers.idle.append(wire)
+        self._readers.idle.append(session)
         self._lease: Lease | None = None
         self._keeper: asyncio.Task[None] | None = None
-        self._clock = Clock()
+        self._clock_name, self._clock_offset = "", 0.0
 
     @classmethod
     async def open(cls, url: str, *, may_create: bool = True) -> "Postgres":
         address = Address(url, needs_primary=may_create)
-        wire = await Wire.open(address)
+        session = await Session.open(address)
         try:
-            database = cls(address, await preparing.prepare(address, wire, may_create), wire)
-            database._clock.set(*(await wire.query(f"SELECT {clock.READING}"))[0])
+            database = cls(address, await preparing.prepare(address, session, may_create), session)
+            database._set_clock(*(await session.query(f"SELECT {_READ_CLOCK}"))[0])
             return database
         except BaseException:
-            wire.close()
+            session.close()
             raise
 
-    async def _connect_to_write(self) -> Wire:
-        wire = await Wire.open(self._address)
-        wire.is_standby_away = self._is_standby_away
-        wire.on_unreplicated = self._note_unreplicated_commit
-        return wire
+    async def _connect_to_write(self) -> Session:
+        session = await Session.open(self._address)
+        session.is_standby_away = self._is_standby_away
+        session.on_unreplicated = self._note_unreplicated_commit
+        return session
 
     def _note_unreplicated_commit(self) -> None:
         self._has_unreplicated_commit = True
 
     async def _is_standby_away(self) -> bool:
-        async with self._readers.wire() as wire:
-            return bool(await wire.query(_STANDBY_IS_AWAY))
+        async with self._readers.session() as session:
+            return bool(await session.query(_STANDBY_IS_AWAY))
 
-    async def write(
-        self, work: Callable[[Connection], T], *, sync: bool, lookups: Iterable[Lookup] = ()
-    ) -> T:
+    async def write(self, work: Callable[[Connection], T], *, sync: bool) -> T:
         """Every commit is synced: nodes outlive a crash of the database, and rely on them all."""
         try:
             try:
-                return await self._write(work, lookups, is_careful=False)
+                return await self._write(work, is_careful=False)
             except (Rejected, _Interrupted) as fault:
-                return await self._write(work, (), is_careful=isinstance(fault, Rejected))
+                return await self._write(work, is_careful=isinstance(fault, Rejected))
         except Busy:
             with contextlib.suppress(LedgerError):
-                async with self._writers.wire() as wire:
-                    await wire.query(_END_STALLED)
+                async with self._writers.session() as session:
+                    await session.query(_END_STALLED)
             raise
 
-    async def _write(
-        self, work: Callable[[Connection], T], lookups: Iterable[Lookup], *, is_careful: bool
-    ) -> T:
+    async def _write(self, work: Callable[[Connection], T], *, is_careful: bool) -> T:
+        """Two round trips, if `work` asks only one query. The first takes the write lock, checks
+        the lease and carries that query. The second carries what `work` wrote, and the commit."""
         held, is_committing = self._lease, False
-        check = statement(f"SELECT EXISTS ({lease.CHECK}), {clock.READING}", held and held.node)
+        renewed_at: lease.Moment | None = None
+        check = statement(f"SELECT EXISTS ({lease.CHECK}), {_READ_CLOCK}", held and held.node)
+
+        def on_begin(row: Row) -> None:
+            nonlocal renewed_at
+            is_on_record, started, uptime = row
+            self._set_clock(started, uptime)
+            if held and not is_on_record:
+                held.start_afresh()
+                transaction.is_evicted = True
+            if held and held.age > held.duration / 2:
+                renewed_at = lease.moment()
+                transaction.hold_back(lease.TAKE, held.node, held.duration, session.is_pooled)
+
         try:
-            async with self._writers.wire() as wire:
-                transaction = Transaction(wire, [*_BEGIN_WRITE, check])
+            async with self._writers.session() as session:
+                transaction = Transaction(session, [*_BEGIN_WRITE, check], on_begin)
                 transaction.is_careful = is_careful
-                ((is_on_record, started, uptime),) = await transaction.begin(lookups)
-                self._clock.set(started, uptime)
-                asked_at = lease.moment()
-                if held and not is_on_record:
-                    held.start_afresh()
-                    transaction.was_evicted = True
-                due = held if held and held.age > held.duration / 2 else None
-
-                def renew_and_work(connection: Connection) -> T:
-                    if due:
-                        connection.run(lease.TAKE, due.node, due.duration, wire.is_pooled)
-                    return work(connection)
-
-                result = await transaction.perform(renew_and_work)
+                result = await transaction.perform(work)
+                await transaction.begin()
                 is_committing = True
                 await transaction.commit()
                 self._has_unreplicated_commit = False
@@ -186,8 +190,8 @@ class Postgres:
             if is_committing or isinstance(fault, Busy | Rejected):
                 raise
             raise (_Interrupted if isinstance(fault, Dropped) else Unstored)(str(fault)) from None
-        if due:
-            due.renewed(asked_at)
+        if held and renewed_at:
+            held.renewed(renewed_at)
         return result
 
     async def read(self, work: Callable[[Connection], T]) -> T:
@@ -199,14 +203,18 @@ class Postgres:
             return await self._read(work)
 
     async def _read(self, work: Callable[[Connection], T]) -> T:
-        async with self._readers.wire() as wire:
-            return await Transaction(wire, _BEGIN_READ).perform(work)
+        async with self._readers.session() as session:
+            return await Transaction(session, _BEGIN_READ).perform(work)
 
     async def size(self) -> int:
         return await self.read(_size)
 
     def clock(self) -> tuple[str, float]:
-        return self._clock.read()
+        return self._clock_name, time.monotonic() + self._clock_offset
+
+    def _set_clock(self, started_at: float, uptime: float) -> None:
+        """Replicas share the database's clock. Between writes it runs on this machine's."""
+        self._clock_name, self._clock_offset = f"{started_at:.3f}", uptime - time.monotonic()
 
     def hold(self, node: str) -> None:
         self._address.needs_primary = True
@@ -227,9 +235,9 @@ class Postgres:
             self._keeper.cancel()
             await asyncio.wait([self._keeper])
             with contextlib.suppress(LedgerError, TimeoutError):
-                async with asyncio.timeout(1), self._writers.wire() as wire:
+                async with asyncio.timeout(1), self._writers.session() as session:
                     sql = "DELETE FROM onceward.leases WHERE node = ?1"
-                    await wire.query(sql, self._lease.node)
+                    await session.query(sql, self._lease.node)
         self._writers.close()
         self._readers.close()
 
@@ -242,7 +250,7 @@ def _size(connection: Connection) -> int:
     """Files do not shrink as rows go, so live rows are measured: in a large table, a sample."""
     size = 0.0
     for table, weight in [
-        ("operations", ROW_SIZE),
+        ("operations", f"{ROW_SIZE} + {retention.INLINE_BYTES}"),
         ("payloads", "length(body)"),
         ("events", "length(body)"),
     ]:

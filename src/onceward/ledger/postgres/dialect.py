@@ -24,15 +24,6 @@ def statement(sql: str) -> bytes:
     return _PARAMETER.sub(r"$\1", sql).encode()
 
 
-def for_each(sql: str) -> str:
-    """Runs a query for each list of texts in a JSON array. A row begins with its list's index."""
-    each = _PARAMETER.sub(lambda found: f"(wanted.texts ->> {int(found[1]) - 1})", sql)
-    # The OFFSET keeps the planner from turning many index lookups into one join.
-    return f"""SELECT wanted.number - 1, found.*
-               FROM jsonb_array_elements(?1) WITH ORDINALITY AS wanted (texts, number),
-               LATERAL ({each} OFFSET 0) AS found"""
-
-
 def escape(text: str) -> str:
     """PostgreSQL's text cannot hold a zero character, but a key or a tool's name can."""
     return text.replace("\1", "\1\3").replace("\0", "\1\2")

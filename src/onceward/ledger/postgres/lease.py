@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 
 from onceward.ledger.database import LedgerError
 from onceward.ledger.postgres.preparing import WRITE_LOCK
-from onceward.ledger.postgres.wire import HeldUp, Wire, statement
+from onceward.ledger.postgres.session import HeldUp, Session, statement
 
 CHECK = "SELECT 1 FROM leases WHERE node = ?1"
 TAKE = """INSERT INTO leases VALUES (?1, clock_timestamp(), make_interval(secs => ?2), ?3)
@@ -54,7 +54,7 @@ class Lease:
         self._renewed = max(self._renewed, asked_at)
 
     async def keep(
-        self, connect: Callable[[], Awaitable[Wire]], on_news: Callable[[], None]
+        self, connect: Callable[[], Awaitable[Session]], on_news: Callable[[], None]
     ) -> None:
         """On a connection of its own, so that no wait for the write lock lets the lease lapse."""
         while True:
@@ -62,27 +62,27 @@ class Lease:
                 await self._keep_on(await connect(), on_news)
             await asyncio.sleep(min(self.duration / 8, 0.5))
 
-    async def _keep_on(self, wire: Wire, on_news: Callable[[], None]) -> None:
-        wire.on_notice = lambda sender: on_news() if sender != self.node else None
-        is_shown = wire.is_pooled
+    async def _keep_on(self, session: Session, on_news: Callable[[], None]) -> None:
+        session.on_notice = lambda sender: on_news() if sender != self.node else None
+        is_shown = session.is_pooled
         try:
-            if not wire.is_pooled:
-                await wire.query("LISTEN onceward")
+            if not session.is_pooled:
+                await session.query("LISTEN onceward")
                 self.is_listening = True
             while True:
                 with contextlib.suppress(HeldUp):
-                    is_shown = is_shown or await self._show_presence(wire)
-                    await self._renew(wire)
-                    await wire.listen(self.duration / 4)
+                    is_shown = is_shown or await self._show_presence(session)
+                    await self._renew(session)
+                    await session.listen(self.duration / 4)
         finally:
             self.is_listening = False
-            wire.close()
+            session.close()
 
-    async def _show_presence(self, wire: Wire) -> bool:
-        return bool((await wire.query(_SHOW_PRESENCE, number_of(self.node)))[0][0])
+    async def _show_presence(self, session: Session) -> bool:
+        return bool((await session.query(_SHOW_PRESENCE, number_of(self.node)))[0][0])
 
-    async def _renew(self, wire: Wire) -> None:
+    async def _renew(self, session: Session) -> None:
         asked_at = moment()
-        _, renewal = await wire.exchange([_LIMIT_WAIT, statement(_RENEW, self.node)])
+        _, renewal = await session.exchange([_LIMIT_WAIT, statement(_RENEW, self.node)])
         if renewal.ntuples:
             self.renewed(asked_at)

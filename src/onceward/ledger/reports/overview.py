@@ -96,20 +96,20 @@ def _holding(tx: Tx, text: str, condition: str, parameters: Sequence[Any]) -> li
     spellings = (json.dumps(text, ensure_ascii=escaped)[1:-1] for escaped in (False, True))
     needles = {spelling.casefold() for spelling in (text, *spellings)}
 
-    def holds(words: str, body: bytes | None) -> bool:
-        haystack = f"{words} {str(body or b'', errors='replace')}".casefold()
+    def holds(words: str, *bodies: bytes | None) -> bool:
+        haystack = f"{words} {b' '.join(filter(None, bodies)).decode(errors='replace')}".casefold()
         return any(needle in haystack for needle in needles)
 
     rows = tx.rows(
         f"""SELECT operations.position, id,
                    id || ' ' || server || '/' || tool || ' ' || principal || ' '
                       || coalesce(key, '') || ' ' || coalesce(code, '') || ' ' || detail,
-                   substr(body, 1, {SEARCHED_BYTES})
+                   substr(body, 1, {SEARCHED_BYTES}), inline_arguments, inline_result
             FROM operations LEFT JOIN payloads ON operation = id AND part = 0 WHERE {condition}""",
         *parameters,
     )
     # Most steps of a long search hold no match, which one look at all of it shows sooner.
-    if not holds(" ".join(row[2] for row in rows), b" ".join(row[3] or b"" for row in rows)):
+    if not holds(" ".join(row[2] for row in rows), *(body for row in rows for body in row[3:])):
         return []
     return sorted({row[:2] for row in rows if holds(*row[2:])}, reverse=True)
 
@@ -117,12 +117,15 @@ def _holding(tx: Tx, text: str, condition: str, parameters: Sequence[Any]) -> li
 def excerpts(tx: Tx, operation_id: str, length: int) -> dict[str, Excerpt]:
     """By kind. `length` is at most the size of one part."""
     rows = tx.rows(
-        f"""SELECT kind, substr(body, 1, {length:d}),
-                   (SELECT sum(length(body)) FROM payloads WHERE operation = ?1 AND kind = p.kind)
-            FROM payloads AS p WHERE operation = ?1 AND part = 0""",
+        f"""SELECT kind, CASE WHEN part = 0 THEN substr(body, 1, {length:d}) END, length(body)
+            FROM all_payloads WHERE operation = ?1 ORDER BY kind, part""",
         operation_id,
     )
-    return {kind: Excerpt(bytes(body), int(size)) for kind, body, size in rows}
+    return {
+        kind: Excerpt(bytes(start), sum(size for each, _, size in rows if each == kind))
+        for kind, start, _ in rows
+        if start is not None
+    }
 
 
 def unsettled(tx: Tx, principal: str | None) -> dict[str, int]:
@@ -152,10 +155,11 @@ def sample(tx: Tx, principal: str | None) -> list[Sample]:
     """A principal's share of the ledger's latest operations, oldest first."""
     mine, values = _equal(2, principal=principal)
     rows = tx.rows(
-        f"""SELECT server, tool, state, created_at, (
-                SELECT max(CASE WHEN ended = 'answered' THEN at END)
-                     - max(CASE WHEN began IS NOT NULL THEN at END)
-                FROM history WHERE operation = id
+        f"""SELECT server, tool, state, created_at, coalesce(
+                (SELECT max(at) FROM history WHERE operation = id AND ended = 'answered'),
+                answered_at
+            ) - coalesce(
+                (SELECT max(at) FROM history WHERE operation = id AND began IS NOT NULL), sent_at
             ), repeats
             FROM operations WHERE position > ?1 AND {mine} ORDER BY position""",
         *(extent(tx)[1] - SAMPLE, *values),

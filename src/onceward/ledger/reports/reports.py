@@ -67,8 +67,11 @@ def report(tx: Tx, operation_id: str) -> Report | None:
     if operation is None:
         return None
     position = tx.column("SELECT position FROM operations WHERE id = ?1", operation_id)[0]
-    kinds = tx.column("SELECT kind FROM payloads WHERE operation = ?1 AND part = 0", operation_id)
-    payloads = {kind: body for kind in kinds if (body := records.payload(tx, operation_id, kind))}
+    parts: dict[str, list[bytes]] = {}
+    sql = "SELECT kind, body FROM all_payloads WHERE operation = ?1 ORDER BY kind, part"
+    for kind, body in tx.rows(sql, operation_id):
+        parts.setdefault(kind, []).append(body)
+    payloads = {kind: Raw(b"".join(bodies)) for kind, bodies in parts.items()}
     return Report(position, operation, payloads)
 
 
@@ -176,7 +179,7 @@ def history(tx: Tx, operation_id: str) -> tuple[list[Entry], list[Attempt]]:
     entries: list[Entry] = []
     attempts: list[Attempt] = []
     for at, state, actor, reason, conflict, began, ended in tx.rows(
-        """SELECT at, state, actor, reason, conflict, began, ended FROM history
+        """SELECT at, state, actor, reason, conflict, began, ended FROM all_history
            WHERE operation = ?1 ORDER BY version""",
         operation_id,
     ):

@@ -17,7 +17,7 @@ import queue
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +29,12 @@ from onceward.ledger.database import (
     Busy,
     Connection,
     LedgerError,
-    Lookup,
     NoLedger,
     Row,
     T,
     Unstored,
 )
+from onceward.ledger.operations import batch
 from onceward.ledger.sqlite import node_files, sqlite_files
 
 log = logging.getLogger(__name__)
@@ -86,7 +86,8 @@ def format_of(rows: Callable[[str], Sequence[Row]], path: Path, latest: int) -> 
 
 
 class _Connection:
-    was_evicted = False
+    batch_sql = batch.SQLITE
+    is_evicted = False
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -105,8 +106,14 @@ class _Connection:
         except apsw.Error as fault:
             raise explain(self._path, fault) from None
 
-    def expect(self, lookup: Lookup, rows: Sequence[Row]) -> None:
-        pass
+    def run_many(self, sql: str, rows: Sequence[Row]) -> None:
+        try:
+            self._cursor.executemany(sql, rows)
+        except apsw.Error as fault:
+            raise explain(self._path, fault) from None
+
+    def was_evicted(self) -> bool:
+        return self.is_evicted
 
     def is_alive(self, node: str) -> bool:
         return node_files.is_alive(self._path, node, self.rows)
@@ -191,9 +198,9 @@ class Sqlite:
     def _version(self, latest: int) -> int:
         return format_of(self._writer.rows, self.path, latest)
 
-    async def write(
-        self, work: Callable[[Connection], T], *, sync: bool, lookups: Iterable[Lookup] = ()
-    ) -> T:
+    async def write(self, work: Callable[[Connection], T], *, sync: bool) -> T:
+        """The check before the commit lets a node reopen its files and lose no call. The check
+        after it keeps a write from being sent on the strength of a record that nobody can find."""
         self._require_files()
         writer = self._writer
         if sync != self._syncs:
@@ -203,7 +210,7 @@ class Sqlite:
         try:
             writer.run("BEGIN IMMEDIATE")
             self._keep_presence()  # Under the write lock, so that no eviction can follow unseen.
-            writer.was_evicted = self._must_enrol
+            writer.is_evicted = self._must_enrol
             result = work(writer)
             await self._commit()
         except Exception:
@@ -212,8 +219,6 @@ class Sqlite:
         finally:
             self._is_writing = False
         self._must_enrol = self._is_forgotten = False
-        # On the loop: a `stat` takes two microseconds, but on the thread each would have to win
-        # the interpreter back.
         if sync and (cause := self._check_files()):
             raise LedgerError(cause)
         return result

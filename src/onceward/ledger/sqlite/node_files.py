@@ -73,14 +73,17 @@ class Presence:
         self.node, self._ledger, self._rows = node, ledger, rows
         self._path = _file_of(ledger, node)
         self._descriptor = self._make_file()
+        self._status = os.fstat(self._descriptor)
         self._claims = system.Claims(ledger.parent, [node])
         self._has_complained = False
 
     def restore(self) -> bool:
         """Puts the file back if need be. True if it was gone, so that others may have acted."""
-        with contextlib.suppress(OSError):
-            if os.path.samestat(self._path.stat(), os.fstat(self._descriptor)):
+        try:  # Every commit asks, and this costs less than `contextlib.suppress`.
+            if os.path.samestat(self._path.stat(), self._status):
                 return False
+        except OSError:
+            pass
         try:
             descriptor = self._make_file()
         except (OSError, LedgerError) as fault:
@@ -90,6 +93,7 @@ class Presence:
         else:
             os.close(self._descriptor)
             self._descriptor, self._has_complained = descriptor, False
+            self._status = os.fstat(descriptor)
             log.warning("The lock file %s was removed or replaced, and is now back", self._path)
         return True
 

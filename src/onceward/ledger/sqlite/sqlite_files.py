@@ -24,10 +24,10 @@ class Loss(NamedTuple):
     may_checkpoint: bool  # Copying the log into the database would touch nothing of another's.
 
 
-def status_of(path: Path) -> os.stat_result | None:
+def status_of(path: Path | str) -> os.stat_result | None:
     """Raises OSError if it cannot look, which `Path.exists` would report as a missing file."""
     try:
-        return path.stat()
+        return os.stat(path)  # noqa: PTH116  # A string is quicker, and every commit comes here.
     except (FileNotFoundError, NotADirectoryError):
         return None
 
@@ -80,7 +80,7 @@ class OpenFiles:
     def __init__(self, path: Path, name: Path, secret: bytes) -> None:
         """`name` is the path as it was given, which may lead through links that change."""
         self._path, self._secret = path, secret
-        self._names = [name, *_side_files(path)]
+        self._names = [str(each) for each in (name, *_side_files(path))]
         self._identities = [_identity(status_of(name)) for name in self._names]
         self.database = self._identities[0]
         self._size = self._changed_at = 0
@@ -90,9 +90,9 @@ class OpenFiles:
         self._claims.close()
 
     def loss(self) -> Loss | None:
-        """None while all is well. Raises OSError if it cannot look."""
-        database, wal, shm = found = [status_of(name) for name in self._names]
-        identities = [_identity(status) for status in found]
+        """None while all is well. Raises OSError if it cannot look. Every commit calls it twice."""
+        database, wal, shm = found = [*map(status_of, self._names)]
+        identities = [(each.st_dev, each.st_ino) if each else None for each in found]
         if database and identities[0] == self.database and self._is_overwritten(database):
             cause = f"{self._names[0]} was overwritten, and its -wal and -shm no longer fit it"
             return Loss(cause, keeps_database=False, keeps_log=False, may_checkpoint=False)

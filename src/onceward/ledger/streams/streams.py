@@ -5,18 +5,16 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from onceward.ledger.database import Narrow, Tx, looks_up
+from onceward.ledger.database import Row, Tx
 
-_TOTALS = "SELECT id, last, events, size FROM streams WHERE id = ?1 AND NOT finished"
-_CREATE = Narrow(
-    """INSERT INTO streams (id, session, owner, request, operation, updated_at)
+_TOTALS = "SELECT id, last, events, size FROM streams WHERE NOT finished AND id"
+_IDS_TO_A_QUERY = 32  # Always as many, so that it is one prepared statement.
+_TOTALS_OF_MANY = f"{_TOTALS} IN ({', '.join(f'?{n + 1}' for n in range(_IDS_TO_A_QUERY))})"
+_CREATE = """INSERT INTO streams (id, session, owner, request, operation, updated_at)
        VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT (id) DO UPDATE SET owner = ?3"""
-)
-_LINK = Narrow("UPDATE streams SET operation = ?2 WHERE id = ?1")
-_GROW = Narrow(
-    """UPDATE streams SET last = ?2, events = ?3, size = ?4, finished = ?5, updated_at = ?6
+_LINK = "UPDATE streams SET operation = ?2 WHERE id = ?1"
+_GROW = """UPDATE streams SET last = ?2, events = ?3, size = ?4, finished = ?5, updated_at = ?6
        WHERE id = ?1"""
-)
 
 
 class Kind(StrEnum):
@@ -67,14 +65,28 @@ def get(tx: Tx, stream_id: str) -> Stream | None:
     return None
 
 
-@looks_up(lambda stream_id, *_: [(_TOTALS, (stream_id,))])
-def append(tx: Tx, stream_id: str, events: Sequence[tuple[Kind, bytes]], bounds: Bounds) -> int:
+def totals_of(tx: Tx, stream_ids: list[str]) -> dict[str, Row]:
+    """Reads ahead what `append` needs, which saves PostgreSQL a round trip for each stream."""
+    totals: dict[str, Row] = {}
+    for start in range(0, len(stream_ids), _IDS_TO_A_QUERY) if len(stream_ids) > 1 else ():
+        ids = (stream_ids[start:] + [""] * _IDS_TO_A_QUERY)[:_IDS_TO_A_QUERY]
+        totals |= {row[0]: row for row in tx.rows(_TOTALS_OF_MANY, *ids)}
+    return totals
+
+
+def append(
+    tx: Tx,
+    stream_id: str,
+    events: Sequence[tuple[Kind, bytes]],
+    bounds: Bounds,
+    totals: Row | None = None,
+) -> int:
     """Gives the number of the last event, or 0 if the stream has ended or is gone."""
-    change, is_retry = tx.insisted or (None, False)
+    change = None if tx.change_number is None else f"{tx.node} {tx.change_number}"
     sql = "SELECT max(number) FROM events WHERE stream = ?1 AND change = ?2"
-    if is_retry and (stored := tx.column(sql, stream_id, change)[0]):
+    if change and tx.is_retry and (stored := tx.column(sql, stream_id, change)[0]):
         return int(stored)
-    if (totals := tx.row(_TOTALS, stream_id)) is None:
+    if (totals := totals or tx.row(f"{_TOTALS} = ?1", stream_id)) is None:
         return 0
     last, count = totals[1] + len(events), totals[2] + len(events)
     size = totals[3] + sum(len(body) for kind, body in events if kind is not Kind.ANSWER)

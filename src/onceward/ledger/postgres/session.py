@@ -64,7 +64,7 @@ def _connecting(address: Address) -> Iterator[None]:
         raise LedgerError(address.explain(fault)) from None
 
 
-class Wire:
+class Session:
     """psycopg connects. The rest is libpq's pipeline, at a fraction of the cost of a cursor."""
 
     def __init__(self, address: Address, connection: psycopg.AsyncConnection[Any]) -> None:
@@ -85,40 +85,40 @@ class Wire:
         connection.add_notice_handler(self._note_warning)
 
     @classmethod
-    async def open(cls, address: Address) -> "Wire":
+    async def open(cls, address: Address) -> "Session":
         """To the first of the address's servers that will do."""
         cause = ""
         with _connecting(address):
             servers = await address.servers()
         for server in servers:
             try:
-                wire = await cls._open(address, server)
+                session = await cls._open(address, server)
             except LedgerError as fault:
                 cause = str(fault)
             else:
                 address.last_good = server
-                return wire
+                return session
         raise LedgerError(cause)
 
     @classmethod
-    async def _open(cls, address: Address, server: dict[str, Any]) -> "Wire":
+    async def _open(cls, address: Address, server: dict[str, Any]) -> "Session":
         with _connecting(address):
             connection = await psycopg.AsyncConnection.connect(
                 **server, autocommit=True, prepare_threshold=None
             )
-        wire = cls(address, connection)
+        session = cls(address, connection)
         connection.pgconn.enter_pipeline_mode()
         try:
-            ((backend, is_read_only),) = await wire.query(
+            ((backend, is_read_only),) = await session.query(
                 f"SELECT pg_backend_pid(), {IS_READ_ONLY}"
             )
-            wire.is_pooled = backend != connection.pgconn.backend_pid
+            session.is_pooled = backend != connection.pgconn.backend_pid
             if is_read_only:
-                await wire.leave_read_only_server()
+                await session.leave_read_only_server()
         except BaseException:
-            wire.close()
+            session.close()
             raise
-        return wire
+        return session
 
     async def leave_read_only_server(self) -> None:
         """If the primary is needed, closes the connection and raises Dropped."""

@@ -1,0 +1,339 @@
+"""Runs the changes of one commit. This file is a plain write's whole stay in the ledger.
+
+A plain write is three changes: `admission.admit`, `transitions.record_answer` and
+`delivery.delivered`. Each of those functions is complete by itself, and holds all the rules. But
+most calls give the rules nothing to decide, and one query can show that for a whole batch. Such a
+call is then one row, written three times:
+
+    admit     INSERT  the operation as running, with its arguments
+    finish    UPDATE  its outcome, with its result
+    deliver   UPDATE  that its caller has the answer
+
+Every other call is passed to the function that was handed in. The SQL here is SQLite's, and
+postgres/batch.py has the same statements for PostgreSQL.
+"""
+
+import asyncio
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+from msgspec import Struct, structs
+
+from onceward.core.operation import ANSWERED, AttemptResult, Effect, State, Transition, apply
+from onceward.core.repeats import Verdict
+from onceward.ledger.database import BatchSql, Connection, LedgerError, Row, Tx
+from onceward.ledger.operations import admission, delivery, records, transitions
+from onceward.ledger.operations.records import Stored
+from onceward.ledger.streams import streams
+from onceward.protocol import rawjson
+
+INLINE_SIZE = 1000  # Bytes. A larger payload stays out of the row, which each update copies.
+
+# The two entries that the view `all_history` derives from the row.
+SENT_AT_ONCE = "Admitted and sent"
+SUCCEEDED = Transition(State.SUCCEEDED, "The server answered", attempt=AttemptResult.ANSWERED)
+
+INSERTED = (*records.COLUMN_NAMES, "sent_at", "sent_by", "inline_arguments")
+# What an answer changes in a running operation that is not in doubt, besides its owner.
+_OUTCOME = (
+    "state",
+    "code",
+    "detail",
+    "version",
+    "updated_at",
+    "deadline_at",
+    "clock",
+    "clock_offset",
+)
+FINISHED = ("id", *_OUTCOME, "answered_at", "answered_by", "inline_result")
+_outcome_of = attrgetter("id", *_OUTCOME)
+
+# Gives whatever needs a closer look: keys that are taken, dedup keys of undelivered writes, locks
+# with a queue or a fence, operations that are not as their owner last saw them, and a null if a
+# node of format 1 is on record. Each parameter is a JSON object.
+LOOK = f"""
+    SELECT asked.key FROM json_each(?1) AS asked WHERE (
+        SELECT 1 FROM operations WHERE principal = asked.value AND key = asked.key) = 1
+    UNION ALL SELECT asked.key FROM json_each(?2) AS asked WHERE (
+        SELECT 1 FROM operations WHERE likeness = asked.key AND delivery != 'done' LIMIT 1) = 1
+    UNION ALL SELECT asked.key FROM json_each(?3) AS asked WHERE (
+        SELECT 1 FROM locks WHERE name = asked.key AND operation != asked.value LIMIT 1) = 1
+        OR (SELECT 1 FROM fences WHERE name = asked.key LIMIT 1) = 1
+    UNION ALL SELECT asked.key FROM json_each(?4) AS asked WHERE (
+        SELECT version || ' ' || run || ' ' || delivery = asked.value AND owner IS NOT NULL
+            AND state = 'running' AND stopped_by IS NULL AND claimed_at = 0 AND NOT is_task
+        FROM operations WHERE id = asked.key) IS NOT TRUE
+    UNION ALL SELECT NULL FROM {records.OLD_NODES}"""
+
+SQLITE = BatchSql(
+    look=LOOK,
+    insert=f"""INSERT INTO operations ({", ".join(INSERTED)})
+               VALUES ({", ".join("?" * len(INSERTED))})""",
+    finish=f"""UPDATE operations SET owner = NULL, answered = TRUE,
+               {", ".join(f"{name} = ?{n}" for n, name in enumerate(FINISHED[1:], 2))}
+               WHERE id = ?1""",
+    deliver="UPDATE operations SET delivery = 'done' WHERE id = ?1 AND delivery = 'awaited'",
+    join_queues="INSERT INTO locks (name, operation, exclusive) VALUES (?1, ?2, ?3)",
+    leave_queues="DELETE FROM locks WHERE operation = ?1",
+    as_json=lambda value: rawjson.encode(value).decode(),
+)
+
+
+class Change(Struct):
+    """A function of a transaction, waiting for its commit."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    give_up_at: float
+    done: asyncio.Future[Any] | None = None  # None if nobody waits for it.
+    is_durable: bool = False
+    number: int | None = None  # The same in each try, if it must know of earlier tries.
+    failures: int = 0  # Earlier tries. Each may have been stored, although it reported an error.
+    runs_alone: bool = False
+    result: Any = None
+
+    def run(self, tx: Tx, *more: Any) -> None:
+        tx.change_number, tx.is_retry = self.number, self.failures > 0
+        self.result = self.function(tx, *self.arguments, *more)
+
+
+class BadChange(Exception):
+    """A change raised `fault`, so the transaction must be rolled back. In a group, any may have."""
+
+    def __init__(self, culprit: Change | None, fault: Exception) -> None:
+        self.culprit, self.fault = culprit, fault
+
+
+def run(changes: list[Change], connection: Connection, begin: Callable[[], Tx]) -> Tx:
+    """Runs the changes, and sets each one's result.
+
+    Neighbouring changes of the usual kinds form a group. Any other change runs by itself, and
+    nothing moves past it. The first group looks before `begin`, so that on PostgreSQL its query
+    shares the round trip that takes the write lock.
+    """
+    steps: list[Change | _Group] = []
+    group = None
+    for change in changes:
+        if change.runs_alone or (kind := _KINDS.get(change.function)) is None:
+            steps.append(change)
+            group = None
+            continue
+        if group is None:
+            steps.append(group := _Group())
+        group.changes[kind].append(change)
+    if isinstance(steps[0], _Group):
+        _blame(steps[0], steps[0].look, connection)
+    tx = begin()
+    for step in steps:
+        _blame(step, step.run, tx)
+    return tx
+
+
+def _blame(step: "Change | _Group", action: Callable[[Any], None], argument: object) -> None:
+    try:
+        action(argument)
+    except LedgerError:
+        raise
+    except Exception as fault:
+        raise BadChange(step if isinstance(step, Change) else None, fault) from fault
+
+
+_DELIVER, _ADMIT, _FINISH, _OPEN_STREAM, _APPEND = range(5)
+_KINDS: dict[Callable[..., Any], int] = {
+    delivery.delivered: _DELIVER,
+    admission.admit: _ADMIT,
+    admission.note: _ADMIT,
+    transitions.record_answer: _FINISH,
+    # These touch no operation. They come with each call that asks for progress over HTTP.
+    streams.create: _OPEN_STREAM,
+    streams.link: _OPEN_STREAM,
+    streams.append: _APPEND,
+}
+
+
+class _Group:
+    """Changes that run kind by kind, and in their own order within each kind.
+
+    That is safe because nobody has heard any of their results yet, so they could as well have come
+    in this order. A read's record does not wait for its admission, and so finishing comes last.
+
+    The loops below run for every call, so they call no Python function that they can do without.
+    """
+
+    def __init__(self) -> None:
+        self.changes: list[list[Change]] = [[], [], [], [], []]
+        self._has_looked = self._has_old_nodes = False
+        self._contested: set[str | None] = set()  # What `LOOK` found, and what the group has taken.
+        # For each operation to finish, its row as its owner saw it. None if that will not do.
+        self._expected: dict[str, str | None] = {}
+        self._admitted: set[str] = set()  # Those that this group inserted, just as expected.
+
+    def look(self, connection: Connection) -> None:
+        """Asks once about everything that the group touches.
+
+        The answer holds until the commit, because the write lock keeps other nodes out. Where two
+        calls name one key or lock, it asks for the first. The second finds it taken by the first.
+        """
+        self._has_looked = True
+        keys: dict[str, str] = {}
+        dedup_keys: dict[str, None] = {}
+        locks: dict[str, str] = {}
+        expected = self._expected
+        for change in self.changes[_ADMIT]:
+            call = change.arguments[0].operation
+            if call.key is not None:
+                keys.setdefault(call.key, call.principal)
+            elif call.effect is not Effect.READ:
+                dedup_keys[call.dedup_key] = None
+            for lock in call.locks:
+                locks.setdefault(lock.name, call.id)
+        for change in self.changes[_FINISH]:
+            operation_id, token, transition, _, _, known = change.arguments
+            is_running = known and known.state is State.RUNNING and known.lost_at is None
+            if is_running and transition.state in ANSWERED and operation_id not in expected:
+                expected[operation_id] = f"{known.version} {token} {known.delivery}"
+                for lock in known.locks:
+                    locks.setdefault(lock.name, operation_id)
+            else:
+                expected[operation_id] = None
+        if expected or self.changes[_ADMIT]:
+            sql = connection.batch_sql
+            asked = [sql.as_json(it) if it else "{}" for it in (keys, dedup_keys, locks, expected)]
+            self._contested = {row[0] for row in connection.rows(sql.look, *asked)}
+            self._has_old_nodes = None in self._contested
+
+    def run(self, tx: Tx) -> None:
+        delivered, admitted, finished, opened, appended = self.changes
+        if not self._has_looked:
+            self.look(tx.connection)
+        if delivered:
+            rows = [change.arguments for change in delivered]
+            tx.connection.run_many(tx.connection.batch_sql.deliver, rows)
+        if admitted:
+            self._admit(tx)
+        if finished:
+            self._finish(tx)
+        for change in opened:
+            change.run(tx)
+        if appended:
+            totals = streams.totals_of(tx, [change.arguments[0] for change in appended])
+            for change in appended:
+                change.run(tx, totals.pop(change.arguments[0], None))
+
+    def _admit(self, tx: Tx) -> None:
+        """Inserts the calls that have nothing earlier to consider, and passes on the others.
+
+        Each call adds its key, its dedup key and its locks to what is contested. So of two equal
+        calls in one batch the second is judged by `admission.admit`, with the first on record.
+        """
+        contested, has_old_nodes = self._contested, self._has_old_nodes
+        rows: list[Row] = []
+        lock_rows: list[Row] = []
+        for change in self.changes[_ADMIT]:
+            request = change.arguments[0]
+            call, first = request.operation, request.first
+            is_write = call.effect is not Effect.READ
+            if call.key is None:
+                has_earlier = is_write and call.dedup_key in contested
+            else:
+                has_earlier = call.key in contested
+                contested.add(call.key)
+            if is_write:
+                contested.add(call.dedup_key)
+            for lock in call.locks:
+                has_earlier = has_earlier or lock.name in contested
+                contested.add(lock.name)
+
+            if has_earlier or call.after or call.parent or change.failures:
+                _insert(tx, rows, lock_rows)
+                change.run(tx)
+                continue
+            if first is None or first.state is not State.RUNNING:  # It waits, or is refused.
+                _insert(tx, rows, lock_rows)
+                change.result = Verdict.RUN, Stored(admission.record(tx, request, call))
+                continue
+
+            operation = apply(call, first, tx.moment)
+            change.result = Verdict.RUN, Stored(operation)
+            sent_at = sent_by = arguments = None
+            if first.reason == SENT_AT_ONCE and not has_old_nodes:
+                sent_at, sent_by = tx.now, tx.node
+            else:
+                records.add_history(tx, operation, first, None)
+            if len(request.arguments) <= INLINE_SIZE and not has_old_nodes:
+                arguments = request.arguments
+            else:
+                records.add_payload(tx, call.id, "arguments", request.arguments)
+            rows.append((*records.to_row(operation), sent_at, sent_by, arguments))
+            for lock in call.locks:
+                lock_rows.append((lock.name, call.id, is_write))
+            if call.key is not None:
+                tx.topics[records.key_topic(call.principal, call.key)] = None
+            if self._expected.get(call.id):
+                as_inserted = f"{operation.version} {call.fencing_token} {call.delivery}"
+                if self._expected[call.id] == as_inserted:
+                    self._admitted.add(call.id)
+        _insert(tx, rows, lock_rows)
+
+    def _finish(self, tx: Tx) -> None:
+        """Stores the answers of operations that are as their owners last saw them.
+
+        One that was cancelled, taken over or lost meanwhile has another version or fencing token,
+        and one with a call behind it in a lock's queue has someone to wake. Those are passed on.
+        """
+        contested, has_old_nodes = self._contested, self._has_old_nodes
+        rows: list[Row] = []
+        holders: list[Row] = []
+        others: list[Change] = []
+        for change in self.changes[_FINISH]:
+            operation_id, _, transition, kind, body, known = change.arguments
+            is_plain = self._expected[operation_id] is not None and (
+                operation_id not in contested or operation_id in self._admitted
+            )
+            for lock in known.locks if is_plain else ():
+                is_plain = is_plain and lock.name not in contested
+            if not is_plain:
+                others.append(change)
+                continue
+
+            operation = apply(structs.replace(known, answered=True), transition, tx.moment)
+            change.result = operation
+            answered_at = answered_by = result = None
+            if operation.version == 2 and transition == SUCCEEDED and not has_old_nodes:
+                answered_at, answered_by = tx.now, tx.node
+            else:
+                records.add_history(tx, operation, transition, None)
+            # A plan goes on from its steps' answers, and a node of format 1 may yet take it over.
+            if (
+                kind == "result"
+                and len(body) <= INLINE_SIZE
+                and not (has_old_nodes or known.parent)
+            ):
+                result = body
+            else:
+                records.add_payload(tx, operation_id, kind, body)
+            rows.append((*_outcome_of(operation), answered_at, answered_by, result))
+            tx.topics[operation_id] = None
+            if known.locks:
+                holders.append((operation_id,))
+            if known.key is not None:
+                tx.topics[records.key_topic(known.principal, known.key)] = None
+        connection = tx.connection
+        if rows:
+            connection.run_many(connection.batch_sql.finish, rows)
+        if holders:
+            connection.run_many(connection.batch_sql.leave_queues, holders)
+        for change in others:
+            change.run(tx)
+
+
+def _insert(tx: Tx, rows: list[Row], lock_rows: list[Row]) -> None:
+    """Writes what has gathered and empties the lists, so that whatever comes next can see it."""
+    connection = tx.connection
+    if rows:
+        connection.run_many(connection.batch_sql.insert, rows)
+        rows.clear()
+    if lock_rows:
+        connection.run_many(connection.batch_sql.join_queues, lock_rows)
+        lock_rows.clear()
