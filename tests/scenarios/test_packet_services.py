@@ -117,7 +117,7 @@ def tool_call_to(port):
 
         link = SimpleNamespace(release=release, end=lambda _, outcome: ended.set_result(outcome))
         await transport.open(link)
-        exchange = Exchange(1, "tools/call", None, {})
+        exchange = Exchange(1, "tools/call", None, {}, asyncio.Future())
         params = {"name": "order", "_meta": {OPERATION_ID: str(uuid.uuid4())}}
         transport.send(Request(1, "tools/call", params), exchange)
         try:

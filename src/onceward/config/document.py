@@ -18,7 +18,7 @@ _BACKSLASH_HINT = "; write each backslash of a Windows path twice, or use /"
 
 
 class Document:
-    """A parsed file, which is empty with no path. `raw` is parsed in place of the file's content."""
+    """A parsed file, empty with no path. If `raw` is given, it is parsed in the file's place."""
 
     EXPECTED = "a JSON object with an `mcpServers` table"
 
