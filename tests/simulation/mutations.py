@@ -9,8 +9,8 @@ MUTATIONS = {
     ),
     "answer before the sync": (
         "engine/execution.py",
-        "durable=is_write",
-        "durable=False",
+        "change, *arguments, durable=True",
+        "change, *arguments",
         "P2",
     ),
     "resend after a crash": (

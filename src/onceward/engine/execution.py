@@ -413,13 +413,15 @@ class Execution:
         A write's answer is on disk before anyone hears it (P2), however long that takes. Any other
         ending is true whether or not it is stored, so a slow ledger does not hold it back.
         """
-        operation, storing = self.operation, None
+        operation = self.operation
+        stored: Operation | None = None
         try:
+            change, arguments = _change_for(operation, transition, answer)
             if self.write_behind:
-                self.ledger.defer(*_change_for(operation, transition, answer))
-                return self._publish(_expected(operation, transition, answer))
-            if operation.effect is not Effect.READ and transition.state in ANSWERED:
-                stored = await self._store(transition, answer)
+                self.ledger.defer(change, *arguments)
+            elif operation.effect is not Effect.READ and transition.state in ANSWERED:
+                stored = await self.ledger.commit_with_retry(change, *arguments, durable=True)
+                stored = stored or await self._store(transition, answer)
             else:
                 storing = self.engine.helpers.start(self._store(transition, answer))
                 is_kept = operation.is_write or operation.key is not None
@@ -442,14 +444,12 @@ class Execution:
         return None  # Someone else ended it first, and its waiters read how.
 
     async def _store(self, transition: Transition, answer: Answer | None) -> Operation | None:
-        """Tries the ledger again and again, and never the tool."""
+        """Stores an ending however long that takes, even if the ledger has lost the record."""
         known = self.operation
-        change = _change_for(known, transition, answer)
-        is_write = known.effect is not Effect.READ
+        change, arguments = _change_for(known, transition, answer)
         while True:
-            storing = self.ledger.commit_with_retry(change[0], *change[1:], durable=is_write)
-            stored: Operation | None = await storing
-            if stored is not None or not is_write:
+            stored = await self.ledger.commit_with_retry(change, *arguments, durable=known.is_write)
+            if stored is not None or not known.is_write:
                 return stored
             await self._put_back(known)
 
@@ -911,12 +911,13 @@ def _in_words(progress: Fields) -> str:
 
 def _change_for(
     operation: Operation, transition: Transition, answer: Answer | None
-) -> tuple[Any, ...]:
-    owned = operation.id, operation.fencing_token or ""
+) -> tuple[Callable[..., Operation | None], tuple[Any, ...]]:
+    """The change that stores an ending, and its arguments."""
+    owned = operation.id, operation.fencing_token, transition
     if answer is None:
-        return transitions.advance, *owned, transition, operation
+        return transitions.advance, (*owned, operation)
     kind = "error" if answer.is_error else "result"
-    return transitions.record_answer, *owned, transition, kind, encode(answer.body), operation
+    return transitions.record_answer, (*owned, kind, encode(answer.body), operation)
 
 
 def _expected(operation: Operation, transition: Transition, answer: Answer | None) -> Stored:
