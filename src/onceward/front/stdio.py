@@ -1,7 +1,8 @@
 """MCP over this process's own stdin and stdout.
 
-Both are used from threads. That works for pipes, files and terminals on every system, and leaves
-them in blocking mode for any process that shares them.
+Other processes may share them, so their blocking mode stays as it is. A pipe or a socket is used
+from the loop, but only when that cannot block. A thread does the rest: files, terminals, Windows,
+and output for which there is no room yet.
 """
 
 import asyncio
@@ -9,120 +10,211 @@ import contextlib
 import os
 import queue
 import select
+import stat
 import threading
 from collections.abc import Callable
+from functools import partial
 
+from onceward.concurrency import Wakeup
 from onceward.front.mcp.duplex import Duplex
-from onceward.front.mcp.outbox import report
+from onceward.front.mcp.outbox import OutboundMessage, report
 from onceward.front.mcp.server import McpServer
 from onceward.protocol.framing import LineReader, Oversized
 from onceward.upstream import trace
 
+STDIN, STDOUT = 0, 1
+PIPE_SIZE = 1 << 16  # What a pipe usually holds.
+
 
 async def serve_stdio(mcp_server: McpServer, stop: asyncio.Event) -> None:
     """Until `stop` is set, or the input ends."""
-    await _Stdio(mcp_server, stop).serve()
+    stdio = _Stdio(mcp_server, stop)
+    stdio.resume_input()
+    await stop.wait()
+    stdio.duplex.begin_closing()
+    mcp_server.stopping.set()
+    await mcp_server.engine.drain()
+    await stdio.duplex.close(within=1)
+    stdio.close_input()
+    stdio.flush()
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(1):
+            while stdio.is_thread_writing:
+                await stdio.thread_wrote.wait()
 
 
 class _Stdio:
     def __init__(self, mcp_server: McpServer, stop: asyncio.Event) -> None:
-        self._mcp_server, self._stop = mcp_server, stop
-        self._duplex = Duplex(mcp_server)
-        self._loop = asyncio.get_running_loop()
+        self.duplex, self._stop, self._loop = Duplex(mcp_server), stop, asyncio.get_running_loop()
+        self.duplex.outbox.on_put = self._flush_soon
         self._max_message = mcp_server.engine.settings.max_message
+        self._lines = LineReader(self._max_message)
+        self._reads_on_loop, self._writes_on_loop = _can_poll(STDIN), _can_poll(STDOUT)
+        self._is_reading = self._is_input_closed = self._has_client_left = self._is_due = False
         self._may_read = threading.Event()
-        self._output: queue.SimpleQueue[tuple[list[bytes], asyncio.Future[bool]]] = (
-            queue.SimpleQueue()
-        )
-        self._input_has_ended = False
+        self._for_thread: queue.SimpleQueue[tuple[list[OutboundMessage], int]] | None = None
+        self.is_thread_writing, self.thread_wrote = False, Wakeup()
+        if not self._reads_on_loop:
+            threading.Thread(target=self._read_for_ever, name="stdin", daemon=True).start()
 
-    async def serve(self) -> None:
-        threading.Thread(target=self._read_for_ever, name="stdin", daemon=True).start()
-        threading.Thread(target=self._write_for_ever, name="stdout", daemon=True).start()
-        sending = asyncio.create_task(self._send_all())
-        await self._stop.wait()
-        self._duplex.begin_closing()
-        self._mcp_server.stopping.set()
-        await self._mcp_server.engine.drain()
-        await self._duplex.close(within=1)
-        await asyncio.wait([sending], timeout=1)
-        sending.cancel()
+    # Input
 
-    def _receive(self, lines: list[bytes | Oversized]) -> None:
-        for line in lines:
+    def resume_input(self) -> None:
+        if self._is_reading or self._is_input_closed:
+            return
+        self._is_reading = True
+        if self._reads_on_loop:
+            was_blocking = os.get_blocking(STDIN)
+            self._loop.add_reader(STDIN, self._read)
+            os.set_blocking(STDIN, was_blocking)  # uvloop has just changed it.
+        else:
+            self._may_read.set()
+
+    def _pause_input(self) -> None:
+        if self._is_reading and self._reads_on_loop:
+            self._loop.remove_reader(STDIN)
+        self._is_reading = False
+
+    def close_input(self) -> None:
+        self._is_input_closed = True
+        self._pause_input()
+
+    def _read(self) -> None:
+        try:
+            chunk = os.read(STDIN, PIPE_SIZE)
+        except BlockingIOError:
+            return
+        except OSError:
+            chunk = b""
+        self._receive(chunk)
+
+    def _read_for_ever(self) -> None:
+        """Reads one chunk each time that the loop is ready for one."""
+        while self._may_read.wait():
+            try:
+                chunk = os.read(STDIN, PIPE_SIZE)
+            except BlockingIOError:  # Our parent left it in non-blocking mode.
+                select.select([STDIN], [], [])
+                continue
+            except OSError:
+                chunk = b""
+            self._may_read.clear()
+            self._on_loop(self._receive, chunk)
+
+    def _receive(self, chunk: bytes) -> None:
+        """An empty chunk is the end of the input."""
+        for line in self._lines.feed(chunk) if chunk else self._lines.finish():
             if trace.is_on:
                 trace.message(trace.CLIENT, trace.RECEIVED, line)
             if isinstance(line, Oversized) or (line and not line.isspace()):
-                self._duplex.receive(line)
-        # A client that sends without reading is made to wait, rather than fill our memory.
-        if self._duplex.outbox.size <= self._max_message:
+                self.duplex.receive(line)
+        if not chunk:
+            self.close_input()
+            self._client_left()
+        elif self.duplex.outbox.size > self._max_message:
+            self._pause_input()  # A client that sends without reading must not fill our memory.
+        elif not self._reads_on_loop:
             self._may_read.set()
 
-    def _end_of_input(self) -> None:
-        self._input_has_ended = True
-        self._duplex.session.refuse_questions()
+    def _client_left(self) -> None:
+        self._has_client_left = True
+        self.duplex.session.refuse_questions()
         self._stop.set()
 
-    async def _send_all(self) -> None:
-        while messages := await self._duplex.outbox.take():
-            self._may_read.set()
-            if trace.is_on:
-                for message in messages:
-                    trace.message(trace.CLIENT, trace.SENT, message.body)
-            # A client that has closed our input is shutting down, and may not read on.
-            is_heard = not self._input_has_ended
-            written: asyncio.Future[bool] = self._loop.create_future()
-            self._output.put(([message.body for message in messages], written))
-            report(messages, written=await asyncio.shield(written) and is_heard)
-            if not written.result():
-                self._end_of_input()
+    # Output
 
-    def _read_for_ever(self) -> None:
-        reader = LineReader(self._max_message)
-        with contextlib.suppress(OSError):
-            while chunk := _read():
-                if lines := reader.feed(chunk):
-                    self._may_read.clear()
-                    self._on_loop(self._receive, lines)
-                    self._may_read.wait()
-        self._on_loop(self._receive, reader.finish())
-        self._on_loop(self._end_of_input)
+    def _flush_soon(self) -> None:
+        """Answers that come in one turn of the loop share a write. The last one need not wait."""
+        if not self.duplex.session.requests:
+            self.flush()
+        elif not self._is_due:
+            self._is_due = True
+            self._loop.call_soon(self.flush)
 
-    def _write_for_ever(self) -> None:
+    def flush(self) -> None:
+        """Writes what fits at once, and leaves the rest to the thread.
+
+        Only one of the two writes at a time, so lines never mix. A message is reported as written
+        only once the system has its last byte.
+        """
+        self._is_due = False
+        if self.is_thread_writing:
+            return
+        size = self.duplex.outbox.size
+        if not (messages := self.duplex.outbox.take_now()):
+            return
+        self.resume_input()
+        if trace.is_on:
+            for message in messages:
+                trace.message(trace.CLIENT, trace.SENT, message.body)
+        done = 0
+        if self._writes_on_loop and size <= PIPE_SIZE:
+            data = b"\n".join([message.body for message in messages]) + b"\n"
+            if (done := _write_without_waiting(data)) == len(data):
+                report(messages, written=not self._has_client_left)
+                return
+        if self._for_thread is None:
+            self._for_thread = queue.SimpleQueue()
+            work = partial(self._write_for_ever, self._for_thread)
+            threading.Thread(target=work, name="stdout", daemon=True).start()
+        self.is_thread_writing = True
+        self._for_thread.put((messages, done))
+
+    def _write_for_ever(self, jobs: queue.SimpleQueue[tuple[list[OutboundMessage], int]]) -> None:
         while True:
-            bodies, written = self._output.get()
-            self._on_loop(written.set_result, _write_lines(bodies))
-            del bodies
+            messages, done = jobs.get()
+            # A client that has closed our input is shutting down, and may read no further.
+            is_heard = not self._has_client_left
+            is_written = _write_lines([message.body for message in messages], done)
+            self._on_loop(self._report, messages, is_written, is_heard)
+            del messages
+
+    def _report(self, messages: list[OutboundMessage], is_written: bool, is_heard: bool) -> None:
+        report(messages, written=is_written and is_heard)
+        if not is_written:
+            self._client_left()
+        self.is_thread_writing = False
+        self.thread_wrote.wake()
+        self.flush()
 
     def _on_loop(self, callback: Callable[..., None], *arguments: object) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             self._loop.call_soon_threadsafe(callback, *arguments)
 
 
-def _read() -> bytes:
-    while True:
-        try:
-            return os.read(0, 1 << 18)
-        except BlockingIOError:
-            select.select([0], [], [])
-
-
-def _write_lines(lines: list[bytes]) -> bool:
+def _can_poll(descriptor: int) -> bool:
     try:
-        data = b"\n".join([*lines, b""])
+        mode = os.fstat(descriptor).st_mode
+    except OSError:
+        return False
+    return os.name == "posix" and (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode))
+
+
+def _write_without_waiting(data: bytes) -> int:
+    """How much was written. A pipe or socket that is ready takes PIPE_BUF bytes at once."""
+    done = 0
+    try:
+        while done < len(data) and select.select((), (STDOUT,), (), 0)[1]:
+            done += os.write(STDOUT, data[done : done + select.PIPE_BUF])
+    except OSError:
+        pass  # The thread will meet the same error, and report it.
+    return done
+
+
+def _write_lines(lines: list[bytes], done: int) -> bool:
+    """Writes all but the first `done` bytes."""
+    try:
+        pieces = [b"\n".join([*lines, b""])]
     except MemoryError:
-        return all(_write(line) and _write(b"\n") for line in lines)
-    return _write(data)
-
-
-def _write(data: bytes) -> bool:
-    rest = memoryview(data)
+        pieces = [piece for line in lines for piece in (line, b"\n")]
     try:
-        while rest:
-            try:
-                rest = rest[os.write(1, rest) :]
-            except BlockingIOError:  # Our parent left it in non-blocking mode.
-                select.select([], [1], [])
+        for piece in pieces:
+            rest, done = memoryview(piece)[done:], max(done - len(piece), 0)
+            while rest:
+                try:
+                    rest = rest[os.write(STDOUT, rest) :]
+                except BlockingIOError:  # Our parent left it in non-blocking mode.
+                    select.select([], [STDOUT], [])
     except OSError:
         return False
     return True

@@ -68,7 +68,7 @@ class LineReader:
         *complete, rest = data.split(b"\n")
         lines: list[bytes | Oversized] = []
         for line in complete:
-            if self._partial or len(line) > self._limit:
+            if (not lines and self._partial) or len(line) > self._limit:
                 self._partial.add(line)
                 lines.append(self._partial.take())
             else:

@@ -43,6 +43,7 @@ def error(code: int, message: str, data: Any = None) -> Answer:
     return Answer({"code": code, "message": message} | ({"data": data} if data else {}), True)
 
 
+INTERNAL = error(INTERNAL_ERROR, "Internal error in Onceward: its log has more")
 # For a request that was taken in, and so may have been acted on.
 OUT_OF_MEMORY = error(
     INTERNAL_ERROR,

@@ -33,11 +33,13 @@ class Issuer:
         self._auth, self._url, self._keys = auth, url, Keys(url, auth.jwks_url)
         self._seen: dict[str, tuple[Grant, float]] = {}  # By the token's hash.
 
-    async def grant(self, token: str) -> Grant:
+    def remembered(self, token: str) -> Grant | None:
+        seen = self._seen.get(token_file.digest(token))
+        return seen[0] if seen and time.monotonic() < seen[1] else None
+
+    async def verify(self, token: str) -> Grant:
         """Its expiry and its audience are for each request to check."""
         digest = token_file.digest(token)
-        if (seen := self._seen.get(digest)) and time.monotonic() < seen[1]:
-            return seen[0]
         self._seen.pop(digest, None)
         grant = self._read(await self._verified(token))
         self._seen[digest] = grant, time.monotonic() + REMEMBER_FOR

@@ -1,7 +1,7 @@
 """Tells who a request is from, and tells a client without a good token where to get one."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
@@ -27,11 +27,8 @@ class Authenticator:
 
     def __init__(self, settings: Settings) -> None:
         self._bearer: _Bearer | None = None
+        self.is_on = False
         self.prepare(settings)()
-
-    @property
-    def is_on(self) -> bool:
-        return self._bearer is not None
 
     def prepare(self, settings: Settings) -> Callable[[], None]:
         bearer = self._bearer  # It keeps the issuer's keys, and follows the file of tokens itself.
@@ -39,15 +36,22 @@ class Authenticator:
             bearer = _Bearer(settings.auth) if settings.auth else None
 
         def apply() -> None:
-            self._bearer = bearer
+            self._bearer, self.is_on = bearer, bearer is not None
 
         return apply
 
-    async def caller(self, headers: Mapping[str, str], resource: str = "/mcp") -> Caller:
-        """Raises HttpError, with its challenge. While it is off, everyone is the local user."""
+    def check(self, headers: Mapping[str, str], resource: str) -> Caller | Awaitable[Caller]:
+        """Who calls, or a check to await if that needs the issuer's keys.
+
+        Raises HttpError, with its challenge. While it is off, everyone is the local user.
+        """
         if self._bearer is None:
             return LOCAL_USER
-        return await self._bearer.caller(headers.get("authorization", ""), resource)
+        return self._bearer.check(headers.get("authorization", ""), resource)
+
+    async def caller(self, headers: Mapping[str, str], resource: str = "/mcp") -> Caller:
+        found = self.check(headers, resource)
+        return found if isinstance(found, Caller) else await found
 
     def metadata(self, resource: str) -> bytes | None:
         """The document of RFC 9728. None unless there is an issuer to send a client to."""
@@ -71,37 +75,44 @@ class _Bearer:
 
             self._issuer = issuer.Issuer(auth, auth.issuer)
 
-    async def caller(self, authorization: str, resource: str) -> Caller:
+    def check(self, authorization: str, resource: str) -> Caller | Awaitable[Caller]:
         scheme, _, token = authorization.partition(" ")
         if scheme.lower() != "bearer" or not (token := token.strip()):
             raise self._refusal(401, None, "Send a token, as Authorization: Bearer TOKEN", resource)
         try:
-            caller = self._caller_at(resource, await self._grant(token))
-        except BadToken as fault:
-            raise self._refusal(401, "invalid_token", str(fault), resource) from None
-        except CannotCheck as fault:
-            later = [(b"retry-after", b"5")]
-            raise HttpError(503, str(fault), jsonrpc.INTERNAL_ERROR, headers=later) from None
+            if self._static and not (self._issuer and "." in token):  # Ours have no dot.
+                return self._caller_at(resource, self._static.grant(token))
+            assert self._issuer is not None
+            if grant := self._issuer.remembered(token):
+                return self._caller_at(resource, grant)
+        except (BadToken, CannotCheck) as fault:
+            raise self._refusal_for(fault, resource) from None
+        return self._verify(self._issuer, token, resource)
+
+    async def _verify(self, issuer: "Issuer", token: str, resource: str) -> Caller:
+        try:
+            return self._caller_at(resource, await issuer.verify(token))
+        except (BadToken, CannotCheck) as fault:
+            raise self._refusal_for(fault, resource) from None
+
+    def _caller_at(self, resource: str, grant: Grant) -> Caller:
+        caller = grant.caller
+        if grant.expires_at <= time.time():
+            raise BadToken("The token has expired")
+        if grant.audience is not None and grant.audience.isdisjoint(self._whole):
+            if self._url + quote(resource) not in grant.audience:
+                raise BadToken("The token is meant for another audience")
+            server = resource.removeprefix("/servers/").rpartition("/")[0]
+            caller = structs.replace(caller, server=server or None)
         if missing := self._required - caller.scopes:
             cause = f"The token lacks a scope that is required: {' '.join(sorted(missing))}"
             raise self._refusal(403, "insufficient_scope", cause, resource)
         return caller
 
-    async def _grant(self, token: str) -> Grant:
-        if self._static and not (self._issuer and "." in token):  # Ours have no dot.
-            return self._static.grant(token)
-        assert self._issuer is not None
-        return await self._issuer.grant(token)
-
-    def _caller_at(self, resource: str, grant: Grant) -> Caller:
-        if grant.expires_at <= time.time():
-            raise BadToken("The token has expired")
-        if grant.audience is None or not grant.audience.isdisjoint(self._whole):
-            return grant.caller
-        if self._url + quote(resource) not in grant.audience:
-            raise BadToken("The token is meant for another audience")
-        server = resource.removeprefix("/servers/").rpartition("/")[0]
-        return structs.replace(grant.caller, server=server or None)
+    def _refusal_for(self, fault: BadToken | CannotCheck, resource: str) -> HttpError:
+        if isinstance(fault, BadToken):
+            return self._refusal(401, "invalid_token", str(fault), resource)
+        return HttpError(503, str(fault), jsonrpc.INTERNAL_ERROR, headers=[(b"retry-after", b"5")])
 
     def _refusal(self, status: int, error: str | None, cause: str, resource: str) -> HttpError:
         parameters = {

@@ -21,31 +21,30 @@ class Browsers:
         if self._own_origin:
             self._hosts.add(_host_of(self._own_origin))
 
-    def check(self, exchange: HttpExchange, takes_any_host: bool) -> None:
-        """Keeps web pages out, even one whose name has been pointed at this machine."""
+    def check(self, exchange: HttpExchange, takes_any_host: bool) -> bool:
+        """Keeps web pages out, even one whose name has been pointed at this machine.
+
+        True for a preflight, in which an allowed page asks what it may send. That has no token.
+        """
         host, origin = exchange.headers.get("host", "").lower(), exchange.headers.get("origin")
         name = _host_of(f"//{host}")
         checks_host = self._checks_host and not takes_any_host
         if checks_host and not (is_loopback(name) or {host, name} & self._hosts):
             raise HttpError(403, "This Host is not allowed. The setting is allowed_hosts")
         if origin is None:
-            return
+            return False
         if origin.lower() in self._origins:
             exchange.response_headers += [
                 (b"access-control-allow-origin", origin.encode()),
                 (b"access-control-expose-headers", _EXPOSED),
                 (b"vary", b"Origin"),
             ]
-        elif not (origin.lower() == self._own_origin or is_loopback(_host_of(origin))):
+            return (
+                exchange.verb == "OPTIONS" and "access-control-request-method" in exchange.headers
+            )
+        if not (origin.lower() == self._own_origin or is_loopback(_host_of(origin))):
             raise HttpError(403, "This Origin is not allowed. The setting is allowed_origins")
-
-    def is_preflight(self, exchange: HttpExchange) -> bool:
-        """Whether a page that is allowed asks what it may send. It sends no token with that."""
-        return (
-            exchange.verb == "OPTIONS"
-            and "access-control-request-method" in exchange.headers
-            and exchange.headers.get("origin", "").lower() in self._origins
-        )
+        return False
 
     async def answer_preflight(self, exchange: HttpExchange) -> None:
         # Any header may be asked for, since each tool names its own `Mcp-Param-*`.

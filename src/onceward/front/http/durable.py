@@ -139,7 +139,7 @@ class Reader:
     async def run(self, on_orphan: Callable[[Stream], None], *, is_urgent: bool) -> None:
         """`is_urgent` is for a stream that carries an answer, which may come from another node."""
         ledger, exchange = self._mcp_server.engine.ledger, self._exchange
-        exchange.on_close(self.stop)
+        exchange.watch(self.stop)
         listening = ledger.signals.awaiting if is_urgent else ledger.signals.listening
         try:
             with listening([self.stream_id], self._wakeup.wake):

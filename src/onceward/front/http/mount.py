@@ -12,7 +12,7 @@ MAX_BODY = 1 << 16
 
 
 class Mount:
-    """`load` is called at the first request, so a guest that nobody visits costs nothing."""
+    """`load` is called at the first request, so an application that nobody visits costs nothing."""
 
     def __init__(self, load: Callable[[], Application]) -> None:
         self._load = load
@@ -28,4 +28,12 @@ class Mount:
         async def receive() -> Asgi:
             return {"type": "http.request", "body": body, "more_body": False}
 
-        await self._application(exchange.scope, receive, exchange.send)
+        async def send(event: Asgi) -> None:
+            if "status" in event:
+                return await exchange.put((event["status"], list(event["headers"])), b"", False)
+            await exchange.write(event.get("body", b""))
+            return None if event.get("more_body") else await exchange.end_stream()
+
+        headers = [(n.encode("latin-1"), v.encode()) for n, v in exchange.headers.items()]
+        scope = {"type": "http", "method": exchange.verb, "path": exchange.path, "headers": headers}
+        await self._application({**scope, "query_string": exchange.query}, receive, send)

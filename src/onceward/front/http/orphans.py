@@ -9,7 +9,7 @@ from onceward.front.mcp.session import RequestContext, Session
 from onceward.ledger.operations import records
 from onceward.ledger.streams import streams
 from onceward.ledger.streams.streams import Kind, Stream
-from onceward.protocol import jsonrpc
+from onceward.protocol import jsonrpc, translate
 from onceward.protocol.jsonrpc import Answer, Request, Response
 from onceward.protocol.rawjson import items, plain
 
@@ -67,6 +67,5 @@ async def _outcome(mcp_server: McpServer, context: RequestContext, stream: Strea
         context.finish()
     if outcome is None:
         return None
-    return mcp_server.translated(
-        mcp_server.results.render(outcome, None), context.method, context.origin
-    )
+    answer = mcp_server.results.render(outcome, None)
+    return translate.answer_for(context.origin.client, context.method, answer, None)

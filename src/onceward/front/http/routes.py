@@ -1,10 +1,10 @@
 """The table of routes. Each is closed unless it says that it is public."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 
 from msgspec import Struct
 
-from onceward.front.http.exchange import HttpError, HttpExchange
+from onceward.front.http.exchange import HttpError, HttpExchange, Rest
 
 
 def as_json_rpc(exchange: HttpExchange, fault: HttpError) -> bytes:
@@ -12,13 +12,13 @@ def as_json_rpc(exchange: HttpExchange, fault: HttpError) -> bytes:
 
 
 class Route(Struct, frozen=True):
-    """`handle` finds who calls in `wire.caller`, and refuses by raising HttpError."""
+    """`handle` finds who calls in `exchange.caller`, and refuses by raising HttpError."""
 
-    handle: Callable[[HttpExchange], Awaitable[None]]
-    is_public: bool = False  # No token is asked for, and so there is no `wire.caller`.
+    handle: Callable[[HttpExchange], Rest]
+    is_public: bool = False  # No token is asked for, and so there is no `exchange.caller`.
     takes_any_host: bool = False  # Probes ask by a replica's own address.
     takes_websocket: bool = False
-    # The JSON body of any refusal here, a 401 or 403 too. It may add to `wire.response_headers`.
+    # The JSON body of any refusal here, a 401 or 403 too. It may add response headers.
     refusal: Callable[[HttpExchange, HttpError], bytes] = as_json_rpc
     resource: str = "/mcp"  # The path of the OAuth resource that it is a part of.
 

@@ -1,4 +1,4 @@
-"""Runs the application under uvicorn."""
+"""Listens for HTTP, and stops in good order. uvicorn accepts the connections."""
 
 import asyncio
 import contextlib
@@ -14,14 +14,14 @@ import uvicorn
 from onceward.config import Settings
 from onceward.core.contract import ENVELOPE_ROOM
 from onceward.core.hosts import is_loopback
-from onceward.front.http import tls, versions
-from onceward.front.http.app import App
-from onceward.front.http.endpoints import Endpoints
+from onceward.front.http import tls
+from onceward.front.http.app import App, Endpoints
+from onceward.front.http.connection import HttpConnection
+from onceward.front.http.exchange import Asgi, Receive, Send
 from onceward.front.http.readiness import Readiness
 from onceward.front.http.routes import Route
 from onceward.front.http.scraping import Scraping
-from onceward.front.http.sockets import KEEP_IDLE
-from onceward.front.http.tracing import traced
+from onceward.front.http.watchdog import KEEP_IDLE
 from onceward.front.mcp.server import McpServer
 from onceward.front.packets.api import PacketApi
 from onceward.front.reloads import Prepare
@@ -55,16 +55,20 @@ async def serve_http(
     app.routes.add("/metrics", metrics)
     context = tls.context(engine.settings.tls) if engine.settings.tls else None
 
-    def opening(**options: Any) -> versions.Opening:
-        return versions.Opening(engine.settings.request_within, **options)
+    def connect(**options: Any) -> HttpConnection:
+        return HttpConnection(app.serve, engine.settings.request_within, **options)
+
+    async def application(scope: Asgi, receive: Receive, send: Send) -> None:
+        """For HTTP/2 and WebSockets."""
+        await scope["state"]["exchange"](scope, receive, send).serve(app.serve)
 
     server = _Server(
         uvicorn.Config(
-            traced(app, engine.settings.max_message),
+            application,
             interface="asgi3",
-            http=cast(Any, opening),
+            http=cast(Any, connect),
             ssl_context_factory=(lambda *_: context) if context else None,
-            ws=cast(Any, versions.websocket),
+            ws="none",
             ws_per_message_deflate=False,
             lifespan="off",
             log_config=None,
@@ -88,17 +92,20 @@ async def serve_http(
     readiness.is_stopping, app.keeps_connections = True, False
     await _linger(engine.settings.stop_delay, stop)
     server.should_exit = True
-    gateways = [endpoint.mcp_server for endpoint in endpoints]
-    for each in gateways:
+    mcp_servers = [endpoint.mcp_server for endpoint in endpoints]
+    for each in mcp_servers:
         each.stopping.set()
     await engine.drain()
     await asyncio.gather(*(endpoint.close() for endpoint in endpoints))
     await asyncio.wait([serving], timeout=1)
-    for task in list(server.server_state.tasks):  # Requests to servers that will not answer now.
+    # What is still open waits for a server that will not answer now.
+    for connection in list(server.server_state.connections):
+        connection.transport.close()
+    for task in list(server.server_state.tasks):
         task.cancel()
     server.force_exit = True
     await serving
-    for each in gateways:
+    for each in mcp_servers:
         await each.helpers.cancel()
 
 

@@ -1,66 +1,51 @@
 """Traces what passes between HTTP clients and the application."""
 
 import itertools
-from collections.abc import Awaitable, Callable
 
-from onceward.front.http.exchange import Asgi, Receive, Send
+from onceward.front.http.exchange import Asgi, Head, HttpExchange
 from onceward.protocol.framing import Collector, EventReader
 from onceward.upstream import trace
 
-Application = Callable[[Asgi, Receive, Send], Awaitable[None]]
+_numbers = itertools.count(1)
 
 
-def traced(app: Application, max_message: int) -> Application:
-    """What to give uvicorn in place of `app`. Unless tracing is on, that is `app` itself."""
-    if not trace.is_on:
-        return app
-    numbers = itertools.count(1)
-
-    async def tracing(scope: Asgi, receive: Receive, send: Send) -> None:
-        # The console is no hop of a call, and its pages would bury those that are.
-        if scope["type"] == "lifespan" or scope["path"].startswith("/console"):
-            return await app(scope, receive, send)
-        tap = _Tap(f"{trace.CLIENT}#{next(numbers)}", receive, send, max_message)
-        target = (scope["path"] + "?" + scope["query_string"].decode("latin-1")).removesuffix("?")
-        line = f"{scope.get('method', 'GET')} {target}"
-        trace.head(tap.peer, trace.RECEIVED, line, _headers(scope))
-        return await app(scope, tap.receive, tap.send)
-
-    return tracing
-
-
-class _Tap:
+class Tap:
     """One request. A body is shown once it is whole, since half of one cannot be masked."""
 
-    def __init__(self, peer: str, receive: Receive, send: Send, max_message: int) -> None:
-        self.peer, self._receive, self._send = peer, receive, send
+    def __init__(self, exchange: HttpExchange, max_message: int) -> None:
+        self._peer = f"{trace.CLIENT}#{next(_numbers)}"
         self._request, self._response = Collector(max_message), Collector(max_message)
         self._events = EventReader(max_message)
         self._is_stream = False
+        target = f"{exchange.path}?{exchange.query.decode('latin-1')}".removesuffix("?")
+        trace.head(
+            self._peer, trace.RECEIVED, f"{exchange.verb} {target}", exchange.headers.items()
+        )
+        if exchange.whole_body is not None:
+            self.received(exchange.whole_body)
+            self.received(None)
 
-    async def receive(self) -> Asgi:
-        part = await self._receive()
-        self._gather(trace.RECEIVED, self._request, part)
-        return part
-
-    async def send(self, part: Asgi) -> None:
-        if "status" in part:
-            headers = _headers(part)
-            self._is_stream = dict(headers).get("content-type", "").startswith("text/event-stream")
-            trace.head(self.peer, trace.SENT, f"HTTP {part['status']}", headers)
-        elif self._is_stream:
-            for event in self._events.feed(bytes(part.get("body", b""))):
-                trace.event(self.peer, trace.SENT, event)
+    def received(self, piece: bytes | None) -> None:
+        if piece is None:
+            trace.message(self._peer, trace.RECEIVED, self._request.take())
         else:
-            self._gather(trace.SENT, self._response, part)
-        await self._send(part)
+            self._request.add(piece)
 
-    def _gather(self, way: str, body: Collector, part: Asgi) -> None:
-        text = part.get("text") or ""  # A WebSocket frame has `text` or `bytes`.
-        body.add(bytes(part.get("body") or part.get("bytes") or text.encode(errors="replace")))
-        if not part.get("more_body"):
-            trace.message(self.peer, way, body.take())
+    def sent(self, head: Head | None, data: bytes, is_last: bool) -> None:
+        if head:
+            headers = [(n.decode("latin-1"), v.decode(errors="replace")) for n, v in head[1]]
+            self._is_stream = dict(headers).get("content-type", "").startswith("text/event-stream")
+            trace.head(self._peer, trace.SENT, f"HTTP {head[0]}", headers)
+        if self._is_stream:
+            for event in self._events.feed(data):
+                trace.event(self._peer, trace.SENT, event)
+        else:
+            self._response.add(data)
+            if is_last:
+                trace.message(self._peer, trace.SENT, self._response.take())
 
-
-def _headers(part: Asgi) -> list[tuple[str, str]]:
-    return [(n.decode("latin-1"), v.decode(errors="replace")) for n, v in part.get("headers", ())]
+    def frame(self, event: Asgi, *, is_sent: bool) -> None:
+        """Of a WebSocket."""
+        body = self._response if is_sent else self._request
+        body.add(event.get("bytes") or (event.get("text") or "").encode(errors="replace"))
+        trace.message(self._peer, trace.SENT if is_sent else trace.RECEIVED, body.take())

@@ -1,11 +1,12 @@
 """A connection with one stream in each direction: stdio, or HTTP+SSE."""
 
-from onceward.concurrency import Background
+import asyncio
+import contextlib
+
 from onceward.core.callers import LOCAL_USER, Caller
 from onceward.engine.arrivals import ArrivalOrder
-from onceward.front.mcp.intake import Intake
-from onceward.front.mcp.outbox import Channel, Outbox, outbound
-from onceward.front.mcp.server import McpServer
+from onceward.front.mcp.outbox import Channel, OutboundMessage, Outbox, outbound
+from onceward.front.mcp.server import Intake, McpServer
 from onceward.front.mcp.session import Phase, Session
 from onceward.protocol import jsonrpc
 from onceward.protocol.framing import Oversized
@@ -19,7 +20,8 @@ class Duplex(Channel):
         self.outbox = Outbox(engine.settings.max_stream_size)
         self.id = engine.ledger.world.token()
         self.session = Session(self.id, caller, engine.ledger, self)
-        self._arrivals, self._replies = ArrivalOrder(), Background()
+        self._arrivals = ArrivalOrder()
+        self._is_answered: asyncio.Event | None = None  # Made by `close`, which waits for it.
 
     def send(self, message: Notification | Request) -> None:
         self.outbox.put(outbound(message))
@@ -28,11 +30,13 @@ class Duplex(Channel):
         parsed = jsonrpc.read(data, self._max_message)
         intake = Intake(self._mcp_server, self.session, self, parsed)
         if intake.expects_reply:
-            self._replies.start(self._reply(intake))
+            intake.start(self._arrivals)
 
-    async def _reply(self, intake: Intake) -> None:
-        if answer := await intake.reply(self._arrivals):
-            self.outbox.put(answer)
+    def reply(self, message: OutboundMessage | None) -> None:
+        if message:
+            self.outbox.put(message)
+        if self._is_answered and not self.session.requests:
+            self._is_answered.set()
 
     def begin_closing(self) -> None:
         if self.session.phase in (Phase.NEW, Phase.READY):
@@ -41,6 +45,10 @@ class Duplex(Channel):
     async def close(self, *, within: float) -> None:
         """Open requests have this long to be answered."""
         self.begin_closing()
-        await self._replies.finish(within)
+        if self.session.requests:
+            self._is_answered = self._is_answered or asyncio.Event()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(within):
+                    await self._is_answered.wait()
         self._mcp_server.end(self.session)
         self.outbox.close()

@@ -68,8 +68,8 @@ class Merged(Router):
         return self._tool_names(origin).get(name)
 
     def _tool_names(self, origin: Origin) -> dict[str, tuple[Backend, str]]:
-        catalogs = [connection.catalog for connection in self.connections(origin)]
-        view = self._view(origin.principal)
+        catalogs = [backend.server.connection(origin).catalog for backend in self.backends]
+        view = self._view(origin.caller.principal)
         if catalogs != view.catalogs:
             pairs = zip(self.backends, catalogs, strict=True)
             listed = ((t, name) for t, catalog in pairs if catalog for name in catalog.tools)

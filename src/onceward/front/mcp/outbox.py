@@ -1,4 +1,4 @@
-"""Messages on their way to a client. For a slow reader it thins them, but never an answer."""
+"""Messages on their way to a client. A slow reader loses stale notifications, but no answer."""
 
 from collections import deque
 from collections.abc import Callable
@@ -12,28 +12,32 @@ from onceward.protocol.jsonrpc import Notification, Request
 from onceward.protocol.rawjson import encode
 
 
-class Channel:
-    """Where the messages that go with a request are sent. Only a stored stream needs the hints."""
-
-    def send(self, message: Notification | Request) -> None:
-        raise NotImplementedError
-
-    def follows(self, operation_id: str) -> None:
-        """The request turned out to be about this operation."""
-
-    def server_streams(self) -> None:
-        """Without us, the answer would come as a stream."""
-
-    def server_polls(self) -> None:
-        """Without us, the stream would close now, for the client to resume."""
-
-
 class OutboundMessage(Struct):
     kind: Kind
     body: bytes
     subject: bytes | None = None  # In a backlog, only the latest message on a subject is kept.
     on_written: Callable[[bool], None] | None = None
     event_id: str | None = None
+
+
+class Channel:
+    """Where the messages that go with a request are sent. Only a stored stream needs the hints."""
+
+    def send(self, message: Notification | Request) -> None:
+        raise NotImplementedError
+
+    def reply(self, message: OutboundMessage | None) -> None:
+        """The end of an Intake: its answer, or None if all its requests were cancelled."""
+        raise NotImplementedError
+
+    def follows(self, operation_id: str) -> None:
+        """The request turned out to be about this operation."""
+
+    def server_streams(self) -> None:
+        """Talking to the server directly, the client would get its answer as a stream."""
+
+    def server_polls(self) -> None:
+        """Talking to the server directly, the client would now have to resume its stream."""
 
 
 def outbound(message: Notification | Request) -> OutboundMessage:
@@ -54,6 +58,7 @@ class Outbox:
         self._messages: deque[OutboundMessage] = deque()
         self._thinned: dict[bytes, OutboundMessage] = {}
         self._wakeup = Wakeup()
+        self.on_put: Callable[[], None] = self._wakeup.wake  # A reader with no task sets its own.
 
     def put(self, message: OutboundMessage) -> None:
         if self.is_closed:
@@ -68,12 +73,15 @@ class Outbox:
             self._thinned[message.subject] = message
         self._messages.append(message)
         self.size += len(message.body)
-        return self._wakeup.wake()
+        return self.on_put()
 
     async def take(self, timeout: float | None = None) -> list[OutboundMessage]:
         """All that is waiting. Nothing, if the time passes or the outbox is closed and empty."""
         while not self._messages and not self.is_closed and await self._wakeup.wait(timeout):
             pass
+        return self.take_now()
+
+    def take_now(self) -> list[OutboundMessage]:
         messages = list(self._messages)
         self._messages.clear()
         self._thinned.clear()
@@ -87,8 +95,7 @@ class Outbox:
     def discard(self) -> None:
         """Its reader has gone."""
         self.close()
-        report(list(self._messages), written=False)
-        self._messages.clear()
+        report(self.take_now(), written=False)
 
 
 def report(messages: list[OutboundMessage], *, written: bool) -> None:

@@ -16,7 +16,7 @@ from onceward.upstream.connection import Connection
 from onceward.upstream.exchange import Origin, Unavailable
 from onceward.upstream.handshake import OWN_INFO
 
-BUSY = 2.0  # A server that takes longer to list its tools is answered for, from its last list.
+RELIST_WITHIN = 2.0  # If a server takes longer to list its tools, its last list is used.
 
 # What is promised while it is not known what the servers can do.
 EVERYTHING = {
@@ -33,23 +33,19 @@ class Router:
 
     def __init__(self, backends: Sequence[Backend]) -> None:
         self.backends = backends
-        self.fingerprints = [
-            backend.fingerprint for backend in backends
-        ]  # Also of those that it once had.
+        # Of its servers, and of those that a reload has since replaced.
+        self.fingerprints = [backend.fingerprint for backend in backends]
 
     def retarget(self, backends: Sequence[Backend]) -> None:
         self.backends = backends
-        self.fingerprints += [
-            backend.fingerprint
-            for backend in backends
-            if backend.fingerprint not in self.fingerprints
-        ]
+        fresh = [backend.fingerprint for backend in backends]
+        self.fingerprints += [each for each in fresh if each not in self.fingerprints]
 
     def connections(self, origin: Origin) -> list[Connection]:
         return [backend.server.connection(origin) for backend in self.backends]
 
     def info(self, origin: Origin) -> Any:
-        link = self.connections(origin)[0].link
+        link = self.backends[0].server.connection(origin).link
         return (link and link.greeting.info) or OWN_INFO
 
     async def greet(self, origin: Origin) -> Greeting:
@@ -122,7 +118,7 @@ class Router:
 
 async def tools_of(connection: Connection, params: Fields) -> Catalog:
     known, listing = connection.catalog, connection.list_tools(params)
-    await asyncio.wait([listing], timeout=BUSY if known and not known.fault else None)
+    await asyncio.wait([listing], timeout=RELIST_WITHIN if known and not known.fault else None)
     return known if known and not listing.done() else listing.result()
 
 

@@ -2,12 +2,14 @@
 
 import asyncio
 import re
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Mapping
 from enum import StrEnum
 
 from onceward.core import trace_context
 from onceward.core.callers import Caller
-from onceward.engine import Waiter
+from onceward.engine import Call, Waiter
+from onceward.engine.arrivals import ArrivalOrder
 from onceward.front.mcp.outbox import Channel
 from onceward.ledger import Ledger
 from onceward.ledger.operations import delivery
@@ -17,7 +19,7 @@ from onceward.protocol.mcp import Client
 from onceward.protocol.rawjson import Fields, members, plain, string
 from onceward.upstream.exchange import POLLING, Origin
 
-REMEMBERED = 256  # Answered writes whose cancel may still cross them.
+REMEMBERED = 256  # How many answered writes are kept, in case a cancel crosses the answer.
 _TIMEOUT = re.compile("timed out|timeout", re.IGNORECASE)
 _TRACED = ("tools/call", "prompts/get", "resources/read")
 _STRANGER = Client(mcp.OLD, {})
@@ -41,6 +43,15 @@ _NEXT_PHASES = {
 class RequestContext:
     """A request that is being answered. To the server's side it is the listener."""
 
+    call: Call  # Set once a tool call has gone to the engine.
+    waiter: Waiter | None = None
+    task: asyncio.Task[object] | None = None
+    arrivals: ArrivalOrder | None = None  # Of its connection, if that keeps calls in order.
+    answer: Answer | None = None
+    on_answer: Callable[[], None] | None = None  # Called when it ends, with or without an answer.
+    is_cancelled = False
+    related_task: str | None = None
+
     def __init__(
         self,
         request: Request,
@@ -49,16 +60,12 @@ class RequestContext:
         headers: Mapping[str, str] | None = None,
     ) -> None:
         self.id, self.method = request.id, request.method
-        self.meta = members(request.params.get("_meta"))
+        self.meta = members(request.params["_meta"]) if "_meta" in request.params else {}
         if headers and trace_context.PARENT in headers and self.method in _TRACED:
             self.meta = trace_context.continued(self.meta, headers)
         self.params = {**request.params, "_meta": self.meta} if self.meta else request.params
         self.session, self.channel, self.headers = session, channel, headers
         self.origin = session.origin
-        self.waiter: Waiter | None = None
-        self.task: asyncio.Task[object] | None = None
-        self.is_cancelled = False
-        self.related_task: str | None = None
         session.requests.setdefault(self.id, []).append(self)
 
     def watching(self, ledger: Ledger) -> Waiter:
@@ -87,15 +94,22 @@ class RequestContext:
                 self.task.cancel()
 
     def finish(self) -> None:
-        self.task = None
-        requests = self.session.requests
+        """Closes the request. A write's operation is noted, for a cancel that comes too late."""
+        requests, answered, waiter = self.session.requests, self.session.answered, self.waiter
         requests[self.id].remove(self)
         if not requests[self.id]:
             del requests[self.id]
-        self.session.remember(self.id, self.waiter)
+        answered.pop(self.id, None)
+        if waiter and waiter.owes and waiter.operation_id:
+            answered[self.id] = waiter.operation_id
+            if len(answered) > REMEMBERED:
+                answered.popitem(last=False)
+        on_answer, self.on_answer, self.task = self.on_answer, None, None
+        if on_answer:
+            on_answer()
 
     def written(self, has_arrived: bool) -> None:
-        """Whether the answer was written out."""
+        """Tells the ledger whether the answer was written out. Only the first report counts."""
         waiter, self.waiter = self.waiter, None
         if waiter and has_arrived:
             waiter.delivered()
@@ -113,12 +127,12 @@ class Session:
         self.phase = Phase.NEW
         self.origin = Origin(caller, _STRANGER, session_id)
         self.requests: dict[RequestId, list[RequestContext]] = {}
+        self.answered: OrderedDict[RequestId, str] = OrderedDict()  # Each write's operation.
         self.uris: set[str] = set()
-        self.is_greeted = False  # Until then it must hear nothing.
+        self.is_greeted = False  # No notification may come before the answer to `initialize`.
         self.on_change: Callable[[], Awaitable[None]] | None = None
         self.on_stray: Callable[[Notification | Response], None] | None = None
         self._ledger = ledger
-        self._answered: dict[RequestId, str] = {}
         self._questions: dict[RequestId | None, asyncio.Future[Answer]] = {}
         self._initialized: asyncio.Event | None = None
 
@@ -135,7 +149,7 @@ class Session:
     def describe(self, client: Client) -> None:
         self.origin = Origin(self.origin.caller, client, self.id)
 
-    def go_on_as(self, caller: Caller) -> None:
+    def set_caller(self, caller: Caller) -> None:
         """Each request brings its own token, which may grant the principal more or less."""
         if caller is not self.origin.caller:
             self.origin = Origin(caller, self.origin.client, self.id)
@@ -162,15 +176,8 @@ class Session:
             if not question.done():
                 question.set_result(jsonrpc.error(jsonrpc.INTERNAL_ERROR, "The client has gone"))
 
-    def remember(self, request_id: RequestId, waiter: Waiter | None) -> None:
-        self._answered.pop(request_id, None)
-        if waiter and waiter.owes and waiter.operation_id:
-            self._answered[request_id] = waiter.operation_id
-            if len(self._answered) > REMEMBERED:
-                del self._answered[next(iter(self._answered))]
-
     def take(self, message: Notification | Response) -> None:
-        """A cancel or a response. One that means nothing here may mean something elsewhere."""
+        """A cancel or a response. One that fits no request here is passed on to other nodes."""
         if not self.apply(message) and self.on_stray:
             self.on_stray(message)
 
@@ -187,11 +194,11 @@ class Session:
             return True
         timed_out = bool(_TIMEOUT.search(string(params.get("reason")) or ""))
         open_requests = self.requests.get(request_id, [])
-        is_known = bool(open_requests) or request_id in self._answered
+        is_known = bool(open_requests) or request_id in self.answered
         if len(open_requests) == 1 and open_requests[0].method != "initialize":
             open_requests[0].cancel(timed_out=timed_out)
         elif not open_requests and timed_out and is_known:
-            self._ledger.defer(delivery.crossed, self._answered.pop(request_id))
+            self._ledger.defer(delivery.crossed, self.answered.pop(request_id))
         return is_known
 
     def notify(self, method: str, params: Fields) -> None:

@@ -25,14 +25,14 @@ class Tasks:
     def __init__(self, engine: Engine, results: Results) -> None:
         self._engine, self._ledger, self._results = engine, engine.ledger, results
 
-    async def hand_out(self, context: RequestContext, outcome: Outcome) -> Answer:
+    async def hand_out(self, context: RequestContext, waiter: Waiter, outcome: Outcome) -> Answer:
         """The handle is stored before it is given, so it can be polled at once, on any node."""
         operation, client = outcome.operation, context.origin.client
-        if context.waiter:
-            context.waiter.missed()  # A handle is not the answer.
+        waiter.missed()  # A handle is not the answer.
         if outcome.code in (Code.KEY_REUSED, Code.LEDGER_UNAVAILABLE):
             raise RpcError(INVALID_PARAMS, self._results.explain(outcome))
-        await self._engine.make_task(operation)
+        async with waiter.in_time():
+            await self._engine.make_task(operation)
         task = self._describe(
             Outcome(operation, code=Code.STILL_RUNNING, detail=outcome.detail), client
         )

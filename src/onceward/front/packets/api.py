@@ -151,7 +151,7 @@ async def _send(exchange: HttpExchange, reply: Reply) -> None:
             )
         if refusal.status in (202, 429, 503):
             exchange.response_headers.append((b"retry-after", b"1"))
-        await exchange.refuse(refusal.status, reply.body)
+        await exchange.reply(refusal.status, reply.body)
     reply.report(written=not exchange.is_closed)
 
 

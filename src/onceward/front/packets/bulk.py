@@ -57,7 +57,7 @@ class Batch:
                 self._exchange.excuse_sender()
 
     async def _start_calls(self) -> None:
-        """The turnstile admits them in the order of their lines, so locks keep that order."""
+        """They are admitted in the order of their lines, so locks keep that order."""
         arrivals, server = ArrivalOrder(), self._endpoint.partition("/")[0]
         number = 0
         with contextlib.suppress(Gone):
@@ -112,4 +112,4 @@ class Batch:
         if self._is_whole:
             await exchange.end_stream()
         else:  # An orderly end would pass for the end of the batch.
-            await exchange.cut()
+            exchange.cut()
