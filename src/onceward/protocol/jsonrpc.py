@@ -120,7 +120,8 @@ def read(data: bytes | Oversized, limit: int = 0) -> Incoming | list[Incoming]:
         cause = NO_MEMORY if data.lacked_memory else cause
         return unreadable(INVALID_REQUEST, cause, data.head, data.tail)
     try:
-        if len(data) > MAX_DEPTH and rawjson.nests_deeper_than(data, MAX_DEPTH):
+        openings = data.count(b"[") + data.count(b"{")
+        if openings > MAX_DEPTH and rawjson.nests_deeper_than(data, MAX_DEPTH):
             cause = f"The message is nested deeper than the limit of {MAX_DEPTH} levels"
             return unreadable(INVALID_REQUEST, cause, data[:EDGE], data[-EDGE:])
         if not data.isascii():

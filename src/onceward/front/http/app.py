@@ -241,7 +241,7 @@ class Post(Channel):
 
     _intake: Intake | None = None  # Until it is answered.
     _stream: LiveStream | None = None
-    _operation_id: str | None = None
+    wants_operation = False  # Until it has a stream to store it with.
 
     def start(
         self,
@@ -290,11 +290,15 @@ class Post(Channel):
         takes_stream = "text/event-stream" in exchange.headers.get("accept", "")
         if self._stream or intake is None or exchange.is_closed or not takes_stream:
             return
-        if self._session:
-            about = self._session, intake.requests, self._operation_id
-            self._stream = StoredStream(self._mcp_server, exchange, *about)
-        else:
+        if self._session is None:
             self._stream = LiveStream(self._mcp_server, exchange)
+            return
+        self._stream = StoredStream(self._mcp_server, exchange, self._session, intake.requests)
+        self.wants_operation = not intake.is_batch
+        if self.wants_operation and (waiter := intake.requests[0].waiter):
+            waiter.on_operation = self.follows
+            if waiter.operation_id:
+                self.follows(waiter.operation_id)
 
     def send(self, message: Notification | Request) -> None:
         self._open()
@@ -304,10 +308,8 @@ class Post(Channel):
             self._session.channel.send(message)
 
     def follows(self, operation_id: str) -> None:
-        if self._intake and not self._intake.is_batch:
-            self._operation_id = operation_id
-            if isinstance(self._stream, StoredStream):
-                self._stream.follows(operation_id)
+        if isinstance(self._stream, StoredStream):
+            self._stream.follows(operation_id)
 
     def server_streams(self) -> None:
         if self._session:

@@ -26,6 +26,7 @@ _HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 _STATUS_LINES = {n: b"HTTP/1.1 %d %b" % (n, _PHRASES.get(n, b"")) for n in range(200, 600)}
 _CLOSE, _CHUNKED = (b"connection", b"close"), (b"transfer-encoding", b"chunked")
+_IS_JSON = b"content-type", JSON
 
 
 class HttpConnection(asyncio.Protocol):
@@ -196,7 +197,7 @@ class HttpConnection(asyncio.Protocol):
         if not exchange.has_begun:
             exchange.connection, exchange.keeps_alive, exchange.is_complete = self, False, True
             body = HttpError(400, "This is not a valid HTTP request").body
-            exchange.put_now((400, exchange.headers_for(body, JSON)), body, True)
+            exchange.put_now((400, [(b"content-length", b"%d" % len(body)), _IS_JSON]), body, True)
         exchange.lose()
         self.transport.close()
 
@@ -274,7 +275,8 @@ class Http1Exchange(HttpExchange):
     ) -> None:
         if not self.is_complete or len(body) > CHUNK or self.connection.has_room:
             return super().respond(status, body, on_written)
-        self.put_now((status, self.headers_for(body, JSON)), body, True)
+        headers = [(b"content-length", b"%d" % len(body)), *self.response_headers]
+        self.put_now((status, [*headers, _IS_JSON] if body else headers), body, True)
         return on_written(not self.is_closed) if on_written else None
 
     async def put(self, head: Head | None, data: bytes, is_last: bool) -> None:

@@ -214,7 +214,8 @@ class HttpExchange:
         self.start(reply())
 
     async def reply(self, status: int, body: bytes = b"", media_type: bytes = JSON) -> None:
-        head = status, self.headers_for(body, media_type)
+        headers = [(b"content-length", b"%d" % len(body)), *self.response_headers]
+        head = status, [*headers, (b"content-type", media_type)] if body else headers
         if self.is_complete and len(body) <= CHUNK:
             return await self.put(head, body, True)
         await self.put(head, b"", False)
@@ -227,10 +228,6 @@ class HttpExchange:
         except TimeoutError:
             return self.cut()
         return await self.end_stream()
-
-    def headers_for(self, body: bytes, media_type: bytes) -> Headers:
-        headers = [(b"content-length", b"%d" % len(body)), *self.response_headers]
-        return [*headers, (b"content-type", media_type)] if body else headers
 
     async def open_body(self, media_type: bytes) -> None:
         headers = [(b"content-type", media_type), *_UNBUFFERED, *self.response_headers]

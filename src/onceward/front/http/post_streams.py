@@ -40,10 +40,10 @@ class StoredStream(LiveStream):
         exchange: HttpExchange,
         session: Session,
         requests: list[RequestContext],
-        operation_id: str | None,
     ) -> None:
         super().__init__(mcp_server, exchange)
-        self._session, self._requests, self._operation_id = session, requests, operation_id
+        self._session, self._requests = session, requests
+        self._operation_id: str | None = None
         self._ledger, self._stored = mcp_server.engine.ledger, Outbox(self.outbox.limit)
         self._recorder = Recorder(mcp_server, self._ledger.world.token(), self.outbox, self._stored)
         self._timer: asyncio.TimerHandle | None = None

@@ -14,6 +14,8 @@ from onceward.protocol.jsonrpc import Notification, Request
 
 
 class Duplex(Channel):
+    wants_operation = False
+
     def __init__(self, mcp_server: McpServer, caller: Caller = LOCAL_USER) -> None:
         engine = mcp_server.engine
         self._mcp_server, self._max_message = mcp_server, engine.settings.max_message

@@ -23,6 +23,8 @@ class OutboundMessage(Struct):
 class Channel:
     """Where the messages that go with a request are sent. Only a stored stream needs the hints."""
 
+    wants_operation = True  # Whether `follows` is to be called.
+
     def send(self, message: Notification | Request) -> None:
         raise NotImplementedError
 

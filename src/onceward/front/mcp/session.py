@@ -70,7 +70,8 @@ class RequestContext:
 
     def watching(self, ledger: Ledger) -> Waiter:
         self.waiter = Waiter(ledger, self, self.meta.get("progressToken"))
-        self.waiter.on_operation = self.channel.follows
+        if self.channel.wants_operation:
+            self.waiter.on_operation = self.channel.follows
         return self.waiter
 
     def notify(self, method: str, params: Fields) -> None:
