@@ -17,7 +17,7 @@ from waiting import PATIENCE
 
 from onceward.ledger import LedgerError, open_ledger
 from onceward.ledger.sqlite import database as sqlite
-from onceward.ledger.sqlite import sqlite_files
+from onceward.ledger.sqlite import open_files
 
 pytestmark = pytest.mark.sqlite
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -197,7 +197,7 @@ def test_checkpoints_and_a_failure_to_look_are_not_taken_for_a_loss(ledger, monk
     async def main():
         async with contextlib.aclosing(await open_ledger(str(ledger))) as opened:
             with monkeypatch.context() as patch, pytest.raises(LedgerError, match="allocate"):
-                patch.setattr(sqlite_files, "status_of", fail)
+                patch.setattr(open_files, "status_of", fail)
                 await opened.commit(lambda tx: tx.signal("x"), durable=True)
             for mode in ("PASSIVE", "TRUNCATE", "RESTART"):
                 tamper(str(ledger), f"PRAGMA wal_checkpoint({mode})")

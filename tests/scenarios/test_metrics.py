@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from rig import operation, until
 
 from onceward.ledger import open_ledger
-from onceward.ledger.reports import unsettled
+from onceward.ledger.reports import reports
 from onceward.telemetry import tally
 
 
@@ -120,7 +120,7 @@ def test_a_scrape_walks_only_the_index_of_what_did_not_succeed(tmp_path):
     def plans(tx):
         rows, found = tx.rows, []
         tx.rows = lambda sql: found.extend(rows(f"EXPLAIN QUERY PLAN {sql}")) or rows(sql)
-        unsettled.measure(tx)
+        reports.unsettled(tx)
         return [step[-1] for step in found]
 
     async def explain():

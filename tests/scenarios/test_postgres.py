@@ -14,7 +14,7 @@ from rig import OLD, RECONCILE, code, operation, until, words
 from onceward.core.operation import Effect, Operation, State
 from onceward.ledger import LedgerError, nodes, open_ledger, signals
 from onceward.ledger.operations import records
-from onceward.ledger.postgres.preparing import WRITE_LOCK
+from onceward.ledger.postgres.migration import WRITE_LOCK
 from onceward.library.client import error_kind
 from onceward.library.errors import OutcomeUnknown
 
@@ -106,7 +106,7 @@ def test_a_waiter_is_woken_without_polling(database, monkeypatch):
 
     async def use(one, two):
         await join(one)
-        while not one.database.brings_news:
+        while not one.database.notifies:
             await asyncio.sleep(0.01)
         await one.signals.start()
         woken = asyncio.Queue()

@@ -21,7 +21,7 @@ from test_doctor import doctor, troubles
 from waiting import let_pass
 
 from onceward import system
-from onceward.ledger.sqlite import node_files
+from onceward.ledger.sqlite import presence
 
 pytestmark = [
     pytest.mark.sqlite,
@@ -182,29 +182,29 @@ def old_node(tmp_path):
 @pytest.mark.parametrize("is_on_record", [True, False])
 def test_a_node_without_a_file_is_judged_by_its_process(tmp_path, old_node, is_on_record):
     rows = record(old_node.pid if is_on_record else None, [("", 0)])
-    assert node_files.is_alive(tmp_path / "ledger.db", "a1b2c3", rows)
+    assert presence.is_alive(tmp_path / "ledger.db", "a1b2c3", rows)
     old_node.kill()
-    until(lambda: not node_files.is_alive(tmp_path / "ledger.db", "a1b2c3", rows))
+    until(lambda: not presence.is_alive(tmp_path / "ledger.db", "a1b2c3", rows))
 
 
 def test_a_stranger_with_a_dead_nodes_process_id_does_not_keep_it_alive(tmp_path):
-    assert not node_files.is_alive(tmp_path / "ledger.db", "a1b2c3", record(os.getpid()))
+    assert not presence.is_alive(tmp_path / "ledger.db", "a1b2c3", record(os.getpid()))
     with no_descriptors():
-        assert node_files.is_alive(tmp_path / "ledger.db", "a1b2c3", record(os.getpid()))
+        assert presence.is_alive(tmp_path / "ledger.db", "a1b2c3", record(os.getpid()))
 
 
 @pytest.mark.parametrize("seconds_left", [60, -60])
 def test_a_node_of_another_container_is_waited_for_until_its_calls_are_due(tmp_path, seconds_left):
     rows = record(os.getpid(), [("elsewhere:1/7", time.time() + seconds_left)])
-    assert node_files.is_alive(tmp_path / "ledger.db", "a1b2c3", rows) == (seconds_left > 0)
+    assert presence.is_alive(tmp_path / "ledger.db", "a1b2c3", rows) == (seconds_left > 0)
 
 
 def test_a_node_shows_that_it_lives_without_its_file_or_its_process_id(tmp_path):
-    presence = node_files.Presence(tmp_path / "ledger.db", "a1b2c3", record())
+    shown = presence.Presence(tmp_path / "ledger.db", "a1b2c3", record())
     shutil.rmtree(tmp_path / "ledger.db-nodes")
-    assert node_files.is_alive(tmp_path / "ledger.db", "a1b2c3", record())
-    presence.close()
-    assert not node_files.is_alive(tmp_path / "ledger.db", "a1b2c3", record())
+    assert presence.is_alive(tmp_path / "ledger.db", "a1b2c3", record())
+    shown.close()
+    assert not presence.is_alive(tmp_path / "ledger.db", "a1b2c3", record())
 
 
 def needs_root():

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import signal
 import subprocess
 import sys
 import tarfile
@@ -19,6 +20,8 @@ from turns import id_of, start_running, start_waiting
 
 RELEASE = "8550ed5"  # It has format 1.
 LOST = {"ref": "lost", "fault": "die_after"}
+# This release abridges the digest of so many zeros, unless an old node must recognise it.
+ZEROS = {"ref": "zeros", "gate": "zeros", "n": [1e308] * 1000}
 SAFE = {"onceward/locks": ["safe"]}
 USES_FIRST = {**step("last"), "arguments": {"ref": "{{ steps.first.result.content[0].text }}"}}
 
@@ -104,10 +107,8 @@ def test_a_running_old_node_finishes_its_write_and_repeats_none_of_a_new_nodes(r
     missed = {"ref": "missed", "gate": "missed"}
     miss_answer(rig, new, missed)
     assert_replayed(old.call("pay", missed), "paid missed")
-    # This release abridges the digest of so many zeros, unless an old node must recognise it.
-    zeros = {"ref": "zeros", "gate": "zeros", "n": [1e308] * 1000}
-    miss_answer(rig, new, zeros)
-    assert_replayed(old.call("pay", zeros), "paid zeros")
+    miss_answer(rig, new, ZEROS)
+    assert_replayed(old.call("pay", ZEROS), "paid zeros")
 
     cut_short = {"ref": "cut short", "gate": "never"}
     start_running(rig, new, "pay", cut_short, None, SAFE)
@@ -156,6 +157,32 @@ def test_an_old_node_that_was_not_on_record_repeats_nothing_that_is_stored_inlin
     assert [entry["state"] for entry in shown["history"]] == ["running", "unknown"]
     assert shown["arguments"] == cut_short
     assert_sound(rig)
+
+
+@pytest.mark.parametrize("location", ["postgres"], indirect=True)
+def test_an_old_replica_that_thaws_does_not_repeat_a_write_that_it_cannot_recognise(rig, release):
+    old = start_old(rig, release)
+    old.process.send_signal(signal.SIGSTOP)
+    new = rig.stdio()
+    new.call("pay", {"ref": "new"})
+    until(lambda: rig.rows("SELECT pid FROM nodes") == [(new.process.pid,)])
+    miss_answer(rig, new, ZEROS)
+    old.process.send_signal(signal.SIGCONT)
+    refused = old.call("pay", ZEROS)
+    assert code(refused) == "LEDGER_UNAVAILABLE" and "Upgrade this node" in words(refused)
+    assert_replayed(new.call("pay", ZEROS), "paid zeros")
+    assert rig.effects() == ["before", "new", "zeros"]
+
+
+def test_a_node_of_format_1_cannot_join_while_an_abridged_digest_is_undelivered(rig):
+    join = "INSERT INTO nodes VALUES ('old', 1, 'serve', 0, '{}') RETURNING 1"
+    client = rig.stdio()
+    miss_answer(rig, client, ZEROS)
+    with pytest.raises(Exception, match="Upgrade this node"):
+        rig.rows(join)
+    assert_replayed(rig.stdio().call("pay", ZEROS), "paid zeros")
+    until(lambda: state_of(rig, id_of(rig, "zeros")) == ("succeeded", "done"))
+    assert rig.rows(join) == [(1,)]
 
 
 def test_replicas_roll_from_one_release_to_the_next(rig, release):

@@ -81,7 +81,7 @@ class Disk:
 
 class Database:
     secret = b"simulated"
-    death_is_certain, brings_news = True, False
+    death_is_certain, notifies = True, False
 
     def __init__(self, disk, host):
         self._disk, self._host = disk, host

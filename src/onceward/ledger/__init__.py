@@ -1,4 +1,8 @@
-"""The ledger: operations, their history, locks and streams, shared by every node."""
+"""The ledger: operations, their history, locks and streams, shared by every node.
+
+ledger.py groups changes into commits, and operations/batch.py runs them. A change or a query is a
+plain function of a transaction, whose SQL both databases understand.
+"""
 
 from pathlib import Path
 

@@ -95,11 +95,11 @@ class Database(Protocol):
     secret: bytes  # Keys the digests, so that a digest alone does not give its text away.
     death_is_certain: bool  # False where a node that seems dead may only be frozen or cut off.
     lease_time: float  # How long until a silent node is taken over. Set it before `hold`.
-    on_news: Callable[[], None]
+    on_notification: Callable[[], None]
 
     @property
-    def brings_news(self) -> bool:
-        """Whether `on_news` is called when another node has signalled."""
+    def notifies(self) -> bool:
+        """Whether `on_notification` is called when another node has signalled."""
 
     async def write(self, work: Callable[[Connection], T], *, sync: bool) -> T:
         """Runs `work` while no other node writes, and commits. Raises Busy rather than wait."""

@@ -26,11 +26,11 @@ IS_OPEN_RUN = "state IN ('running', 'undoing', 'paused')"
 
 
 def register(tx: Tx, role: str, servers: str) -> None:
+    tx.run("INSERT INTO node_formats VALUES (?1, ?2) ON CONFLICT DO NOTHING", tx.node, FORMAT)
     tx.run(
         "INSERT INTO nodes VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT DO NOTHING",
         *(tx.node, os.getpid(), role, tx.now, servers),
     )
-    tx.run("INSERT INTO node_formats VALUES (?1, ?2) ON CONFLICT DO NOTHING", tx.node, FORMAT)
 
 
 def report(tx: Tx, servers: str) -> None:
@@ -61,7 +61,10 @@ def _take_over_if_gone(tx: Tx, node: str, is_dead: bool) -> None:
 
 
 def take_over_in_doubt(tx: Tx, node: str, reason: str) -> None:
-    """The node may yet thaw and send what it was about to. Only `settle` helps against that."""
+    """For a node that may only be frozen, and could still send what it was about to.
+
+    Its attempts are marked as remote, so that "not found" is believed of them only after `settle`.
+    """
     for operation in records.select(tx, f"{IS_ACTIVE} AND owner = ?1", node):
         if operation.may_have_landed:
             processes = f"{operation.processes} {system.REMOTE}"
@@ -70,7 +73,11 @@ def take_over_in_doubt(tx: Tx, node: str, reason: str) -> None:
 
 
 def take_over(tx: Tx, node: str, reason: str) -> None:
-    """Nothing is resent here: what was running becomes "maybe sent", and what was queued ends."""
+    """Frees all that a node owned, and forgets the node. Nothing is sent again here.
+
+    What was running becomes "maybe sent", and what was queued ends, unless another node can pick it
+    up. Each operation loses its fencing token, so a node that comes back cannot go on with it.
+    """
     for operation in records.select(tx, f"{IS_ACTIVE} AND owner = ?1 ORDER BY position DESC", node):
         tx.signal(records.run_topic(operation.id))
         operation = structs.replace(operation, fencing_token=None)
@@ -94,7 +101,7 @@ def take_over(tx: Tx, node: str, reason: str) -> None:
     sql = f"UPDATE plan_runs SET owner = NULL WHERE {IS_OPEN_RUN} AND owner = ?1"
     for run_id, has_locks in tx.rows(f"{sql} RETURNING id, has_locks", node):
         tx.signal(records.run_topic(run_id))
-        if not has_locks:  # What a run holds, it keeps. A place in a queue it does not.
+        if not has_locks:  # A run keeps the locks that it holds, but not its place in a queue.
             locks.leave(tx, run_id)
     tx.run("DELETE FROM nodes WHERE id = ?1", node)
     tx.run("DELETE FROM node_formats WHERE node NOT IN (SELECT id FROM nodes)")

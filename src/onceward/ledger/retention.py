@@ -13,6 +13,7 @@ _SETTLED = f"""state IN ('succeeded', 'failed', 'aborted') AND (parent IS NULL O
 # `Operation.time_at` as SQL, for a query whose parameters are those of `window`.
 _NOW = "CASE WHEN clock = ?4 THEN ?5 + clock_offset ELSE ?1 END"
 HAS_EXPIRED = f"updated_at + keep_for < {_NOW}"
+# Its caller has the answer, or the time for a retry without a key has passed.
 _NOT_OWED = f"{_SETTLED} AND (delivery = 'done' OR updated_at + ?1 - ?2 < {_NOW})"
 INLINE_BYTES = "coalesce(length(inline_arguments), 0) + coalesce(length(inline_result), 0)"
 # Setting the position makes SQLite delete the row and insert it again. Only then does it merge
@@ -60,7 +61,7 @@ def drop_payloads(tx: Tx, before: float, position: int) -> int | None:
 
 
 def forget_keyless(tx: Tx, before: float, position: int) -> int | None:
-    """The last resort for space. Nothing can ask for these operations again."""
+    """The last resort for space: deletes settled operations that no retry or task can name."""
     rows = tx.rows(
         f"""SELECT position, id, {_NOT_OWED} AND key IS NULL AND NOT is_task
             FROM operations WHERE position > ?3 ORDER BY position LIMIT {STEP}""",

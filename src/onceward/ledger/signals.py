@@ -1,4 +1,8 @@
-"""Wakes those who wait for a change, whichever node made it. A signal carries no data."""
+"""Wakes those who wait for a change, whichever node made it.
+
+Each commit lists the topics that it touched in one row of `signals`, which the other nodes poll. A
+signal carries no data: whoever is woken reads the ledger again.
+"""
 
 import asyncio
 import contextlib
@@ -12,8 +16,8 @@ Callback = Callable[[], None]
 
 EAGER_POLL = 0.008  # While somebody waits for another node.
 IDLE_POLL = 0.1
-PAUSE = 0.002  # Between looks, however much news there is.
-KEPT = 2000  # By a trigger in the schema. A node that falls further behind wakes all its listeners.
+PAUSE = 0.002  # The least time between polls, however often the database notifies.
+KEPT = 2000  # Rows that a trigger keeps. A node that falls further behind wakes all its listeners.
 
 
 def publish(tx: Tx) -> None:
@@ -37,7 +41,7 @@ def _since(tx: Tx, position: int) -> tuple[int, list[str] | None]:
 class Signals:
     def __init__(self, read: Callable[..., Awaitable[Any]], database: Database) -> None:
         self._read, self._database = read, database
-        database.on_news = self._hear_news
+        database.on_notification = self._on_notification
         self._hurry = Wakeup()
         self._listeners: dict[str, list[Callback]] = {}
         self.owners: dict[str, Callback] = {}  # One more listener for a topic: its execution.
@@ -95,14 +99,14 @@ class Signals:
                 for callback in list(self._listeners[topic]):
                     callback()
 
-    def _hear_news(self) -> None:
+    def _on_notification(self) -> None:
         if self._waiters:
             self._hurry.wake()
 
     async def _poll(self, position: int) -> None:
         has_failed = False
         while True:
-            if self._database.brings_news:
+            if self._database.notifies:
                 await asyncio.sleep(PAUSE)
                 await self._hurry.wait(IDLE_POLL)
             elif self._waiters:

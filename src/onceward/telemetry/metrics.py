@@ -16,8 +16,7 @@ import onceward
 from onceward.core.operation import State
 from onceward.engine import Engine
 from onceward.ledger import Ledger, LedgerError
-from onceward.ledger.reports import unsettled
-from onceward.ledger.reports.unsettled import Unsettled
+from onceward.ledger.reports.reports import Unsettled, unsettled
 from onceward.telemetry.histogram import Histogram
 from onceward.telemetry.tally import Tally
 
@@ -33,7 +32,7 @@ async def scrape(engine: Engine, tally: Tally) -> bytes:
 
 async def _read(ledger: Ledger) -> Unsettled | None:
     try:
-        return await ledger.read(unsettled.measure)
+        return await ledger.read(unsettled)
     except LedgerError:
         return None
 

@@ -24,6 +24,15 @@ STALE_LOCKS = f"""locks WHERE operation NOT IN (SELECT id FROM operations WHERE 
                   AND operation NOT IN (SELECT id FROM plan_runs WHERE {IS_OPEN_RUN})"""
 STALE_FENCES = """fences WHERE NOT EXISTS (
                       SELECT 1 FROM operations WHERE id = operation AND lost_at IS NOT NULL)"""
+# Not by the view `all_history`, which a database would copy whole to answer this.
+_BROKEN_HISTORIES = """operations AS o
+    WHERE version != (SELECT count(*) FROM history WHERE operation = id)
+        + CASE WHEN sent_at IS NULL THEN 0 ELSE 1 END
+        + CASE WHEN answered_at IS NULL THEN 0 ELSE 1 END
+    OR state != coalesce(
+        (SELECT state FROM history WHERE operation = id AND version = o.version),
+        CASE WHEN version = 1 AND sent_at IS NOT NULL THEN 'running'
+             WHEN version = 2 AND answered_at IS NOT NULL THEN 'succeeded' ELSE '' END)"""
 
 
 class Problem(Struct):
@@ -56,7 +65,7 @@ def _missing_secret(ledger: Access) -> list[str]:
 def _reads(read: Callable[[Any], object], value: object) -> bool:
     try:
         read(value)
-    except RecursionError:  # It is only deep.
+    except RecursionError:  # It is valid, only too deep to parse here.
         return True
     except (ValueError, TypeError):
         return False
@@ -133,13 +142,7 @@ _RULES: list[tuple[str, str, Finder]] = [
     (
         "history",
         "Operations have a history with gaps, or that ends in another state",
-        _where(
-            """operations AS o WHERE version != (SELECT count(*) FROM history WHERE operation = id)
-                   + CASE WHEN sent_at IS NULL THEN 0 ELSE 1 END
-                   + CASE WHEN answered_at IS NULL THEN 0 ELSE 1 END
-               OR NOT EXISTS (SELECT 1 FROM all_history
-                              WHERE operation = o.id AND version = o.version AND state = o.state)"""
-        ),
+        _where(_BROKEN_HISTORIES),
     ),
     (
         "doubt",

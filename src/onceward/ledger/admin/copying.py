@@ -66,12 +66,12 @@ def create(location: str, original: Contents) -> Summary:
         copy.migrate(tables.latest_format())
         live_nodes = copy.count("nodes")
         if live_nodes:
-            _part_from_original(Tx(copy, "copy", Moment(time.time(), "copy", 0)))
+            _end_open_work(Tx(copy, "copy", Moment(time.time(), "copy", 0)))
         return structs.replace(summarise(copy), live_nodes=live_nodes)
 
 
-def _part_from_original(tx: Tx) -> None:
-    """Its nodes did not die at the snapshot: they went on.
+def _end_open_work(tx: Tx) -> None:
+    """The original's nodes went on after the snapshot, and the copy cannot know how far.
 
     So a write that was only queued may have been sent since, and a plan may have taken steps.
     """

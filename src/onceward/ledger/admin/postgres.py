@@ -10,7 +10,7 @@ from onceward.ledger import schema
 from onceward.ledger.admin.access import Access
 from onceward.ledger.admin.tables import Table, latest_format
 from onceward.ledger.database import LedgerError, NoLedger, Row
-from onceward.ledger.postgres import dialect, preparing
+from onceward.ledger.postgres import dialect, migration
 from onceward.ledger.postgres.address import Address
 
 # A limit that suits a gateway's short transactions may be set for its role.
@@ -111,8 +111,8 @@ def snapshot(url: str) -> Iterator[Access]:
 def creation(url: str) -> Iterator[Access]:
     address = Address(url)
     with _transaction(address, "READ COMMITTED") as database:
-        preparing.refuse_encoding(address, database.rows("SHOW server_encoding")[0][0])
-        database.run(f"SELECT pg_advisory_xact_lock({preparing.WRITE_LOCK})")
+        migration.refuse_encoding(address, database.rows("SHOW server_encoding")[0][0])
+        database.run(f"SELECT pg_advisory_xact_lock({migration.WRITE_LOCK})")
         if database.table_names():
             raise LedgerError(
                 f"{address} has a ledger already, which is never overwritten. "

@@ -1,4 +1,4 @@
-"""Forgets settled work on an operator's word, in short changes, while gateways go on."""
+"""Forgets settled work when an operator asks, in short changes, while gateways go on."""
 
 import asyncio
 from collections import Counter
@@ -18,7 +18,7 @@ STEP = 200  # Rows to a change.
 _IS_SETTLED = "state IN ('succeeded', 'failed', 'aborted')"
 _IS_OLD = f"coalesce(updated_at < ?2, {retention.HAS_EXPIRED})"
 _IS_OLD_RUN = "coalesce(updated_at < ?2, updated_at + keep_for < ?1)"
-# A run goes on from its calls. And an answer that its caller missed is what a retry comes for.
+# An open run needs its calls in order to go on, and a retry needs an answer that was missed.
 _IS_SPARE = f"""{_IS_SETTLED} AND (delivery = 'done' OR {retention.HAS_EXPIRED})
     AND NOT EXISTS (SELECT 1 FROM plan_runs WHERE {IS_OPEN_RUN}
                     AND (id = operations.parent OR key = operations.id))

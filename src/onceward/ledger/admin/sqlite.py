@@ -14,7 +14,7 @@ from onceward.ledger.admin.access import Access
 from onceward.ledger.admin.tables import Table, latest_format
 from onceward.ledger.database import LedgerError, NoLedger, Row
 from onceward.ledger.sqlite import database as sqlite
-from onceward.ledger.sqlite import sqlite_files
+from onceward.ledger.sqlite import open_files
 
 
 class _File(Access):
@@ -82,7 +82,7 @@ def snapshot(path: Path) -> Iterator[Access]:
     if not sqlite.holds_anything(path):
         raise NoLedger(path)
     try:
-        sqlite.patiently(lambda: sqlite_files.refuse_while_stale(path.resolve()))
+        sqlite.retry_while_busy(lambda: open_files.refuse_while_stale(path.resolve()))
     except (OSError, apsw.Error) as fault:
         raise sqlite.explain(path, fault) from None
     with _opened(path, path) as file:

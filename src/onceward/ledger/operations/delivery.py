@@ -1,4 +1,7 @@
-"""Records whether a write's answer reached a caller."""
+"""Records whether a write's answer reached a caller.
+
+Without a key, that is what tells a retry from a new call with the same arguments.
+"""
 
 from onceward.core.operation import Operation
 from onceward.ledger.database import Tx
@@ -15,6 +18,7 @@ def claim(tx: Tx, operation: Operation) -> None:
 
 
 def delivered(tx: Tx, operation_id: str) -> None:
+    """The answer was written out to a caller who still waited for it."""
     tx.run(_END_WAIT, operation_id, "done", "awaited")
 
 
@@ -24,6 +28,7 @@ def replayed(tx: Tx, operation_id: str) -> None:
 
 
 def missed(tx: Tx, operation_id: str) -> None:
+    """The caller left before the answer was written out."""
     tx.run(_END_WAIT, operation_id, "missed", "awaited")
 
 

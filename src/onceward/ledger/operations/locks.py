@@ -1,4 +1,8 @@
-"""Lock queues, fences and predecessors: everything that decides whose turn it is."""
+"""Lock queues, fences and predecessors: everything that decides whose turn it is.
+
+Each lock has a queue, and a call holds the lock when nothing ahead of it conflicts. A fence marks a
+declared lock whose last write has an unknown outcome, and refuses writes until that is settled.
+"""
 
 from typing import Protocol
 
@@ -8,7 +12,7 @@ from onceward.core.operation import Code, Lock, Operation, State
 from onceward.ledger.database import Tx
 from onceward.ledger.operations import records
 
-LOOK_AHEAD = 100_000  # Operations. It bounds how long one question holds the ledger.
+LOOK_AHEAD = 100_000  # The most operations that `was_overtaken` reads, which bounds its time.
 _END = 2**62
 
 
@@ -33,7 +37,8 @@ class Holder(Protocol):
 
 
 def join(tx: Tx, operation: Holder) -> None:
-    """Joins all its queues in one step, so that any two calls stand in one order everywhere."""
+    """Joins all its queues in one commit. So two calls stand in the same order in every queue that
+    they share, and neither can wait for the other in a cycle."""
     for lock in operation.locks:
         tx.run(
             """INSERT INTO locks (name, operation, exclusive) VALUES (?1, ?2, ?3)
@@ -79,9 +84,9 @@ def note_late_joiner(tx: Tx, operation: Operation) -> None:
 def was_overtaken(tx: Tx, operation: Operation) -> bool:
     """Whether another write has taken one of its locks since it ended.
 
-    Few ask, so ordinary calls record nothing for it. Such a write was either admitted later, or
-    admitted earlier and joined the queue late. One that is aborted, or queued again after an
-    abort, has overwritten nothing, however lately it changed.
+    A stale answer must then not be replayed. This is rarely asked, so it searches, and ordinary
+    calls record nothing for it. The other write was either admitted later, or was admitted earlier
+    and joined the queue late. One that is aborted or queued has overwritten nothing.
     """
     nearest = f"""SELECT effect, attempts, state, lost_at, updated_at, clock, clock_offset, locks
         FROM operations

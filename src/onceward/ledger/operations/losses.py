@@ -15,12 +15,15 @@ def is_lost(known: Operation, stored: Operation | None) -> bool:
         return stored is None
     if stored.fencing_token == known.fencing_token:
         return stored.version < known.version
-    # Others have acted on what was left. What they sent or stored must not be overwritten.
+    # Another node has since acted on the older record. What it sent or stored must be kept.
     return stored.attempts < known.attempts and not (stored.may_have_landed or stored.answered)
 
 
 def put_back(tx: Tx, known: Operation) -> Operation | None:
-    """Gives the operation as it now stands. It lacks its key if another has taken that since."""
+    """Records a write again as its owner knows it, so that a retry finds it and does not run.
+
+    Gives the operation as it now stands. It has no key if a retry took that while it was missing.
+    """
     stored = records.get(tx, known.id)
     if not is_lost(known, stored):
         return stored
@@ -36,7 +39,7 @@ def put_back(tx: Tx, known: Operation) -> Operation | None:
         if known.key is not None and records.by_key(tx, known.principal, known.key):
             operation = structs.replace(operation, key=None)
         records.insert(tx, operation)
-    for number in range(kept + 1, version):  # A history has no gaps.
+    for number in range(kept + 1, version):  # Fill the gap, since every version must have an entry.
         entry = structs.replace(operation, version=number)
         records.add_history(tx, entry, Transition(known.state, "This entry was lost"), None)
     records.add_history(tx, operation, Transition(known.state, _PUT_BACK), None, conflict=True)

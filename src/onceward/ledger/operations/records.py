@@ -135,7 +135,7 @@ def add_history(
 
 
 def add_payload(tx: Tx, operation_id: str, kind: str, body: bytes) -> None:
-    """The first payload of a kind stays."""
+    """Stores it in the table `payloads`. One of the same kind that is already there is kept."""
     exists = "SELECT 1 FROM payloads WHERE operation = ?1 AND kind = ?2"
     if len(body) > PART and tx.row(exists, operation_id, kind):
         return
@@ -148,9 +148,10 @@ def add_payload(tx: Tx, operation_id: str, kind: str, body: bytes) -> None:
 
 
 def payload(tx: Tx, operation_id: str, kind: str) -> Raw | None:
-    sql = "SELECT body FROM all_payloads WHERE operation = ?1 AND kind = ?2 ORDER BY part"
-    parts = tx.column(sql, operation_id, kind)
-    return Raw(b"".join(parts)) if parts else None
+    """Its parts are sorted here, since the database would copy each one to do so."""
+    sql = "SELECT part, body FROM all_payloads WHERE operation = ?1 AND kind = ?2"
+    parts = sorted(tx.rows(sql, operation_id, kind))
+    return Raw(b"".join(body for _, body in parts)) if parts else None
 
 
 def with_answer(tx: Tx, operation: Operation) -> Stored:

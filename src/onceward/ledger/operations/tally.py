@@ -1,11 +1,11 @@
-"""Counts the repeats that each write was spared."""
+"""Counts how often each write was asked for again, and not sent again."""
 
 import asyncio
 
 from onceward.ledger.database import Tx
 from onceward.ledger.ledger import Ledger
 
-KEEP_FOR = 1.0  # In memory, so that a replay writes nothing and waits for no disk.
+KEEP_FOR = 1.0  # Counts gather in memory, so that a replay writes nothing and waits for no disk.
 
 _ADD = "UPDATE operations SET repeats = repeats + ?2, repeated_at = ?3 WHERE id = ?1"
 

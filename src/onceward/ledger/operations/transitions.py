@@ -20,6 +20,10 @@ from onceward.ledger.operations import locks, losses, records
 
 
 def step(tx: Tx, before: Operation, transition: Transition, actor: str | None = None) -> Operation:
+    """Stores one transition. The row, its history entry, its locks and its fences change together.
+
+    `before` must have been read in this transaction, or another node's change could be overwritten.
+    """
     after = apply(before, transition, tx.moment)
     records.update(tx, after)
     records.add_history(tx, after, transition, actor)
@@ -44,9 +48,11 @@ def advance(
     transition: Transition,
     known: Operation | None = None,
 ) -> Operation | None:
-    """An owner's change. Gives the operation as it now stands, which may be someone else's.
+    """Stores a transition of the operation's owner, and gives the operation as it now stands.
 
-    None if its record is missing, or is older than the `known` one.
+    The owner may have been cancelled or taken over a moment ago without knowing it. Its fencing
+    token then no longer matches, nothing is stored, and what it gets back is someone else's. It
+    gets None if the record is missing, or is older than `known`, which the owner saw committed.
     """
     operation = records.get(tx, operation_id)
     if known and losses.is_lost(known, operation):
@@ -85,7 +91,11 @@ def record_answer(
     body: bytes,
     known: Operation | None,
 ) -> Operation | None:
-    """Stores what the server said. It is taken even from a run that no longer owns the call."""
+    """Stores the server's answer, and gives the operation as `advance` does.
+
+    An answer is the truth about an attempt, so it is stored even if its node was taken over while
+    it waited. It is stored only once, although a commit that reported an error is tried again.
+    """
     operation = records.get(tx, operation_id)
     if known and losses.is_lost(known, operation):
         return None
@@ -106,7 +116,11 @@ def record_answer(
 def _record_late_answer(
     tx: Tx, before: Operation, fencing_token: str, transition: Transition, kind: str, body: bytes
 ) -> Operation:
-    """A result outranks any decision, so this alone may move an operation out of a final state."""
+    """Stores the answer to an attempt that others had given up on.
+
+    What the server says outranks what a person or a reconcile read concluded. So this is the only
+    change that can move an operation out of a final state, and it marks that as a conflict.
+    """
     if before.answered:
         after = structs.replace(before, version=before.version + 1)
         kind, reason = f"late {kind}", f"Another attempt's answer came late: {transition.state}"
@@ -136,7 +150,8 @@ def _record_late_answer(
 def settle(
     tx: Tx, judged: Operation, transition: Transition, actor: str | None
 ) -> Operation | None:
-    """Settles an unknown operation, unless it has moved on since it was judged. None if so."""
+    """Settles an unknown operation. None if it has changed since it was judged, as a late answer
+    or another attempt would change it."""
     operation = records.get(tx, judged.id)
     if operation is None or operation.version != judged.version:
         return None
@@ -162,7 +177,7 @@ def take(tx: Tx, seen: Operation, fencing_token: str, time_left: float) -> Opera
 
 
 def request_stop(tx: Tx, operation_id: str, actor: str) -> Operation | None:
-    """Ends a call that no server holds. One that a server holds is left to its owner to cancel."""
+    """Cancels a call. If an attempt is in flight, only its owner can do that, and is told to."""
     operation = records.get(tx, operation_id)
     if operation is None or operation.state not in ACTIVE:
         return operation

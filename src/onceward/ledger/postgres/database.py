@@ -10,10 +10,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 from onceward.ledger import retention
 from onceward.ledger.database import Busy, Connection, LedgerError, Row, T, Unstored
-from onceward.ledger.postgres import lease, preparing
+from onceward.ledger.postgres import lease, migration
 from onceward.ledger.postgres.address import Address
 from onceward.ledger.postgres.lease import Lease
-from onceward.ledger.postgres.preparing import WRITE_LOCK
+from onceward.ledger.postgres.migration import WRITE_LOCK
 from onceward.ledger.postgres.session import (
     SILENCE_TIMEOUT,
     Dropped,
@@ -25,7 +25,7 @@ from onceward.ledger.postgres.session import (
 from onceward.ledger.postgres.transaction import ABOUT_SERVER, Transaction
 
 READERS = 3
-STALL = 2  # Seconds that a silent node may keep the write lock.
+STALL_TIMEOUT = 2  # Seconds that a silent node may keep the write lock.
 ROW_SIZE = 1000  # About what an operation takes with its history and indexes, without payloads.
 
 _READ_CLOCK = """extract(epoch FROM pg_postmaster_start_time())::float8,
@@ -49,15 +49,16 @@ _BEGIN_READ = [
 ]
 _BEGIN_WRITE = [
     statement("BEGIN ISOLATION LEVEL READ COMMITTED"),
-    statement(_SETTINGS, f"{STALL}s"),
+    statement(_SETTINGS, f"{STALL_TIMEOUT}s"),
     statement(f"SELECT pg_advisory_xact_lock({WRITE_LOCK})"),
 ]
 # The idle timeout does not run for a node that froze halfway through sending or receiving.
 _END_STALLED = f"""SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
     WHERE locktype = 'advisory' AND classid = 0 AND objid = {WRITE_LOCK} AND granted
     AND datname = current_database() AND state = 'active' AND wait_event_type = 'Client'
-    AND query_start < clock_timestamp() - interval '{STALL} seconds'"""
-# Such a wait is never cancelled: that would make a commit visible which the standby lacks.
+    AND query_start < clock_timestamp() - interval '{STALL_TIMEOUT} seconds'"""
+# Finds a commit that waits for a synchronous standby. That wait is never cancelled:
+# that would make a commit visible which the standby lacks.
 _STANDBY_IS_AWAY = """SELECT 1 FROM pg_stat_activity WHERE wait_event = 'SyncRep'
     AND query_start < clock_timestamp() - interval '2 seconds' LIMIT 1"""
 
@@ -82,7 +83,7 @@ class Pool:
             try:
                 yield session
             except (Dropped, Silent):
-                self.close()  # The others have most likely gone the same way.
+                self.close()  # The idle connections have most likely ended too.
                 raise
             finally:
                 await self._put_back(session)
@@ -111,7 +112,7 @@ class Postgres:
 
     def __init__(self, address: Address, secret: bytes, session: Session) -> None:
         self.secret, self.lease_time = secret, 15.0
-        self.on_news: Callable[[], None] = lambda: None
+        self.on_notification: Callable[[], None] = lambda: None
         self._address = address
         self._writers = Pool(address, 1, self._connect_to_write)
         self._readers = Pool(address, READERS, lambda: Session.open(address))
@@ -126,7 +127,7 @@ class Postgres:
         address = Address(url, needs_primary=may_create)
         session = await Session.open(address)
         try:
-            database = cls(address, await preparing.prepare(address, session, may_create), session)
+            database = cls(address, await migration.prepare(address, session, may_create), session)
             database._set_clock(*(await session.query(f"SELECT {_READ_CLOCK}"))[0])
             return database
         except BaseException:
@@ -147,7 +148,11 @@ class Postgres:
             return bool(await session.query(_STANDBY_IS_AWAY))
 
     async def write(self, work: Callable[[Connection], T], *, sync: bool) -> T:
-        """Every commit is synced: nodes outlive a crash of the database, and rely on them all."""
+        """Every commit is synced, since nodes outlive a crash of the database and rely on them.
+
+        It tries once more if the connection had ended before the commit, or if a statement was
+        rejected. Then it sends them one by one, so that the change at fault gets the error.
+        """
         try:
             try:
                 return await self._write(work, is_careful=False)
@@ -171,7 +176,7 @@ class Postgres:
             is_on_record, started, uptime = row
             self._set_clock(started, uptime)
             if held and not is_on_record:
-                held.start_afresh()
+                held.restart()
                 transaction.is_evicted = True
             if held and held.age > held.duration / 2:
                 renewed_at = lease.moment()
@@ -220,14 +225,14 @@ class Postgres:
         self._address.needs_primary = True
         if self._lease is None:
             self._lease = Lease(node, self.lease_time)
-            keeping = self._lease.keep(self._connect_to_write, lambda: self.on_news())
+            keeping = self._lease.keep(self._connect_to_write, lambda: self.on_notification())
             self._keeper = asyncio.create_task(keeping)
 
     def has_held(self, since: float) -> bool:
         return self._lease is not None and self._lease.covers(since)
 
     @property
-    def brings_news(self) -> bool:
+    def notifies(self) -> bool:
         return self._lease is not None and self._lease.is_listening
 
     async def close(self) -> None:

@@ -1,4 +1,8 @@
-"""A node's lease. The database's clock decides, and the node keeps a cautious reckoning of it."""
+"""A node's lease on its work. The database's clock decides when it has lapsed.
+
+The node counts from when it asked for a renewal, so it stops trusting the lease before others can
+take over.
+"""
 
 import asyncio
 import contextlib
@@ -8,7 +12,7 @@ import zlib
 from collections.abc import Awaitable, Callable
 
 from onceward.ledger.database import LedgerError
-from onceward.ledger.postgres.preparing import WRITE_LOCK
+from onceward.ledger.postgres.migration import WRITE_LOCK
 from onceward.ledger.postgres.session import HeldUp, Session, statement
 
 CHECK = "SELECT 1 FROM leases WHERE node = ?1"
@@ -45,25 +49,26 @@ class Lease:
         return max(now - then for now, then in zip(moment(), self._renewed, strict=True))
 
     def covers(self, since: float) -> bool:
+        """Whether the node has held it without a break since that monotonic time."""
         return self._since <= since and self.age < self.duration
 
-    def start_afresh(self) -> None:
+    def restart(self) -> None:
         self._since, self._renewed = time.monotonic(), (-math.inf, -math.inf)
 
     def renewed(self, asked_at: Moment) -> None:
         self._renewed = max(self._renewed, asked_at)
 
     async def keep(
-        self, connect: Callable[[], Awaitable[Session]], on_news: Callable[[], None]
+        self, connect: Callable[[], Awaitable[Session]], on_notification: Callable[[], None]
     ) -> None:
         """On a connection of its own, so that no wait for the write lock lets the lease lapse."""
         while True:
             with contextlib.suppress(LedgerError):
-                await self._keep_on(await connect(), on_news)
+                await self._keep_on(await connect(), on_notification)
             await asyncio.sleep(min(self.duration / 8, 0.5))
 
-    async def _keep_on(self, session: Session, on_news: Callable[[], None]) -> None:
-        session.on_notice = lambda sender: on_news() if sender != self.node else None
+    async def _keep_on(self, session: Session, on_notification: Callable[[], None]) -> None:
+        session.on_notice = lambda sender: on_notification() if sender != self.node else None
         is_shown = session.is_pooled
         try:
             if not session.is_pooled:

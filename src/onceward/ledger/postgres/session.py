@@ -215,7 +215,7 @@ class Session:
                     results.append(result)
 
     async def _wait_longer(self) -> None:
-        """For the second half of its patience, unless the server can say what holds it up."""
+        """Waits out the rest of the timeout, unless the server says that a standby is away."""
         loop = asyncio.get_running_loop()
         until = loop.time() + SILENCE_TIMEOUT / 2
         is_away = False

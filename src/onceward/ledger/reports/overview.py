@@ -118,12 +118,12 @@ def excerpts(tx: Tx, operation_id: str, length: int) -> dict[str, Excerpt]:
     """By kind. `length` is at most the size of one part."""
     rows = tx.rows(
         f"""SELECT kind, CASE WHEN part = 0 THEN substr(body, 1, {length:d}) END, length(body)
-            FROM all_payloads WHERE operation = ?1 ORDER BY kind, part""",
+            FROM all_payloads WHERE operation = ?1""",
         operation_id,
     )
     return {
         kind: Excerpt(bytes(start), sum(size for each, _, size in rows if each == kind))
-        for kind, start, _ in rows
+        for kind, start, _ in sorted(rows, key=lambda row: row[0])
         if start is not None
     }
 

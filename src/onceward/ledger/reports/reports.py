@@ -14,6 +14,7 @@ from onceward.ledger.operations import locks, records
 
 PAGE = 200
 PAGE_BYTES = 4 * 2**20
+MOST_COUNTED = 10_000
 
 
 class Entry(Struct, frozen=True):
@@ -68,8 +69,8 @@ def report(tx: Tx, operation_id: str) -> Report | None:
         return None
     position = tx.column("SELECT position FROM operations WHERE id = ?1", operation_id)[0]
     parts: dict[str, list[bytes]] = {}
-    sql = "SELECT kind, body FROM all_payloads WHERE operation = ?1 ORDER BY kind, part"
-    for kind, body in tx.rows(sql, operation_id):
+    sql = "SELECT kind, part, body FROM all_payloads WHERE operation = ?1"
+    for kind, _, body in sorted(tx.rows(sql, operation_id)):
         parts.setdefault(kind, []).append(body)
     payloads = {kind: Raw(b"".join(bodies)) for kind, bodies in parts.items()}
     return Report(position, operation, payloads)
@@ -223,3 +224,22 @@ def waits_for(tx: Tx, operation: Operation) -> str | None:
         return None
     obstacle = locks.predecessor_obstacle(tx, operation) or locks.obstacle(tx, operation)
     return obstacle.reason if obstacle else operation.progress or "Waiting for its server"
+
+
+class Unsettled(Struct, frozen=True):
+    counts: dict[State, int]
+    oldest_unknown_age: float  # 0 if there is none.
+
+
+def unsettled(tx: Tx) -> Unsettled:
+    """For the metrics, which ask often. Each count stops at `MOST_COUNTED`."""
+
+    def first(limit: int, state: State) -> str:
+        return f"FROM operations WHERE {_in_states([state])} ORDER BY position LIMIT {limit}"
+
+    counts = {
+        state: tx.column(f"SELECT count(*) FROM (SELECT 1 {first(MOST_COUNTED, state)}) AS it")[0]
+        for state in (State.QUEUED, State.WAITING, State.RUNNING, State.UNKNOWN)
+    }
+    oldest = tx.row(f"SELECT created_at {first(1, State.UNKNOWN)}")
+    return Unsettled(counts, max(tx.now - oldest[0], 0) if oldest else 0)

@@ -65,7 +65,7 @@ def _waits(tx: Tx) -> dict[str, list[str]]:
 
 
 def break_cycle(tx: Tx, run_id: str) -> None:
-    """Picks whatever loses the least work."""
+    """Ends a deadlock through this run, if there is one, in the way that loses least work."""
     if not (cycle := cycle_through(tx, run_id)):
         return
     runs = {run.id: run for member in cycle if (run := plan_runs.get(tx, member))}

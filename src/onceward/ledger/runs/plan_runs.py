@@ -81,10 +81,10 @@ class PlanRun(Struct, frozen=True, kw_only=True):
 class Trace(Struct):
     """What is on record of one step."""
 
-    call: Stored | None = None  # Its latest, if it polls.
+    call: Stored | None = None  # Its call, or the latest if it polls.
     polls: int = 0
     began_at: float = 0.0
-    undo: Stored | None = None  # Of the present try.
+    undo: Stored | None = None  # The call of its current try at undoing.
     undo_retries: int = 0
     undo_skipped: bool = False
 
@@ -257,11 +257,11 @@ def stop(tx: Tx, run_id: str, cause: str, culprit: str | None, is_cancel: bool) 
     if run and run.state not in ENDED and run.cause is None:
         _going(tx, run, cause=cause, culprit=culprit, is_cancelled=is_cancel)
         withdraw_steps(tx, run)
-    tx.signal(records.run_topic(run_id))  # An earlier try may have been stored, and rung nobody.
+    tx.signal(records.run_topic(run_id))  # An earlier try may have been stored, and woken nobody.
 
 
 def fail(tx: Tx, seen: PlanRun, cause: str, culprit: str) -> None:
-    """Unless the plan was amended meanwhile, perhaps to mend this very step, or taken over."""
+    """Does nothing if the run was taken over, or amended, perhaps to mend this very step."""
     run = get(tx, seen.id)
     if run and (run.owner, run.revision) == (tx.node, seen.revision):
         stop(tx, seen.id, cause, culprit, False)

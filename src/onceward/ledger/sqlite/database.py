@@ -35,7 +35,7 @@ from onceward.ledger.database import (
     Unstored,
 )
 from onceward.ledger.operations import batch
-from onceward.ledger.sqlite import node_files, sqlite_files
+from onceward.ledger.sqlite import open_files, presence
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ def explain(path: Path, fault: Exception) -> Exception:
 
 def holds_anything(path: Path) -> bool:
     try:
-        status = sqlite_files.status_of(path)
+        status = open_files.status_of(path)
     except OSError as fault:
         raise explain(path, fault) from None
     return status is not None and status.st_size > 0
@@ -116,14 +116,14 @@ class _Connection:
         return self.is_evicted
 
     def is_alive(self, node: str) -> bool:
-        return node_files.is_alive(self._path, node, self.rows)
+        return presence.is_alive(self._path, node, self.rows)
 
     is_present = is_alive
 
     def evict(self, node: str) -> bool:
         if self.is_alive(node):
             return False
-        node_files.remove(self._path, node)
+        presence.remove(self._path, node)
         return True
 
     def roll_back(self) -> None:
@@ -132,26 +132,26 @@ class _Connection:
 
 
 class Sqlite:
-    death_is_certain, lease_time, brings_news = True, 0.0, False
+    death_is_certain, lease_time, notifies = True, 0.0, False
 
     def __init__(self, path: Path, *, may_create: bool = True) -> None:
-        self.on_news: Callable[[], None] = lambda: None
+        self.on_notification: Callable[[], None] = lambda: None
         self.path = path.expanduser().resolve()  # Every node must find the same lock files.
         self._name = self.path if ".." in path.parts else path.expanduser().absolute()
-        self._presence: node_files.Presence | None = None
-        self._files: sqlite_files.OpenFiles | None = None  # None while no connection is open.
-        self._refusal: str | None = None  # Once set, it is for good.
+        self._presence: presence.Presence | None = None
+        self._files: open_files.OpenFiles | None = None  # None while no connection is open.
+        self._refusal: str | None = None  # Why every write is refused until a restart.
         self._is_writing = False
-        self._must_enrol = False  # Others may have taken this node for dead.
-        self._is_forgotten = False  # They have.
+        self._must_enrol = False  # Its lock file was gone, so others may have taken it for dead.
+        self._is_forgotten = False  # They did, and have deleted its row in `nodes`.
         try:
             if not (may_create or holds_anything(self.path)):
                 raise NoLedger(self.path)
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if sqlite_files.status_of(self.path) is None:
+            if open_files.status_of(self.path) is None:
                 self.path.touch(mode=0o600)  # SQLite gives its side files the same mode.
             self._database = self.path.stat()
-            self.secret = patiently(self._open)
+            self.secret = retry_while_busy(self._open)
         except (OSError, apsw.Error) as fault:
             raise explain(self.path, fault) from None
         self._commits: queue.SimpleQueue[asyncio.Future[None] | None] = queue.SimpleQueue()
@@ -159,7 +159,7 @@ class Sqlite:
 
     def _open(self) -> bytes:
         """Gives the ledger's secret."""
-        sqlite_files.refuse_while_stale(self.path)
+        open_files.refuse_while_stale(self.path)
         with contextlib.ExitStack() as undo:
             self._writer = _Connection(self.path)
             undo.callback(self._writer.db.close)
@@ -168,8 +168,8 @@ class Sqlite:
             undo.callback(self._reader.db.close)
             # A reader waits only while SQLite rebuilds its index after a crash.
             self._reader.db.set_busy_timeout(200)
-            self._reader.rows("PRAGMA user_version")  # It opens the log now, and not a later one.
-            files = sqlite_files.OpenFiles(self.path, self._name, secret)
+            self._reader.rows("PRAGMA user_version")  # Opens this log before it can be replaced.
+            files = open_files.OpenFiles(self.path, self._name, secret)
             undo.callback(files.close)
             if files.database != (self._database.st_dev, self._database.st_ino):
                 raise LedgerError(f"The ledger {self.path} was replaced while it was being opened")
@@ -232,7 +232,7 @@ class Sqlite:
             raise Unstored(cause)
 
     def _check_files(self) -> str | None:
-        """Lets go of files that have changed. Gives the reason why a commit may not be found."""
+        """If the files have changed, saves what it can, closes them and gives the reason."""
         try:
             loss = self._files.loss() if self._files else None
         except OSError as fault:
@@ -254,7 +254,7 @@ class Sqlite:
         log.error("%s. Until then it sends no write", self._refusal)
 
     def _checkpoint(self) -> bool:
-        """Moves every record into the database file. The empty log can then spoil no other one."""
+        """Moves every record into the database file, and empties the log. False if it cannot."""
         with contextlib.suppress(LedgerError):
             self._writer.db.set_busy_timeout(500)
             for _ in range(100):  # SQLite does not wait for another node that is doing the same.
@@ -277,7 +277,7 @@ class Sqlite:
         """Raises Busy until the other nodes have let go too."""
         try:
             if not self._refusal:
-                status = sqlite_files.status_of(self._name)
+                status = open_files.status_of(self._name)
                 is_same = status and os.path.samestat(status, self._database)
                 if is_same and self._open() == self.secret:
                     log.warning("The ledger %s is open again", self.path)
@@ -331,7 +331,7 @@ class Sqlite:
             self._require_files()
         if self._presence is None:
             try:
-                self._presence = node_files.Presence(self.path, node, self._read_rows)
+                self._presence = presence.Presence(self.path, node, self._read_rows)
             except OSError as fault:
                 raise explain(self.path, fault) from None
             return
@@ -354,7 +354,7 @@ class Sqlite:
             self._presence = None
 
 
-def patiently(prepare: Callable[[], T]) -> T:
+def retry_while_busy(prepare: Callable[[], T]) -> T:
     """SQLite's own busy timeout does not cover nodes that race to create one ledger."""
     give_up_at = time.monotonic() + OPEN_TIMEOUT
     while time.monotonic() < give_up_at:

@@ -30,7 +30,7 @@ def load(tx: Tx, session_id: str, principal: str, endpoint: str, since: float) -
 
 
 def post(tx: Tx, session_id: str, body: bytes) -> None:
-    # Readers go on from the last time that they saw, so it must grow, whatever the clocks say.
+    # A reader asks for mail later than the last it saw, so times must grow even if a clock steps.
     at = max(tx.now, latest_mail(tx, session_id) + 1e-6)
     tx.run("DELETE FROM mail WHERE session = ?1 AND at < ?2", session_id, at - MAIL_KEPT)
     tx.run("INSERT INTO mail VALUES (?1, ?2, ?3, ?4)", session_id, tx.node, at, body)

@@ -45,7 +45,7 @@ def is_alive(ledger: Path, node: str, rows: Rows) -> bool:
 
 
 def _process_lives(node: str, rows: Rows, *, is_free: bool) -> bool:
-    """A file that is free shows a death, unless it is a copy and the node holds the original."""
+    """An unlocked file shows a death, unless it is a copy and the node has the original open."""
     recorded = rows("SELECT pid FROM nodes WHERE id = ?1", node)
     if is_free:
         with contextlib.suppress(OSError):
