@@ -61,6 +61,18 @@ MUTATIONS = {
         "        self._latest_progress, self.has_left = value, True\n",
         "P4",
     ),
+    "admit a duplicate with its batch": (
+        "ledger/operations/batch.py",
+        "is_write and call.dedup_key in contested",
+        "False",
+        "P1",
+    ),
+    "admit a call with its batch although its lock is held": (
+        "ledger/operations/batch.py",
+        "has_earlier or lock.name in contested",
+        "has_earlier",
+        "P5",
+    ),
     "ignore the queue of a lock": (
         "ledger/operations/locks.py",
         "        if first:\n",

@@ -104,7 +104,6 @@ def take_over(tx: Tx, node: str, reason: str) -> None:
         if not has_locks:  # A run keeps the locks that it holds, but not its place in a queue.
             locks.leave(tx, run_id)
     tx.run("DELETE FROM nodes WHERE id = ?1", node)
-    tx.run("DELETE FROM node_formats WHERE node NOT IN (SELECT id FROM nodes)")
 
 
 def _can_be_picked_up(operation: Operation) -> bool:

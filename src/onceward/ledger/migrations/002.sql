@@ -42,8 +42,10 @@ UNION ALL
 SELECT id, 'result', CAST(0 AS INTEGER), inline_result
 FROM operations WHERE inline_result IS NOT NULL;
 
--- The format that each node knows. A node that is not here knows only format 1.
+-- The format that each node knows. A node writes its row before it joins `nodes`. Triggers write
+-- it for a node of format 1, and delete it when any node leaves.
 CREATE TABLE node_formats (
     node   TEXT PRIMARY KEY,
     format INTEGER NOT NULL
 ) WITHOUT ROWID;
+INSERT INTO node_formats SELECT id, 1 FROM nodes;

@@ -27,7 +27,7 @@ COLUMN_NAMES = tuple(_COLUMN_OF.get(field, field) for field in _FIELDS)
 COLUMNS = ", ".join(COLUMN_NAMES)
 # What follows FROM in a query for the nodes that know only format 1. They look for payloads and
 # history only in the tables of those names.
-OLD_NODES = "nodes WHERE (SELECT 1 FROM node_formats WHERE node = nodes.id) IS NULL"
+OLD_NODES = "node_formats WHERE format = 1"
 
 _LOCKS, _KEYS = msgspec.json.Decoder(tuple[Lock, ...]), msgspec.json.Decoder(tuple[str, ...])
 _LISTS = _FIELDS.index("locks"), _FIELDS.index("after")

@@ -238,7 +238,9 @@ def unsettled(tx: Tx) -> Unsettled:
         return f"FROM operations WHERE {_in_states([state])} ORDER BY position LIMIT {limit}"
 
     counts = {
-        state: tx.column(f"SELECT count(*) FROM (SELECT 1 {first(MOST_COUNTED, state)}) AS it")[0]
+        state: tx.column(f"SELECT count(*) FROM (SELECT 1 {first(MOST_COUNTED, state)}) AS found")[
+            0
+        ]
         for state in (State.QUEUED, State.WAITING, State.RUNNING, State.UNKNOWN)
     }
     oldest = tx.row(f"SELECT created_at {first(1, State.UNKNOWN)}")
