@@ -96,10 +96,10 @@ def test_only_some_may_read_and_nobody_can_make_a_label(rig):
 
 
 def test_a_server_that_lists_endless_tools_gets_a_bounded_number_of_labels():
-    target = SimpleNamespace(name="bank", server=SimpleNamespace(has_listed=lambda *_: True))
-    counted, watch = tally.Tally(), SimpleNamespace(arrived_at=0, has_left=True)
+    backend = SimpleNamespace(name="bank", server=SimpleNamespace(has_listed=lambda *_: True))
+    counted, waiter = tally.Tally(), SimpleNamespace(arrived_at=0, has_left=True)
     for number in range(1000):
-        counted.end(SimpleNamespace(target=target, tool=f"t{number}", origin=None), watch, None)
+        counted.end(SimpleNamespace(backend=backend, tool=f"t{number}", origin=None), waiter, None)
     tools = counted.servers["bank"]
     assert len(tools) == 101 and sum(tools["(other)"].endings.values()) == 900
 
