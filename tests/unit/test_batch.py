@@ -239,4 +239,4 @@ def test_a_write_in_a_batch_costs_three_statements_and_few_calls(tmp_path):
         return [round((more - less) / 100) for less, more in zip(few, many, strict=True)]
 
     calls, statements = with_ledger(tmp_path / "ledger.db", use)
-    assert calls <= 6 and statements == 3
+    assert calls <= 5 and statements == 3

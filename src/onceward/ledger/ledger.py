@@ -102,8 +102,12 @@ class Ledger:
         """Commits a change again and again, until the ledger takes it."""
         number, failures, delay = next(self._change_numbers), 0, 0.05
         while True:
-            done = self.commit(change, *arguments, durable=durable)
-            self._queue[-1].number, self._queue[-1].failures = number, failures
+            done: asyncio.Future[T] = self._loop.create_future()
+            until = self._loop.time() + WRITE_LOCK_TIMEOUT
+            self._queue.append(Change(change, arguments, until, done, durable, number, failures))
+            self._is_awaited = True
+            if self._committer is None:
+                self._start()
             try:
                 return await done
             except LedgerError as fault:
