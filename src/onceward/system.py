@@ -158,6 +158,17 @@ def has_open(pid: int, name: str) -> bool:
     return False
 
 
+def is_dying(pid: int) -> bool:
+    """Whether a process was killed or is exiting, and may still hold its locks. False if unsure."""
+    exiting_or_signalled, sigkill = 0x404, 0x100  # As Linux numbers its flags and signals.
+    with contextlib.suppress(OSError):
+        if sys.platform == "linux":
+            _require_own_proc()
+            status = _status(str(pid))
+            return bool(int(status[6]) & exiting_or_signalled or int(status[28]) & sigkill)
+    return False
+
+
 def is_open_anywhere(name: str) -> bool:
     """The same, among the processes that this user may look into. Raises OSError."""
     for pid in _process_ids() if sys.platform == "linux" else ():

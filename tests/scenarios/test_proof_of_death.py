@@ -7,6 +7,7 @@ import os
 import resource
 import shlex
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -185,6 +186,18 @@ def test_a_node_without_a_file_is_judged_by_its_process(tmp_path, old_node, is_o
     assert presence.is_alive(tmp_path / "ledger.db", "a1b2c3", rows)
     old_node.kill()
     until(lambda: not presence.is_alive(tmp_path / "ledger.db", "a1b2c3", rows))
+
+
+def test_a_killed_node_is_absent_before_its_lock_is_free(tmp_path):
+    ledger = tmp_path / "ledger.db"
+    with (
+        contextlib.closing(presence.Presence(ledger, "a1b2c3", record())),
+        subprocess.Popen(["/bin/cat"], stdin=subprocess.PIPE) as node,
+    ):
+        assert presence.is_present(ledger, "a1b2c3", record(node.pid))
+        os.kill(node.pid, signal.SIGKILL)
+        until(lambda: not presence.is_present(ledger, "a1b2c3", record(node.pid)))
+        assert presence.is_alive(ledger, "a1b2c3", record(node.pid))
 
 
 def test_a_stranger_with_a_dead_nodes_process_id_does_not_keep_it_alive(tmp_path):

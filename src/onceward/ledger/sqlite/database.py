@@ -118,7 +118,8 @@ class _Connection:
     def is_alive(self, node: str) -> bool:
         return presence.is_alive(self._path, node, self.rows)
 
-    is_present = is_alive
+    def is_present(self, node: str) -> bool:
+        return presence.is_present(self._path, node, self.rows)
 
     def evict(self, node: str) -> bool:
         if self.is_alive(node):

@@ -44,6 +44,16 @@ def is_alive(ledger: Path, node: str, rows: Rows) -> bool:
         return True
 
 
+def is_present(ledger: Path, node: str, rows: Rows) -> bool:
+    """Whether its callers can still get an answer.
+
+    A killed process keeps its locks for some milliseconds. Its caller's retry can come sooner, and
+    must not be taken for a second call that was made on purpose.
+    """
+    recorded = rows("SELECT pid FROM nodes WHERE id = ?1", node)
+    return not any(system.is_dying(pid) for (pid,) in recorded) and is_alive(ledger, node, rows)
+
+
 def _process_lives(node: str, rows: Rows, *, is_free: bool) -> bool:
     """An unlocked file shows a death, unless it is a copy and the node has the original open."""
     recorded = rows("SELECT pid FROM nodes WHERE id = ?1", node)
