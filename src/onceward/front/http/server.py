@@ -106,7 +106,7 @@ async def serve_http(
     server.force_exit = True
     await serving
     for each in mcp_servers:
-        await each.helpers.cancel()
+        await each.cancel_tasks()
 
 
 def _set_limits(config: uvicorn.Config, settings: Settings) -> None:

@@ -154,6 +154,7 @@ class McpServer:
         self.listeners, self._tasks = Listeners(router), Tasks(engine, self.results)
         self._operation_tool = OperationTool(engine, router, self.results)
         self._methods = Methods(engine, router, self.listeners, self._tasks, self.stopping)
+        self._waiting: dict[asyncio.Task[Done], RequestContext] = {}
         self._offer = self._describe_offer(backends)
 
     # The path of a request
@@ -179,7 +180,9 @@ class McpServer:
         if result is _Handed.TO_ENGINE:
             return
         if result is not None and not isinstance(result, Answer):
-            self.helpers.start(self._wait_for(context, result))
+            task = context.task = asyncio.get_running_loop().create_task(result)
+            self._waiting[task] = context
+            task.add_done_callback(self._resume)
             return
         if result is None or context.is_cancelled:
             context.written(False)
@@ -189,20 +192,9 @@ class McpServer:
             context.answer = translate.answer_for(client, context.method, result, info)
         context.finish()
 
-    async def _wait_for(self, context: RequestContext, work: Coroutine[Any, Any, Done]) -> None:
-        task = context.task = asyncio.current_task()
-        result: Done | Exception = None
-        try:
-            if context.waiter or not context.is_cancelled:  # A waiter hears of a cancel itself.
-                result = await work
-        except Exception as fault:
-            result = fault
-        except asyncio.CancelledError:
-            if not context.is_cancelled or task is None or task.uncancel():
-                raise  # The node is stopping.
-        finally:
-            work.close()
-            self.advance(context, lambda _, done: done, result)
+    def _resume(self, task: asyncio.Task[Done]) -> None:
+        result = None if task.cancelled() else task.exception() or task.result()
+        self.advance(self._waiting.pop(task), lambda _, done: done, result)
 
     async def answer(self, context: RequestContext) -> Answer | None:
         """For a client that has a task to wait in. None if the request was cancelled."""
@@ -327,6 +319,11 @@ class McpServer:
             self.listeners.forget(session)
             for backend in self.router.backends:
                 backend.server.end_session(session)
+
+    async def cancel_tasks(self) -> None:
+        for task in self._waiting:
+            task.cancel()
+        await self.helpers.cancel()
 
     def _describe_offer(self, backends: Sequence[Backend]) -> object:
         """All that decides which tools are listed, apart from the servers' own lists."""
