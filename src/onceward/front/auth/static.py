@@ -29,7 +29,7 @@ class StaticTokens:
                 log.error("No static token is accepted: %s", fault)
         if self._grants is None:
             raise CannotCheck("The gateway cannot read its file of tokens")
-        # What the lookup's timing could tell is about a hash, which leads to no token.
+        # The lookup is by hash, so its timing gives away nothing about a token.
         if (grant := self._grants.get(token_file.digest(secret))) is None:
             raise BadToken("The token is unknown, or was revoked")
         return grant

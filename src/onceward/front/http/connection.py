@@ -51,9 +51,9 @@ class HttpConnection(asyncio.Protocol):
         self._queue: deque[Http1Exchange] = deque()
         self._current: Http1Exchange | None = None  # The request that is being answered.
         # Set when parsing has stopped: what to do once the earlier requests are answered.
-        self._finally: Callable[[], None] | None = None
+        self._afterwards: Callable[[], None] | None = None
         self._is_paused = False
-        self.has_room: asyncio.Event | None = None  # Set to an event while the client lags.
+        self.draining: asyncio.Event | None = None  # To wait on, while the client is behind.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -84,7 +84,7 @@ class HttpConnection(asyncio.Protocol):
                 return None
             self._opening = None
         self.watchdog.unread += len(data)
-        while data and not self._finally:
+        while data and not self._afterwards:
             try:
                 self._parser.feed_data(data)
                 break
@@ -93,14 +93,12 @@ class HttpConnection(asyncio.Protocol):
             except httptools.HttpParserError as fault:
                 if isinstance(fault.__context__, MemoryError):
                     raise fault.__context__ from None
-                self._finally = self._refuse
-        if self.watchdog.unread > MAX_UNREAD:
-            return self.transport.abort()
+                self._afterwards = self._refuse
         if self._pieces and self._incoming:
             self.watchdog.unread = 0
             self._incoming.add(self._pieces)
             self._pieces.clear()
-        return self.proceed()
+        return self.transport.abort() if self.watchdog.unread > MAX_UNREAD else self.proceed()
 
     def _head_ended(self) -> None:
         parser = self._parser
@@ -125,7 +123,7 @@ class HttpConnection(asyncio.Protocol):
             exchange.add(self._pieces)
         self._target.clear()
         self._pieces.clear()
-        self._fields.clear()  # Not before now, or a trailer would be the next request's header.
+        self._fields.clear()  # Only now, so that no trailer becomes the next request's header.
 
     def proceed(self) -> None:
         """Starts the next request if it has its turn, and reads on if there is room."""
@@ -140,9 +138,9 @@ class HttpConnection(asyncio.Protocol):
         if transport.is_closing():
             return
         incoming = self._incoming
-        is_full = bool(self._queue or self._finally or (incoming and incoming.untaken > CHUNK))
-        if self._finally and not self._queue and self._current in (None, incoming):
-            self._finally()
+        is_full = bool(self._queue or self._afterwards or (incoming and incoming.untaken > CHUNK))
+        if self._afterwards and not self._queue and self._current in (None, incoming):
+            self._afterwards()
         elif is_full != self._is_paused:
             self._is_paused = is_full
             (transport.pause_reading if is_full else transport.resume_reading)()
@@ -153,7 +151,7 @@ class HttpConnection(asyncio.Protocol):
         self.watchdog.ended += 1
         if not exchange.keeps_alive or exchange is self._incoming:
             self.transport.close()
-        elif self._queue or self._finally or self._is_paused:
+        elif self._queue or self._afterwards or self._is_paused:
             asyncio.get_running_loop().call_soon(self.proceed)
 
     # What is not HTTP/1.1
@@ -174,9 +172,9 @@ class HttpConnection(asyncio.Protocol):
         ]
         data = b"\r\n".join([*lines, b"", rest])
         if is_websocket:
-            self._finally = partial(self._hand_over, "websocket", data)
+            self._afterwards = partial(self._hand_over, "websocket", data)
         elif not offers:  # CONNECT.
-            self._finally = self._refuse
+            self._afterwards = self._refuse
         self._target.clear()
         self._fields.clear()
         self._begin_parsing()
@@ -204,12 +202,12 @@ class HttpConnection(asyncio.Protocol):
     # The transport
 
     def pause_writing(self) -> None:
-        self.has_room = asyncio.Event()
+        self.draining = asyncio.Event()
 
     def resume_writing(self) -> None:
-        if self.has_room:
-            self.has_room.set()
-        self.has_room = None
+        if self.draining:
+            self.draining.set()
+        self.draining = None
 
     def eof_received(self) -> None:
         if self._current:
@@ -224,7 +222,7 @@ class HttpConnection(asyncio.Protocol):
     def _forget(self) -> None:
         """Also breaks the cycles that would keep its requests in memory."""
         self._state.connections.discard(self)
-        self._current = self._incoming = self._finally = None
+        self._current = self._incoming = self._afterwards = None
         self._queue.clear()
         vars(self).pop("_parser", None)
 
@@ -273,15 +271,15 @@ class Http1Exchange(HttpExchange):
     def respond(
         self, status: int, body: bytes = b"", on_written: Callable[[bool], None] | None = None
     ) -> None:
-        if not self.is_complete or len(body) > CHUNK or self.connection.has_room:
+        if not self.is_complete or len(body) > CHUNK or self.connection.draining:
             return super().respond(status, body, on_written)
         headers = [(b"content-length", b"%d" % len(body)), *self.response_headers]
         self.put_now((status, [*headers, _IS_JSON] if body else headers), body, True)
         return on_written(not self.is_closed) if on_written else None
 
     async def put(self, head: Head | None, data: bytes, is_last: bool) -> None:
-        if self.connection.has_room and not self.is_closed:
-            await self.connection.has_room.wait()
+        if self.connection.draining and not self.is_closed:
+            await self.connection.draining.wait()
         self.put_now(head, data, is_last)
 
     def put_now(self, head: Head | None, data: bytes, is_last: bool) -> None:

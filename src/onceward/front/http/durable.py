@@ -104,7 +104,7 @@ class Recorder(Channel):
             self._storing.set_exception(LedgerError(TOO_LATE))
 
     def _break(self, fault: LedgerError) -> None:
-        """The client still gets its answer, but its cursors would now skip events."""
+        """Deletes a stream that has lost events. Its client still gets the answer."""
         log.warning("A stream cannot be resumed: %s", fault)
         self._is_intact = False
         self._ledger.defer(streams.delete, self.id)

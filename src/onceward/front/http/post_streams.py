@@ -60,6 +60,7 @@ class StoredStream(LiveStream):
             if self._is_polled:
                 self.close_for_polling()
         await asyncio.gather(recorder.record(), exchange.stream(self._stored))
+        self._requests = []  # They refer to us, and a cycle would keep their payloads in memory.
         if self._timer:
             self._timer.cancel()
         if self._is_cancelled:

@@ -35,5 +35,5 @@ def renew(listening: ssl.SSLContext, renewed: ssl.SSLContext) -> None:
 
 
 def _no_passphrase() -> str:
-    """Or OpenSSL would wait for someone to type one."""
+    """Without this, OpenSSL would wait for someone to type a passphrase."""
     raise ConfigError("tls.key: it is encrypted. Give one that needs no passphrase")

@@ -1,4 +1,4 @@
-"""Those who hear what a gateway's servers say unprompted, whichever servers it has by then."""
+"""Subscribes clients to their servers' notifications, and keeps them so across reloads."""
 
 import contextlib
 from collections.abc import Collection

@@ -175,8 +175,13 @@ class McpServer:
             if isinstance(given, Exception):
                 raise given
             result = step(context, given) if step else self._dispatch(context)
+            if isinstance(result, Answer):
+                client = context.origin.client
+                info = self.router.info(context.origin) if client.is_new else None
+                result = translate.answer_for(client, context.method, result, info)
         except Exception as fault:
-            result = _error_for(context, fault)
+            error = _error_for(context, fault)
+            result = translate.answer_for(context.origin.client, context.method, error, None)
         if result is _Handed.TO_ENGINE:
             return
         if result is not None and not isinstance(result, Answer):
@@ -187,9 +192,7 @@ class McpServer:
         if result is None or context.is_cancelled:
             context.written(False)
         else:
-            client = context.origin.client
-            info = self.router.info(context.origin) if client.is_new else None
-            context.answer = translate.answer_for(client, context.method, result, info)
+            context.answer = result
         context.finish()
 
     def _resume(self, task: asyncio.Task[Done]) -> None:

@@ -77,7 +77,7 @@ class Tasks:
         outcome = await self._engine.attend(operation, waiter)
         if outcome is None:
             return None
-        if outcome.question:  # Its run may not have heard of the latest responses yet.
+        if outcome.question:  # The latest responses may be only in the ledger yet.
             outcome = await self._with_stored_question(outcome, outcome.question.token)
         task = self._describe(outcome, waiter.client)
         if not waiter.client.is_new:

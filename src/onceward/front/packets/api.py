@@ -162,7 +162,7 @@ def _allow(exchange: HttpExchange, verb: str) -> None:
 
 
 def _patience(exchange: HttpExchange, default: float | None) -> float | None:
-    """How long before 202, by RFC 7240."""
+    """How long to wait before answering 202, from `Prefer: wait` (RFC 7240)."""
     if (prefer := exchange.headers.get("prefer")) is None:
         return default
     if found := _WAIT.search(prefer):

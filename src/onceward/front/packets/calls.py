@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class Sender:
-    """Whoever sent a packet, as a server meets them: they can be asked nothing."""
+    """The sender of a packet, as a client of the server. It cannot be asked for input."""
 
     client = Client(mcp.OLD, {}, OWN_INFO)
     wants_progress = False
@@ -67,7 +67,7 @@ class Calls:
             server, _, name = endpoint.partition("/")
             backend, waiter = tools.backend_named(self._engine, server), self._waiter(sender)
             refusal = await self._refusal(backend, name, packet, faults, sender.origin)
-            # "Nothing ran" would be false of a repeat, whatever became of its tool since.
+            # A repeat is not refused, even if its tool has changed: the first call may have run.
             if refusal and (faults or not await self._is_repeat(backend, name, packet, sender)):
                 raise refusal
             waiter.answer_within(patience)
@@ -112,7 +112,7 @@ class Calls:
             try:
                 tool = await _listed(backend, name, origin)
             except Refusal as refusal:
-                if refusal.status != 404:  # What can be told without the server is told.
+                if refusal.status != 404:  # Faults that need no schema are reported first.
                     contract.vet(packet, faults, None, max_payload)
                 raise
             # A tool that is denied is refused by the engine, and its schema stays unseen.

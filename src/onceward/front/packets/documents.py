@@ -134,7 +134,7 @@ def _packet(field: str, reference: str) -> Fields:
 
 
 def _add_schema(schemas: Fields, endpoint: Endpoint, side: str) -> str:
-    """Gives the reference to it. A component's name has few characters to choose from."""
+    """Gives a reference to the component. OpenAPI allows few characters in its name."""
     name = contract.schema_name(endpoint.backend.name, endpoint.tool.name, side)
     name = "".join(c if c.isascii() and c.isalnum() else "_" for c in name.removesuffix(".json"))
     while name in schemas:
@@ -147,7 +147,7 @@ def _add_schema(schemas: Fields, endpoint: Endpoint, side: str) -> str:
 
 
 def _moved(schema: Any, home: str) -> Any:
-    """A schema's references into itself must follow it into the document."""
+    """Rewrites a schema's references to its own parts, for its place in the document."""
     if isinstance(schema, list):
         return [_moved(part, home) for part in schema]
     if not isinstance(schema, dict):

@@ -21,7 +21,7 @@ class Spool:
 
     @property
     def is_full(self) -> bool:
-        """One whose reader keeps up is not held back by the others."""
+        """The limit is shared, but it never blocks a spool whose reader keeps up."""
         return self._written > IN_MEMORY and sum(each._written for each in self._spools) > LIMIT
 
     async def put(self, data: bytes) -> None:

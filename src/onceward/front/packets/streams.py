@@ -28,7 +28,7 @@ _KINDS = {mcp.PROGRESS: "progress", mcp.LOG: "output"}
 class Streams:
     def __init__(self, mcp_server: McpServer, calls: Calls) -> None:
         self.mcp_server, self.calls = mcp_server, calls
-        # Only the node that runs a call hears it, so there the first listener speaks for all.
+        # Only the node that runs a call hears its messages. There, its first listener stores them.
         self.listeners: dict[str, list[Following]] = {}
 
 
@@ -91,7 +91,7 @@ class Following(Sender):
         with self._ledger.signals.awaiting([self._stream_id], self._wakeup.wake):
             while True:
                 if is_over := self._answering.done():
-                    await self._ledger.commit(lambda _: None)  # A read's outcome does not wait.
+                    await self._ledger.commit(lambda _: None)  # Lets a read's outcome be stored.
                 stream, events = await self._ledger.read(streams.read, self._stream_id, after or 0)
                 if stream and after is not None and after < stream.lost:
                     message = f"The messages up to number {stream.lost} were dropped for space"
@@ -105,7 +105,7 @@ class Following(Sender):
                     await self._wakeup.wait()
 
     def abandon(self) -> None:
-        """Nobody will get its answer from here."""
+        """The client has gone, so the answer counts as missed."""
 
         def missed(answering: asyncio.Task[Reply]) -> None:
             if not answering.cancelled():
