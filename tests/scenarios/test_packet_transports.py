@@ -55,6 +55,21 @@ def test_http2_is_chosen_over_tls(rig):
     assert rig.effects() == ["2", "1.1"]
 
 
+@needs_curl
+@pytest.mark.parametrize(("size", "token"), [(10, None), (1_000_000, None), (10, 1)])
+def test_an_mcp_call_is_answered_over_http2_as_json_or_as_a_stream(rig, size, token):
+    client = rig.http("2026-07-28")
+    message = client.tool_call("pay", {"ref": "a", "size": size, "steps": 2})
+    message["params"]["_meta"] |= {"progressToken": token} if token else {}
+    headers = ["Content-Type: application/json", "Accept: application/json, text/event-stream"]
+    headers += ["MCP-Protocol-Version: 2026-07-28", "Mcp-Method: tools/call", "Mcp-Name: pay"]
+    command = ["curl", "-sS", "--http2-prior-knowledge", *(f"-H{each}" for each in headers)]
+    run = rig.run([*command, "-d", json.dumps(message), f"http://127.0.0.1:{client.port}/mcp"])
+    assert run.returncode == 0 and ("notifications/progress" in run.stdout) == bool(token)
+    assert "paid a" in run.stdout and len(run.stdout) > size
+    until(lambda: rig.rows("SELECT 1 FROM operations WHERE delivery = 'done'"))
+
+
 def test_an_mcp_stream_that_is_reset_gives_its_read_up(rig):
     _, port = rig.gateway("serve")
     meta = {
