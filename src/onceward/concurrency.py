@@ -10,6 +10,10 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+# The default of a field that is set before anyone reads it. Objects that are made for each call are
+# Structs, because their fields are much quicker to fill and to read than a plain class's.
+LATER: Any = None
+
 log = logging.getLogger(__name__)
 
 

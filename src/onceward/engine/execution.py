@@ -18,9 +18,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVarTuple
 
-from msgspec import Raw, structs
+from msgspec import Raw, Struct, field, structs
 
-from onceward.concurrency import report
+from onceward.concurrency import LATER, report
 from onceward.core.attempts import Attempts, Failure
 from onceward.core.limits import Permit
 from onceward.core.operation import (
@@ -54,9 +54,9 @@ from onceward.engine.call import (
     outcome_of,
 )
 from onceward.engine.describe import Description
-from onceward.engine.servers import Backend
+from onceward.engine.servers import Backend, Route
 from onceward.engine.waiter import GRACE, TOO_LATE, Waiter
-from onceward.ledger import LedgerError
+from onceward.ledger import Ledger, LedgerError
 from onceward.ledger.database import T, Tx, Unstored
 from onceward.ledger.operations import admission, batch, losses, records, transitions
 from onceward.ledger.operations.admission import AdmitRequest
@@ -82,64 +82,71 @@ log = logging.getLogger(__name__)
 
 SAVE_PROGRESS_AFTER = 1.0  # A quick call ends before this, and so never pays for it.
 STORE_ENDING_WITHIN = 0.2  # After this, an ending that is safe to tell is told without the ledger.
+_NO_ATTEMPTS = Attempts()
 
 
-class Execution:
+class Execution(Struct, eq=False):
     """It owns the operation. Requests only wait for it, so a caller's timeout loses nothing."""
 
+    engine: Engine
+    call: Call
+    # The request that brought the call, until it is answered. Without one, `take_over` follows.
+    _waiter: Waiter | None = None
+    _on_outcome: OnOutcome | None = None
+    _ticket: Ticket | None = None
+
+    ledger: Ledger = LATER
+    route: Route = LATER
+    task: asyncio.Task[None] = LATER
+    deadline_at: float = math.inf  # By the monotonic clock.
+
     # Set at admission.
-    operation: Operation  # As this node last saw it.
-    connection: Connection
-    permit: Permit
-    is_admitted = False
-    write_behind = False  # Nothing depends on a plain read's record, so nothing waits for it.
-    has_joined = False  # It stands in its locks' queues.
+    operation: Operation = LATER  # As this node last saw it.
+    connection: Connection = LATER
+    permit: Permit = LATER
+    is_admitted: bool = False
+    write_behind: bool = False  # Nothing depends on a plain read's record, so nothing waits for it.
+    has_joined: bool = False  # It stands in its locks' queues.
 
     # The next attempt, or the one in flight.
     link: Link | None = None
     tool: Tool | None = None
-    attempts = Attempts()
-    is_continuing = False  # It is a further round, which goes on with what was already allowed.
+    attempts: Attempts = _NO_ATTEMPTS
+    is_continuing: bool = False  # A further round goes on with what was already allowed.
     _attempt: Attempt | None = None
     _round: Fields | None = None  # What a further round adds to the call's params.
     _definition: str | None = None  # Of the tool, as it was last sent.
-    _recorded_at = 0.0
+    _recorded_at: float = 0.0
 
     # What its waiters can see.
+    waiters: list[Waiter] = field(default_factory=list)
     progress: str | None = None
     bookmark: Fields | None = None  # How another node could pick the attempt up.
     question: Question | None = None
     ending: Stored | None = None  # Set once callers may hear it.
-    is_active = False  # From admission until its ending is stored.
-    is_task = False  # Someone polls it, though nobody waits.
+    is_active: bool = False  # From admission until its ending is stored.
+    is_task: bool = False  # Someone polls it, though nobody waits.
 
-    _abort: Abort | None
-    _is_interruptible = _was_woken = False
+    _abort: Abort | None = None
+    _is_interruptible: bool = False
+    _was_woken: bool = False
     _admitting: asyncio.Future[tuple[Verdict, Stored]] | None = None
     _asker: questions.Asker | None = None
     _saving: asyncio.TimerHandle | None = None
 
-    def __init__(
-        self,
-        engine: Engine,
-        call: Call,
-        waiter: Waiter | None = None,
-        on_outcome: OnOutcome | None = None,
-        ticket: Ticket | None = None,
-    ) -> None:
-        """Starts the call's one task. Without a waiter, `take_over` must follow at once."""
-        self.engine, self.ledger, self.call = engine, engine.ledger, call
+    def __post_init__(self) -> None:
+        """Starts the call's one task."""
+        engine, call = self.engine, self.call
+        self.ledger = engine.ledger
         self.route = call.backend.route(call.tool, call.origin.caller.principal)
-        self.waiters: list[Waiter] = []
-        # The request that brought the call, until it is answered.
-        self._waiter, self._on_outcome, self._ticket = waiter, on_outcome, ticket
-        if waiter:
+        if waiter := self._waiter:
             limit = self.route.policy.deadline
             self.deadline_at = waiter.arrived_at + min(limit, call.deadline or limit)
             waiter.deadline_at, waiter.on_wake = self.deadline_at, self._wake
             engine.waiters[waiter] = None
             engine.sweep.add(self._look_at_time, min(self.deadline_at, waiter.receipt_at))
-        self._abort = Closing() if engine.is_draining else None
+        if engine.is_draining:
+            self._abort = Closing()
         engine.executions[self] = None
         self.task = engine.loop.create_task(self.run())
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
-from onceward.concurrency import Wakeup
+from onceward.concurrency import LATER, Wakeup
 from onceward.core.operation import (
     ACTIVE,
     ANSWERED,
@@ -53,38 +52,49 @@ async def ledger_within(seconds: float) -> AsyncIterator[None]:
         raise LedgerError(TOO_LATE) from None
 
 
-class Waiter:
+class Waiter(Struct, eq=False):
     """The waiter of a new call is passive: its execution answers it, and it has no task or timer.
 
     One that comes for an earlier operation runs `follow`. Times are by the monotonic clock.
     """
 
+    _ledger: Ledger
+    caller: Listener
+    _progress_token: Any = None
+
+    client: mcp.Client = LATER
+    arrived_at: float = 0.0
+
     # Set by the way in.
-    deadline_at = receipt_at = math.inf
-    admit_by = math.inf  # After this it stops waiting for its server's hints.
-    takes_task = wants_task = False
+    deadline_at: float = math.inf
+    receipt_at: float = math.inf
+    admit_by: float = math.inf  # After this it stops waiting for its server's hints.
+    takes_task: bool = False
+    wants_task: bool = False
+    may_be_asked: bool = False
     on_operation: Callable[[str], None] | None = None
 
     operation_id: str | None = None
     execution: Execution | None = None  # Of its operation, if that is on this node.
     on_wake: Callable[[], None] | None = None
-    owes = False  # The ledger is waiting to learn whether this caller got the answer.
-    has_left = has_timed_out = is_away = False
+    owes: bool = False  # The ledger is waiting to learn whether this caller got the answer.
+    has_left: bool = False
+    has_timed_out: bool = False
+    is_away: bool = False
     _seen: Operation | None = None  # Set while its leaving may end that operation.
+    _wakeup: Wakeup | None = None
 
     _refusal: Answer | None = None  # The client's error, when it was asked for input.
     _answered: str | None = None  # The token of the last question that it responded to.
     _relay: tuple[str, asyncio.Task[None]] | None = None
     _asks: tuple[asyncio.Task[Answer], ...] = ()
-    _paused_at = 0.0
+    _paused_at: float = 0.0
     _latest_progress: float | None = None
     _progress_floor: float | None = None
 
-    def __init__(self, ledger: Ledger, caller: Listener, progress_token: Any = None) -> None:
-        self._ledger, self.caller, self._progress_token = ledger, caller, progress_token
-        self.client = caller.origin.client
+    def __post_init__(self) -> None:
+        self.client, self.arrived_at = self.caller.origin.client, self._ledger.world.monotonic()
         self.may_be_asked = self.client.revision < mcp.NEW
-        self.arrived_at = ledger.world.monotonic()
 
     # Its operation
 
@@ -303,17 +313,15 @@ class Waiter:
         """For a use of the ledger that the answer waits for."""
         return ledger_within(self.patience())
 
-    @functools.cached_property
-    def _wakeup(self) -> Wakeup:
-        return Wakeup()
-
     def wake(self, _cause: object = None) -> None:
+        self._wakeup = self._wakeup or Wakeup()
         self._wakeup.wake()
         if self.on_wake:
             self.on_wake()
 
     async def sleep(self, until: float) -> None:
         timeout = None if until == math.inf else until - self._ledger.world.monotonic()
+        self._wakeup = self._wakeup or Wakeup()
         await self._wakeup.wait(timeout)
 
     async def until(
