@@ -104,6 +104,8 @@ def every_call_ends(history):
         if request.answers and not any(node.was_frozen for node in history.nodes):
             took = request.answered_at - request.sent_at
             assert took <= history.deadline + LATENESS, f"P4: {request.params} took {took}"
+            blames_ledger = request.tag.get("code") == "LEDGER_UNAVAILABLE"
+            assert history.disk_was_faulty or not blames_ledger, f"P4: overdue: {request.tag}"
 
 
 def in_order(history):

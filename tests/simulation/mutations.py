@@ -91,7 +91,12 @@ MUTATIONS = {
         "if False else",
         "P1",
     ),
-    "wait for a delivery past the deadline": ("core/repeats.py", " and has_time", "", "P4"),
+    "wait for a delivery past the deadline": (
+        "core/repeats.py",
+        "call.created_at < call.deadline_at",
+        "True",
+        "P4",
+    ),
     "send to a server that was just removed": (
         "engine/execution.py",
         "if self.route.is_removed and not self.is_continuing:",

@@ -7,6 +7,7 @@ from onceward.core.operation import ACTIVE, Delivery, Moment, Operation, State
 
 PARALLEL_BATCH = 2.0  # Identical calls this close together were sent together, on purpose.
 DELIVERY_TIMEOUT = 5.0  # An answer that takes longer to write out counts as missed.
+DEATH_SHOWS_WITHIN = 0.05  # Between a node's sockets closing, and others seeing it gone.
 
 
 class Verdict(IntEnum):
@@ -37,39 +38,35 @@ def judge_without_key(
     now: Moment,
     repeat_window: float,
     overtaken: Callable[[Operation], bool],
+    is_just_in: bool,
 ) -> tuple[Verdict, Operation]:
     """The guard: did the caller receive the outcome of an earlier, identical write?
 
-    `overtaken` says whether a later write took one of a duplicate's locks.
+    `overtaken` says whether a later write took one of a duplicate's locks. `is_just_in` is whether
+    the call arrived less than `DEATH_SHOWS_WITHIN` ago.
     """
+    # A call with no time left waits for nothing: it is recorded, and ends without being sent.
+    wait = Verdict.AWAIT_DELIVERY if call.created_at < call.deadline_at else Verdict.RUN
 
-    def judge(duplicate: Operation) -> Verdict:
-        duplicate_now = duplicate.time_at(now)
-        age = duplicate_now - duplicate.updated_at
-        if duplicate.state is State.UNKNOWN:
+    def judge(earlier: Operation) -> Verdict:
+        time = earlier.time_at(now)
+        age, is_awaited = time - earlier.updated_at, earlier.delivery is Delivery.AWAITED
+        if earlier.state is State.UNKNOWN:
             return Verdict.IN_DOUBT
-        if duplicate.state in ACTIVE:
-            is_fresh = (
-                duplicate.state is State.RUNNING
-                and duplicate.attempts == 1
-                and age < PARALLEL_BATCH
-            )
-            return (
-                Verdict.RUN if is_fresh and duplicate.delivery is Delivery.AWAITED else Verdict.JOIN
-            )
-        if duplicate.state is State.ABORTED or duplicate.delivery is Delivery.DONE:
+        if earlier.state in ACTIVE:
+            is_fresh = earlier.state is State.RUNNING and earlier.attempts == 1
+            if not (is_fresh and is_awaited and age < PARALLEL_BATCH):
+                return Verdict.JOIN
+            # This may be the retry of a caller whose node has died too lately for that to show.
+            is_elsewhere = earlier.delivery_node != call.delivery_node
+            return wait if is_elsewhere and is_just_in else Verdict.RUN
+        if earlier.state is State.ABORTED or earlier.delivery is Delivery.DONE:
             return Verdict.RUN
-        on_its_way_for = min(age, duplicate_now - duplicate.claimed_at)
-        if duplicate.delivery is Delivery.AWAITED and on_its_way_for < DELIVERY_TIMEOUT:
-            # A call waits only for earlier ones, or a busy caller would wait for ever. And one that
-            # came with no time left does not wait: it is recorded, and ends without being sent.
-            is_earlier = (
-                max(duplicate_now - duplicate.created_at, age)
-                >= call.time_at(now) - call.created_at
-            )
-            has_time = call.created_at < call.deadline_at
-            return Verdict.AWAIT_DELIVERY if is_earlier and has_time else Verdict.RUN
-        return Verdict.REPLAY if age <= repeat_window and not overtaken(duplicate) else Verdict.RUN
+        if is_awaited and min(age, time - earlier.claimed_at) < DELIVERY_TIMEOUT:
+            # A call waits only for those that came before it, or a busy caller would wait for ever.
+            came_first = max(time - earlier.created_at, age) >= call.time_at(now) - call.created_at
+            return wait if came_first else Verdict.RUN
+        return Verdict.REPLAY if age <= repeat_window and not overtaken(earlier) else Verdict.RUN
 
     decisive = Verdict.RUN, call
     for duplicate in duplicates:

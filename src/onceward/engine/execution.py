@@ -37,7 +37,7 @@ from onceward.core.operation import (
     apply,
     give_up,
 )
-from onceward.core.repeats import Verdict
+from onceward.core.repeats import DEATH_SHOWS_WITHIN, Verdict
 from onceward.core.text import masked, one_line
 from onceward.engine import describe, earlier, questions, rules, steps
 from onceward.engine.arrivals import Ticket
@@ -247,7 +247,9 @@ class Execution(Struct, eq=False):
         retry must hear what became of its write, even from a gateway that is full or stopping.
         """
         call, ledger, settings = self.call, self.ledger, self.engine.settings
-        time_left = waiter.deadline_at - ledger.world.monotonic()
+        now = ledger.world.monotonic()
+        time_left = waiter.deadline_at - now
+        is_just_in = now - waiter.arrived_at < DEATH_SHOWS_WITHIN
         operation = describe.new_operation(
             call, self.route, description, self.tool, ledger, time_left, settings.retention
         )
@@ -256,7 +258,9 @@ class Execution(Struct, eq=False):
             operation = structs.replace(operation, delivery=Delivery.MISSED)
         self.operation, self.permit = operation, Permit(self.route.limiters, call.origin.share)
         first, window = self._check_steps(description, time_left), settings.repeat_window
-        request = AdmitRequest(operation, description.arguments, window, self.has_joined, first)
+        request = AdmitRequest(
+            operation, description.arguments, window, self.has_joined, first, is_just_in
+        )
         is_ordered = operation.key or operation.locks or operation.after or not self.has_joined
         self.write_behind = not (is_write or is_ordered)
         if self.write_behind:

@@ -21,6 +21,7 @@ class AdmitRequest(Struct, frozen=True):
     joins_queues: bool
     # Its first step, if known: a refusal, or its first attempt should no lock be in the way.
     first: Transition | None
+    is_just_in: bool = False  # For `repeats.judge_without_key`.
 
 
 def admit(tx: Tx, request: AdmitRequest) -> tuple[Verdict, Stored]:
@@ -30,7 +31,7 @@ def admit(tx: Tx, request: AdmitRequest) -> tuple[Verdict, Stored]:
     of two equal calls that race, on any nodes, only the first is told to run.
     """
     call = request.operation
-    verdict, earlier = _judge(tx, call, request.repeat_window)
+    verdict, earlier = _judge(tx, call, request.repeat_window, request.is_just_in)
     if verdict is Verdict.RUN and call.parent and not _has_plan_run(tx, call.parent):
         return verdict, Stored(apply(call, _STALE_STEP, tx.moment))  # The key stays the owner's.
     if verdict is Verdict.RUN:
@@ -68,14 +69,21 @@ def _has_plan_run(tx: Tx, run_id: str) -> bool:
     return tx.row(sql, run_id, tx.node) is not None
 
 
-def _judge(tx: Tx, call: Operation, repeat_window: float) -> tuple[Verdict, Operation]:
+def _judge(
+    tx: Tx, call: Operation, repeat_window: float, is_just_in: bool = False
+) -> tuple[Verdict, Operation]:
     if call.key is not None:
         earlier = records.by_key(tx, call.principal, call.key)
         return (repeats.judge_by_key(call, earlier), earlier) if earlier else (Verdict.RUN, call)
     if call.is_write and (duplicates := _duplicates(tx, call)):
         overtaken = partial(locks.was_overtaken, tx)
         return repeats.judge_without_key(
-            call, duplicates, now=tx.moment, repeat_window=repeat_window, overtaken=overtaken
+            call,
+            duplicates,
+            now=tx.moment,
+            repeat_window=repeat_window,
+            overtaken=overtaken,
+            is_just_in=is_just_in,
         )
     return Verdict.RUN, call
 
