@@ -52,7 +52,7 @@ def describe(call: Call, route: Route, *, in_full: bool = False) -> Description:
         try:
             locks = _locks_of(call, route, redacted=redacted)
         except Abort as abort:
-            fault = abort
+            fault = Abort(abort.code, abort.reason)  # A traceback would keep the call in memory.
     return Description(digest, dedup_key, type(form) is Abridged, stored, redacted, locks, fault)
 
 

@@ -16,6 +16,7 @@ from onceward.engine import describe, questions
 from onceward.engine.call import Call
 from onceward.engine.describe import Description
 from onceward.engine.servers import Backend
+from onceward.engine.waiter import Waiter
 from onceward.ledger import Ledger
 from onceward.ledger.database import Tx
 from onceward.ledger.ledger import LINGER
@@ -26,7 +27,7 @@ from onceward.protocol.rawjson import Abridged, canonical
 _UNDELIVERED = "delivery != 'done' AND principal = ?1 AND setup = ?2 AND tool = ?3"
 
 
-async def backend_of(call: Call, ledger: Ledger, repeat_window: float) -> Backend:
+async def backend_of(call: Call, waiter: Waiter, ledger: Ledger, repeat_window: float) -> Backend:
     """The call's own, unless it repeats or continues an operation of a predecessor."""
     backend = call.backend
     backend.predecessors = [b for b in backend.predecessors if b.server.unused_for < repeat_window]
@@ -36,12 +37,14 @@ async def backend_of(call: Call, ledger: Ledger, repeat_window: float) -> Backen
             with contextlib.suppress(RpcError):
                 if await questions.find_round(ledger, as_before, server_is_new=True):
                     return predecessor
-        elif await _is_repeat(as_before, call, ledger, repeat_window):
+        elif await _is_repeat(as_before, call, waiter, ledger, repeat_window):
             return predecessor
     return backend
 
 
-async def _is_repeat(as_before: Call, call: Call, ledger: Ledger, repeat_window: float) -> bool:
+async def _is_repeat(
+    as_before: Call, call: Call, waiter: Waiter, ledger: Ledger, repeat_window: float
+) -> bool:
     route, tool = as_before.route, call.connection.listed(call.tool)
     description = describe.describe(as_before, route)
     operation = describe.new_operation(as_before, route, description, tool, ledger, math.inf, 0)
@@ -49,6 +52,8 @@ async def _is_repeat(as_before: Call, call: Call, ledger: Ledger, repeat_window:
         verdict = await ledger.read(admission.foresee, operation, repeat_window)
         if verdict is not Verdict.AWAIT_DELIVERY:
             return verdict not in (Verdict.RUN, Verdict.KEY_REUSED)
+        if waiter.has_left or ledger.world.monotonic() >= waiter.deadline_at:
+            break  # The call now ends without being sent.
         await asyncio.sleep(2 * LINGER)
     return False
 

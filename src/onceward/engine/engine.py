@@ -64,7 +64,7 @@ class Engine:
         self.is_draining = self._has_drained = False
         self.observers: list[Observer] = []  # Added before the first call.
         self._servers = ServerRegistry(ledger.database.secret, self._report_health)
-        self.backends = self._servers.backends
+        self.backends, self.successor = self._servers.backends, self._servers.successor
         self._put_servers()
         self._recovery, self._repeats = Recovery(self), Tally(ledger)
 
@@ -88,7 +88,7 @@ class Engine:
         try:
             result = await done
         except asyncio.CancelledError:
-            waiter.go_away()
+            waiter.abandon()
             raise
         if isinstance(result, Exception):
             raise result
@@ -197,12 +197,13 @@ class Engine:
         yield
         self._report_health()
         # A tool may have gained limits. Calls that hold a slot are counted before any other asks.
-        for execution in sorted(self.by_id.values(), key=lambda each: not each.permit.is_running):
+        counted = [each for each in self.executions if each.has_permit]
+        for execution in sorted(counted, key=lambda each: not each.permit.is_running):
             limiter = execution.call.backend.limiters(execution.call.tool)[0]
             if limiter not in execution.permit.limiters:
                 execution.permit.add_first(limiter)
         for execution in list(self.executions):
-            execution.reconsider(self._servers.successor(execution.call.backend))
+            execution.reconsider()
 
     def _report_health(self) -> None:
         self.ledger.defer(nodes.report, encode(self._servers.health).decode())
@@ -253,17 +254,22 @@ class Engine:
             lambda each: each.is_admitted and not each.operation.is_write,
             within - READS_FINISH_WITHIN,
         )
-        await self._stop(lambda _: True, 1)
+        await self._stop(lambda _: True, 1, lambda each: each.is_active or each.awaits_admission)
         self._has_drained = True
         for waiter in list(self.waiters):
             waiter.hurry()
         await asyncio.sleep(0)  # For their answers.
 
-    async def _stop(self, is_chosen: Callable[[Execution], bool], within: float) -> None:
+    async def _stop(
+        self,
+        is_chosen: Callable[[Execution], bool],
+        within: float,
+        is_awaited: Callable[[Execution], bool] = lambda each: each.is_active,
+    ) -> None:
         for execution in filter(is_chosen, list(self.executions)):
             execution.interrupt(Closing())
         give_up_at = self.loop.time() + within
-        while self.loop.time() < give_up_at and any(each.is_active for each in self.executions):
+        while self.loop.time() < give_up_at and any(map(is_awaited, self.executions)):
             await asyncio.sleep(0.005)
 
 

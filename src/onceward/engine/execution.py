@@ -130,6 +130,7 @@ class Execution(Struct, eq=False):
     _abort: Abort | None = None
     _is_interruptible: bool = False
     _was_woken: bool = False
+    _was_reloaded: bool = False
     _admitting: asyncio.Future[tuple[Verdict, Stored]] | None = None
     _asker: questions.Asker | None = None
     _saving: asyncio.TimerHandle | None = None
@@ -279,9 +280,9 @@ class Execution(Struct, eq=False):
     def _check_steps(self, description: Description, time_left: float) -> Transition | None:
         """A new call's first transition: refused, sent, or None if it must wait."""
         call, self.has_joined = self.call, True
+        if refusal := self._abort or description.fault:
+            return Transition(State.ABORTED, refusal.reason, refusal.code)
         try:
-            if refusal := self._abort or description.fault:
-                raise refusal
             if time_left <= 0:
                 raise Overdue
             for step in steps.STEPS if call.after or call.parent else self.route.steps:
@@ -307,6 +308,8 @@ class Execution(Struct, eq=False):
             if operation.state is not State.RUNNING:  # It waits, so it gives back any slot.
                 self.link = None
                 self.permit.queue()
+                if self._was_reloaded:
+                    self.reconsider()
             self.waiters.append(waiter)
             waiter.attach(self, operation)
             if self._was_woken or waiter.wants_task:
@@ -342,7 +345,7 @@ class Execution(Struct, eq=False):
                 raise
             return self._give_up(self._abort)
         except Abort as abort:
-            return self._give_up(abort)
+            return self._give_up(abort.with_traceback(None))
         except Exception as fault:
             log.exception("Internal error in operation %s", self.operation.id)
             return self._give_up(Abort(Code.SERVER_UNAVAILABLE, f"Internal error: {type(fault)}"))
@@ -509,7 +512,7 @@ class Execution(Struct, eq=False):
         call, window = self.call, self.engine.settings.repeat_window
         try:
             async with waiter.in_time():
-                backend = await earlier.backend_of(call, self.ledger, window)
+                backend = await earlier.backend_of(call, waiter, self.ledger, window)
         except LedgerError as fault:
             self._abort = self._abort or Abort(Code.LEDGER_UNAVAILABLE, str(fault))
         else:
@@ -689,7 +692,7 @@ class Execution(Struct, eq=False):
     def interrupt(self, abort: Abort) -> None:
         """Ends the call as soon as that is safe. A commit that admits or ends it is never cut."""
         if self._abort is None:
-            self._abort = abort
+            self._abort = abort.with_traceback(None)  # Its frames would keep the call in memory.
             if self._is_interruptible:
                 self.task.cancel()
             elif self._waiter and not self.is_admitted:
@@ -706,29 +709,46 @@ class Execution(Struct, eq=False):
         verb = "stopped waiting" if waiter.has_timed_out else "cancelled it"
         self.interrupt(Abort(Code.CANCELLED, f"Its caller {verb}"))
 
-    def reconsider(self, successor: Backend) -> None:
+    @property
+    def has_permit(self) -> bool:
+        return self.is_active or self._admitting is not None
+
+    @property
+    def awaits_admission(self) -> bool:
+        """False once it is known to be a repeat, which only follows an earlier operation."""
+        return not self.is_admitted and bool(self._waiter and self._waiter.on_wake)
+
+    def reconsider(self) -> None:
         """After a reload. A call that is not sent yet hears at once if it is now refused, and
         moves to its server's new process if there is one."""
         self._move_to(self.call.backend)
-        if not self.is_admitted:
+        successor = self.engine.successor(self.call.backend)
+        if self._admitting:
+            self._was_reloaded = True  # Only the commit shows whether it waits, and so can move.
+            self._end_if_refused()
+        elif not self.is_admitted:
             if self.route.is_removed:
                 self.interrupt(Removed(self.call.backend.name))
-            elif self._admitting is None:
+            else:
                 self._move_to(successor)
+        elif not self.is_active:  # The operation is another execution's now.
+            return
         elif self._attempt and not (self._attempt.has_left or self.is_continuing):
-            if self.route.is_removed:  # It still waits for a connection, or for room in a pipe.
-                self.interrupt(Removed(self.call.backend.name))
+            self._end_if_refused()  # It still waits for a connection, or for room in a pipe.
         elif not (self.was_sent or self.operation.state is State.RUNNING):
-            try:
-                steps.STILL_CONFIGURED.check(self)
-                steps.PERMISSION.check(self)
-            except Abort as abort:
-                self.interrupt(abort)
+            self._end_if_refused()
             if successor is not self.call.backend and not self.permit.is_running:
                 self.connection.executions -= 1
                 self._move_to(successor)
                 self.connection = self.call.connection
                 self.connection.executions += 1
+
+    def _end_if_refused(self) -> None:
+        try:
+            steps.STILL_CONFIGURED.check(self)
+            steps.PERMISSION.check(self)
+        except Abort as abort:
+            self.interrupt(abort)
 
     def _move_to(self, backend: Backend) -> None:
         if backend is not self.call.backend:
@@ -753,7 +773,8 @@ class Execution(Struct, eq=False):
             pass
         elif not self.is_admitted:
             self._was_woken = True
-            admitting, give_up_at = self._admitting, self.deadline_at + GRACE
+            # The waiter's own deadline, because a stop brings that one forward.
+            admitting, give_up_at = self._admitting, waiter.deadline_at + GRACE
             if now >= give_up_at and admitting and not admitting.done():
                 admitting.set_exception(LedgerError(TOO_LATE))
             due_at = min(due_at, max(give_up_at, now + 0.05))

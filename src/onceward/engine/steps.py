@@ -63,6 +63,7 @@ class Permission(Step):
     def check(self, execution: Execution) -> bool:
         if catalog := execution.connection.current_catalog:
             execution.tool = catalog.tools.get(execution.call.tool)
+        if catalog or execution.link:  # The list that it got with its link may have expired since.
             self._vet(execution)
         return True
 
@@ -105,7 +106,7 @@ class Approval(Step):
             if operation.pause is Pause.APPROVAL:  # Perhaps by the rule of another node.
                 return False
             # A call that has begun must keep its locks, so a new rule cannot make it wait here.
-            if operation.approved or (operation.attempts and execution.has_joined):
+            if operation.approved or (execution.was_sent and execution.has_joined):
                 return True
         call, policy = execution.call, execution.route.policy
         if call.parent and call.parent.wants_approval:

@@ -81,6 +81,7 @@ class Waiter(Struct, eq=False):
     has_left: bool = False
     has_timed_out: bool = False
     is_away: bool = False
+    _is_abandoned: bool = False
     _seen: Operation | None = None  # Set while its leaving may end that operation.
     _wakeup: Wakeup | None = None
 
@@ -241,8 +242,13 @@ class Waiter(Struct, eq=False):
                 asking.cancel()
             self._tell_owner()
 
+    def abandon(self) -> None:
+        """Nobody will take the answer. Unlike `leave`, this ends no call that is on record."""
+        self._is_abandoned = True
+        self.leave(timed_out=True)
+
     def _tell_owner(self) -> None:
-        if self._seen is None:
+        if self._seen is None or self._is_abandoned:
             return
         if self.execution:
             self.execution.caller_left(self)
