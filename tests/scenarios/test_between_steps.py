@@ -18,6 +18,7 @@ from onceward.core.callers import LOCAL_USER
 from onceward.core.operation import Code, State
 from onceward.engine import describe
 from onceward.engine.call import Call
+from onceward.engine.execution import Execution
 from onceward.engine.waiter import Waiter
 from onceward.ledger import nodes
 from onceward.ledger.operations import transitions
@@ -262,3 +263,22 @@ def test_a_deadline_ends_the_wait_for_a_delivery_from_before_a_reload(rig, monke
 
     assert on_node(rig, scenario).code is Code.DEADLINE_EXCEEDED
     assert rig.effects() == ["a", "warm"]
+
+
+def test_a_write_is_not_resent_if_its_server_goes_as_the_attempt_is_recorded(rig, monkeypatch):
+    other, advance = rig.table("other"), Execution.advance
+    rig.configure(f'{PAY}effect = "idempotent"')
+
+    async def scenario(node):
+        async def advance_and_reload(execution, transition):
+            await advance(execution, transition)
+            if transition.state is State.RUNNING:
+                rig.config.write_text(other)
+                node.reload(lambda: load(rig.config))
+
+        monkeypatch.setattr(Execution, "advance", advance_and_reload)
+        return await pay(node, {"ref": "a", "fault": "die_before"})
+
+    outcome = on_node(rig, scenario)
+    assert outcome.code is Code.OUTCOME_UNKNOWN and "was removed" in outcome.detail
+    assert len(rig.calls()) == 1

@@ -98,9 +98,9 @@ MUTATIONS = {
         "P4",
     ),
     "send to a server that was just removed": (
-        "engine/execution.py",
-        "if self.route.is_removed and not self.is_continuing:",
-        "if False:",
+        "engine/servers.py",
+        "backend.settings, backend.is_removed",
+        "backend.settings, False",
         "Rules",
     ),
     "forget that a write joined its queue late": (
