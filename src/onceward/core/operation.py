@@ -74,13 +74,13 @@ ANSWERED = frozenset({State.SUCCEEDED, State.FAILED})
 _DELIVERY_IN = {State.ABORTED: Delivery.DONE, State.UNKNOWN: Delivery.MISSED}
 
 
-class Lock(Struct, frozen=True, array_like=True):
+class Lock(Struct, frozen=True, array_like=True, gc=False):
     name: str  # A keyed digest, since a name may hold a redacted argument.
     label: str
     declared: bool  # An inferred lock never fences.
 
 
-class Moment(Struct, frozen=True):
+class Moment(Struct, frozen=True, gc=False):
     """One instant, by the wall clock and by the steady clock that a ledger's nodes share.
 
     That is the boot's monotonic clock on SQLite, and the database's clock on PostgreSQL.
@@ -91,7 +91,7 @@ class Moment(Struct, frozen=True):
     uptime: float  # What the steady clock reads.
 
 
-class Operation(Struct, frozen=True):
+class Operation(Struct, frozen=True, gc=False):
     """One logical action. It outlives connections, sessions and processes."""
 
     id: str
@@ -183,7 +183,7 @@ class AttemptResult(StrEnum):
     MAYBE_SENT = "maybe sent"
 
 
-class Transition(Struct, frozen=True):
+class Transition(Struct, frozen=True, gc=False):
     """A step from one state to the next."""
 
     state: State

@@ -69,7 +69,7 @@ class Call(Struct, frozen=True, dict=True):
         return self.backend.server.connection(self.origin)
 
 
-class Outcome(Struct, frozen=True):
+class Outcome(Struct, frozen=True, gc=False):
     """Where an operation stands, for one caller.
 
     It holds the server's answer, a question, or a code for Onceward's own answer. With none of

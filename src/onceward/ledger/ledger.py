@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 WRITE_LOCK_TIMEOUT = 5.0  # How long a change waits while another process holds the write lock.
 DEFERRED_TRIES = 3  # A deferred change has nobody to report a failed commit to.
+GATHER_FOR = 0.005  # The longest that a busy node puts a commit off, to make it larger.
+LONE = 2  # One caller has at most this many changes in a batch: a delivery, and its next call.
 LINGER = 0.002  # How long a deferred change waits for a commit to share.
 
 _is_durable = attrgetter("is_durable")
@@ -49,6 +51,7 @@ class Ledger:
         self._is_enrolled = False
         self._linger: asyncio.TimerHandle | None = None
         self._closes_at = math.inf
+        self._is_busy = False  # The latest batch was more than one caller's.
         self._change_numbers = itertools.count()
 
     def now(self) -> Moment:
@@ -141,6 +144,8 @@ class Ledger:
         """
         try:
             while True:
+                if self._is_busy or len(self._queue) > LONE:
+                    await self._gather()
                 changes, self._queue, self._is_awaited = self._queue, [], False
                 if again := await self._commit(changes):
                     self._queue[:0] = again
@@ -150,6 +155,18 @@ class Ledger:
             self._committer = None
         if self._queue:
             self._linger = self._loop.call_later(LINGER, self._start)
+
+    async def _gather(self) -> None:
+        """Lets the loop hand in what it is at work on, since one large commit costs less than two.
+
+        That takes two quiet turns: one in which a socket is read, and one for the task it starts.
+        """
+        give_up_at, quiet = self._loop.time() + GATHER_FOR, 0
+        while quiet < 2 and self._loop.time() < give_up_at:
+            size = len(self._queue)
+            await asyncio.sleep(0)
+            quiet = quiet + 1 if len(self._queue) == size else 0
+        self._is_busy = len(self._queue) > LONE
 
     async def _commit(self, changes: list[Change]) -> list[Change]:
         """One transaction. Gives the changes that are to be tried again."""
@@ -171,7 +188,7 @@ class Ledger:
         on_sync = self.on_sync if sync else None
         began = time.perf_counter() if on_sync else 0
         try:
-            await self.database.write(work, sync=sync)
+            await self.database.write(work, sync=sync, is_alone=not self._is_busy)
         except BadChange as bad:
             again = _without_culprit(changes, bad)
         except Busy as fault:

@@ -24,7 +24,7 @@ _CR, _LF = b"\r\n"
 RequestId = int | str
 
 
-class Answer(Struct, frozen=True):
+class Answer(Struct, frozen=True, gc=False):
     """What a response carries: a result, or a JSON-RPC error."""
 
     body: Fields
@@ -66,7 +66,7 @@ class RpcError(Exception):
         return fault
 
 
-class Request(Struct, frozen=True):
+class Request(Struct, frozen=True, gc=False):
     id: RequestId
     method: str
     params: Fields
@@ -77,7 +77,7 @@ class Notification(Struct, frozen=True):
     params: Fields
 
 
-class Response(Struct, frozen=True):
+class Response(Struct, frozen=True, gc=False):
     id: RequestId | None
     answer: Answer
 
@@ -98,7 +98,7 @@ Message = Request | Notification | Response
 Incoming = Message | Malformed
 
 
-class _Envelope(Struct):
+class _Envelope(Struct, gc=False):
     """The members of a message. Its params, result or error are opened one level deep."""
 
     jsonrpc: Any = None
@@ -120,8 +120,7 @@ def read(data: bytes | Oversized, limit: int = 0) -> Incoming | list[Incoming]:
         cause = NO_MEMORY if data.lacked_memory else cause
         return unreadable(INVALID_REQUEST, cause, data.head, data.tail)
     try:
-        openings = data.count(b"[") + data.count(b"{")
-        if openings > MAX_DEPTH and rawjson.nests_deeper_than(data, MAX_DEPTH):
+        if len(data) > 2 * MAX_DEPTH and rawjson.nests_deeper_than(data, MAX_DEPTH):
             cause = f"The message is nested deeper than the limit of {MAX_DEPTH} levels"
             return unreadable(INVALID_REQUEST, cause, data[:EDGE], data[-EDGE:])
         if not data.isascii():

@@ -155,20 +155,22 @@ async def _serve(
             from onceward.cli.commands.console import mount_console
             from onceward.front.http.server import serve_http
 
-            _ease_collector()
+            _tune_interpreter()
             mount = partial(mount_console, node.ledger)
             await serve_http(node.mcp_server, listener, stop, mount, node.on_reload)
         else:
             from onceward.front.stdio import serve_stdio
 
-            _ease_collector()
+            _tune_interpreter()
             await serve_stdio(node.mcp_server, stop)
 
 
-def _ease_collector() -> None:
-    """Collects garbage less often: what is loaded by now stays, and a call leaves no cycles."""
+def _tune_interpreter() -> None:
+    # What is loaded by now stays, and a call leaves no cycles, so garbage can be collected seldom.
     gc.freeze()
     gc.set_threshold(20_000)
+    # A whole batch waits while the commit thread waits for the interpreter, by default for 5 ms.
+    sys.setswitchinterval(0.0001)
 
 
 LOOK_EVERY = 0.5

@@ -14,7 +14,7 @@ from onceward.ledger.operations.records import Stored
 _STALE_STEP = Transition(State.ABORTED, "Its plan's run was taken over", Code.CANCELLED)
 
 
-class AdmitRequest(Struct, frozen=True):
+class AdmitRequest(Struct, frozen=True, gc=False):
     operation: Operation  # Queued, and not yet in the ledger.
     arguments: bytes
     repeat_window: float

@@ -47,7 +47,7 @@ _REDESCRIBE = _update_of(["likeness", *COLUMN_NAMES[_DESCRIBED:_CHANGING]])
 _UPDATE = _update_of(COLUMN_NAMES[_CHANGING:])
 
 
-class Stored(Struct, frozen=True):
+class Stored(Struct, frozen=True, gc=False):
     """An operation with its answer, if it has one that was not dropped for space."""
 
     operation: Operation
