@@ -14,6 +14,7 @@ import sys
 import time
 from pathlib import Path
 
+import apsw
 import pytest
 import rig as rigging
 from machine import cap
@@ -167,7 +168,7 @@ def test_doctor_says_which_rules_need_settle(rig, is_url, settle):
 
 def record(pid=None, work=()):
     """What a ledger says of one node."""
-    return lambda sql, _: work if "operations" in sql else [(pid,)] * (pid is not None)
+    return lambda sql, *_: work if "operations" in sql else [(pid,)] * (pid is not None)
 
 
 @pytest.fixture
@@ -207,9 +208,24 @@ def test_a_stranger_with_a_dead_nodes_process_id_does_not_keep_it_alive(tmp_path
 
 
 @pytest.mark.parametrize("seconds_left", [60, -60])
-def test_a_node_of_another_container_is_waited_for_until_its_calls_are_due(tmp_path, seconds_left):
-    rows = record(os.getpid(), [("elsewhere:1/7", time.time() + seconds_left)])
-    assert presence.is_alive(tmp_path / "ledger.db", "a1b2c3", rows) == (seconds_left > 0)
+@pytest.mark.parametrize("step", [0, 3600, -3600])
+def test_a_node_of_another_container_is_waited_for_until_its_calls_are_due(
+    tmp_path, seconds_left, step
+):
+    then = time.time() - step  # The wall clock has stepped since the call came.
+    call = system.boot_name(), then - time.monotonic(), then + seconds_left
+    with contextlib.closing(apsw.Connection(":memory:")) as database:
+        database.execute(
+            """CREATE TABLE nodes (id, pid); CREATE TABLE plan_runs (owner, state);
+            CREATE TABLE operations (owner, state, processes, clock, clock_offset, deadline_at);
+            INSERT INTO operations VALUES ('a1b2c3', 'running', 'elsewhere:1/7', ?, ?, ?)""",
+            call,
+        )
+
+        def rows(sql, *values):
+            return database.execute(sql, values).fetchall()
+
+        assert presence.is_alive(tmp_path / "ledger.db", "a1b2c3", rows) == (seconds_left > 0)
 
 
 def test_a_node_shows_that_it_lives_without_its_file_or_its_process_id(tmp_path):

@@ -38,12 +38,12 @@ def judge_without_key(
     now: Moment,
     repeat_window: float,
     overtaken: Callable[[Operation], bool],
-    is_just_in: bool,
+    waited: float,
 ) -> tuple[Verdict, Operation]:
     """The guard: did the caller receive the outcome of an earlier, identical write?
 
-    `overtaken` says whether a later write took one of a duplicate's locks. `is_just_in` is whether
-    the call arrived less than `DEATH_SHOWS_WITHIN` ago.
+    `overtaken` says whether a later write took one of a duplicate's locks. `waited` is how long
+    ago the call arrived: one that has to wait is judged again afterwards.
     """
     # A call with no time left waits for nothing: it is recorded, and ends without being sent.
     wait = Verdict.AWAIT_DELIVERY if call.created_at < call.deadline_at else Verdict.RUN
@@ -59,12 +59,12 @@ def judge_without_key(
                 return Verdict.JOIN
             # This may be the retry of a caller whose node has died too lately for that to show.
             is_elsewhere = earlier.delivery_node != call.delivery_node
-            return wait if is_elsewhere and is_just_in else Verdict.RUN
+            return wait if is_elsewhere and waited < DEATH_SHOWS_WITHIN else Verdict.RUN
         if earlier.state is State.ABORTED or earlier.delivery is Delivery.DONE:
             return Verdict.RUN
         if is_awaited and min(age, time - earlier.claimed_at) < DELIVERY_TIMEOUT:
             # A call waits only for those that came before it, or a busy caller would wait for ever.
-            came_first = max(time - earlier.created_at, age) >= call.time_at(now) - call.created_at
+            came_first = max(time - earlier.created_at, age) >= waited
             return wait if came_first else Verdict.RUN
         return Verdict.REPLAY if age <= repeat_window and not overtaken(earlier) else Verdict.RUN
 

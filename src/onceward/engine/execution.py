@@ -37,7 +37,7 @@ from onceward.core.operation import (
     apply,
     give_up,
 )
-from onceward.core.repeats import DEATH_SHOWS_WITHIN, Verdict
+from onceward.core.repeats import Verdict
 from onceward.core.text import masked, one_line
 from onceward.engine import describe, earlier, questions, rules, steps
 from onceward.engine.arrivals import Ticket
@@ -249,8 +249,7 @@ class Execution(Struct, eq=False):
         """
         call, ledger, settings = self.call, self.ledger, self.engine.settings
         now = ledger.world.monotonic()
-        time_left = waiter.deadline_at - now
-        is_just_in = now - waiter.arrived_at < DEATH_SHOWS_WITHIN
+        time_left, waited = waiter.deadline_at - now, now - waiter.arrived_at
         operation = describe.new_operation(
             call, self.route, description, self.tool, ledger, time_left, settings.retention
         )
@@ -260,7 +259,7 @@ class Execution(Struct, eq=False):
         self.operation, self.permit = operation, Permit(self.route.limiters, call.origin.share)
         first, window = self._check_steps(description, time_left), settings.repeat_window
         request = AdmitRequest(
-            operation, description.arguments, window, self.has_joined, first, is_just_in
+            operation, description.arguments, window, self.has_joined, first, waited
         )
         is_ordered = operation.key or operation.locks or operation.after or not self.has_joined
         self.write_behind = not (is_write or is_ordered)

@@ -21,7 +21,7 @@ class AdmitRequest(Struct, frozen=True, gc=False):
     joins_queues: bool
     # Its first step, if known: a refusal, or its first attempt should no lock be in the way.
     first: Transition | None
-    is_just_in: bool = False  # For `repeats.judge_without_key`.
+    waited: float = 0.0  # Since the call arrived.
 
 
 def admit(tx: Tx, request: AdmitRequest) -> tuple[Verdict, Stored]:
@@ -31,7 +31,7 @@ def admit(tx: Tx, request: AdmitRequest) -> tuple[Verdict, Stored]:
     of two equal calls that race, on any nodes, only the first is told to run.
     """
     call = request.operation
-    verdict, earlier = _judge(tx, call, request.repeat_window, request.is_just_in)
+    verdict, earlier = _judge(tx, call, request.repeat_window, request.waited)
     if verdict is Verdict.RUN and call.parent and not _has_plan_run(tx, call.parent):
         return verdict, Stored(apply(call, _STALE_STEP, tx.moment))  # The key stays the owner's.
     if verdict is Verdict.RUN:
@@ -70,7 +70,7 @@ def _has_plan_run(tx: Tx, run_id: str) -> bool:
 
 
 def _judge(
-    tx: Tx, call: Operation, repeat_window: float, is_just_in: bool = False
+    tx: Tx, call: Operation, repeat_window: float, waited: float = 0.0
 ) -> tuple[Verdict, Operation]:
     if call.key is not None:
         earlier = records.by_key(tx, call.principal, call.key)
@@ -83,7 +83,7 @@ def _judge(
             now=tx.moment,
             repeat_window=repeat_window,
             overtaken=overtaken,
-            is_just_in=is_just_in,
+            waited=waited,
         )
     return Verdict.RUN, call
 

@@ -136,7 +136,7 @@ class _Connection:
 
 
 class _Commit(Struct):
-    """What the loop and the commit thread share. The thread releases `under_way` when it is done."""
+    """What the loop and the commit thread share. The thread releases `under_way` at the end."""
 
     under_way: "threading.Lock"
     done: asyncio.Future[None] | None = None

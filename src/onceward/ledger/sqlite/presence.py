@@ -20,7 +20,10 @@ log = logging.getLogger(__name__)
 
 Rows = Callable[..., Sequence[Row]]
 
-_OPEN_WORK = """SELECT processes, deadline_at FROM operations WHERE owner = ?1
+# Each call's processes, and its time left as `Operation.time_left` counts it.
+_OPEN_WORK = """SELECT processes,
+                       deadline_at - CASE WHEN clock = ?2 THEN ?3 + clock_offset ELSE ?4 END
+                FROM operations WHERE owner = ?1
                 AND state != 'succeeded' AND state IN ('queued', 'waiting', 'running')
                 UNION ALL SELECT '', 0 FROM plan_runs WHERE owner = ?1
                 AND state IN ('running', 'undoing', 'paused')"""
@@ -61,11 +64,11 @@ def _process_lives(node: str, rows: Rows, *, is_free: bool) -> bool:
         with contextlib.suppress(OSError):
             return any(system.has_open(pid, node) for (pid,) in recorded)
         return False
-    work = rows(_OPEN_WORK, node)
+    work = rows(_OPEN_WORK, node, system.boot_name(), time.monotonic(), time.time())
     if any(system.is_foreign(mark) for marks, _ in work for mark in marks.split()):
         # It ran in another container, so its process id says nothing here. A live node would end
         # its calls by their deadlines.
-        return any(deadline > time.time() for _, deadline in work)
+        return any(time_left > 0 for _, time_left in work)
     if recorded:
         return system.has_open(recorded[0][0], node)
     return bool(work) and system.is_open_anywhere(node)
