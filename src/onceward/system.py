@@ -1,4 +1,4 @@
-"""Everything that differs between operating systems: file locks and process trees.
+"""File locks and process trees, as each operating system has them.
 
 A failure to look proves nothing. So whatever looks here either raises OSError when it cannot, or
 gives the answer that is safe to be wrong about.

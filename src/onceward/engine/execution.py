@@ -90,7 +90,8 @@ class Execution(Struct, eq=False):
 
     engine: Engine
     call: Call
-    # The request that brought the call, until it is answered. Without one, `take_over` follows.
+    # The request that brought the call, until it is answered. A recovered operation has none,
+    # and starts with `take_over` in place of admission.
     _waiter: Waiter | None = None
     _on_outcome: OnOutcome | None = None
     _ticket: Ticket | None = None
@@ -179,7 +180,7 @@ class Execution(Struct, eq=False):
             finally:
                 self.is_active = False
                 self.connection.executions -= 1
-                if engine.by_id.get(self.operation.id) is self:  # Its key may have run it anew.
+                if engine.by_id.get(self.operation.id) is self:  # A retry may own that id by now.
                     del engine.by_id[self.operation.id]
                     signals.owners.pop(topic, None)
                 for other in self.waiters:

@@ -38,7 +38,8 @@ from onceward.upstream import trace
 
 MAX_HEAD = 64 * 1024
 # When a silent call turns into a stream. In the old era that lets it be resumed. In the new era
-# it only keeps proxies from cutting it, and it costs the error's own HTTP status.
+# it only keeps proxies from cutting it, at a price: once it is open, a later error cannot set
+# the HTTP status.
 OLD_ERA_STREAM_AFTER = 0.5
 NEW_ERA_STREAM_AFTER = 10.0
 

@@ -51,7 +51,8 @@ _outcome_of = attrgetter("id", *_OUTCOME)
 
 # Gives whatever needs a closer look: keys that are taken, dedup keys of undelivered writes, locks
 # with a queue or a fence, operations that are not as their owner last saw them, and a null if a
-# node of format 1 is on record. Each parameter is a JSON object.
+# node of format 1, which cannot read the compact rows, is on record. Each parameter is a JSON
+# object.
 LOOK = f"""
     SELECT asked.key FROM json_each(?1) AS asked WHERE (
         SELECT 1 FROM operations WHERE principal = asked.value AND key = asked.key) = 1
@@ -156,7 +157,8 @@ class _Group:
     """Changes that run kind by kind, and in their own order within each kind.
 
     That is safe because nobody has heard any of their results yet, so they could as well have come
-    in this order. A read's record does not wait for its admission, and so finishing comes last.
+    in this order. A read is sent before it is admitted, so its admission and its finish can share
+    a batch. That is why finishing comes last.
 
     The loops below run for every call, so they call no Python function that they can do without.
     """
