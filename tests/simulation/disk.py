@@ -86,7 +86,7 @@ class Database:
     def __init__(self, disk, host):
         self._disk, self._host = disk, host
 
-    async def write(self, work, *, sync, is_alone):
+    async def write(self, work, *, sync):
         disk, dice = self._disk, self._disk.dice
         if disk.writer and not disk.writer.is_dead:
             raise Busy("another node is writing")

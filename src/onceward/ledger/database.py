@@ -101,13 +101,8 @@ class Database(Protocol):
     def notifies(self) -> bool:
         """Whether `on_notification` is called when another node has signalled."""
 
-    async def write(
-        self, work: Callable[[Connection], T], *, sync: bool, is_alone: bool = False
-    ) -> T:
-        """Runs `work` while no other node writes, and commits. Raises Busy rather than wait.
-
-        `is_alone` hints that the event loop has nothing else to do meanwhile.
-        """
+    async def write(self, work: Callable[[Connection], T], *, sync: bool) -> T:
+        """Runs `work` while no other node writes, and commits. Raises Busy rather than wait."""
 
     async def read(self, work: Callable[[Connection], T]) -> T:
         """Runs `work` on one snapshot."""

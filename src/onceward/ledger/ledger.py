@@ -188,7 +188,7 @@ class Ledger:
         on_sync = self.on_sync if sync else None
         began = time.perf_counter() if on_sync else 0
         try:
-            await self.database.write(work, sync=sync, is_alone=not self._is_busy)
+            await self.database.write(work, sync=sync)
         except BadChange as bad:
             again = _without_culprit(changes, bad)
         except Busy as fault:

@@ -147,9 +147,7 @@ class Postgres:
         async with self._readers.session() as session:
             return bool(await session.query(_STANDBY_IS_AWAY))
 
-    async def write(
-        self, work: Callable[[Connection], T], *, sync: bool, is_alone: bool = False
-    ) -> T:
+    async def write(self, work: Callable[[Connection], T], *, sync: bool) -> T:
         """Every commit is synced, since nodes outlive a crash of the database and rely on them.
 
         It tries once more if the connection had ended before the commit, or if a statement was

@@ -22,7 +22,6 @@ from pathlib import Path
 from typing import Any
 
 import apsw
-from msgspec import Struct
 
 from onceward import system
 from onceward.ledger import schema
@@ -44,8 +43,6 @@ APPLICATION_ID = 0x4F4E4345  # "ONCE"
 OPEN_TIMEOUT = 15.0
 # A commit writes a page of each table and index that it touches, and most rows are small.
 PAGE_SIZE = 2048
-LONE_COMMIT_WAIT = 0.001  # The longest that the event loop stands still for a commit.
-CHECK_HOLDS_FOR = 0.001  # So the check after one commit serves as the check before the next.
 
 _CAUSES: dict[type[Exception], str] = {
     apsw.FullError: "the disk is full",
@@ -135,22 +132,6 @@ class _Connection:
             self.run("ROLLBACK")
 
 
-class _Commit(Struct):
-    """What the loop and the commit thread share. The thread releases `under_way` at the end."""
-
-    under_way: "threading.Lock"
-    done: asyncio.Future[None] | None = None
-    fault: Exception | None = None
-
-    def report(self) -> None:
-        if self.done is None or self.done.done():
-            return
-        if self.fault:
-            self.done.set_exception(self.fault)
-        else:
-            self.done.set_result(None)
-
-
 class Sqlite:
     death_is_certain, lease_time, notifies = True, 0.0, False
 
@@ -161,7 +142,7 @@ class Sqlite:
         self._presence: presence.Presence | None = None
         self._files: open_files.OpenFiles | None = None  # None while no connection is open.
         self._refusal: str | None = None  # Why every write is refused until a restart.
-        self._is_writing, self._checked_at = False, 0.0
+        self._is_writing = False
         self._must_enrol = False  # Its lock file was gone, so others may have taken it for dead.
         self._is_forgotten = False  # They did, and have deleted its row in `nodes`.
         try:
@@ -174,7 +155,7 @@ class Sqlite:
             self.secret = retry_while_busy(self._open)
         except (OSError, apsw.Error) as fault:
             raise explain(self.path, fault) from None
-        self._commits: queue.SimpleQueue[_Commit | None] = queue.SimpleQueue()
+        self._commits: queue.SimpleQueue[asyncio.Future[None] | None] = queue.SimpleQueue()
         threading.Thread(target=self._commit_for_ever, name="commit", daemon=True).start()
 
     def _open(self) -> bytes:
@@ -218,13 +199,10 @@ class Sqlite:
     def _version(self, latest: int) -> int:
         return format_of(self._writer.rows, self.path, latest)
 
-    async def write(
-        self, work: Callable[[Connection], T], *, sync: bool, is_alone: bool = False
-    ) -> T:
+    async def write(self, work: Callable[[Connection], T], *, sync: bool) -> T:
         """The check before the commit lets a node reopen its files and lose no call. The check
         after it keeps a write from being sent on the strength of a record that nobody can find."""
-        if self._files is None or time.monotonic() - self._checked_at > CHECK_HOLDS_FOR:
-            self._require_files()
+        self._require_files()
         writer = self._writer
         if sync != self._syncs:
             writer.run(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
@@ -235,13 +213,12 @@ class Sqlite:
             self._keep_presence()  # Under the write lock, so that no eviction can follow unseen.
             writer.is_evicted = self._must_enrol
             result = work(writer)
-            if committing := self._commit(is_alone):
-                await committing
+            await self._commit()
         except Exception:
             writer.roll_back()
             raise
         finally:
-            self._is_writing, self._checked_at = False, 0.0
+            self._is_writing = False
         self._must_enrol = self._is_forgotten = False
         if sync and (cause := self._check_files()):
             raise LedgerError(cause)
@@ -262,7 +239,6 @@ class Sqlite:
         except OSError as fault:
             return str(explain(self.path, fault))
         if loss is None:
-            self._checked_at = time.monotonic()
             return None
         is_saved = loss.keeps_database and loss.keeps_log
         if not is_saved and loss.may_checkpoint:
@@ -317,33 +293,19 @@ class Sqlite:
         if self._presence and self._presence.restore():
             self._must_enrol = True
 
-    def _commit(self, is_alone: bool) -> asyncio.Future[None] | None:
-        """Hands COMMIT to its thread. Gives a future, or None if the commit is already done.
-
-        With nothing else to do, the loop waits here for a moment, which is quicker than being
-        woken. That wait is bounded, so a stalled disk still holds up no deadline.
-        """
-        commit = _Commit(threading.Lock())
-        commit.under_way.acquire()
-        self._commits.put(commit)
-        if not (is_alone and commit.under_way.acquire(timeout=LONE_COMMIT_WAIT)):
-            commit.done = asyncio.get_running_loop().create_future()
-            if commit.under_way.locked():  # Otherwise the thread may have missed the future.
-                return commit.done
-            commit.done.cancel()
-        if commit.fault:
-            raise commit.fault
-        return None
+    def _commit(self) -> asyncio.Future[None]:
+        done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._commits.put(done)
+        return done
 
     def _commit_for_ever(self) -> None:
-        while (commit := self._commits.get()) is not None:
+        while (done := self._commits.get()) is not None:
             try:
                 self._writer.run("COMMIT")
             except Exception as fault:
-                commit.fault = fault
-            commit.under_way.release()
-            if commit.done:
-                commit.done.get_loop().call_soon_threadsafe(commit.report)
+                done.get_loop().call_soon_threadsafe(done.set_exception, fault)
+            else:
+                done.get_loop().call_soon_threadsafe(done.set_result, None)
 
     async def read(self, work: Callable[[Connection], T]) -> T:
         if self._files is None:
