@@ -100,6 +100,8 @@ def read_entries(ledger):
     for operation, *step in rows(ledger, HISTORY):
         histories[operation].append(step)
     for arguments, operation, tool, state, result, was_delivered in rows(ledger, ENTRIES):
+        if arguments is None:  # Put back after it was lost, so its effect counts as unrecorded.
+            continue
         history = histories[operation]
         entries[operation] = Entry(
             json.loads(arguments)["ref"],
@@ -120,7 +122,7 @@ def _sent_at(history):
 
 
 def read_refs_in_doubt(ledger):
-    return {json.loads(arguments)["ref"] for (arguments,) in rows(ledger, IN_DOUBT)}
+    return {json.loads(arguments)["ref"] for (arguments,) in rows(ledger, IN_DOUBT) if arguments}
 
 
 def _serial(result):

@@ -14,8 +14,9 @@ from onceward.cli import main
 from onceward.core import repeats
 from onceward.core.operation import Code
 from onceward.engine.engine import Engine
-from onceward.engine.execution import Execution
+from onceward.ledger import Ledger
 from onceward.ledger.database import Unstored
+from onceward.ledger.operations import admission
 
 
 def hangs_after_unknown():
@@ -38,18 +39,19 @@ def hangs_after_unknown():
 
 def loses_its_ledger():
     """After some calls, refuses every new write with LEDGER_UNAVAILABLE."""
-    sound, calls, mark = Execution._submit, itertools.count(), Path("ledger.lost")
+    sound, calls, mark = Ledger.commit, itertools.count(), Path("ledger.lost")
 
-    def submit(execution, request):
-        if next(calls) == 50:
+    def commit(ledger, change, *arguments, **options):
+        is_write = change is admission.admit and arguments[0].operation.is_write
+        if is_write and next(calls) == 50:
             mark.touch()
-        if not (request.operation.is_write and mark.exists()):
-            return sound(execution, request)
+        if not (is_write and mark.exists()):
+            return sound(ledger, change, *arguments, **options)
         refusal = asyncio.get_running_loop().create_future()
         refusal.set_exception(Unstored("The ledger is gone for good"))
         return refusal
 
-    Execution._submit = submit
+    Ledger.commit = commit
 
 
 def has_no_guard():

@@ -121,7 +121,8 @@ def chaos(tmp_path):
         path = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
         environment = {**os.environ, "PYTHONPATH": path, "TMPDIR": str(tmp_path), **variables}
         run = subprocess.run(command, env=environment, capture_output=True, text=True)
-        assert run.returncode == status, run.stdout + run.stderr
+        has_reported = "seconds: " in run.stdout  # A run that crashes exits with 1 too.
+        assert run.returncode == status and has_reported, run.stdout + run.stderr
         lines = (line.partition(": ") for line in run.stdout.splitlines())
         return {name: int(figure) if figure.isdigit() else figure for name, _, figure in lines}
 

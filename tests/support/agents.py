@@ -53,15 +53,18 @@ def die_after_commits(count):
         if next(stored) == count:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    def counting(submit):
-        def counted(*args):
-            future = submit(*args)
-            future.add_done_callback(on_stored)
-            return future
+    commit, commit_with_retry = Ledger.commit, Ledger.commit_with_retry
 
-        return counted
+    def counted(*args, **options):
+        future = commit(*args, **options)
+        future.add_done_callback(on_stored)
+        return future
 
-    Ledger._submit = counting(Ledger._submit)
+    async def counted_with_retry(*args, **options):
+        on_stored(result := await commit_with_retry(*args, **options))
+        return result
+
+    Ledger.commit, Ledger.commit_with_retry = counted, counted_with_retry
 
 
 class Agent:
