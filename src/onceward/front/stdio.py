@@ -13,7 +13,6 @@ import select
 import stat
 import threading
 from collections.abc import Callable
-from functools import partial
 
 from onceward.concurrency import Wakeup
 from onceward.front.mcp.duplex import Duplex
@@ -52,8 +51,10 @@ class _Stdio:
         self._reads_on_loop, self._writes_on_loop = _can_poll(STDIN), _can_poll(STDOUT)
         self._is_reading = self._is_input_closed = self._has_client_left = self._is_due = False
         self._may_read = threading.Event()
-        self._for_thread: queue.SimpleQueue[tuple[list[OutboundMessage], int]] | None = None
+        self._for_thread: queue.SimpleQueue[tuple[list[OutboundMessage], int]] = queue.SimpleQueue()
         self.is_thread_writing, self.thread_wrote = False, Wakeup()
+        # Started now, since a large answer may leave no memory for a thread's stack.
+        threading.Thread(target=self._write_for_ever, name="stdout", daemon=True).start()
         if not self._reads_on_loop:
             threading.Thread(target=self._read_for_ever, name="stdin", daemon=True).start()
 
@@ -153,16 +154,12 @@ class _Stdio:
             if (done := _write_without_waiting(data)) == len(data):
                 report(messages, written=not self._has_client_left)
                 return
-        if self._for_thread is None:
-            self._for_thread = queue.SimpleQueue()
-            work = partial(self._write_for_ever, self._for_thread)
-            threading.Thread(target=work, name="stdout", daemon=True).start()
         self.is_thread_writing = True
         self._for_thread.put((messages, done))
 
-    def _write_for_ever(self, jobs: queue.SimpleQueue[tuple[list[OutboundMessage], int]]) -> None:
+    def _write_for_ever(self) -> None:
         while True:
-            messages, done = jobs.get()
+            messages, done = self._for_thread.get()
             # A client that has closed our input is shutting down, and may read no further.
             is_heard = not self._has_client_left
             is_written = _write_lines([message.body for message in messages], done)
