@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import json
 
 from msgspec import structs
 
@@ -18,6 +19,9 @@ from simulation.history import History
 from simulation.server import WRITES
 
 OPEN_RUNS = "SELECT id, state, pause FROM plan_runs WHERE state IN ('running', 'undoing', 'paused')"
+RECONCILED = """SELECT body FROM operations
+    JOIN all_payloads ON operation = id AND kind = 'arguments'
+    WHERE parent = ?1 AND tool = 'pay_checked' AND state = 'succeeded' AND NOT answered"""
 
 
 def history_of(seed, echo=None):
@@ -115,7 +119,9 @@ def _check(history):
         plan = history.plans[name]
         writes = [write for write in landed if parents[write.operation] == run]
         skipped = rows("SELECT step FROM plan_steps WHERE run = ?1 AND undo_skipped", run)
-        _check_run(plan, state, writes, [step for (step,) in skipped])
+        others = [write for write in landed if parents[write.operation] != run]
+        if not _was_misled(rows(RECONCILED, run), writes, others):
+            _check_run(plan, state, writes, [step for (step,) in skipped])
         if writes:
             spans.append(
                 (set(plan["locks"]), writes[0].sent_at, max(w.landed_at for w in writes), run)
@@ -130,6 +136,17 @@ def _check(history):
             runs = {parents[w.operation] for w in landed if _plan_of(w) == intent["name"]}
             assert len(runs) <= 1, f"Plans: {intent} ran twice"
     assert not rows("SELECT * FROM locks"), "Plans: a lock outlived its run"
+
+
+def _was_misled(reconciled, writes, others):
+    """Whether a lost step was confirmed by the effect of another run's equal step.
+
+    The bank's reconcile rule looks for the ref alone, so it cannot tell two runs of one plan apart.
+    Whether the plan was allowed to run twice is checked separately.
+    """
+    refs = {json.loads(arguments)["ref"] for (arguments,) in reconciled}
+    own, foreign = ({write.arguments["ref"] for write in each} for each in (writes, others))
+    return bool((refs - own) & foreign)
 
 
 def _plan_of(write):

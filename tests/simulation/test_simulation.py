@@ -31,6 +31,7 @@ def test_every_promise_holds(first):
         *(22024, 41516, 66760),  # A node cancels, dies, and the next hears "Request cancelled".
         *(22244, 37100, 77422),  # The commit of a read's outcome fails again and again.
         81139,  # A caller times out in silence.
+        49909,  # A stalled caller runs its plan twice, and a rule finds the first run's effect.
     ],
 )
 def test_rare_histories(seed):
