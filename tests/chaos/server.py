@@ -11,7 +11,6 @@ import contextlib
 import heapq
 import itertools
 import json
-import mmap
 import os
 import resource
 import select
@@ -36,6 +35,7 @@ RESULTS = {
 class Bank:
     def __init__(self, path):
         self.record = os.open(path, os.O_RDWR | os.O_APPEND)
+        self.refs, self.indexed = set(), 0  # Of the effects in the record's first bytes.
         self.agenda, self.numbers = [], itertools.count()
         self.poll, self.readers = select.epoll(), {}
 
@@ -81,9 +81,12 @@ class Bank:
         self.later(arguments["after"], self.answer, request, result)
 
     def receipt(self, request, ref):
-        with mmap.mmap(self.record, 0, prot=mmap.PROT_READ) as record:
-            start = record.rfind(f"\n{ref} ".encode())
-            found = start >= 0 and record[start + 1 : start + 200].split(b"\n")[0].endswith(b" .")
+        """Reads only what is new. A search of a long record would stall the bank past `settle`."""
+        new = os.pread(self.record, os.fstat(self.record).st_size - self.indexed, self.indexed)
+        lines = new.split(b"\n")
+        self.refs.update(line.partition(b" ")[0] for line in lines if line.endswith(b" ."))
+        self.indexed += len(new) - len(lines[-1])  # The last line may not be whole yet.
+        found = ref.encode() in self.refs
         self.answer(request, {"content": [], "structuredContent": {"found": found}})
 
     def answer(self, request, result):
@@ -118,11 +121,15 @@ class Listener:
         import socket
 
         self.bank, self.socket = bank, socket.create_server(("127.0.0.1", port), backlog=1024)
+        self.socket.setblocking(False)
         bank.watch(self.socket.fileno(), self.accept)
         print("listening", flush=True)
 
     def accept(self):
-        Http(self.bank, self.socket.accept()[0])
+        """Takes all that wait, or reads on open connections would overtake their writes."""
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                Http(self.bank, self.socket.accept()[0])
         return True
 
 
