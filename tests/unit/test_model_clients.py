@@ -1,0 +1,44 @@
+"""Which clients count as driven by a model."""
+
+import pytest
+
+from onceward.core.model_clients import is_driven_by_model
+from onceward.install.clients import CLIENTS
+
+SENT = {
+    "claude-desktop": ["claude-ai", "Anthropic/ClaudeAI", "local-agent-mode-bank"],
+    "claude-code": ["claude-code"],
+    "cursor": ["cursor-vscode", "Cursor"],
+    "vscode": ["Visual Studio Code", "Visual Studio Code - Insiders", "Code - OSS"],
+    "windsurf": ["Windsurf", "windsurf-client"],
+    "cline": ["Cline", "@cline/core"],
+    "codex": ["codex-mcp-client"],
+    "gemini": ["gemini-cli-mcp-client"],
+    "zed": ["Zed"],
+    "opencode": ["opencode"],
+    "goose": ["goose-cli", "goose-desktop", "goose"],
+    "continue": ["continue-client", "continue-cli-client"],
+}
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_every_client_that_install_knows_is_recognised(client):
+    assert [name for name in SENT[client] if not is_driven_by_model(name)] == []
+
+
+def test_a_client_is_recognised_through_a_bridge():
+    assert is_driven_by_model("claude-ai (via mcp-remote 0.1.29)")
+    assert not is_driven_by_model("nightly (via mcp-remote 0.1.29)")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [None, "", "mcp", "rmcp", "example-client", "mcp-inspector", "inspector-cli", "onceward"],
+)
+def test_an_sdk_with_its_default_name_is_a_program(name):
+    assert not is_driven_by_model(name)
+
+
+@pytest.mark.parametrize("name", ["cursor-sync", "authorized", "declined", "mongoose", "continue"])
+def test_a_name_that_only_resembles_a_client_is_a_program(name):
+    assert not is_driven_by_model(name)
