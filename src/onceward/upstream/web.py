@@ -227,6 +227,8 @@ class WebTransport(Transport):
             return NotSent(str(fault))
         if isinstance(fault, MemoryError):
             return MaybeSent(NO_MEMORY, unreadable=True)
+        if isinstance(fault, aiohttp.ClientHttpProxyError):  # It refused to open a tunnel.
+            return NotSent(f"no connection could be made: its proxy answered HTTP {fault.status}")
         # The text of a response error holds the whole URL.
         text = fault.message if isinstance(fault, aiohttp.ClientResponseError) else str(fault)
         cause = one_line(masked(text, self._settings.secrets)) or type(fault).__name__
