@@ -103,6 +103,22 @@ def test_a_route_that_ran_and_chose_403_is_not_taken_for_unsent(rig):
     assert operation(client.call("order", {"ref": "b", "fault": "busy"}))["state"] == "aborted"
 
 
+@pytest.mark.parametrize("framework", ["fastapi", "flask"])
+def test_a_route_that_raised_after_its_effect_is_not_run_again(rig, framework):
+    in_front_of(rig, start_service(rig, framework)[1])
+    client = rig.stdio()
+    first, retry = [client.call("order", {"ref": "a", "fault": "raise"}) for _ in range(2)]
+    assert code(first) == code(retry) == "OUTCOME_UNKNOWN"
+    assert "The service failed. Its log has the cause" in words(first)
+    assert rig.effects() == ["a"]
+
+
+def test_a_read_that_raised_is_a_plain_error(rig):
+    in_front_of(rig, start_service(rig, "flask")[1])
+    failed = rig.stdio().call("double", {"n": 13})
+    assert operation(failed)["state"] == "failed" and words(failed).startswith("INTERNAL_ERROR")
+
+
 def tool_call_to(port):
     """Gives what the transport alone makes of one call, which is given up as it leaves."""
 

@@ -14,6 +14,7 @@ from onceward.config import ServerSettings
 from onceward.core import contract, envelope, trace_context
 from onceward.core.contract import Refusal
 from onceward.core.envelope import Envelope
+from onceward.core.operation import Effect
 from onceward.core.text import masked, one_line, timestamp
 from onceward.protocol import jsonrpc, mcp
 from onceward.protocol.framing import Oversized
@@ -44,6 +45,7 @@ class Packets(WebTransport):
     def __init__(self, settings: ServerSettings, max_message: int) -> None:
         super().__init__(settings, max_message)
         self._endpoints: dict[str, str] = {}  # By the tool's name.
+        self._reads: set[str] = set()  # The tools that the service says have no effect.
 
     async def open(self, receiver: Receiver) -> None:
         await super().open(receiver)
@@ -106,13 +108,15 @@ class Packets(WebTransport):
             if "/" in (name := string(entry.get("name")) or "")
         }
         uses = Counter(name.partition("/")[2] for name in entries)
-        tools, endpoints = [], {}
+        tools, endpoints, reads = [], {}, set()
         for name, entry in entries.items():
             server, _, tool = name.partition("/")
             own_name = tool if uses[tool] == 1 else f"{server}__{tool}"
             endpoints[own_name] = name
+            if string(entry.get("effect")) == Effect.READ:
+                reads.add(own_name)
             tools.append({"name": own_name, **await self._describe(server, tool, entry)})
-        self._endpoints = endpoints
+        self._endpoints, self._reads = endpoints, reads
         return tools
 
     async def _describe(self, server: str, tool: str, entry: Fields) -> Fields:
@@ -158,13 +162,13 @@ class Packets(WebTransport):
         try:
             async with await self._request("POST", url, headers, body, exchange) as response:
                 if response.status != 202:
-                    return await self._judge(response, packet)
+                    return await self._judge(response, packet, name)
                 location = response.headers.get("Location", "")
         except FAULTS as fault:
             return self._judge_fault(fault)
-        return await self._poll(url, location, packet)
+        return await self._poll(url, location, packet, name)
 
-    async def _poll(self, posted_to: URL, location: str, sent: Envelope) -> Outcome:
+    async def _poll(self, posted_to: URL, location: str, sent: Envelope, tool: str) -> Outcome:
         """The service has the call by now, so no fault here shows that it had no effect."""
         try:
             url = posted_to.join(URL(location))
@@ -177,11 +181,11 @@ class Packets(WebTransport):
                     if response.status in (*REFUSALS, 404, 503):
                         return MaybeSent(f"a poll got HTTP {response.status}")
                     if response.status != 202:
-                        return await self._judge(response, sent)
+                        return await self._judge(response, sent, tool)
         except FAULTS as fault:
             return MaybeSent(f"it could not be polled: {self._judge_fault(fault).reason}")
 
-    async def _judge(self, response: aiohttp.ClientResponse, sent: Envelope) -> Outcome:
+    async def _judge(self, response: aiohttp.ClientResponse, sent: Envelope, tool: str) -> Outcome:
         """Decides what a service's response proves: an answer, "not sent" or "maybe sent".
 
         Only a packet with our context id counts as a successful answer. A response that is no
@@ -202,12 +206,18 @@ class Packets(WebTransport):
             if is_ours and response.status < 300 and packet.payload is not None:
                 return _result(packet.payload)
             return MaybeSent(f"what came with HTTP {response.status} is no answer to this packet")
-        if code == "OUTCOME_UNKNOWN":
+        # A route that raised may have had its effect first. A read has none, so its error stands.
+        if code == "OUTCOME_UNKNOWN" or (code == "INTERNAL_ERROR" and not self._is_read(tool)):
             said = one_line(masked(message or code, self._settings.secrets))
             return MaybeSent(f"it said: {said}")
         details = members(packet.error.get("details"))
         text = f"{code}: {message}" + (f"\n{encode(details).decode()}" if details else "")
         return Answer({"content": [mcp.text_block(text)], "isError": True})
+
+    def _is_read(self, tool: str) -> bool:
+        if effect := self._settings.policy(tool).effect:
+            return effect is Effect.READ
+        return self._settings.trust_hints and tool in self._reads
 
     def _at(self, path: str) -> URL:
         whole = self._url.raw_path.rstrip("/") + quote(path, errors="replace")

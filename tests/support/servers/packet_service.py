@@ -86,4 +86,6 @@ DRAFT_4 = {
 
 @service.route("double", input=DRAFT_4, output={"type": "array"}, effect="read")
 def double(payload, packet):
+    if payload["n"] == 13:
+        raise RuntimeError("unlucky")
     return [payload["n"]] * 2
