@@ -50,7 +50,7 @@ MUTATIONS = {
         "P3",
     ),
     "take a dead node's caller for present": (
-        "ledger/operations/admission.py",
+        "ledger/operations/delivery.py",
         "not tx.is_present(node)",
         "False",
         "P1",

@@ -47,8 +47,9 @@ def _unwrap(server: dict[str, Any], words: list[str], place: Place) -> dict[str,
     server = {key: value for key, value in server.items() if key not in ("command", "args")}
     env = table(server.get("env", {}), (*place, "env"))
     wrapping = read_wrapping(words, {name: str(value) for name, value in env.items()})
-    if "--deadline" in wrapping.options:
-        server["deadline"] = wrapping.options["--deadline"]
+    for name in ("deadline", "guard"):
+        if f"--{name}" in wrapping.options:
+            server[name] = wrapping.options[f"--{name}"]
     if not (target := wrapping.target):
         cause = "this `onceward wrap` names no command or URL; add one, or disable the entry"
         raise Invalid((*place, "args"), cause)

@@ -100,7 +100,10 @@ def _started_by(argv: Sequence[str]) -> str:
     return argv[0]
 
 
-_WITH_VALUE = ("--name", "--config", "--ledger", "--http", "--answer-within", "--deadline")
+_WITH_VALUE = (
+    *("--name", "--config", "--ledger", "--http", "--answer-within", "--deadline"),
+    "--guard",
+)
 
 
 class Wrapping(Struct, frozen=True):

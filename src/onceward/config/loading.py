@@ -102,7 +102,7 @@ class _File:
         with self.explained():
             self.entries = table(data.pop(self.servers_key, {}), (self.servers_key,))
             if self._is_clients:
-                data = pick(data, [*schema.GATEWAY, *schema.PERMISSION])
+                data = pick(data, [*schema.GATEWAY, *schema.SHARED])
             elif self._document.is_json and not self.entries and data.keys() - schema.FILE.settings:
                 raise self._document.error("it has no `mcpServers` table at its top level")
             self.top = self._reader.read(schema.FILE, data, ())
@@ -195,6 +195,17 @@ def _flag(flag: str, kind: Value, text: str) -> Any:
         raise ConfigError(f"{flag}: {fault.cause}") from None
 
 
+def with_guard(settings: Settings, flag: str) -> Settings:
+    """`--guard` replaces the top level's and each server's. A tool's own still applies."""
+    changes = {"guard": _flag("--guard", values.GUARD, flag)}
+
+    def guarded(server: ServerSettings) -> ServerSettings:
+        return structs.replace(server, defaults=overlay(server.defaults, changes))
+
+    plans = settings.plans and ServedPlans(settings.plans.files, guarded(settings.plans.server))
+    return structs.replace(settings, servers=tuple(map(guarded, settings.servers)), plans=plans)
+
+
 def load_servers(file: Path | None) -> Settings:
     """Like `load`, for a command that is of no use without a server."""
     settings = load(file)
@@ -232,7 +243,7 @@ def build_server(
         own["cwd"] = str(folder.absolute() / expand_home(own["cwd"]))
     server = ServerSettings(name=name, **own)
 
-    shared = pick(top, schema.PERMISSION)
+    shared = pick(top, schema.SHARED)
     for key in shared.keys() & {"allow", "deny"}:
         shared[key] = tuple(_by_own_name(shared[key], server))
     defaults = overlay(overlay(Policy(), _changes(shared)), _changes(fields))

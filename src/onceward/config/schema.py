@@ -85,6 +85,11 @@ POLICY = {
         values.choice("leave", "restart"), "What becomes of a server whose write hit its deadline."
     ),
     "identity": Setting(_NAMES, "The arguments that make two calls the same."),
+    "guard": Setting(values.GUARD, "Whether a write is held until its caller has heard the last."),
+    "repeats": Setting(
+        values.choice("run", "confirm"), "Whether a write that equals an answered one is held once."
+    ),
+    "require_key": Setting(values.BOOLEAN, "Refuses a write that has no key."),
     "key_argument": Setting(values.NAME, "The argument by which the server deduplicates."),
     "validate": Setting(values.BOOLEAN, "Checks arguments and results against the schemas."),
     "redact": Setting(_NAMES, "Names of arguments to mask in the ledger, at any depth."),
@@ -186,10 +191,12 @@ PLAN = Table(
         **{name: TOOL.settings[name] for name in ("deadline", "approve", "allow", "deny", *LIMITS)},
     }
 )
+# What the top level says for every server.
+SHARED = {**PERMISSION, "guard": POLICY["guard"]}
 FILE = Table(
     {
         **GATEWAY,
-        **PERMISSION,
+        **SHARED,
         "servers": Setting(MapOf(values.NAME, SERVER), "The servers, by name."),
         "plans": Setting(MapOf(values.TOOL_NAME, PLAN), "Plans to serve as tools, by name."),
     }

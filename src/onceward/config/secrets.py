@@ -1,7 +1,7 @@
 """Finds the values of a server's settings that could be secret, so that they can be masked."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from urllib.parse import unquote, unquote_plus
 
@@ -13,6 +13,28 @@ _SECRET_NAME = (
     r"|(?<![a-z])(pass|pat|pw)(?![a-z])"
 )
 _KNOWN_TOKEN = r"(sk|pk|rk)[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|AKIA|AIza|eyJ|hf_|npm_"
+# These look secret by name, but belong to a shell, a desktop or Onceward. Many differ each start.
+_NO_CREDENTIAL = (
+    r"(OLD)?PWD|SSH_AUTH_SOCK|\w*XAUTH\w*|ICEAUTHORITY|GIT_AUTHOR_\w+|\w*KEY(RING|MAP|BOARD)\w*"
+    r"|(STARSHIP|ITERM|KITTY|VSCODE|ONCEWARD)_\w+"
+)
+
+
+def credentials_in(environment: Mapping[str, str]) -> dict[str, str]:
+    """The inherited variables that may decide whose account a server acts on.
+
+    A value that only looks random does not count: terminals and service managers set many such.
+    """
+    return {
+        name: value
+        for name, value in environment.items()
+        if not re.fullmatch(_NO_CREDENTIAL, name)
+        and (
+            re.search(_SECRET_NAME, name)
+            or (re.match(_KNOWN_TOKEN, value) and _looks_random(value))
+            or re.search(r"://[^/?#@:]*:[^/?#@]+@", value)
+        )
+    }
 
 
 def find_secrets(

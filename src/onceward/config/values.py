@@ -84,6 +84,9 @@ def choice(*names: str, build: Callable[[str], Any] = str) -> Value:
     return Value("one of " + ", ".join(f'"{name}"' for name in names), {"enum": names}, parse)
 
 
+GUARD = choice("auto", "exact", "careful")
+
+
 def _time_limit(value: Any) -> float:
     return _needed(units.duration(value) or None)
 

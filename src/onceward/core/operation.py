@@ -41,6 +41,12 @@ class Code(StrEnum):
     PREDECESSOR_FAILED = "PREDECESSOR_FAILED"
     RESOURCE_IN_DOUBT = "RESOURCE_IN_DOUBT"
     DENIED = "DENIED"
+    POSSIBLE_REPEAT = "POSSIBLE_REPEAT"
+    SERVER_RESTARTED = "SERVER_RESTARTED"
+
+
+# A call that ends with one of these was held once, and runs if it is made again.
+HOLDS = frozenset({Code.POSSIBLE_REPEAT, Code.SERVER_RESTARTED})
 
 
 class Delivery(StrEnum):
@@ -143,6 +149,12 @@ class Operation(Struct, frozen=True, gc=False):
     clock: str | None = None
     clock_offset: float = 0.0
 
+    conversation: str | None = None  # Only if its caller named one.
+    credentials: str | None = None  # A keyed digest of its server's. None matches any.
+    # These two are set only under the careful guard.
+    listener: str | None = None  # Who hears notices: its conversation, or else its session.
+    tool_use: str | None = None  # A digest of the client's own id for the call, and the call.
+
     def time_at(self, now: Moment) -> float:
         """The time to compare with its own: what the wall clock would show, had it not stepped."""
         return now.uptime + self.clock_offset if self.clock == now.clock else now.wall
@@ -162,6 +174,15 @@ class Operation(Struct, frozen=True, gc=False):
     @property
     def is_write(self) -> bool:
         return self.effect is not Effect.READ
+
+    @property
+    def failed_in_doubt(self) -> bool:
+        """It ended `failed` in a way that suggests an effect, such as a timeout at its server."""
+        return self.state is State.FAILED and self.lost_at is not None
+
+    def fits(self, credentials: str | None) -> bool:
+        """Whether a server with these credentials acts on the account that it was meant for."""
+        return self.credentials is None or self.credentials == credentials
 
     def is_owned_by(self, fencing_token: str | None) -> bool:
         return self.owner is not None and self.fencing_token == fencing_token
@@ -193,6 +214,7 @@ class Transition(Struct, frozen=True, gc=False):
     pause: Pause | None = None
     process: str | None = None  # Where the attempt that this step begins is going.
     cleared: bool = False  # Evidence or a decision says that no attempt had an effect.
+    leaves_doubt: bool = False  # For `failed`: the write may have taken effect all the same.
 
 
 class Question(Struct, frozen=True):
@@ -223,6 +245,8 @@ def apply(operation: Operation, transition: Transition, now: Moment) -> Operatio
         lost_at = _doubt_after(operation, transition, now)
         if state is State.ABORTED and lost_at is not None:
             raise IllegalTransition("A write that is in doubt cannot be called aborted")
+    elif transition.leaves_doubt and state is State.FAILED and operation.is_write:
+        lost_at = now.wall
     processes = operation.processes
     if process is not None:
         processes = process if lost_at is None else f"{processes} {process}"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from enum import IntEnum
 
-from onceward.core.operation import ACTIVE, Delivery, Moment, Operation, State
+from onceward.core.operation import ACTIVE, HOLDS, Delivery, Moment, Operation, State
 
 PARALLEL_BATCH = 2.0  # Identical calls this close together were sent together, on purpose.
 DELIVERY_TIMEOUT = 5.0  # An answer that takes longer to write out counts as missed.
@@ -19,11 +19,21 @@ class Verdict(IntEnum):
     REPLAY = 3
     IN_DOUBT = 4
     KEY_REUSED = 5
+    LIKE_UNKNOWN = 6  # It hears of an unknown write that it may repeat, but cannot stand in for.
 
 
 def judge_by_key(call: Operation, earlier: Operation) -> Verdict:
     if earlier.digest != call.digest:
         return Verdict.KEY_REUSED
+    return _judge_certain_repeat(earlier)
+
+
+def judge_by_tool_use(earlier: Operation) -> Verdict:
+    """The client sent one call of the model's twice, so its hold has not been read in between."""
+    return Verdict.REPLAY if earlier.code in HOLDS else _judge_certain_repeat(earlier)
+
+
+def _judge_certain_repeat(earlier: Operation) -> Verdict:
     if earlier.state in ACTIVE:
         return Verdict.JOIN
     if earlier.state is State.ABORTED:
@@ -39,11 +49,13 @@ def judge_without_key(
     repeat_window: float,
     overtaken: Callable[[Operation], bool],
     waited: float,
+    is_another_callers: Callable[[Operation], bool] = lambda _: False,
 ) -> tuple[Verdict, Operation]:
     """The guard: did the caller receive the outcome of an earlier, identical write?
 
     `overtaken` says whether a later write took one of a duplicate's locks. `waited` is how long
     ago the call arrived: one that has to wait is judged again afterwards.
+    `is_another_callers` says that whoever waits for a duplicate is certainly not this caller.
     """
     # A call with no time left waits for nothing: it is recorded, and ends without being sent.
     wait = Verdict.AWAIT_DELIVERY if call.created_at < call.deadline_at else Verdict.RUN
@@ -55,7 +67,8 @@ def judge_without_key(
             return Verdict.IN_DOUBT
         if earlier.state in ACTIVE:
             is_fresh = earlier.state is State.RUNNING and earlier.attempts == 1
-            if not (is_fresh and is_awaited and age < PARALLEL_BATCH):
+            is_parallel = is_fresh and age < PARALLEL_BATCH
+            if not (is_awaited and (is_parallel or is_another_callers(earlier))):
                 return Verdict.JOIN
             # This may be the retry of a caller whose node has died too lately for that to show.
             is_elsewhere = earlier.delivery_node != call.delivery_node

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Raw, Struct
 
+from onceward.core.holds import listener_of
 from onceward.core.limits import Permit
 from onceward.core.operation import Code, Operation, Question
 from onceward.core.policy import Policy
 from onceward.ledger.operations.records import Stored
 from onceward.protocol.jsonrpc import Answer
-from onceward.protocol.rawjson import Fields, plain
+from onceward.protocol.rawjson import Fields, members, plain
 from onceward.upstream.connection import Connection
 from onceward.upstream.exchange import Origin
 
@@ -46,15 +47,27 @@ class Call(Struct, frozen=True, dict=True):
     is_whole: bool = True  # False if it was read back from the ledger without all its arguments.
     parent: Parent | None = None
     source: str | None = None  # Of the packet that asked for it.
+    conversation: str | None = None
 
     @property
     def arguments(self) -> Any:
         return self.params.get("arguments", NO_ARGUMENTS)
 
+    def arguments_for(self, operation: Operation) -> Any:
+        """As they go to the server: with the operation's id as `key_argument`, if that has none."""
+        arguments, name = members(self.arguments), operation.key_argument
+        if name is None or plain(arguments.get(name)) is not None:
+            return self.arguments
+        return {**arguments, name: operation.id}
+
     @functools.cached_property
     def variables(self) -> dict[str, Any]:
         """What a rule's expressions see."""
         return {"args": plain(self.arguments)}
+
+    @property
+    def listener(self) -> str:
+        return listener_of(self.conversation, self.origin.session)
 
     @property
     def route(self) -> Route:
@@ -113,7 +126,7 @@ class Overdue(Abort):
 
 class Closing(Abort):
     def __init__(self) -> None:
-        super().__init__(Code.SERVER_UNAVAILABLE, "The gateway stopped")
+        super().__init__(Code.SERVER_UNAVAILABLE, "Onceward was stopped")
 
 
 class Removed(Abort):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from onceward.core.text import MASK, one_line
 from onceward.engine import paths
 from onceward.engine.call import NO_ARGUMENTS, Abort, Call
 from onceward.ledger import Ledger
-from onceward.protocol.rawjson import Abridged, as_object, canonical, encode, items, members
+from onceward.protocol.rawjson import Abridged, Fields, as_object, canonical, encode, items, members
 from onceward.upstream.catalog import Tool
 
 if TYPE_CHECKING:
@@ -38,10 +39,10 @@ def describe(call: Call, route: Route, *, in_full: bool = False) -> Description:
     """`in_full` spells out every number for the digests, as format 1 did. That can be slow."""
     policy, arguments = route.policy, call.params.get("arguments", NO_ARGUMENTS)
     form = canonical(arguments)
-    digest = dedup_key = _digest(route, form, in_full)
+    digest = dedup_key = _digest(route.hasher, form, in_full)
     if policy.identity is not None:
         named = {name: it for name, it in members(arguments).items() if name in policy.identity}
-        dedup_key = _digest(route, canonical(named), in_full)
+        dedup_key = _digest(route.hasher, canonical(named), in_full)
     if policy.redact or type(arguments) is not Raw:
         stored, redacted = arguments_to_store(call)
     else:
@@ -56,8 +57,14 @@ def describe(call: Call, route: Route, *, in_full: bool = False) -> Description:
     return Description(digest, dedup_key, type(form) is Abridged, stored, redacted, locks, fault)
 
 
-def _digest(route: Route, form: bytes, in_full: bool) -> str:
-    hasher = route.hasher.copy()
+def digest_on(fingerprint: str, call: Call, arguments: Fields) -> str:
+    """The digest that a call with these arguments would have on the server of that fingerprint."""
+    hasher = call.backend.call_hasher(call.origin.principal, fingerprint, call.tool)
+    return _digest(hasher, canonical(arguments), False)
+
+
+def _digest(start: hashlib.blake2b, form: bytes, in_full: bool) -> str:
+    hasher = start.copy()
     if type(form) is Abridged and in_full:
         for piece in form.in_full():
             hasher.update(piece)
@@ -109,6 +116,8 @@ def new_operation(
         scopes=caller.scope_text if caller.scopes else "",
         clock=now.clock,
         clock_offset=now.wall - now.uptime,
+        conversation=call.conversation,
+        credentials=call.backend.credentials,
     )
 
 

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from onceward.concurrency import Background, Sweep
 from onceward.config import ServerSettings, Settings
+from onceward.core import hold_wording
 from onceward.core.operation import Code, Delivery, Operation, State
 from onceward.core.repeats import Verdict
 from onceward.engine.arrivals import Ticket
@@ -14,6 +15,7 @@ from onceward.engine.call import Call, Closing, Outcome, outcome_of
 from onceward.engine.execution import Execution, OnOutcome
 from onceward.engine.expiry import Expiry
 from onceward.engine.recovery import Recovery
+from onceward.engine.restarts import Restarts
 from onceward.engine.servers import ServerRegistry
 from onceward.engine.waiter import Waiter
 from onceward.ledger import Ledger, LedgerError, nodes
@@ -67,6 +69,7 @@ class Engine:
         self.backends, self.successor = self._servers.backends, self._servers.successor
         self._put_servers()
         self._recovery, self._repeats = Recovery(self), Tally(ledger)
+        self.restarts = Restarts()
 
     # Calls
 
@@ -109,6 +112,10 @@ class Engine:
         if verdict is Verdict.KEY_REUSED:
             detail = "That key belongs to a call with another tool or other arguments"
             return Outcome(operation, code=Code.KEY_REUSED, detail=detail, replayed=True)
+        if verdict is Verdict.LIKE_UNKNOWN:
+            self._count_repeat(operation, operation)
+            detail = hold_wording.like_unknown(operation, call.backend.credentials)
+            return Outcome(operation, code=Code.OUTCOME_UNKNOWN, detail=detail, replayed=True)
         if verdict is Verdict.AWAIT_DELIVERY:
             # The first answer is being written out. Wait for the commit that says if it arrived.
             await asyncio.sleep(2 * LINGER)
@@ -130,7 +137,9 @@ class Engine:
         """Waits for an operation that this caller did not just ask for."""
         self.waiters[waiter] = None
         try:
-            return await self._join(waiter, operation, None)
+            if outcome := await self._join(waiter, operation, None):
+                waiter.will_tell(outcome)
+            return outcome
         finally:
             del self.waiters[waiter]
 
@@ -231,7 +240,7 @@ class Engine:
                 await asyncio.wait(tasks)
             await self.helpers.cancel()
             self._repeats.store()
-            ledger.defer(nodes.take_over, ledger.node, "The gateway stopped")
+            ledger.defer(nodes.take_over, ledger.node, "Onceward was stopped")
 
     def keep_house(self) -> None:
         """For a node that stays: it also picks up others' work, and keeps the ledger small."""

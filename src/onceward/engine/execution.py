@@ -39,7 +39,7 @@ from onceward.core.operation import (
 )
 from onceward.core.repeats import Verdict
 from onceward.core.text import masked, one_line
-from onceward.engine import describe, earlier, questions, rules, steps
+from onceward.engine import care, describe, earlier, questions, rules, steps
 from onceward.engine.arrivals import Ticket
 from onceward.engine.call import (
     Abort,
@@ -100,6 +100,8 @@ class Execution(Struct, eq=False):
     route: Route = LATER
     task: asyncio.Task[None] = LATER
     deadline_at: float = math.inf  # By the monotonic clock.
+    is_careful: bool = False  # It has the careful guard, which no step of a plan has.
+    arrived_at: float = 0.0  # Set only then.
 
     # Set at admission.
     operation: Operation = LATER  # As this node last saw it.
@@ -147,6 +149,9 @@ class Execution(Struct, eq=False):
             waiter.deadline_at, waiter.on_wake = self.deadline_at, self._wake
             engine.waiters[waiter] = None
             engine.sweep.add(self._look_at_time, min(self.deadline_at, waiter.receipt_at))
+            if self.route.policy.guard in call.origin.careful_guards and not call.parent:
+                self.is_careful, self.arrived_at = True, waiter.arrived_at
+                self.call = care.take_call(call, waiter, self.route.policy)
         if engine.is_draining:
             self._abort = Closing()
         engine.executions[self] = None
@@ -257,10 +262,14 @@ class Execution(Struct, eq=False):
         is_write = operation.effect is not Effect.READ
         if waiter.is_away and is_write:
             operation = structs.replace(operation, delivery=Delivery.MISSED)
+        call_care = None
+        if is_write and (self.is_careful or self.route.policy.repeats == "confirm"):
+            operation = care.with_listener(operation, call) if self.is_careful else operation
+            call_care = None if call.parent else care.CallCare(call, self.route, self.tool)
         self.operation, self.permit = operation, Permit(self.route.limiters, call.origin.share)
         first, window = self._check_steps(description, time_left), settings.repeat_window
         request = AdmitRequest(
-            operation, description.arguments, window, self.has_joined, first, waited
+            operation, description.arguments, window, self.has_joined, first, waited, call_care
         )
         is_ordered = operation.key or operation.locks or operation.after or not self.has_joined
         self.write_behind = not (is_write or is_ordered)
@@ -285,7 +294,8 @@ class Execution(Struct, eq=False):
         try:
             if time_left <= 0:
                 raise Overdue
-            for step in steps.STEPS if call.after or call.parent else self.route.steps:
+            is_plain = not (call.after or call.parent or self.is_careful)
+            for step in self.route.steps if is_plain else steps.STEPS:
                 if not step.check(self):
                     self.has_joined = step.holds_locks
                     if not self.permit.reserve():
@@ -393,10 +403,8 @@ class Execution(Struct, eq=False):
         params = mcp.with_meta(call.params, {OPERATION_ID: operation.id})
         if self._round and link.is_new:
             params |= self._round
-        if name := operation.key_argument:
-            arguments = members(call.arguments)
-            if plain(arguments.get(name)) is None:
-                params["arguments"] = {**arguments, name: operation.id}
+        if operation.key_argument:
+            params["arguments"] = call.arguments_for(operation)
         self._attempt = Attempt(link, self)
         exchange = self._attempt.send(params, self.tool, call.headers, call.as_task)
         if operation.effect is not Effect.READ:
@@ -469,6 +477,8 @@ class Execution(Struct, eq=False):
 
     def _publish(self, ending: Stored) -> None:
         self.ending = ending
+        if self.is_careful and ending.answer:
+            self.engine.restarts.answered(self.call, ending.operation)
         if waiter := self._waiter:
             waiter.owes = waiter.owes and ending.operation.state in ANSWERED
             self._answer(outcome_of(ending, replayed=False))
@@ -484,6 +494,8 @@ class Execution(Struct, eq=False):
         waiter.detach()
         outcome = result if isinstance(result, Outcome) and not waiter.has_left else None
         del self.engine.waiters[waiter]
+        if isinstance(result, Outcome) and result.code:
+            care.note_telling(self.engine, self.call, waiter, result)
         try:
             for observer in self.engine.observers:
                 observer.end(self.call, waiter, outcome)
@@ -625,7 +637,7 @@ class Execution(Struct, eq=False):
         """
         call, operation, retries = self.call, self.operation, self.route.policy.retries
         if isinstance(failure, NotSent) and failure.is_forbidden:
-            raise Abort(Code.LEDGER_UNAVAILABLE, "The lease of its node lapsed before it was sent")
+            raise Abort(Code.LEDGER_UNAVAILABLE, "Onceward was cut off from its ledger just then")
         reason = f"Server {call.backend.name} gave no answer: {failure.reason}"
         reason = one_line(masked(reason, call.backend.settings.secrets), 2000)
         self.note_bookmark(None)

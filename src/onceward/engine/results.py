@@ -15,6 +15,10 @@ from onceward.upstream.catalog import Tool
 
 OPERATION = "onceward/operation"
 OPERATION_TOOL = "onceward_operation"
+HELD = (
+    "This call was not sent. If it was a retry, leave it. If it is a further action, make exactly "
+    "the same call again, and it will run."
+)
 
 _NEXT: dict[Code | None, str] = {
     Code.KEY_REUSED: "Nothing was sent. Use a new key for a new call.",
@@ -26,7 +30,10 @@ _NEXT: dict[Code | None, str] = {
     Code.RESOURCE_IN_DOUBT: "Nothing was sent. Call again once that operation is settled.",
     Code.LEDGER_UNAVAILABLE: "This request was not sent, and may be made again.",
     Code.CANCELLED: "It had no effect.",
+    Code.POSSIBLE_REPEAT: HELD,
+    Code.SERVER_RESTARTED: "This call was not sent. Restore what it needs, then make it again.",
 }
+MAY_HAVE_HAPPENED = "It may have taken effect all the same: check before you repeat it."
 
 
 class Results:
@@ -40,6 +47,8 @@ class Results:
 
     def render(self, outcome: Outcome, tool: Tool | None, *, with_notice: bool = False) -> Answer:
         operation, answer = outcome.operation, outcome.answer
+        if answer and operation.listener is not None and operation.failed_in_doubt:
+            answer = _with_doubt(answer)
         if answer and answer.is_error:
             return answer
         schema = tool.fields.get("outputSchema") if tool else None
@@ -49,6 +58,10 @@ class Results:
             body = _text(self.explain(outcome), is_error=True)
         elif answer:
             body = _with_notice(answer.body, operation, schema) if with_notice else answer.body
+        elif operation.state is State.FAILED:
+            detail = outcome.detail.removesuffix(".")
+            text = f"It failed. {detail}. {MAY_HAVE_HAPPENED} Operation {operation.id}."
+            body = _text(text, is_error=True)
         else:
             # A client rejects a success without the structured content that the tool promises,
             # and the model would then try again.
@@ -114,6 +127,15 @@ def _input_required(question: Question, *, as_it_came: bool) -> Fields:
     if as_it_came and question.pause is Pause.ROUND:
         return body
     return {**body, "requestState": question.token}
+
+
+def _with_doubt(answer: Answer) -> Answer:
+    """The server's own words stay first, since the notice is about them."""
+    notice = f"Onceward: this call failed. {MAY_HAVE_HAPPENED}"
+    if answer.is_error:
+        return Answer({**answer.body, "message": f"{answer.error_message}\n{notice}"}, True)
+    content = [*items(answer.body.get("content")), mcp.text_block(notice)]
+    return Answer({**answer.body, "content": content})
 
 
 def _with_notice(result: Fields, operation: Operation, schema: Any) -> Fields:

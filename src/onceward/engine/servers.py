@@ -4,6 +4,7 @@ import asyncio
 import errno
 import functools
 import hashlib
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from weakref import WeakSet
@@ -12,12 +13,13 @@ from msgspec import structs
 
 from onceward.config import ConfigError, ServerSettings
 from onceward.config.changes import launch_of
+from onceward.config.secrets import credentials_in
 from onceward.core.limits import Limiter
 from onceward.core.operation import Effect
 from onceward.core.policy import CallerRate, Limits
 from onceward.core.text import printable
 from onceward.engine.steps import STEPS
-from onceward.protocol.rawjson import encode
+from onceward.protocol.rawjson import canonical, encode
 from onceward.upstream.catalog import Tool
 from onceward.upstream.handshake import Dialer
 from onceward.upstream.server import Server
@@ -46,6 +48,12 @@ def _resolve(folder: Path) -> Path:
     return folder.resolve()  # A missing folder may exist by the time its server starts.
 
 
+def _credentials_of(settings: ServerSettings) -> dict[str, str]:
+    if settings.url:
+        return {name.lower(): value for name, value in settings.headers.items()}
+    return {**credentials_in(os.environ), **settings.env} if settings.command else {}
+
+
 class Limiters:
     """The limits of the server of one name. They outlast its processes and its settings."""
 
@@ -61,7 +69,7 @@ class Route:
         self.settings, self.is_removed = backend.settings, backend.is_removed
         self.policy, self.limiters = backend.policy(tool), backend.limiters(tool)
         self.printable_tool = printable(tool)
-        self.hasher = backend.hasher(encode([principal, backend.fingerprint, tool]))
+        self.hasher = backend.call_hasher(principal, backend.fingerprint, tool)
         self.steps = tuple(step for step in STEPS if step.applies(self))
 
     def is_like(self, other: "Route") -> bool:
@@ -82,6 +90,7 @@ class Backend:
         self.fingerprint = self.digest(
             encode([self.name, settings.command, settings.args, settings.url, str(self.folder)])
         )
+        self.credentials = self.digest(canonical(_credentials_of(settings)))
         self.is_removed = False  # No server of its name is configured any more.
         self.predecessors: list[Backend] = []  # Its set-ups before a reload, the latest first.
         limiters = limiters or Limiters(self.name)
@@ -122,6 +131,10 @@ class Backend:
         hasher = self._hasher.copy()
         hasher.update(prefix)
         return hasher
+
+    def call_hasher(self, principal: str, fingerprint: str, tool: str) -> "hashlib.blake2b":
+        """It takes a call's arguments next."""
+        return self.hasher(encode([principal, fingerprint, tool]))
 
     def digest(self, data: bytes) -> str:
         return self.hasher(data).hexdigest()

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from onceward.concurrency import Wakeup
-from onceward.core import permission, schemas
+from onceward.core import hold_wording, permission, schemas
 from onceward.core.operation import Code, Effect, Operation, Pause
 from onceward.core.text import seconds
 from onceward.engine import questions, rules
@@ -31,7 +31,7 @@ class Step:
     def applies(self, route: Route) -> bool:
         """Whether the settings can make this step hold up a new call. If not, admission skips it.
 
-        A call that follows other keys, or is a step of a plan, skips nothing.
+        A call that follows other keys, is a step of a plan or has the careful guard skips nothing.
         """
         return False
 
@@ -74,8 +74,23 @@ class Permission(Step):
             if denial := permission.denial(policy, call.tool, effect, caller, call.variables):
                 raise Abort(Code.DENIED, denial)
         schema = tool.fields.get("inputSchema") if tool and policy.validate else None
-        if schema is not None and (faults := schemas.faults(schema, call.arguments)):
+        if schema is None:
+            return
+        if faults := schemas.faults(schema, call.arguments_for(execution.operation)):
             raise Abort(Code.INVALID_ARGUMENTS, f"Its arguments are invalid: {'; '.join(faults)}")
+
+
+class KeyRequired(Step):
+    def applies(self, route: Route) -> bool:
+        return route.policy.require_key
+
+    def check(self, execution: Execution) -> bool:
+        operation = execution.operation
+        lacks_key = operation.key is None and operation.is_write
+        if lacks_key and execution.route.policy.require_key and not execution.is_admitted:
+            reason = 'It needs a key: _meta["onceward/key"], or the header Idempotency-Key'
+            raise Abort(Code.INVALID_ARGUMENTS, reason)
+        return True
 
 
 class Rate(Step):
@@ -201,6 +216,23 @@ class PermissionAgain(Permission):
         return True
 
 
+class SameProcess(Step):
+    """A model hears that its server was restarted before its next write goes there.
+
+    It comes twice: so that nobody approves a call that is then held, and after the last wait.
+    """
+
+    def check(self, execution: Execution) -> bool:
+        link, restarts = execution.link, execution.engine.restarts
+        if not (link and execution.is_careful and execution.operation.is_write):
+            return True
+        if execution.was_sent or execution.is_continuing:
+            return True
+        if restarts.is_untold(execution.call, link.transport.mark, execution.arrived_at):
+            raise Abort(Code.SERVER_RESTARTED, hold_wording.RESTARTED)
+        return True
+
+
 class Precondition(Step):
     def applies(self, route: Route) -> bool:
         return route.policy.require is not None
@@ -216,6 +248,8 @@ class Precondition(Step):
 STEPS = (
     STILL_CONFIGURED := StillConfigured(),
     PERMISSION := Permission(),
+    KeyRequired(),
+    SameProcess(),
     Rate(),
     Approval(),
     After(),
@@ -223,6 +257,7 @@ STEPS = (
     Slot(),
     Connected(),
     PermissionAgain(),
+    SameProcess(),
     Precondition(),
 )
 

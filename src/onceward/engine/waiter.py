@@ -25,7 +25,7 @@ from onceward.core.operation import (
 from onceward.engine.call import Abort, Outcome, outcome_of
 from onceward.ledger import Ledger, LedgerError, nodes
 from onceward.ledger.database import Tx
-from onceward.ledger.operations import delivery, questions, records, transitions
+from onceward.ledger.operations import delivery, notices, questions, records, transitions
 from onceward.ledger.operations.records import Stored
 from onceward.protocol import mcp, translate
 from onceward.protocol.jsonrpc import Answer
@@ -73,11 +73,13 @@ class Waiter(Struct, eq=False):
     wants_task: bool = False
     may_be_asked: bool = False
     on_operation: Callable[[str], None] | None = None
+    listener: str | None = None  # Set if it is to go on record that this caller was told.
 
     operation_id: str | None = None
     execution: Execution | None = None  # Of its operation, if that is on this node.
     on_wake: Callable[[], None] | None = None
     owes: bool = False  # The ledger is waiting to learn whether this caller got the answer.
+    notice: tuple[str, float] | None = None  # The carrier of one that is going out, and since when.
     has_left: bool = False
     has_timed_out: bool = False
     is_away: bool = False
@@ -268,12 +270,32 @@ class Waiter(Struct, eq=False):
         if self.is_away:
             self.missed()
 
+    def will_tell(self, outcome: Outcome) -> None:
+        """For an answer that is about to go out, and may be news of a write that was lost."""
+        operation = outcome.operation
+        is_news = self.listener is not None and outcome.code is Code.OUTCOME_UNKNOWN
+        if is_news or outcome.code is Code.POSSIBLE_REPEAT:
+            self.will_tell_of(operation)
+
+    def will_tell_of(self, operation: Operation) -> None:
+        if operation.state is not State.ABORTED:  # A hold's notices were stored with it.
+            self._ledger.defer(notices.add_own, operation, self.listener or "")
+        self.notice = operation.id, self._ledger.now().uptime
+        if self.is_away:
+            self.missed()
+
     def delivered(self) -> None:
+        if self.notice:
+            (carrier, ready_at), self.notice = self.notice, None
+            self._ledger.defer(notices.delivered, carrier, self.listener or "", ready_at)
         if self.owes and self.operation_id:
             self.owes = False
             self._ledger.defer(delivery.delivered, self.operation_id)
 
     def missed(self) -> None:
+        if self.notice:
+            (carrier, _), self.notice = self.notice, None
+            self._ledger.defer(notices.missed, carrier, self.listener or "")
         if self.owes and self.operation_id:
             self.owes = False
             self._ledger.defer(delivery.missed, self.operation_id)

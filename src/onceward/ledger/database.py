@@ -27,9 +27,10 @@ class Busy(Unstored):
 
 
 class BatchSql(NamedTuple):
-    """One database's statements for operations/batch.py. All but `look` are for `run_many`."""
+    """One database's statements for operations/batch.py. All but the looks are for `run_many`."""
 
     look: str
+    look_with_care: str
     insert: str
     finish: str
     deliver: str

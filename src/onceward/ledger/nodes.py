@@ -56,8 +56,8 @@ def _take_over_if_gone(tx: Tx, node: str, is_dead: bool) -> None:
     if not (tx.row("SELECT 1 FROM nodes WHERE id = ?1", node) and tx.evict(node)):
         return None
     if is_dead:
-        return take_over(tx, node, f"Its node ({node}) died")
-    return take_over_in_doubt(tx, node, f"The lease of its node ({node}) lapsed")
+        return take_over(tx, node, f"Onceward was stopped (node {node})")
+    return take_over_in_doubt(tx, node, f"Onceward was stopped or cut off (node {node})")
 
 
 def take_over_in_doubt(tx: Tx, node: str, reason: str) -> None:

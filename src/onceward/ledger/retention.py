@@ -106,6 +106,6 @@ def delete_plan_run(tx: Tx, run_id: str) -> None:
 
 
 def delete(tx: Tx, operation_id: str) -> None:
-    for table in ("history", "payloads", "questions"):
+    for table in ("history", "payloads", "questions", "notices"):
         tx.run(f"DELETE FROM {table} WHERE operation = ?1", operation_id)
     tx.run("DELETE FROM operations WHERE id = ?1", operation_id)

@@ -6,6 +6,7 @@ import contextlib
 from onceward.config.loading import PLAN_SERVER
 from onceward.core.agent_run import AgentRun, Due, call_key
 from onceward.core.operation import Code, Operation, State
+from onceward.engine.results import HELD
 from onceward.ledger.operations import records
 from onceward.ledger.runs import plan_runs
 from onceward.library import own_tools
@@ -39,6 +40,8 @@ async def outcome_of(
 def _advice(fault: OncewardError) -> str:
     if fault.code == Code.DENIED:
         return " Nothing was sent. Do not try to get around this."
+    if fault.code == Code.POSSIBLE_REPEAT:
+        return f" {HELD}"
     if isinstance(fault, ResultLost):
         return " The call itself ran: do not repeat a write."
     return " It had no effect." if isinstance(fault, NotRun) else ""

@@ -19,7 +19,7 @@ from onceward.upstream.in_process import Invocation
 MAX_RESULT = 16_000  # Bytes of one step's result. A model can ask for a longer one.
 
 # The call's outcome stays unknown, and this node does not resend it. A retry joins the same run.
-INTERRUPTED = MaybeSent("the gateway stopped, and the run goes on at its next start", True)
+INTERRUPTED = MaybeSent("Onceward was stopped, and the run goes on at its next start", True)
 
 
 def refusal(text: str) -> Answer:

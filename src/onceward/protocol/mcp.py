@@ -69,6 +69,10 @@ class Client(Struct, frozen=True, dict=True):
     rest: Fields = {}  # Whatever else it said in `initialize`.
 
     @cached_property
+    def name(self) -> str | None:
+        return string(members(self.info).get("name"))
+
+    @cached_property
     def is_new(self) -> bool:
         return self.revision >= NEW
 

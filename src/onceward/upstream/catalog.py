@@ -21,11 +21,13 @@ class Tool(Struct, frozen=True):
     definition: str  # A digest of all that the list says of it.
     mirrors: headers.Mirrors | None  # None if its x-mcp-header annotations are invalid.
     task_support: str | None
+    arguments: frozenset[str]  # The names that its schema lists, and those that it requires.
+    required: frozenset[str]
 
 
 def read_tool(entry: Any) -> Tool:
     fields = members(entry)
-    hints = members(fields.get("annotations"))
+    hints, schema = members(fields.get("annotations")), members(fields.get("inputSchema"))
     hint = Effect.WRITE
     if plain(hints.get("readOnlyHint")) is True:
         hint = Effect.READ
@@ -42,6 +44,8 @@ def read_tool(entry: Any) -> Tool:
         definition=hashlib.blake2b(canonical(entry), digest_size=8).hexdigest(),
         mirrors=mirrors,
         task_support=string(members(fields.get("execution")).get("taskSupport")),
+        arguments=frozenset(members(schema.get("properties"))),
+        required=frozenset(filter(None, map(string, items(schema.get("required"))))),
     )
 
 

@@ -9,9 +9,10 @@ from msgspec import Struct
 
 from onceward.core.attempts import Failure
 from onceward.core.callers import LOCAL_USER, Caller
+from onceward.core.model_clients import is_driven_by_model
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.mcp import Client
-from onceward.protocol.rawjson import Fields, members, string
+from onceward.protocol.rawjson import Fields
 
 LOCAL = LOCAL_USER.principal
 OPERATION_ID = "onceward/operationId"  # In the `_meta` of each call, the same on every attempt.
@@ -66,7 +67,12 @@ class Origin(Struct, frozen=True, dict=True):
         """Whose share of a server's limits its calls count against."""
         if self.caller.principal != LOCAL:  # Or opening more sessions would win a larger share.
             return self.caller.principal
-        return self.session or f"{LOCAL} {string(members(self.client.info).get('name'))}"
+        return self.session or f"{LOCAL} {self.client.name}"
+
+    @functools.cached_property
+    def careful_guards(self) -> tuple[str, ...]:
+        """The values of the setting `guard` under which its calls get the careful one."""
+        return ("careful", "auto") if is_driven_by_model(self.client.name) else ("careful",)
 
     def on_behalf_of(self, caller: Caller) -> "Origin":
         if caller.principal == self.principal:

@@ -23,7 +23,7 @@ from onceward.cli import SERVING_COMMANDS, run_async
 from onceward.cli.logs import log_requests, log_to_stderr
 from onceward.concurrency import Background
 from onceward.config import ConfigError, Settings
-from onceward.config.loading import load_servers
+from onceward.config.loading import load_servers, with_guard
 from onceward.config.locations import anchored, find_config
 from onceward.core.hosts import is_loopback
 from onceward.ledger import LedgerError
@@ -63,6 +63,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
     add("--allow-remote", action="store_true", help="listen beyond loopback even without [auth]")
     add("--config", metavar="FILE", type=Path, help="onceward.toml, or a client's JSON file")
     add("--ledger", metavar="PATH", help="the ledger, by default in the user's state folder")
+    add("--guard", metavar="KIND", help="careful, exact, or auto: careful if a model calls")
     add("--trace", action="store_true", help="log every message to stderr, with secrets masked")
     add("--log-json", action="store_true", help="log in JSON lines, with one for each call")
     if command == "wrap":
@@ -78,7 +79,10 @@ def _parser(command: str) -> argparse.ArgumentParser:
 def _read(command: str, options: argparse.Namespace) -> Settings:
     # Remember the path, so that a reload never falls back on another file if this one goes missing.
     options.config = find_config(options.config, search_cwd=command == "serve")
-    return anchored(_settings(command, options), options.config)
+    settings = _settings(command, options)
+    if options.guard is not None:
+        settings = with_guard(settings, options.guard)
+    return anchored(settings, options.config)
 
 
 def _read_again(command: str, options: argparse.Namespace) -> Settings:

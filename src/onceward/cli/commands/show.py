@@ -82,6 +82,7 @@ def _draw_facts(operation: Operation, history: Sequence[Entry]) -> None:
         ("Tool", screen.text(f"{wording.tool_name(operation)} ({operation.effect})")),
         ("Called", screen.text(f"{began:%Y-%m-%d %H:%M:%S %Z} by {operation.principal}")),
         ("Key", screen.text(operation.key or "")),
+        ("Conversation", screen.text(operation.conversation or "")),
         ("Locks", screen.text(", ".join(lock.label for lock in operation.locks))),
         ("After", screen.text(", ".join(operation.after))),
     ]

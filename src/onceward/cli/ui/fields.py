@@ -20,6 +20,7 @@ def of_operation(operation: Operation) -> Fields:
         "source": operation.source,
         "effect": operation.effect,
         "principal": operation.principal,
+        "conversation": operation.conversation,
         "created_at": timestamp(operation.created_at),
         "updated_at": timestamp(operation.updated_at),
         "node": operation.owner,

@@ -85,6 +85,7 @@ export const call = {
       ["Effect", capital(call.effect)],
       ["Code", call.code],
       ["Key", call.key],
+      ["Conversation", call.conversation],
       ["Locks", call.locks.map((lock) => lock.label).join(", ")],
       ["After", call.after.join(", ")],
       ["Node", call.node],

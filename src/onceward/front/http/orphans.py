@@ -15,7 +15,7 @@ from onceward.protocol.rawjson import items, plain
 
 _LOST = jsonrpc.error(
     jsonrpc.INTERNAL_ERROR,
-    "The gateway restarted before it could answer. Send the request again: "
+    "Onceward was restarted before it could answer. Send the request again: "
     "a write that was already sent is recognised",
 )
 

@@ -10,7 +10,7 @@ from onceward.engine import Backend
 from onceward.engine.results import OPERATION_TOOL
 from onceward.front.mcp import gathering, names
 from onceward.front.mcp.gathering import Pages
-from onceward.front.mcp.router import EVERYTHING, Router, is_shown, tools_of
+from onceward.front.mcp.router import EVERYTHING, Router, as_shown, is_shown, tools_of
 from onceward.protocol import jsonrpc, mcp
 from onceward.protocol.jsonrpc import INVALID_PARAMS, Answer, RpcError
 from onceward.protocol.mcp import Greeting
@@ -106,7 +106,7 @@ class Merged(Router):
             assert connection.catalog is not None
             tool = connection.catalog.tools[own_name]
             if is_shown(backend, connection, tool, origin.caller):
-                tools.append({**tool.fields, "name": name})
+                tools.append({**as_shown(backend, own_name, tool.fields, origin), "name": name})
         return Answer({"tools": tools, **self._caching(pages, origin)})
 
     async def list_others(self, method: str, params: Fields, origin: Origin) -> Answer:

@@ -1,6 +1,7 @@
 """`onceward_operation`, the one tool that Onceward adds."""
 
 from onceward.core.callers import Caller
+from onceward.core.holds import listener_of
 from onceward.core.operation import ACTIVE, Code, Operation, State
 from onceward.core.text import timestamp
 from onceward.engine import Engine, Outcome, Waiter, decisions
@@ -8,6 +9,7 @@ from onceward.engine.call import outcome_of
 from onceward.engine.decisions import Refused
 from onceward.engine.questions import forged, is_further_round, read_round
 from onceward.engine.results import OPERATION, OPERATION_TOOL, Results
+from onceward.front.mcp.conversations import conversation_in
 from onceward.front.mcp.router import Router
 from onceward.front.mcp.session import RequestContext
 from onceward.ledger import nodes
@@ -53,6 +55,8 @@ class OperationTool:
     async def call(self, context: RequestContext, waiter: Waiter) -> Answer | None:
         arguments = plain(members(context.params.get("arguments")))
         action, caller = arguments.get("action"), context.origin.caller
+        conversation = conversation_in(context.meta, context.headers)
+        waiter.listener = listener_of(conversation, context.origin.session)
         try:
             if action == "list":
                 async with waiter.in_time():
@@ -75,10 +79,12 @@ class OperationTool:
             async with waiter.in_time():
                 if action == "cancel":
                     within = min(decisions.CANCEL_WITHIN, waiter.patience(0))
-                    return self._report(
-                        await decisions.cancel(self._ledger, operation, actor, within)
-                    )
-                return self._report(await self._resolve(operation, arguments, actor))
+                    operation = await decisions.cancel(self._ledger, operation, actor, within)
+                else:
+                    operation = await self._resolve(operation, arguments, actor)
+            if operation.is_write and operation.state not in (*ACTIVE, State.ABORTED):
+                waiter.will_tell_of(operation)
+            return self._report(operation)
         except Refused as refusal:
             return Answer({"content": [mcp.text_block(f"{refusal}.")], "isError": True})
 

@@ -102,7 +102,8 @@ class Router:
             tool.name for tool in known if not is_shown(backend, connection, tool, origin.caller)
         }
         listed = items(page.get("tools"))
-        tools = [tool for tool in listed if string(members(tool).get("name")) not in hidden]
+        named = ((string(members(tool).get("name")) or "", tool) for tool in listed)
+        tools = [as_shown(backend, name, it, origin) for name, it in named if name not in hidden]
         return Answer({**page, "tools": tools})
 
     async def list_others(self, method: str, params: Fields, origin: Origin) -> Answer | None:
@@ -128,6 +129,20 @@ def is_shown(backend: Backend, connection: Connection, tool: Tool, caller: Calle
         return False  # It could not be called with the headers that it asks for.
     effect = backend.effect(tool.name, tool)
     return not permission.is_always_denied(backend.policy(tool.name), tool.name, effect, caller)
+
+
+def as_shown(backend: Backend, name: str, definition: Any, origin: Origin) -> Any:
+    """Under the careful guard, only Onceward fills in a tool's `key_argument`."""
+    policy = backend.policy(name)
+    if policy.key_argument is None or policy.guard not in origin.careful_guards:
+        return definition
+    fields = members(definition)
+    schema = members(fields.get("inputSchema"))
+    if (properties := members(schema.get("properties"))).pop(policy.key_argument, None):
+        schema["properties"] = properties
+    if required := items(schema.get("required")):
+        schema["required"] = [each for each in required if string(each) != policy.key_argument]
+    return {**fields, "inputSchema": schema} if schema else definition
 
 
 def own_capabilities(capabilities: Fields, revision: str) -> Fields:

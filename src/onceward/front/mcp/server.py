@@ -18,7 +18,7 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from msgspec import Raw
+from msgspec import Raw, structs
 
 from onceward.concurrency import Background
 from onceward.core.operation import Code
@@ -26,6 +26,7 @@ from onceward.core.text import one_line
 from onceward.engine import Backend, Call, Engine, Outcome, Waiter
 from onceward.engine.arrivals import ArrivalOrder, Ticket
 from onceward.engine.results import OPERATION_TOOL, Results
+from onceward.front.mcp import conversations
 from onceward.front.mcp.listeners import Listeners
 from onceward.front.mcp.merged import Merged
 from onceward.front.mcp.methods import Methods
@@ -244,6 +245,8 @@ class McpServer:
         """Takes what is meant for Onceward out of the request. The rest goes to the server."""
         params, meta, origin = {**context.params, "name": tool}, context.meta, context.origin
         given, client = context.headers, origin.client
+        is_named = meta or (given and conversations.HEADER in given)
+        conversation = conversations.conversation_in(meta, given) if is_named else None
         ours = _take_ours(meta) if meta else {}
         if not meta:
             params.pop("_meta", None)
@@ -256,6 +259,8 @@ class McpServer:
             key = _key(ours.pop("onceward/key", None), key)
         deadline, locks, after = _options(ours) if ours else (None, (), ())
         call = Call(backend, tool, params, origin, key, deadline, locks, after, mirrors, as_task)
+        if conversation:
+            call = structs.replace(call, conversation=conversation)
         waiter.takes_task = as_task or client.takes_tasks
         if as_task:
             waiter.wants_task, waiter.may_be_asked = True, False

@@ -101,7 +101,7 @@ class RequestContext:
         if not requests[self.id]:
             del requests[self.id]
         answered.pop(self.id, None)
-        if waiter and waiter.owes and waiter.operation_id:
+        if waiter and (waiter.owes or waiter.notice) and waiter.operation_id:
             answered[self.id] = waiter.operation_id
             if len(answered) > REMEMBERED:
                 answered.popitem(last=False)

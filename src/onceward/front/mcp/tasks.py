@@ -59,6 +59,7 @@ class Tasks:
         if verb == "cancel":
             return await self._cancel(context.origin, operation)
         waiter = context.watching(self._ledger)
+        waiter.listener = operation.listener  # Whoever has the handle was given it.
         if verb == "result":
             return await self._result(context, waiter, operation)
         task = await self.look(operation, waiter)

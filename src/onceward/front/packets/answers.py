@@ -55,6 +55,8 @@ def reply_to(asked: Envelope, outcome: Outcome, schema: Any, waiter: Waiter) -> 
         result = Refusal("INPUT_REQUIRED", "The tool asks for input, which a packet cannot give")
     elif outcome.code:
         result = _own_refusal(outcome.code, outcome, asked.context_id)
+    elif outcome.answer is None and operation.failed_in_doubt:
+        result = Refusal("TOOL_ERROR", f"It failed, but may have taken effect. {outcome.detail}")
     elif outcome.answer is None:
         result = Refusal("RESULT_LOST", f"It succeeded: do not repeat it. {outcome.detail}")
     elif is_failure(outcome.answer):

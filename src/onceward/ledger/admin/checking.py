@@ -23,7 +23,8 @@ UNOWNED_WORK = f"""(SELECT id, owner FROM operations WHERE {IS_ACTIVE} UNION ALL
 STALE_LOCKS = f"""locks WHERE operation NOT IN (SELECT id FROM operations WHERE {IS_ACTIVE})
                   AND operation NOT IN (SELECT id FROM plan_runs WHERE {IS_OPEN_RUN})"""
 STALE_FENCES = """fences WHERE NOT EXISTS (
-                      SELECT 1 FROM operations WHERE id = operation AND lost_at IS NOT NULL)"""
+                      SELECT 1 FROM operations
+                      WHERE id = operation AND lost_at IS NOT NULL AND state != 'failed')"""
 # Not by the view `all_history`, which a database would copy whole to answer this.
 _BROKEN_HISTORIES = """operations AS o
     WHERE version != (SELECT count(*) FROM history WHERE operation = id)
@@ -110,6 +111,7 @@ def _orphans(ledger: Access) -> Iterator[str]:
         ("history", "operation", "operations"),
         ("payloads", "operation", "operations"),
         ("questions", "operation", "operations"),
+        ("notices", "operation", "operations"),
         ("plan_steps", "run", "plan_runs"),
         ("agent_turns", "run", "agent_runs"),
         ("agent_calls", "run", "agent_runs"),
@@ -148,7 +150,7 @@ _RULES: list[tuple[str, str, Finder]] = [
         "doubt",
         "Writes are in doubt but settled, or unknown but not in doubt",
         _where(
-            f"""operations WHERE effect != 'read' AND NOT ({IS_ACTIVE})
+            f"""operations WHERE effect != 'read' AND NOT ({IS_ACTIVE}) AND state != 'failed'
                 AND (state = 'unknown') = (lost_at IS NULL)"""
         ),
     ),

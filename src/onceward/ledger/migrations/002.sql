@@ -42,6 +42,37 @@ UNION ALL
 SELECT id, 'result', CAST(0 AS INTEGER), inline_result
 FROM operations WHERE inline_result IS NOT NULL;
 
+-- Who made a call, and on whose account. core/operation.py describes them.
+ALTER TABLE operations ADD COLUMN conversation TEXT;
+ALTER TABLE operations ADD COLUMN credentials TEXT;
+ALTER TABLE operations ADD COLUMN listener TEXT;
+ALTER TABLE operations ADD COLUMN tool_use TEXT;
+-- Its tool has `repeats = "confirm"`, so an identical write must find it even once it is delivered.
+ALTER TABLE operations ADD COLUMN confirms_repeats BOOLEAN NOT NULL DEFAULT FALSE;
+-- A program's write that goes well is never in any of these.
+CREATE INDEX maybe_unheard ON operations (principal, server, tool)
+WHERE delivery = 'missed' OR lost_at IS NOT NULL;
+CREATE INDEX awaited_by_listeners ON operations (courier)
+WHERE listener IS NOT NULL AND delivery = 'awaited';
+CREATE INDEX tool_uses ON operations (tool_use) WHERE tool_use IS NOT NULL;
+CREATE INDEX confirming ON operations (likeness, position) WHERE confirms_repeats;
+
+-- Who has been told what became of a write. core/holds.py describes the columns.
+CREATE TABLE notices (
+    operation   TEXT NOT NULL,
+    listener    TEXT NOT NULL,
+    carrier     TEXT NOT NULL,
+    was_unknown BOOLEAN NOT NULL,
+    held        TEXT,
+    node        TEXT NOT NULL,
+    clock       TEXT NOT NULL,
+    uptime      REAL NOT NULL,
+    delivery    TEXT NOT NULL,
+    is_used     BOOLEAN NOT NULL,
+    PRIMARY KEY (operation, listener, carrier, was_unknown)
+) WITHOUT ROWID;
+CREATE INDEX notices_by_carrier ON notices (carrier);
+
 -- The format that each node knows. A node writes its row before it joins `nodes`. Triggers write
 -- it for a node of format 1, and delete it when any node leaves.
 CREATE TABLE node_formats (

@@ -4,14 +4,17 @@ from functools import partial
 
 from msgspec import Struct, structs
 
-from onceward.core import repeats
-from onceward.core.operation import Code, Delivery, Operation, State, Transition, apply
+from onceward.core import holds, repeats
+from onceward.core.operation import HOLDS, Code, Operation, State, Transition, apply
 from onceward.core.repeats import Verdict
 from onceward.ledger.database import Tx
-from onceward.ledger.operations import delivery, locks, records, transitions
+from onceward.ledger.operations import delivery, holding, locks, notices, records, transitions
+from onceward.ledger.operations.holding import Care, Hearing
 from onceward.ledger.operations.records import Stored
 
 _STALE_STEP = Transition(State.ABORTED, "Its plan's run was taken over", Code.CANCELLED)
+# A node in one of these roles has a single caller, on its own stdin, and servers of its own.
+_ON_STDIO = "SELECT count(*) FROM nodes WHERE id IN (?1, ?2) AND role IN ('serve', 'wrap')"
 
 
 class AdmitRequest(Struct, frozen=True, gc=False):
@@ -22,6 +25,7 @@ class AdmitRequest(Struct, frozen=True, gc=False):
     # Its first step, if known: a refusal, or its first attempt should no lock be in the way.
     first: Transition | None
     waited: float = 0.0  # Since the call arrived.
+    care: Care | None = None
 
 
 def admit(tx: Tx, request: AdmitRequest) -> tuple[Verdict, Stored]:
@@ -31,15 +35,44 @@ def admit(tx: Tx, request: AdmitRequest) -> tuple[Verdict, Stored]:
     of two equal calls that race, on any nodes, only the first is told to run.
     """
     call = request.operation
-    verdict, earlier = _judge(tx, call, request.repeat_window, request.waited)
+    duplicates = _duplicates(tx, call)
+    verdict, earlier = _judge(tx, call, duplicates, request.repeat_window, request.waited)
     if verdict is Verdict.RUN and call.parent and not _has_plan_run(tx, call.parent):
         return verdict, Stored(apply(call, _STALE_STEP, tx.moment))  # The key stays the owner's.
+    if verdict is Verdict.RUN and (duplicates or request.care):
+        return _hold_or_record(tx, request, duplicates, earlier)
     if verdict is Verdict.RUN:
         return verdict, Stored(record(tx, request, earlier))
+    if call.tool_use and verdict is not Verdict.AWAIT_DELIVERY:
+        holding.share_tool_use(tx, call, earlier)
     if verdict is Verdict.REPLAY:
         delivery.claim(tx, earlier)
         return verdict, records.with_answer(tx, earlier)
     return verdict, Stored(earlier)
+
+
+def _hold_or_record(
+    tx: Tx, request: AdmitRequest, duplicates: list[Operation], reopened: Operation
+) -> tuple[Verdict, Stored]:
+    """For a write that is no retry, as far as its key or its digests can tell."""
+    call, first, window = request.operation, request.first, request.repeat_window
+    if first and first.state is State.ABORTED and first.code not in HOLDS:  # It is refused anyway.
+        return Verdict.RUN, Stored(record(tx, request, reopened))
+    hearing = Hearing(tx, call, request.care, window, request.waited)
+    for foreign in (each for each in duplicates if not holds.may_answer(each, call)):
+        verdict, _ = _judge_without_key(tx, call, [foreign], window, request.waited)
+        if verdict is Verdict.AWAIT_DELIVERY:
+            return verdict, Stored(foreign)
+        if verdict is not Verdict.RUN:
+            hearing.consider_identical(foreign)
+    hearing.look_further()
+    if hearing.like_unknown:
+        return Verdict.LIKE_UNKNOWN, Stored(hearing.like_unknown)
+    if hearing.must_wait:
+        return Verdict.AWAIT_DELIVERY, Stored(call)
+    request = structs.replace(request, first=hearing.hold(request.arguments, first))
+    hearing.store(operation := record(tx, request, reopened))
+    return Verdict.RUN, Stored(operation)
 
 
 def note(tx: Tx, request: AdmitRequest) -> None:
@@ -50,7 +83,7 @@ def note(tx: Tx, request: AdmitRequest) -> None:
 
 def as_repeat(tx: Tx, call: Operation, repeat_window: float) -> tuple[Verdict, Stored] | None:
     """Judges a call that could not be admitted, by reading alone. None unless it is a repeat."""
-    verdict, earlier = _judge(tx, call, repeat_window)
+    verdict, earlier = _judge(tx, call, _duplicates(tx, call), repeat_window)
     # Its own admission may have been stored after all. That is about to be withdrawn.
     is_its_own = earlier.fencing_token == call.fencing_token
     if verdict in (Verdict.RUN, Verdict.AWAIT_DELIVERY) or is_its_own:
@@ -60,7 +93,7 @@ def as_repeat(tx: Tx, call: Operation, repeat_window: float) -> tuple[Verdict, S
 
 def foresee(tx: Tx, call: Operation, repeat_window: float) -> Verdict:
     """What `admit` would say now."""
-    return _judge(tx, call, repeat_window)[0]
+    return _judge(tx, call, _duplicates(tx, call), repeat_window)[0]
 
 
 def _has_plan_run(tx: Tx, run_id: str) -> bool:
@@ -70,34 +103,43 @@ def _has_plan_run(tx: Tx, run_id: str) -> bool:
 
 
 def _judge(
-    tx: Tx, call: Operation, repeat_window: float, waited: float = 0.0
+    tx: Tx, call: Operation, duplicates: list[Operation], repeat_window: float, waited: float = 0.0
 ) -> tuple[Verdict, Operation]:
     if call.key is not None:
         earlier = records.by_key(tx, call.principal, call.key)
         return (repeats.judge_by_key(call, earlier), earlier) if earlier else (Verdict.RUN, call)
-    if call.is_write and (duplicates := _duplicates(tx, call)):
-        overtaken = partial(locks.was_overtaken, tx)
-        return repeats.judge_without_key(
-            call,
-            duplicates,
-            now=tx.moment,
-            repeat_window=repeat_window,
-            overtaken=overtaken,
-            waited=waited,
-        )
-    return Verdict.RUN, call
+    for twin in holding.by_tool_use(tx, call):
+        if (verdict := repeats.judge_by_tool_use(twin)) is not Verdict.RUN:
+            return verdict, twin
+    own = [each for each in duplicates if holds.may_answer(each, call)]
+    return _judge_without_key(tx, call, own, repeat_window, waited)
+
+
+def _judge_without_key(
+    tx: Tx, call: Operation, duplicates: list[Operation], repeat_window: float, waited: float
+) -> tuple[Verdict, Operation]:
+    return repeats.judge_without_key(
+        call,
+        duplicates,
+        now=tx.moment,
+        repeat_window=repeat_window,
+        overtaken=partial(locks.was_overtaken, tx),
+        waited=waited,
+        is_another_callers=partial(_is_another_callers, tx, call),
+    )
+
+
+def _is_another_callers(tx: Tx, call: Operation, earlier: Operation) -> bool:
+    if holds.are_apart(call, earlier):
+        return True
+    may_differ = call.listener is not None or not earlier.fits(call.credentials)
+    return may_differ and tx.column(_ON_STDIO, tx.node, earlier.delivery_node) == [2]
 
 
 def _duplicates(tx: Tx, call: Operation) -> list[Operation]:
-    return [_with_true_delivery(tx, each) for each in records.undelivered(tx, call.dedup_key)]
-
-
-def _with_true_delivery(tx: Tx, duplicate: Operation) -> Operation:
-    """A dead node delivers nothing, although its rows say "awaited" until it is taken over."""
-    node = duplicate.delivery_node if duplicate.delivery is Delivery.AWAITED else None
-    if node and node != tx.node and not tx.is_present(node):
-        return structs.replace(duplicate, delivery=Delivery.MISSED)
-    return duplicate
+    if call.key is not None or not call.is_write:
+        return []
+    return delivery.as_it_is(tx, records.undelivered(tx, call.dedup_key))
 
 
 def record(tx: Tx, request: AdmitRequest, earlier: Operation) -> Operation:
@@ -151,3 +193,5 @@ def withdraw(tx: Tx, call: Operation, reason: str) -> None:
     if stored and call.fencing_token and stored.is_owned_by(call.fencing_token):
         transition = Transition(State.ABORTED, reason, Code.LEDGER_UNAVAILABLE)
         transitions.advance(tx, stored.id, call.fencing_token, transition)
+    elif stored and stored.code in HOLDS:
+        notices.missed(tx, stored.id, "")

@@ -23,7 +23,7 @@ from msgspec import Struct, structs
 from onceward.core.operation import ANSWERED, AttemptResult, Effect, State, Transition, apply
 from onceward.core.repeats import Verdict
 from onceward.ledger.database import BatchSql, Connection, LedgerError, Row, Tx
-from onceward.ledger.operations import admission, delivery, records, transitions
+from onceward.ledger.operations import admission, delivery, records, transitions, unheard
 from onceward.ledger.operations.records import Stored
 from onceward.ledger.streams import streams
 from onceward.protocol import rawjson
@@ -69,6 +69,7 @@ LOOK = f"""
 
 SQLITE = BatchSql(
     look=LOOK,
+    look_with_care=unheard.added_to(LOOK),
     insert=f"""INSERT INTO operations ({", ".join(INSERTED)})
                VALUES ({", ".join("?" * len(INSERTED))})""",
     finish=f"""UPDATE operations SET owner = NULL, answered = TRUE,
@@ -170,6 +171,7 @@ class _Group:
         # For each operation to finish, its row as its owner saw it. None if that will not do.
         self._expected: dict[str, str | None] = {}
         self._admitted: set[str] = set()  # Those that this group inserted, just as expected.
+        self._may_be_held: set[str] = set()
 
     def look(self, connection: Connection) -> None:
         """Asks once about everything that the group touches.
@@ -181,9 +183,15 @@ class _Group:
         keys: dict[str, str] = {}
         dedup_keys: dict[str, None] = {}
         locks: dict[str, str] = {}
+        careful: dict[str, list[Any]] = {}
         expected = self._expected
         for change in self.changes[_ADMIT]:
-            call = change.arguments[0].operation
+            call = (request := change.arguments[0]).operation
+            if request.care and request.care.confirms_repeats:
+                self._may_be_held.add(call.id)
+            elif request.care:
+                window, may_vary = request.repeat_window, request.care.may_vary
+                careful[call.id] = unheard.asked(call, window, request.waited, may_vary)
             if call.key is not None:
                 keys.setdefault(call.key, call.principal)
             elif call.effect is not Effect.READ:
@@ -193,7 +201,8 @@ class _Group:
         for change in self.changes[_FINISH]:
             operation_id, token, transition, _, _, known = change.arguments
             is_running = known and known.state is State.RUNNING and known.lost_at is None
-            if is_running and transition.state in ANSWERED and operation_id not in expected:
+            is_final = transition.state in ANSWERED and not transition.leaves_doubt
+            if is_running and is_final and operation_id not in expected:
                 expected[operation_id] = f"{known.version} {token} {known.delivery}"
                 for lock in known.locks:
                     locks.setdefault(lock.name, operation_id)
@@ -202,7 +211,12 @@ class _Group:
         if expected or self.changes[_ADMIT]:
             sql = connection.batch_sql
             asked = [sql.as_json(it) if it else "{}" for it in (keys, dedup_keys, locks, expected)]
-            self._contested = {row[0] for row in connection.rows(sql.look, *asked)}
+            if careful:
+                rows = connection.rows(sql.look_with_care, *asked, sql.as_json(careful))
+                self._may_be_held |= unheard.in_question(connection, careful, rows)
+            else:
+                rows = connection.rows(sql.look, *asked)
+            self._contested = {row[0] for row in rows}
             self._has_old_nodes = None in self._contested
 
     def run(self, tx: Tx) -> None:
@@ -247,6 +261,7 @@ class _Group:
                 has_earlier = has_earlier or lock.name in contested
                 contested.add(lock.name)
 
+            has_earlier = has_earlier or call.id in self._may_be_held
             if has_earlier or call.after or call.parent or change.failures:
                 _insert(tx, rows, lock_rows)
                 change.run(tx)

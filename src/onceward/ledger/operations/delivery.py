@@ -3,13 +3,28 @@
 Without a key, that is what tells a retry from a new call with the same arguments.
 """
 
-from onceward.core.operation import Operation
+from msgspec import structs
+
+from onceward.core.operation import Delivery, Operation
 from onceward.ledger.database import Tx
+from onceward.ledger.operations import notices
 
 # The old value is a parameter, or PostgreSQL could choose to scan the index `undelivered`.
 _END_WAIT = "UPDATE operations SET delivery = ?2 WHERE id = ?1 AND delivery = ?3"
 _CLAIM = """UPDATE operations SET delivery = 'awaited', courier = ?2, claimed_at = ?3
        WHERE id = ?1 AND delivery != 'done' AND state != 'unknown'"""
+
+
+def as_it_is(tx: Tx, writes: list[Operation]) -> list[Operation]:
+    """A dead node delivers nothing, although its rows say "awaited" until it is taken over."""
+    awaited = [each for each in writes if each.delivery is Delivery.AWAITED]
+    others = dict.fromkeys(each.delivery_node for each in awaited)
+    dead = [node for node in others if node and node != tx.node and not tx.is_present(node)]
+    lost = {each.id for each in awaited if each.delivery_node in dead}
+    return [
+        structs.replace(each, delivery=Delivery.MISSED) if each.id in lost else each
+        for each in writes
+    ]
 
 
 def claim(tx: Tx, operation: Operation) -> None:
@@ -34,4 +49,6 @@ def missed(tx: Tx, operation_id: str) -> None:
 
 def crossed(tx: Tx, operation_id: str) -> None:
     """The answer was written out, but its caller had already timed out."""
-    tx.run("UPDATE operations SET delivery = 'missed' WHERE id = ?1", operation_id)
+    sql = "UPDATE operations SET delivery = 'missed' WHERE id = ?1 AND state != 'aborted'"
+    tx.run(sql, operation_id)
+    notices.forget(tx, operation_id)

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct, structs
 
-from onceward.core.operation import Lock, Operation, Transition
+from onceward.core.operation import HOLDS, Code, Lock, Operation, Transition
 from onceward.ledger.database import Row, Tx
 from onceward.protocol import rawjson
 from onceward.protocol.jsonrpc import Answer
@@ -97,8 +97,15 @@ def has_old_nodes(tx: Tx) -> bool:
     return tx.row(f"SELECT 1 FROM {OLD_NODES}") is not None
 
 
+def _readable_by_all(tx: Tx, operation: Operation) -> Operation:
+    """A node of format 1 cannot read a row with a code that it does not know."""
+    if operation.code in HOLDS and has_old_nodes(tx):
+        return structs.replace(operation, code=Code.PRECONDITION_FAILED)
+    return operation
+
+
 def insert(tx: Tx, operation: Operation) -> None:
-    tx.run(_INSERT, *to_row(operation))
+    tx.run(_INSERT, *to_row(_readable_by_all(tx, operation)))
 
 
 def redescribe(tx: Tx, operation: Operation) -> None:
@@ -106,7 +113,7 @@ def redescribe(tx: Tx, operation: Operation) -> None:
 
 
 def update(tx: Tx, operation: Operation) -> None:
-    tx.run(_UPDATE, operation.id, *structs.astuple(operation)[_CHANGING:])
+    tx.run(_UPDATE, operation.id, *structs.astuple(_readable_by_all(tx, operation))[_CHANGING:])
     tx.signal(operation.id)
 
 

@@ -37,7 +37,7 @@ def _settle_locks(tx: Tx, before: Operation, after: Operation) -> None:
         locks.leave(tx, after.id)
     if after.state is State.UNKNOWN:
         locks.fence(tx, after)
-    elif before.lost_at is not None and after.lost_at is None:
+    elif before.lost_at is not None and (after.lost_at is None or after.failed_in_doubt):
         locks.unfence(tx, after)
 
 

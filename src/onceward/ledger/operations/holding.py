@@ -1,0 +1,153 @@
+"""The part of admission that holds a new write once. core/holds.py has the rules."""
+
+from typing import Protocol
+
+from msgspec import Raw, structs
+
+from onceward.core import hold_wording, holds
+from onceward.core.hold_wording import Unheard
+from onceward.core.holds import Notice, Standing
+from onceward.core.operation import Code, Delivery, Operation, State, Transition
+from onceward.ledger.database import Tx
+from onceward.ledger.operations import delivery, notices, records, unheard
+from onceward.protocol.rawjson import Fields, members
+
+
+class Care(Protocol):
+    """For a write under the careful guard or `repeats = "confirm"`. It knows the call's whole
+    arguments, which the ledger may not hold."""
+
+    confirms_repeats: bool
+    may_vary: bool  # It could be a retry that has a new key or request id.
+
+    def is_same(self, earlier: Operation, arguments: Raw | None) -> bool:
+        """Given the earlier call's stored `arguments`, it ignores request ids and the like."""
+
+    def mask_arguments(self, arguments: Raw) -> Fields: ...
+
+    def mask_text(self, text: str) -> str: ...
+
+
+class Hearing:
+    """What one new write's caller has yet to hear of. Nothing is stored before `store`."""
+
+    def __init__(
+        self, tx: Tx, call: Operation, care: Care | None, repeat_window: float, waited: float
+    ) -> None:
+        self._tx, self._call, self._care = tx, call, care
+        self._window, self._waited = repeat_window, waited
+        self._listener = call.listener or holds.listener_of(call.conversation, None)
+        self._unheard: dict[str, Operation] = {}
+        self._passes: list[Notice] = []
+        self.like_unknown: Operation | None = None  # An unknown write that this one may repeat.
+        self.must_wait = False  # For the ledger to learn whether this call's hold was delivered.
+
+    def consider_identical(self, earlier: Operation) -> None:
+        """For one that the call would have joined or been answered by, were it this caller's."""
+        if earlier.state is State.UNKNOWN and not holds.are_apart(self._call, earlier):
+            self.like_unknown = earlier
+        else:
+            self._consider(earlier)
+
+    def look_further(self) -> None:
+        """At the writes that are not identical, or whose answer was delivered."""
+        if (care := self._care) is None:
+            return
+        if care.confirms_repeats and (answered := self._latest_answered()):
+            self._consider(answered)
+        if self._call.listener is not None:
+            if care.may_vary:
+                self._consider_unknown(care)
+            self._consider_lost(care)
+
+    def _latest_answered(self) -> Operation | None:
+        condition = """likeness = ?1 AND confirms_repeats AND state IN ('succeeded', 'failed')
+                       ORDER BY position DESC LIMIT 1"""
+        for earlier in records.select(self._tx, condition, self._call.dedup_key):
+            if earlier.time_at(self._tx.moment) - earlier.updated_at <= self._window:
+                return earlier
+        return None
+
+    def _consider_unknown(self, care: Care) -> None:
+        for earlier in unheard.unknown(self._tx, self._call):
+            is_unrelated = self._call.key is not None and holds.are_apart(self._call, earlier)
+            if not is_unrelated and care.is_same(earlier, self._arguments_of(earlier)):
+                self.consider_identical(earlier)
+
+    def _consider_lost(self, care: Care) -> None:
+        tx, call = self._tx, self._call
+        asked = unheard.asked(call, self._window, self._waited, care.may_vary)
+        for earlier in delivery.as_it_is(tx, unheard.candidates(tx, asked)):
+            if not holds.is_lost(earlier, call, tx.moment, self._window):
+                continue
+            if holds.are_apart(call, earlier):
+                applies = call.key is None and earlier.dedup_key == call.dedup_key
+            else:
+                is_here = earlier.server_fingerprint == call.server_fingerprint
+                applies = is_here or care.is_same(earlier, self._arguments_of(earlier))
+            if applies:
+                self._consider(earlier)
+
+    def _consider(self, earlier: Operation) -> None:
+        tx, call = self._tx, self._call
+        told = [each for each in notices.about(tx, earlier.id) if self._is_possible(each)]
+        self._passes += [each for each in told if holds.is_pass(each, call, self._listener)]
+        standing = holds.standing(earlier, told, call, self._listener, tx.moment, self._waited)
+        self.must_wait = self.must_wait or standing is Standing.BEING_TOLD
+        if standing is not Standing.HEARD:
+            self._unheard[earlier.id] = earlier
+
+    def _is_possible(self, notice: Notice) -> bool:
+        """A dead node delivers nothing."""
+        is_elsewhere = notice.delivery is Delivery.AWAITED and notice.node != self._tx.node
+        return not is_elsewhere or self._tx.is_present(notice.node)
+
+    def _arguments_of(self, earlier: Operation) -> Raw | None:
+        return records.payload(self._tx, earlier.id, "arguments")
+
+    def hold(self, arguments: bytes, first: Transition | None) -> Transition | None:
+        """The call's first step: its hold if there is one, or else `first`."""
+        if not self._unheard:
+            return first
+        latest = sorted(self._unheard.values(), key=lambda each: -each.created_at)
+        shown = [self._shown(each) for each in latest[: hold_wording.MOST_WRITES]]
+        reason = hold_wording.hold(self._call, members(Raw(arguments)), shown, len(latest))
+        if first and first.code is Code.SERVER_RESTARTED:  # One hold tells both.
+            reason += f". {first.reason}"
+        return Transition(State.ABORTED, reason, Code.POSSIBLE_REPEAT)
+
+    def _shown(self, earlier: Operation) -> Unheard:
+        call, care = self._call, self._care
+        age = earlier.time_at(self._tx.moment) - earlier.created_at
+        shown = Unheard(earlier, age, None, None, is_same=earlier.dedup_key == call.dedup_key)
+        if care is None:
+            return shown
+        if (arguments := self._arguments_of(earlier)) is not None:
+            shown = structs.replace(shown, arguments=care.mask_arguments(arguments))
+        # Another account's result is not for this caller.
+        if earlier.fits(call.credentials):
+            answer = records.with_answer(self._tx, earlier).answer
+            words = care.mask_text(hold_wording.words_of(answer)) if answer else None
+            shown = structs.replace(shown, answer=words)
+        return structs.replace(shown, is_same=care.is_same(earlier, None))
+
+    def store(self, operation: Operation) -> None:
+        """Once the call is on record, whether it was held or not."""
+        tx = self._tx
+        for earlier in self._unheard.values():
+            notices.add(tx, earlier, self._listener, hold=operation)
+        if operation.state is State.ABORTED:
+            return
+        for carrier in dict.fromkeys(notice.carrier for notice in self._passes):
+            notices.use(tx, carrier)
+        if self._care and self._care.confirms_repeats:
+            tx.run("UPDATE operations SET confirms_repeats = TRUE WHERE id = ?1", operation.id)
+
+
+def by_tool_use(tx: Tx, call: Operation) -> list[Operation]:
+    return records.select(tx, "tool_use = ?1", call.tool_use) if call.tool_use else []
+
+
+def share_tool_use(tx: Tx, call: Operation, earlier: Operation) -> None:
+    """A retry has no row of its own, so its second dispatch finds the write that it repeated."""
+    tx.run("UPDATE operations SET tool_use = ?2 WHERE id = ?1", earlier.id, call.tool_use)
