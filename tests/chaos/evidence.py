@@ -68,9 +68,7 @@ OPEN = "SELECT id, state FROM operations WHERE state IN ('queued', 'waiting', 'r
 UNRECONCILED = "SELECT id FROM operations WHERE state = 'unknown' AND tool = 'pay'"
 NODES = "SELECT id, pid FROM nodes"
 RUNNING = "SELECT pid FROM operations JOIN nodes ON owner = nodes.id WHERE state = 'running'"
-LAPSED = (
-    "SELECT DISTINCT operation FROM history WHERE reason ~ 'stopped or cut off|was cut off from'"
-)
+LAPSED = "SELECT DISTINCT operation FROM history WHERE reason ~ 'cut off from its ledger'"
 QUEUED = "SELECT name, operation FROM locks"
 LEFTOVERS = {
     "an open operation": OPEN,

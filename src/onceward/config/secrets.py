@@ -13,10 +13,11 @@ _SECRET_NAME = (
     r"|(?<![a-z])(pass|pat|pw)(?![a-z])"
 )
 _KNOWN_TOKEN = r"(sk|pk|rk)[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|AKIA|AIza|eyJ|hf_|npm_"
-# These look secret by name, but belong to a shell, a desktop or Onceward. Many differ each start.
+# These look secret by name, but belong to a shell, a desktop, a client or Onceward. Many of them
+# differ at each start.
 _NO_CREDENTIAL = (
     r"(OLD)?PWD|SSH_AUTH_SOCK|\w*XAUTH\w*|ICEAUTHORITY|GIT_AUTHOR_\w+|\w*KEY(RING|MAP|BOARD)\w*"
-    r"|(STARSHIP|ITERM|KITTY|VSCODE|ONCEWARD)_\w+"
+    r"|(STARSHIP|ITERM|KITTY|VSCODE|CLAUDE_CODE|GEMINI_CLI|ONCEWARD)_\w+"
 )
 
 

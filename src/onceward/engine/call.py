@@ -44,7 +44,7 @@ class Call(Struct, frozen=True, dict=True):
     after: tuple[str, ...] = ()
     headers: Mapping[str, str] | None = None  # `Mcp-Param-*`, from a caller that must send them.
     as_task: bool = False  # The caller asked for a task, in the manner of 2025-11-25.
-    is_whole: bool = True  # False if it was read back from the ledger without all its arguments.
+    is_whole: bool = True  # False if it lacks some arguments or its credentials, so cannot be sent.
     parent: Parent | None = None
     source: str | None = None  # Of the packet that asked for it.
     conversation: str | None = None

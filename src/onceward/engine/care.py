@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
+from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Raw, structs
@@ -10,7 +12,7 @@ from msgspec import Raw, structs
 from onceward.core import holds
 from onceward.core.operation import Operation
 from onceward.core.policy import Policy
-from onceward.core.text import masked
+from onceward.core.text import MASK, masked
 from onceward.engine import describe
 from onceward.engine.call import Call, Outcome
 from onceward.engine.waiter import Waiter
@@ -84,17 +86,39 @@ class CallCare:
         as_earlier = structs.replace(self._call, params={"arguments": arguments})
         return members(Raw(describe.arguments_to_store(as_earlier)[0]))
 
-    def mask_text(self, text: str) -> str:
-        """A server's answer may repeat an argument that is redacted."""
-        hidden = sorted(self._redacted(self._arguments, False), key=len, reverse=True)
-        return masked(text, [*self._call.backend.settings.secrets, *filter(None, hidden)])
+    def mask_answer(self, text: str, earlier: Operation, arguments: Raw | None) -> str | None:
+        """A server's answer may repeat an argument that is redacted.
 
-    def _redacted(self, value: Any, is_hidden: bool) -> Iterator[str]:
-        if (fields := as_object(value)) is not None:
-            for name, inner in fields.items():
-                yield from self._redacted(inner, is_hidden or name in self._policy.redact)
-        elif elements := items(value):
-            for inner in elements:
-                yield from self._redacted(inner, is_hidden)
-        elif is_hidden:
-            yield string(value) or encode(value).decode()
+        The ledger does not have those values. They are known only if this call has the same ones,
+        which the earlier call's digest shows.
+        """
+        hidden: list[str] = []
+        if earlier.redacted or self._policy.redact:
+            whole = members(self._unmasked(arguments, self._call.arguments, hidden))
+            if describe.digest_on(earlier.server_fingerprint, self._call, whole) != earlier.digest:
+                return None
+        secrets = sorted({*self._call.backend.settings.secrets, *hidden} - {""}, key=len)
+        return masked(text, reversed(secrets))
+
+    def _unmasked(self, stored: Any, own: Any, hidden: list[str]) -> Any:
+        """Fills the masks in `stored` from `own`, and adds each redacted value to `hidden`."""
+        if own is not None and string(stored) == MASK:
+            hidden.extend(_texts_in(own))
+            return own
+        if (fields := as_object(stored)) is not None:
+            for name in fields.keys() & self._policy.redact:  # The setting may be a newer one.
+                hidden.extend(text for text in _texts_in(fields[name]) if text != MASK)
+            others = members(own)
+            return {n: self._unmasked(it, others.get(n), hidden) for n, it in fields.items()}
+        pairs = zip(items(stored), chain(items(own), repeat(None)), strict=False)
+        return [self._unmasked(it, other, hidden) for it, other in pairs] or stored
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    """Each string or number in it, as a server might repeat it: plainly, or inside JSON."""
+    if inner := list(members(value).values()) or items(value):
+        yield from chain.from_iterable(map(_texts_in, inner))
+    elif (text := string(value)) is not None:
+        yield from (text, json.dumps(text)[1:-1], json.dumps(text, ensure_ascii=False)[1:-1])
+    else:
+        yield encode(value).decode()

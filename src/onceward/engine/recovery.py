@@ -153,13 +153,12 @@ class Recovery:
         backend = self._engine.backends.get(operation.server)
         if backend is None or backend.fingerprint != operation.server_fingerprint:
             return None
-        # Another account's server would run it in the wrong place, or say that it never happened.
-        is_unasked = origin is HOUSEKEEPER and operation.state is not State.RUNNING
-        if is_unasked and not operation.fits(backend.credentials):
-            return None
         arguments = await self._ledger.read(records.payload, operation.id, "arguments")
         params = {"name": operation.tool, "arguments": arguments or NO_ARGUMENTS}
         is_whole = arguments is not None and not operation.redacted
+        # Another account's server would run it in the wrong place, or say that it never happened.
+        if origin is HOUSEKEEPER and not operation.fits(backend.credentials):
+            is_whole = False
         origin = origin.on_behalf_of(operation.caller)
         return Call(backend, operation.tool, params, origin, is_whole=is_whole)
 

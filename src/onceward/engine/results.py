@@ -16,8 +16,8 @@ from onceward.upstream.catalog import Tool
 OPERATION = "onceward/operation"
 OPERATION_TOOL = "onceward_operation"
 HELD = (
-    "This call was not sent. If it was a retry, leave it. If it is a further action, make exactly "
-    "the same call again, and it will run."
+    "This call was not sent, in case it is a repeat. If it is still needed, make exactly the same "
+    "call again, and it will run."
 )
 
 _NEXT: dict[Code | None, str] = {

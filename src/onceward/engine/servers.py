@@ -49,9 +49,9 @@ def _resolve(folder: Path) -> Path:
 
 
 def _credentials_of(settings: ServerSettings) -> dict[str, str]:
-    if settings.url:
-        return {name.lower(): value for name, value in settings.headers.items()}
-    return {**credentials_in(os.environ), **settings.env} if settings.command else {}
+    if settings.command:
+        return {**credentials_in(os.environ), **settings.env}
+    return {name.lower(): value for name, value in settings.headers.items()}
 
 
 class Limiters:

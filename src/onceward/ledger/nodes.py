@@ -56,8 +56,8 @@ def _take_over_if_gone(tx: Tx, node: str, is_dead: bool) -> None:
     if not (tx.row("SELECT 1 FROM nodes WHERE id = ?1", node) and tx.evict(node)):
         return None
     if is_dead:
-        return take_over(tx, node, f"Onceward was stopped (node {node})")
-    return take_over_in_doubt(tx, node, f"Onceward was stopped or cut off (node {node})")
+        return take_over(tx, node, "Onceward was stopped")
+    return take_over_in_doubt(tx, node, "Onceward was stopped, or cut off from its ledger")
 
 
 def take_over_in_doubt(tx: Tx, node: str, reason: str) -> None:
@@ -153,7 +153,7 @@ def end_rolled_back(tx: Tx, operation_id: str, version: int) -> Operation | None
 def expire_orphan(tx: Tx, operation_id: str) -> None:
     operation = records.get(tx, operation_id)
     if operation and operation.owner is None and operation.state in ACTIVE:
-        reason = "Its deadline passed while no node was at work on it"
+        reason = "Its deadline passed while Onceward was stopped"
         transitions.abandon(tx, operation, Code.DEADLINE_EXCEEDED, reason, None)
 
 

@@ -57,12 +57,13 @@ def add_to(engine: Engine, plans: Plans, settings: ServedPlans, files: Files) ->
         tools[plan_tool.NAME] = plan_tool.PlanTool(engine, plans).tool()
         sources[plan_tool.NAME] = ""
         redactions.append((plan_tool.NAME, {"redact": _redacted_anywhere(engine)}))
+    backends = [engine.backends[each.name] for each in engine.settings.servers]
     server = structs.replace(
         server,
-        args=tuple(
-            sorted(engine.backends[each.name].fingerprint for each in engine.settings.servers)
-        ),
+        args=tuple(sorted(each.fingerprint for each in backends)),
         env=sources,
+        # A plan acts on the accounts of its steps' servers, so their credentials are its own.
+        headers={each.fingerprint: each.credentials for each in backends},
         # With `args` and a fixed `cwd`, its fingerprint depends only on its steps' servers.
         cwd="/",
         revision=mcp.OLD,

@@ -147,7 +147,7 @@ class Link:
 
     def release(self, exchange: Exchange) -> bool:
         if exchange.is_held and exchange.may_leave and not exchange.may_leave():
-            self.end(exchange, NotSent("its node lost the right to send it", is_forbidden=True))
+            self.end(exchange, NotSent("Onceward lost the right to send it", is_forbidden=True))
         if exchange.outcome is not None or exchange.cancelled_at is not None:
             return False
         exchange.is_held = False

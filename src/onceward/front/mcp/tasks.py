@@ -82,7 +82,10 @@ class Tasks:
             outcome = await self._with_stored_question(outcome, outcome.question.token)
         task = self._describe(outcome, waiter.client)
         if not waiter.client.is_new:
-            waiter.missed()  # Only tasks/result delivers the answer.
+            # Only tasks/result delivers a server's answer. Our own is in the status message, and
+            # a client may never ask for the result of a task that has failed.
+            if waiter.owes:
+                waiter.missed()
         elif outcome.question:
             task["inputRequests"] = _open_requests(outcome.question)
         elif task["status"] in ("completed", "failed"):

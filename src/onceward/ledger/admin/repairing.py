@@ -37,9 +37,7 @@ def _take_over(tx: Tx) -> list[Repair]:
     repairs = []
     for node in sorted({owner for _, owner in work}):
         if is_gone := tx.evict(node):
-            nodes.take_over_in_doubt(
-                tx, node, f"Onceward was stopped (node {node} is not on record)"
-            )
+            nodes.take_over_in_doubt(tx, node, "Onceward was stopped")
             action = f"Took it from node {node}, which is gone"
         else:
             action = f"Left it to node {node}, which may be alive"

@@ -25,7 +25,8 @@ class Care(Protocol):
 
     def mask_arguments(self, arguments: Raw) -> Fields: ...
 
-    def mask_text(self, text: str) -> str: ...
+    def mask_answer(self, text: str, earlier: Operation, arguments: Raw | None) -> str | None:
+        """None if the earlier call's answer may hold a redacted value that cannot be found."""
 
 
 class Hearing:
@@ -44,6 +45,7 @@ class Hearing:
 
     def consider_identical(self, earlier: Operation) -> None:
         """For one that the call would have joined or been answered by, were it this caller's."""
+        earlier = self._as_it_will_be(earlier)
         if earlier.state is State.UNKNOWN and not holds.are_apart(self._call, earlier):
             self.like_unknown = earlier
         else:
@@ -70,20 +72,26 @@ class Hearing:
 
     def _consider_unknown(self, care: Care) -> None:
         for earlier in unheard.unknown(self._tx, self._call):
-            is_unrelated = self._call.key is not None and holds.are_apart(self._call, earlier)
-            if not is_unrelated and care.is_same(earlier, self._arguments_of(earlier)):
-                self.consider_identical(earlier)
+            self._compare_with_unknown(care, earlier)
+
+    def _compare_with_unknown(self, care: Care, earlier: Operation) -> None:
+        is_unrelated = self._call.key is not None and holds.are_apart(self._call, earlier)
+        if not is_unrelated and care.is_same(earlier, self._arguments_of(earlier)):
+            self.consider_identical(earlier)
 
     def _consider_lost(self, care: Care) -> None:
         tx, call = self._tx, self._call
         asked = unheard.asked(call, self._window, self._waited, care.may_vary)
-        for earlier in delivery.as_it_is(tx, unheard.candidates(tx, asked)):
+        for found in delivery.as_it_is(tx, unheard.candidates(tx, asked)):
+            earlier = self._as_it_will_be(found)
+            is_here = earlier.server_fingerprint == call.server_fingerprint
+            if is_here and care.may_vary and earlier.state is not found.state:
+                self._compare_with_unknown(care, earlier)
             if not holds.is_lost(earlier, call, tx.moment, self._window):
                 continue
             if holds.are_apart(call, earlier):
                 applies = call.key is None and earlier.dedup_key == call.dedup_key
             else:
-                is_here = earlier.server_fingerprint == call.server_fingerprint
                 applies = is_here or care.is_same(earlier, self._arguments_of(earlier))
             if applies:
                 self._consider(earlier)
@@ -96,6 +104,13 @@ class Hearing:
         self.must_wait = self.must_wait or standing is Standing.BEING_TOLD
         if standing is not Standing.HEARD:
             self._unheard[earlier.id] = earlier
+
+    def _as_it_will_be(self, earlier: Operation) -> Operation:
+        """A dead node's write shows as running until it is taken over, which can take a lease."""
+        owner = earlier.owner if earlier.is_in_flight and earlier.resume is None else None
+        if owner and owner != self._tx.node and not self._tx.is_present(owner):
+            return structs.replace(earlier, state=State.UNKNOWN)
+        return earlier
 
     def _is_possible(self, notice: Notice) -> bool:
         """A dead node delivers nothing."""
@@ -127,8 +142,8 @@ class Hearing:
         # Another account's result is not for this caller.
         if earlier.fits(call.credentials):
             answer = records.with_answer(self._tx, earlier).answer
-            words = care.mask_text(hold_wording.words_of(answer)) if answer else None
-            shown = structs.replace(shown, answer=words)
+            words = hold_wording.words_of(answer) if answer else ""
+            shown = structs.replace(shown, answer=care.mask_answer(words, earlier, arguments))
         return structs.replace(shown, is_same=care.is_same(earlier, None))
 
     def store(self, operation: Operation) -> None:

@@ -11,7 +11,10 @@ _FIELDS = Notice.__struct_fields__
 _SELECT = f"SELECT {', '.join(_FIELDS)} FROM notices WHERE operation = ?1"
 _INSERT = f"""INSERT INTO notices ({", ".join(_FIELDS)})
               VALUES ({", ".join(f"?{n}" for n, _ in enumerate(_FIELDS, 1))})
-              ON CONFLICT DO NOTHING"""
+              ON CONFLICT (operation, listener, carrier, was_unknown) DO UPDATE
+              SET node = excluded.node, clock = excluded.clock, uptime = excluded.uptime,
+                  delivery = excluded.delivery
+              WHERE notices.delivery != 'done'"""
 # A hold has one listener. An unknown write's own answer may go to many.
 _CARRIED = "carrier = ?1 AND (held IS NOT NULL OR listener = ?2)"
 
