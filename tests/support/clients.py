@@ -27,6 +27,7 @@ REPLIES = {
         "model": "m",
     },
 }
+MODEL = "claude-code"  # The name of a client that a model drives.
 IDS = itertools.count(1000)
 
 
@@ -37,7 +38,8 @@ def in_background(function, *args):
 class Client:
     """What all transports share. `start` sends a call, and `finish` waits for its result."""
 
-    def __init__(self, process, era, capabilities):
+    def __init__(self, process, era, capabilities, name=INFO["name"]):
+        self.info = {**INFO, "name": name}
         self.process, self.era, self.capabilities = process, era, capabilities or {}
         self.answers, self.received = {}, []
         self.replies = dict(REPLIES)  # A request for any other method is left unanswered.
@@ -45,7 +47,7 @@ class Client:
 
     def hello(self):
         params = {**HELLO, "protocolVersion": self.era, "capabilities": self.capabilities}
-        return self.message("initialize", params)
+        return self.message("initialize", {**params, "clientInfo": self.info})
 
     def shake_hands(self):
         self.greeting = self.finish(self.send(self.hello()))
@@ -54,7 +56,7 @@ class Client:
     def message(self, method, params):
         if self.era == NEW:
             stamp = {"protocolVersion": NEW, "clientCapabilities": self.capabilities}
-            stamp |= {"clientInfo": INFO, **({"logLevel": self.level} if self.level else {})}
+            stamp |= {"clientInfo": self.info, **({"logLevel": self.level} if self.level else {})}
             meta = {META + name: value for name, value in stamp.items()}
             params = {**params, "_meta": {**meta, **params.get("_meta", {})}}
         return {"jsonrpc": "2.0", "id": next(IDS), "method": method, "params": params}
@@ -186,8 +188,8 @@ class Duplex(Client):
 
 
 class Stdio(Duplex):
-    def __init__(self, process, era, capabilities=None, handshake=True):
-        super().__init__(process, era, capabilities)
+    def __init__(self, process, era, capabilities=None, handshake=True, **more):
+        super().__init__(process, era, capabilities, **more)
         self.lines, self.writing = [], threading.Lock()
         in_background(self.read)
         if era != NEW and handshake:
@@ -245,8 +247,8 @@ class Exchange(http.client.HTTPConnection):
 class Http(Client):
     """Each request has its own connection: closing it is a dropped connection."""
 
-    def __init__(self, process, port, era, session=None, capabilities=None, path="/mcp"):
-        super().__init__(process, era, capabilities)
+    def __init__(self, process, port, era, session=None, capabilities=None, path="/mcp", **more):
+        super().__init__(process, era, capabilities, **more)
         self.port, self.session, self.path = port, session, path
         if era != NEW and not session:
             self.shake_hands()

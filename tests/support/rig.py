@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 import ledger_sql
 import postgres
-from clients import NEW, OLD, Exchange, Http, Sse, Stdio
+from clients import MODEL, NEW, OLD, Exchange, Http, Sse, Stdio
 from waiting import PATIENCE, until
 
 BESIDE_PYTHON = str(Path(sys.executable).with_name("onceward"))
@@ -143,6 +143,11 @@ class Rig:
     def stdio(self, era=OLD, args=("serve",), **options):
         process = self.spawn(*args, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         return Stdio(process, era, **options)
+
+    def agent(self, era=OLD, args=("serve",), **options):
+        """A stdio client that a model drives. `options` are for its gateway's process."""
+        process = self.spawn(*args, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options)
+        return Stdio(process, era, name=MODEL)
 
     def http(self, era=NEW, session=None, args=("serve",), **options):
         return Http(*self.gateway(*args), era, session, **options)

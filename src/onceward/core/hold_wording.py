@@ -26,7 +26,6 @@ class Unheard(Struct, frozen=True):
     age: float  # Since it was called.
     arguments: Fields | None  # None if they are no longer stored.
     answer: str | None
-    is_same: bool  # It has the held call's arguments.
 
 
 def words_of(answer: Answer) -> str:
@@ -75,10 +74,10 @@ def _story(call: Operation, arguments: Fields, earlier: Unheard) -> str:
     ]
     if earlier.answer:
         parts.append(f"Its answer, quoted: {_quoted(_cut(earlier.answer, LONGEST_QUOTE))}")
-    if earlier.is_same:
+    if operation.digest == call.digest:
         parts.append("This call has the same arguments")
     elif earlier.arguments is not None:
-        parts.append(f"This call differs: {_differences(earlier.arguments, arguments)}")
+        parts.append(_comparison(earlier.arguments, arguments, operation.redacted))
     return ". ".join(parts)
 
 
@@ -98,6 +97,12 @@ def _fate(operation: Operation) -> str:
     return "failed" if operation.state is State.FAILED else "succeeded"
 
 
+def _comparison(before: Fields, now: Fields, is_redacted: bool) -> str:
+    if found := _differences(before, now):
+        return f"This call differs: {found}"
+    return "This call has the same arguments" + (", but for redacted ones" if is_redacted else "")
+
+
 def _differences(before: Fields, now: Fields) -> str:
     found = []
     for name in before | now:
@@ -108,7 +113,7 @@ def _differences(before: Fields, now: Fields) -> str:
             found.append(f"{label} is now {_quoted(now[name], LONGEST_VALUE)}")
         if len(found) > MOST_DIFFERENCES:
             return ", ".join([*found[:-1], "and more"])
-    return ", ".join(found) or "only in redacted arguments"
+    return ", ".join(found)
 
 
 def _quoted(value: Any, limit: int = 2 * LONGEST_QUOTE) -> str:

@@ -60,6 +60,11 @@ def is_nonce(argument: str) -> bool:
     return _NONCE.search(re.sub(r"[^a-z]", "", argument.lower())) is not None
 
 
+def bare_key(write: Operation) -> str:
+    """Two writes share it if they differ at most in their keys and request ids."""
+    return write.bare_key or write.dedup_key
+
+
 def are_apart(call: Operation, earlier: Operation) -> bool:
     """Whether the two are of different named conversations. Only the careful guard asks."""
     names = call.conversation, earlier.conversation

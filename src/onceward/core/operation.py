@@ -151,9 +151,10 @@ class Operation(Struct, frozen=True, gc=False):
 
     conversation: str | None = None  # Only if its caller named one.
     credentials: str | None = None  # A keyed digest of its server's. None matches any.
-    # These two are set only under the careful guard.
+    # These are set only under the careful guard.
     listener: str | None = None  # Who hears notices: its conversation, or else its session.
     tool_use: str | None = None  # A digest of the client's own id for the call, and the call.
+    bare_key: str | None = None  # The dedup key without request ids and the like, if it has any.
 
     def time_at(self, now: Moment) -> float:
         """The time to compare with its own: what the wall clock would show, had it not stepped."""

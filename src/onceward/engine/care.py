@@ -36,17 +36,6 @@ def take_call(call: Call, waiter: Waiter, policy: Policy) -> Call:
     return structs.replace(call, params={**call.params, "arguments": Raw(encode(arguments))})
 
 
-def with_listener(operation: Operation, call: Call) -> Operation:
-    """Marks a write as one under the careful guard."""
-    listener, tool_use = call.listener, None
-    meta = members(call.params.get("_meta"))
-    for name in _TOOL_USE_IDS:
-        if call.key is None and (given := string(meta.get(name))):
-            place = call.origin.session, listener
-            tool_use = call.backend.digest(encode([*place, given, operation.digest]))
-    return structs.replace(operation, listener=listener, tool_use=tool_use)
-
-
 def note_telling(engine: Engine, call: Call, waiter: Waiter, outcome: Outcome) -> None:
     """For an answer of Onceward's own, which may be news of a lost write or of a restart."""
     waiter.will_tell(outcome)
@@ -59,27 +48,34 @@ class CallCare:
 
     def __init__(self, call: Call, route: Route, tool: Tool | None) -> None:
         self._call, self._policy = call, route.policy
-        self._required = tool.required if tool else frozenset()
-        self._arguments = members(call.arguments)
         self.confirms_repeats = route.policy.repeats == "confirm"
-        names = (*self._arguments, *(tool.arguments if tool else ()))
-        has_nonce = self._policy.key_argument is not None or any(map(self._is_nonce, names))
-        self.may_vary = has_nonce or call.key is not None
+        arguments, identity = members(call.arguments), route.policy.identity
+        if identity is None:
+            # One that the tool requires is part of what the call means, whatever its name.
+            nonces = set(filter(holds.is_nonce, arguments)) - (tool.required if tool else set())
+            self._bare = {name: it for name, it in arguments.items() if name not in nonces}
+        else:
+            self._bare = {name: it for name, it in arguments.items() if name in identity}
+        self._has_nonce = identity is None and len(self._bare) < len(arguments)
 
-    def _is_nonce(self, name: str) -> bool:
-        if name == self._policy.key_argument:
-            return True
-        return name not in self._required and holds.is_nonce(name)
+    def under_guard(self, operation: Operation) -> Operation:
+        """The call's operation, with what only the careful guard records."""
+        call, tool_use, bare_key = self._call, None, None
+        meta = members(call.params.get("_meta"))
+        for name in _TOOL_USE_IDS:
+            if call.key is None and (given := string(meta.get(name))):
+                place = call.origin.session, call.listener
+                tool_use = call.backend.digest(encode([*place, given, operation.digest]))
+        if self._has_nonce:
+            bare_key = describe.digest_on(operation.server_fingerprint, call, self._bare)
+        return structs.replace(
+            operation, listener=call.listener, tool_use=tool_use, bare_key=bare_key
+        )
 
-    def is_same(self, earlier: Operation, arguments: Raw | None) -> bool:
+    def is_like(self, earlier: Operation) -> bool:
         """By its digest, since its stored arguments may be redacted."""
-        own = self._arguments
-        if arguments is not None:
-            own = {name: it for name, it in own.items() if not self._is_nonce(name)}
-            own |= {name: it for name, it in members(arguments).items() if self._is_nonce(name)}
-        if (identity := self._policy.identity) is not None:
-            own = {name: it for name, it in own.items() if name in identity}
-        return describe.digest_on(earlier.server_fingerprint, self._call, own) == earlier.dedup_key
+        digest = describe.digest_on(earlier.server_fingerprint, self._call, self._bare)
+        return digest == holds.bare_key(earlier)
 
     def mask_arguments(self, arguments: Raw) -> Fields:
         """By today's settings too, which may redact more than when they were stored."""

@@ -263,9 +263,10 @@ class Execution(Struct, eq=False):
         if waiter.is_away and is_write:
             operation = structs.replace(operation, delivery=Delivery.MISSED)
         call_care = None
-        if is_write and (self.is_careful or self.route.policy.repeats == "confirm"):
-            operation = care.with_listener(operation, call) if self.is_careful else operation
-            call_care = None if call.parent else care.CallCare(call, self.route, self.tool)
+        may_be_held = self.is_careful or self.route.policy.repeats == "confirm"
+        if may_be_held and is_write and not call.parent:
+            call_care = care.CallCare(call, self.route, self.tool)
+            operation = call_care.under_guard(operation) if self.is_careful else operation
         self.operation, self.permit = operation, Permit(self.route.limiters, call.origin.share)
         first, window = self._check_steps(description, time_left), settings.repeat_window
         request = AdmitRequest(

@@ -21,8 +21,7 @@ class Tool(Struct, frozen=True):
     definition: str  # A digest of all that the list says of it.
     mirrors: headers.Mirrors | None  # None if its x-mcp-header annotations are invalid.
     task_support: str | None
-    arguments: frozenset[str]  # The names that its schema lists, and those that it requires.
-    required: frozenset[str]
+    required: frozenset[str]  # The arguments that its schema requires.
 
 
 def read_tool(entry: Any) -> Tool:
@@ -44,7 +43,6 @@ def read_tool(entry: Any) -> Tool:
         definition=hashlib.blake2b(canonical(entry), digest_size=8).hexdigest(),
         mirrors=mirrors,
         task_support=string(members(fields.get("execution")).get("taskSupport")),
-        arguments=frozenset(members(schema.get("properties"))),
         required=frozenset(filter(None, map(string, items(schema.get("required"))))),
     )
 

@@ -47,6 +47,7 @@ ALTER TABLE operations ADD COLUMN conversation TEXT;
 ALTER TABLE operations ADD COLUMN credentials TEXT;
 ALTER TABLE operations ADD COLUMN listener TEXT;
 ALTER TABLE operations ADD COLUMN tool_use TEXT;
+ALTER TABLE operations ADD COLUMN bare_key TEXT;
 -- Its tool has `repeats = "confirm"`, so an identical write must find it even once it is delivered.
 ALTER TABLE operations ADD COLUMN confirms_repeats BOOLEAN NOT NULL DEFAULT FALSE;
 -- A program's write that goes well is never in any of these.

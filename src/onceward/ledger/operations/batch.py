@@ -190,8 +190,7 @@ class _Group:
             if request.care and request.care.confirms_repeats:
                 self._may_be_held.add(call.id)
             elif request.care:
-                window, may_vary = request.repeat_window, request.care.may_vary
-                careful[call.id] = unheard.asked(call, window, request.waited, may_vary)
+                careful[call.id] = unheard.asked(call, request.repeat_window, request.waited)
             if call.key is not None:
                 keys.setdefault(call.key, call.principal)
             elif call.effect is not Effect.READ:

@@ -18,10 +18,9 @@ class Care(Protocol):
     arguments, which the ledger may not hold."""
 
     confirms_repeats: bool
-    may_vary: bool  # It could be a retry that has a new key or request id.
 
-    def is_same(self, earlier: Operation, arguments: Raw | None) -> bool:
-        """Given the earlier call's stored `arguments`, it ignores request ids and the like."""
+    def is_like(self, earlier: Operation) -> bool:
+        """Whether it differs at most in request ids, and in how its server is started."""
 
     def mask_arguments(self, arguments: Raw) -> Fields: ...
 
@@ -44,7 +43,7 @@ class Hearing:
         self.must_wait = False  # For the ledger to learn whether this call's hold was delivered.
 
     def consider_identical(self, earlier: Operation) -> None:
-        """For one that the call would have joined or been answered by, were it this caller's."""
+        """For a write that this one may repeat, but must not be joined to or answered by."""
         earlier = self._as_it_will_be(earlier)
         if earlier.state is State.UNKNOWN and not holds.are_apart(self._call, earlier):
             self.like_unknown = earlier
@@ -58,8 +57,6 @@ class Hearing:
         if care.confirms_repeats and (answered := self._latest_answered()):
             self._consider(answered)
         if self._call.listener is not None:
-            if care.may_vary:
-                self._consider_unknown(care)
             self._consider_lost(care)
 
     def _latest_answered(self) -> Operation | None:
@@ -70,30 +67,19 @@ class Hearing:
                 return earlier
         return None
 
-    def _consider_unknown(self, care: Care) -> None:
-        for earlier in unheard.unknown(self._tx, self._call):
-            self._compare_with_unknown(care, earlier)
-
-    def _compare_with_unknown(self, care: Care, earlier: Operation) -> None:
-        is_unrelated = self._call.key is not None and holds.are_apart(self._call, earlier)
-        if not is_unrelated and care.is_same(earlier, self._arguments_of(earlier)):
-            self.consider_identical(earlier)
-
     def _consider_lost(self, care: Care) -> None:
         tx, call = self._tx, self._call
-        asked = unheard.asked(call, self._window, self._waited, care.may_vary)
+        asked = unheard.asked(call, self._window, self._waited)
         for found in delivery.as_it_is(tx, unheard.candidates(tx, asked)):
             earlier = self._as_it_will_be(found)
-            is_here = earlier.server_fingerprint == call.server_fingerprint
-            if is_here and care.may_vary and earlier.state is not found.state:
-                self._compare_with_unknown(care, earlier)
             if not holds.is_lost(earlier, call, tx.moment, self._window):
                 continue
             if holds.are_apart(call, earlier):
-                applies = call.key is None and earlier.dedup_key == call.dedup_key
-            else:
-                applies = is_here or care.is_same(earlier, self._arguments_of(earlier))
-            if applies:
+                if call.key is None and earlier.dedup_key == call.dedup_key:
+                    self._consider(earlier)
+            elif holds.bare_key(earlier) == holds.bare_key(call):
+                self.consider_identical(earlier)
+            elif earlier.server_fingerprint == call.server_fingerprint or care.is_like(earlier):
                 self._consider(earlier)
 
     def _consider(self, earlier: Operation) -> None:
@@ -117,9 +103,6 @@ class Hearing:
         is_elsewhere = notice.delivery is Delivery.AWAITED and notice.node != self._tx.node
         return not is_elsewhere or self._tx.is_present(notice.node)
 
-    def _arguments_of(self, earlier: Operation) -> Raw | None:
-        return records.payload(self._tx, earlier.id, "arguments")
-
     def hold(self, arguments: bytes, first: Transition | None) -> Transition | None:
         """The call's first step: its hold if there is one, or else `first`."""
         if not self._unheard:
@@ -134,17 +117,17 @@ class Hearing:
     def _shown(self, earlier: Operation) -> Unheard:
         call, care = self._call, self._care
         age = earlier.time_at(self._tx.moment) - earlier.created_at
-        shown = Unheard(earlier, age, None, None, is_same=earlier.dedup_key == call.dedup_key)
+        shown = Unheard(earlier, age, None, None)
         if care is None:
             return shown
-        if (arguments := self._arguments_of(earlier)) is not None:
+        if (arguments := records.payload(self._tx, earlier.id, "arguments")) is not None:
             shown = structs.replace(shown, arguments=care.mask_arguments(arguments))
         # Another account's result is not for this caller.
         if earlier.fits(call.credentials):
             answer = records.with_answer(self._tx, earlier).answer
             words = hold_wording.words_of(answer) if answer else ""
             shown = structs.replace(shown, answer=care.mask_answer(words, earlier, arguments))
-        return structs.replace(shown, is_same=care.is_same(earlier, None))
+        return shown
 
     def store(self, operation: Operation) -> None:
         """Once the call is on record, whether it was held or not."""

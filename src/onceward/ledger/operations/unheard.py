@@ -7,48 +7,46 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from onceward.core.holds import HEARD_AFTER
+from onceward.core.holds import HEARD_AFTER, bare_key
 from onceward.core.operation import Operation
 from onceward.core.repeats import DELIVERY_TIMEOUT
 from onceward.ledger.database import Connection, Row, Tx
 from onceward.ledger.operations import records
 
-MOST_COMPARED = 20  # Unknown writes whose arguments are read, to see if only a request id differs.
 
-
-def asked(call: Operation, repeat_window: float, waited: float, may_vary: bool) -> list[Any]:
+def asked(call: Operation, repeat_window: float, waited: float) -> list[Any]:
     """A call as the queries below take it: one member of a JSON object, under its id."""
     uptime = call.created_at - call.clock_offset
     return [
         *(call.principal, call.server, call.tool, call.dedup_key, call.conversation),
-        *(call.listener, call.tool_use, call.delivery_node, call.clock),
-        *(uptime, call.created_at, repeat_window, uptime - waited - HEARD_AFTER, int(may_vary)),
+        *(call.listener, call.tool_use, call.delivery_node, call.clock, bare_key(call)),
+        *(uptime, call.created_at, repeat_window, uptime - waited - HEARD_AFTER),
     ]
 
 
-_PRINCIPAL, _SERVER, _TOOL, _DEDUP_KEY, _CONVERSATION, _LISTENER, _TOOL_USE, _NODE, _CLOCK = (
-    f"(asked.value ->> {index})" for index in range(9)
-)
-_UPTIME, _WALL, _WINDOW, _HEARD_BY, _MAY_VARY = (
-    f"CAST(asked.value ->> {index} AS DOUBLE PRECISION)" for index in range(9, 14)
+_TEXTS = [f"(asked.value ->> {index})" for index in range(10)]
+_PRINCIPAL, _SERVER, _TOOL, _DEDUP_KEY, _CONVERSATION = _TEXTS[:5]
+_LISTENER, _TOOL_USE, _NODE, _CLOCK, _BARE_KEY = _TEXTS[5:]
+_UPTIME, _WALL, _WINDOW, _HEARD_BY = (
+    f"CAST(asked.value ->> {index} AS DOUBLE PRECISION)" for index in range(10, 14)
 )
 
 _AGE = f"CASE WHEN clock = {_CLOCK} THEN {_UPTIME} + clock_offset ELSE {_WALL} END - updated_at"
 _ITS_TOOL = f"principal = {_PRINCIPAL} AND server = {_SERVER} AND tool = {_TOOL}"
-# These two conditions are those of indexes. The third is written so that it matches no other.
+# These two conditions are those of indexes.
 _LOST = "(delivery = 'missed' OR lost_at IS NOT NULL)"
 _AWAITED = "listener IS NOT NULL AND delivery = 'awaited'"
-_UNKNOWN = f"{_LOST} AND state || '' = 'unknown'"
 
 _NOTICE = "SELECT 1 FROM notices WHERE operation = operations.id"
 _IS_TOLD = f"""{_NOTICE} AND notices.listener = {_LISTENER} AND notices.delivery = 'done'
     AND was_unknown = (state = 'unknown')
     AND (held IS NULL OR notices.clock != {_CLOCK} OR uptime <= {_HEARD_BY}) LIMIT 1"""
 _HAS_PASS = f"{_NOTICE} AND held = {_DEDUP_KEY} AND NOT is_used LIMIT 1"
+_IS_LIKE_UNKNOWN = f"state = 'unknown' AND coalesce(bare_key, likeness) = {_BARE_KEY}"
 _UNHEARD = f"""{_ITS_TOOL} AND {_LOST}
     AND (state NOT IN ('succeeded', 'failed', 'aborted') OR {_AGE} <= {_WINDOW})
     AND (coalesce(conversation = {_CONVERSATION}, TRUE) OR likeness = {_DEDUP_KEY})
-    AND (({_IS_TOLD}) IS NULL OR ({_HAS_PASS}) = 1)"""
+    AND (({_IS_TOLD}) IS NULL OR ({_HAS_PASS}) = 1 OR {_IS_LIKE_UNKNOWN})"""
 # Its node may have died without that being on record yet, or its caller has stopped reading.
 _HAS_STALLED = f"answered AND {_AGE} >= {DELIVERY_TIMEOUT}"
 _AT_RISK = f"{_AWAITED} AND (courier != {_NODE} OR {_HAS_STALLED})"
@@ -65,8 +63,6 @@ def added_to(look: str) -> str:
     UNION ALL SELECT '', asked.key, NULL FROM {calls}
         WHERE (SELECT 1 FROM operations WHERE {_UNHEARD} LIMIT 1) = 1
         OR (SELECT 1 FROM operations WHERE tool_use = {_TOOL_USE} LIMIT 1) = 1
-        OR {_MAY_VARY} = 1
-            AND (SELECT 1 FROM operations WHERE {_ITS_TOOL} AND {_UNKNOWN} LIMIT 1) = 1
     UNION ALL SELECT DISTINCT '', NULL, CASE WHEN {_HAS_STALLED} THEN '{_STALLED}' ELSE courier END
         FROM (SELECT value FROM {calls} LIMIT 1) AS asked CROSS JOIN operations WHERE {_AT_RISK}
         AND (principal || '', server, tool) IN (
@@ -87,11 +83,3 @@ def candidates(tx: Tx, call: list[Any]) -> list[Operation]:
     ids = f"{source} {_UNHEARD} UNION ALL {source} {_AT_RISK} AND {_ITS_TOOL}"
     given = tx.connection.batch_sql.as_json({"call": call})
     return records.select(tx, f"id IN ({ids}) ORDER BY position", given)
-
-
-def unknown(tx: Tx, call: Operation) -> list[Operation]:
-    """The latest on the call's own server and tool, whoever has been told of them."""
-    condition = f"""principal = ?1 AND server = ?2 AND tool = ?3 AND setup = ?4 AND {_UNKNOWN}
-                    ORDER BY position + 0 DESC LIMIT {MOST_COMPARED}"""
-    place = call.principal, call.server, call.tool, call.server_fingerprint
-    return records.select(tx, condition, *place)

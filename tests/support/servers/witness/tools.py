@@ -137,6 +137,7 @@ def offered():
     """Each tool's definition and function, by name."""
     region = {"region": {"type": "string", "x-mcp-header": "Region"}}
     total = {"type": "object", "properties": {"total": {"type": "integer"}}, "required": ["total"]}
+    with_id = {"properties": {"ref": {}, "request_id": {}}, "required": ["ref", "request_id"]}
     revised = marked("revised")
     tools = [
         *((describe(f.__name__, READ), f) for f in [echo, receipt, flaky_read, blob, literal]),
@@ -151,6 +152,7 @@ def offered():
             pay,
         ),
         (describe("route", WRITE, inputSchema={"type": "object", "properties": region}), pay),
+        *[(describe("order", WRITE, inputSchema=with_id), pay)] * marked("takes-orders"),
         *((describe(name, READ), echo) for name in OPTIONS.extra_tool + ["added"] * revised),
     ]
     return {definition["name"]: (definition, function) for definition, function in tools}
