@@ -48,7 +48,8 @@ def parse():
     )
     add = parser.add_argument
     add("scenarios", nargs="*", default=["writes"], help="names from below, or all; or else writes")
-    add("--only", action="append", choices=GATEWAYS, help="leave the other gateways out")
+    everyone = [*GATEWAYS, *peers.STDIO_VERSIONS]
+    add("--only", action="append", choices=everyone, help="leave the other gateways out")
     add("--quick", action="store_true", help="one short round, and smaller ledgers")
     add("--rounds", type=positive, help="5, or 1 if quick")
     add("--seconds", type=positive, help="the length of one load: 10, or 2 if quick")
@@ -59,7 +60,12 @@ def parse():
         options.scenarios = list(SCENARIOS)
     if unknown := set(options.scenarios) - set(SCENARIOS):
         parser.error(f"no such scenario: {', '.join(sorted(unknown))}")
-    options.gateways = [name for name in GATEWAYS if name in (options.only or GATEWAYS)]
+    chosen = options.only or everyone
+    options.gateways = [name for name in GATEWAYS if name in chosen]
+    stdio_peers = peers.STDIO_VERSIONS if "faults" in options.scenarios else ()
+    options.stdio_peers = [name for name in stdio_peers if name in chosen]
+    if not options.gateways and options.scenarios != ["faults"]:
+        parser.error(f"{', '.join(chosen)} takes part only in faults")
     options.rounds = options.rounds or (1 if options.quick else 5)
     options.seconds = options.seconds or (2 if options.quick else 10)
     options.soak = options.soak or (20 if options.quick else 600)
@@ -75,8 +81,8 @@ def positive(text):
 def main():
     options = parse()
     if not options.isolated:
-        for name in options.gateways:
-            if name in peers.VERSIONS:
+        for name in options.gateways + options.stdio_peers:
+            if name != "onceward":
                 peers.install(name)
         if "plans" in options.scenarios:
             peers.install("dbos")

@@ -56,7 +56,7 @@ def events(response):
 class Http:
     """One session, or none in the new era. Each message takes a new connection."""
 
-    def __init__(self, gateway, revision=OLD, patience=60):
+    def __init__(self, gateway, revision=OLD, patience=60, hello=HELLO):
         self.port, self._patience = gateway.port, patience
         self.meta = NEW_META if revision == NEW else {}
         self._headers = {
@@ -65,7 +65,7 @@ class Http:
             "MCP-Protocol-Version": revision,
         }
         if revision == OLD:
-            answer = self.ask(request("initialize", **HELLO))
+            answer = self.ask(request("initialize", **hello))
             check(answer.get("result", {}).get("protocolVersion") == OLD, f"greeted with {answer}")
             self.tell(notification("notifications/initialized"))
 

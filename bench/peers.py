@@ -8,6 +8,8 @@ from pathlib import Path
 BENCH = Path(__file__).parent
 HOME = BENCH.parent / ".peers" / "bench"
 VERSIONS = {"supergateway": "4.0.0", "mcp-proxy": "0.13.0", "fastmcp": "4.2.10"}
+# It also deduplicates writes. It speaks only stdio, so it meets the faults and not the load.
+STDIO_VERSIONS = {"agentraas": "0.14.0"}
 
 # The SDK does most of a Python peer's work, so it is pinned too.
 SDKS = {"mcp-proxy": "mcp==1.30.0", "fastmcp": "mcp==2.4.1"}
@@ -18,7 +20,7 @@ DBOS = "3.4.0"  # No gateway, but the workflow engine that plans are compared wi
 
 
 def install(name):
-    folder, version = HOME / name, {**VERSIONS, "dbos": DBOS}[name]
+    folder, version = HOME / name, {**VERSIONS, **STDIO_VERSIONS, "dbos": DBOS}[name]
     if name == "supergateway":
         quiet = ["--ignore-scripts", "--no-audit", "--no-fund", "--loglevel=error"]
         steps = [["npm", "install", "--prefix", folder, *quiet, f"{name}@{version}"]]
@@ -61,3 +63,9 @@ def command(name, port, server):
         ],
         "fastmcp": [folder / "bin/python", BENCH / "fastmcp_proxy.py", port, *server],
     }[name]
+
+
+def agentraas(folder, server):
+    """A repeat waits 30 s for the first call by default, which is longer than the client does."""
+    options = "--db", folder / "agentraas.db", "--log", "", "--wait", 3
+    return [HOME / "agentraas/bin/agentraas", "wrap", *options, "--", *server]

@@ -16,7 +16,8 @@ failures = []
 def set_up(options):
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     models = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
-    names = [f"{name} {peers.VERSIONS.get(name, '')}".strip() for name in options.gateways]
+    versions = peers.VERSIONS | peers.STDIO_VERSIONS
+    names = [f"{n} {versions.get(n, '')}".strip() for n in options.gateways + options.stdio_peers]
     print(f"{len(os.sched_getaffinity(0))} cores of {next(models, platform.machine())}", end=", ")
     print(f"Linux {platform.release()}, Python {platform.python_version()}.")
     print(f"{', '.join(names)}. Rounds: {options.rounds}. Each load: {options.seconds} s.")

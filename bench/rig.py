@@ -62,9 +62,12 @@ class Rig:
         check(eventually(gateway.is_listening, 60), f"{name} did not start")
         return gateway
 
-    def stdio(self, name="onceward"):
-        command = self.server if name == "direct" else self._wrap(name)
-        return self._start(command, None, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    def stdio(self, name="onceward", prefix=()):
+        if name == "agentraas":
+            command = peers.agentraas(self.folder, self.server)
+        else:
+            command = self.server if name == "direct" else self._wrap(name)
+        return self._start([*prefix, *command], None, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def _wrap(self, name, *options):
         program = peers.release() if name == peers.RELEASE else [ONCEWARD]

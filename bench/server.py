@@ -58,6 +58,18 @@ def die(ref, **_):
     return text
 
 
+class BackendTimeout(Exception):
+    pass
+
+
+def give_up(ref, **_):
+    """Its backend does the work, but too slowly for the server to learn of it."""
+    text = write(ref)
+    if not (FOLDER / f"release-{ref}").exists():
+        raise BackendTimeout("HTTPConnectionPool(host='backend', port=80): Read timed out.")
+    return text
+
+
 def edit(ref, path, **_):
     """Reads, changes and writes a file with no lock, as file servers do."""
     before = Path(path).read_text()
@@ -66,7 +78,9 @@ def edit(ref, path, **_):
     return write(ref)
 
 
-TOOLS = {"read": write} | {f.__name__: f for f in (write, large, announce, hold, die, edit)}
+TOOLS = {"read": write} | {
+    f.__name__: f for f in (write, large, announce, hold, die, give_up, edit)
+}
 SLOW = {"hold", "edit"}
 LISTING = [
     {
@@ -81,7 +95,10 @@ LISTING = [
 def result(method, params):
     match method:
         case "tools/call":
-            text = TOOLS[params["name"]](**params["arguments"])
+            try:
+                text = TOOLS[params["name"]](**params["arguments"])
+            except BackendTimeout as fault:
+                return {"content": [{"type": "text", "text": str(fault)}], "isError": True}
             return {"content": [{"type": "text", "text": text}]}
         case "initialize":
             return {
