@@ -46,21 +46,29 @@ _TIMEOUT = (
     r"\wtimeout|timeout\w|(read|request|response|gateway) timeout",
     r"deadline[ _]?(was |has )?(exceeded|elapsed|expired)|execution expired",
     r"(took|taking) too long|gave up waiting",
-    r"(not|n't|never|failed to|stopped) (respond|answer)|(did not|didn't|never) repl[yi]",
-    r"\bno[ _]?(http)?(response|answer|reply)\b|nohttpresponse",
-    r"(not|n't) (complete|finish) (within|in time)",
-    r"aborterror|(operation|request) (was )?aborted|a task was canceled",
-    # Python's asynchronous timeouts have no words, so the SDK's prefix is all that is left.
-    r"^error executing tool \S{1,128}:\s{0,4}$",
+    r"time limit (was )?exceeded|exceeded \w{1,4} time limit",
+    r"(not|n't|never|failed to|stopped) (properly )?(respond|answer)|unresponsive",
+    r"(did not|didn't|never) repl[yi]|nohttpresponse",
+    r"(\bno[ _]?(http)?|without (an? )?)(response|answer|reply)\b(?! (field|body|key|text))",
+    r"(not|n't) (complete|finish) within|(not|n't) ([a-z]{1,12} ){1,5}in time\b",
+    r"did not observe any item or terminal signal",  # The Java SDK's timeout.
+    r"aborterror|cancell?ederror|(operation|request) (was )?aborted|a task was canceled",
+    # Python's asynchronous timeouts have no words, so the server's prefix is all that is left.
+    r"error (executing|calling) tool \S{1,128}:\s{0,4}$",
 )
 _LOST_CONNECTION = (
-    r"(connection|socket|stream|transport)[ _]?((to|with) (\S{1,80} ){1,3})?"
+    r"(connection|socket|stream|transport( channel)?|mcp session)[ _]?"
+    r"((to|with) (\S{1,80} ){1,3})?"
     r"((was|is|got|has|been|unexpectedly|forcibly|abruptly) ){0,3}"
-    r"(reset|abort|closed|closing|lost|broke|dropped|terminated|interrupted|ended)",
+    r"(reset|abort|closed|closing|lost|broke|dropped|terminated|interrupted|ended|cut|severed)",
     r"(lost|closed|dropped|reset|broken|terminated|aborted) ([a-z]{1,12} ){0,2}connection",
     r"disconnected|reset by peer|broken ?pipe|(hang|hung) up|other side closed",
     r"econnreset|econnaborted|\bepipe|und_err_socket|err_empty_response",
-    r"(^|error: )terminated\s{0,4}$|server has gone away|empty reply|transfer closed",
+    # Node's fetch, its http module and axios each have a message of one word.
+    r"(^|error: )(terminated|aborted|canceled)\s{0,4}$",
+    r"server (has gone away|shut down unexpectedly)|empty reply|transfer closed|lost contact",
+    r"closing transport|can not write request body|goaway|stream error: stream id",
+    r"not enough data to satisfy|response body length does not match|clientpayloaderror",
     r"incomplete ?(read|message)|chunkedencodingerror|remoteprotocolerror|\b(read|write)error",
     r"premature(ly)?[ _](close|end)|ended prematurely|payload is not completed",
     r"unexpected[ _]eof(?! while (pars|look))|eof (occurred|detected)|\": eof\b",
@@ -72,7 +80,7 @@ _GATEWAY_STATUS = (
     r"bad[ _]?gateway|service[ _]?(is )?(temporarily |currently )?unavailable",
     r"(code = |statuscode\.|\b14 )unavailable|upstream connect error",  # gRPC and Envoy.
     r"(http(/[\d.]{1,3})?|status([ _]?code)?( of| was| is)?)[\W_]{0,4}50[234]\b",
-    r"(error|exception|code|response|returned|(failed|responded|replied|answered)( with)?"
+    r"(error|exception|code|response|returned|said|(failed|responded|replied|answered)( with)?"
     r"|\b(api|server|upstream|backend|gateway|a)|\b(post|put|patch|delete) (https?:)?/\S{1,200})"
     r"[ :=(\[\"'>-]{1,4}50[234]\b(?![.,]\d| ?([$€£%]|usd|eur|[a-z]{3,20}s\b))",
     r"(?<![\w.,$€£#-])50[234] (server error|error|status|response)\b",
@@ -83,7 +91,8 @@ _GATEWAY_STATUS = (
 _VAGUE = (
     r"timeout|fetch failed|failed to fetch\W{0,4}$|link failure",
     r"(connection|network|socket) ?(error|exception|failure)",
-    r"error (occurred while )?sending (the )?request",
+    r"error (occurred while )?sending (the )?request|error communicating with",
+    r"error occurred with (our|the) connection|connection (to|with) (\S{1,80} ){1,3}failed",
 )
 _NEVER_CONNECTED = (
     r"(connection[ _]?|econn|actively )refused|failed to establish",
