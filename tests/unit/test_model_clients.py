@@ -10,7 +10,7 @@ SENT = {
     "claude-code": ["claude-code"],
     "cursor": ["cursor-vscode", "Cursor"],
     "vscode": ["Visual Studio Code", "Visual Studio Code - Insiders", "Code - OSS"],
-    "windsurf": ["Windsurf", "windsurf-client"],
+    "windsurf": ["Windsurf", "windsurf-client", "Devin"],
     "cline": ["Cline", "@cline/core"],
     "codex": ["codex-mcp-client"],
     "gemini": ["gemini-cli-mcp-client"],

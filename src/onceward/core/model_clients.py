@@ -24,6 +24,7 @@ _NAMES = frozenset(
         "codex",
         "cursor",
         "cursor-vscode",
+        "devin",
         "github-copilot-developer",
         "goose",
         "visual-studio-code",
