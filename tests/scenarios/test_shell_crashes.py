@@ -1,7 +1,8 @@
 """The same `request_id` never runs twice, whoever dies and whoever else is asked."""
 
 import psutil
-from rig import ONCEWARD, operation
+import pytest
+from rig import ONCEWARD, operation, words
 from shells import TREE, arguments, grown_tree, lines, root_of, run, start, survivors
 from waiting import until
 
@@ -49,6 +50,16 @@ def test_behind_the_gateway_a_cut_off_command_is_reported_and_not_run_again(rig)
     result = client.answer(pending, 60)["result"]
     assert result["isError"] and result["structuredContent"]["status"] == "cut_off"
     assert survivors(pids) == [] and lines(root / "effects") == ["run"]
+
+
+@pytest.mark.parametrize("output", ["3 tests timed out", "MCP error -32001: Request timed out"])
+def test_behind_the_gateway_a_command_that_prints_of_a_timeout_has_simply_failed(rig, output):
+    root = root_of(rig)
+    client = rig.stdio(args=("wrap", "--", *ONCEWARD, *arguments(rig)))
+    result = client.call("run", {"command": f"echo run >> effects; echo '{output}'; exit 1"})
+    assert result["isError"] and output in words(result)
+    assert [(each["state"], each["attempts"]) for each in rig.operations()] == [("failed", 1)]
+    assert lines(root / "effects") == ["run"]
 
 
 def test_behind_the_gateway_a_lost_answer_is_recovered(rig):

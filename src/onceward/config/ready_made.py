@@ -1,12 +1,13 @@
 """What `builtin` and `preset` stand for, as the settings that a user would otherwise write."""
 
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from onceward.config import schema
-from onceward.config.command_line import own_words
+from onceward.config import schema, values
+from onceward.config.command_line import derive_name, own_words
 from onceward.config.errors import Invalid, Place
 from onceward.config.kinds import Reader
 from onceward.config.locations import expand_home
@@ -14,6 +15,20 @@ from onceward.config.locations import expand_home
 Fields = Mapping[str, Any]
 
 _PRESETS = Path(__file__).with_name("presets")
+_PRESET_OF_PACKAGE = {
+    "@modelcontextprotocol/server-filesystem": "filesystem",
+    "@modelcontextprotocol/server-memory": "memory",
+    "@playwright/mcp": "playwright",
+    "chrome-devtools-mcp": "chrome-devtools",
+    "mcp-server-git": "git",
+    "mcp-server-sqlite": "sqlite",
+    # The programs that the packages install, where those have other names.
+    "mcp-server-filesystem": "filesystem",
+    "mcp-server-memory": "memory",
+    "playwright-mcp": "playwright",
+}
+# No bundled server passes a call on. A timeout in its errors is a command's, or a file's own word.
+_BUNDLED_TOOLS = {"*": {"unknown_when": "false"}}
 _SHELL_TOOLS = {"run": {"key_argument": "request_id"}}
 
 
@@ -43,21 +58,34 @@ def preset(name: str) -> dict[str, Any]:
 
 def preset_for(tools: Collection[str]) -> str | None:
     """The preset of the server that has these tools."""
-    for name in sorted(file.stem for file in _PRESETS.glob("*.toml")):
-        if preset(name).keys() <= {"*", *tools}:
+    for name in values.PRESET_NAMES:
+        if all(any(fnmatchcase(tool, glob) for tool in tools) for glob in preset(name)):
+            return name
+    return None
+
+
+def preset_for_command(argv: Sequence[str]) -> str | None:
+    """The preset of the server that this command line starts, judged without starting it."""
+    program = derive_name(argv).replace("_", "-")  # `python -m` takes it with underscores.
+    # The program's name has lost its scope, so that is looked for in the whole line.
+    line = " ".join(argv).replace("\\", "/").replace("_", "-")
+    for package, name in _PRESET_OF_PACKAGE.items():
+        if program == package.rpartition("/")[2] and package in line:
             return name
     return None
 
 
 def tool_tables(fields: Fields) -> list[tuple[str, Fields]]:
     """A preset's tool tables, less what the server's table sets. The user's apply after them."""
-    tables: list[tuple[str, Fields]] = []
-    if "preset" in fields:
-        kind = schema.SERVER.settings["tools"].kind
-        tables += Reader().read(kind, preset(fields["preset"]), ("preset",)).items()
-    if own_words([fields.get("command"), *fields.get("args", ())])[:2] == ["server", "shell"]:
-        tables += _SHELL_TOOLS.items()
+    written = [preset(fields["preset"])] if "preset" in fields else []
+    own = own_words([fields.get("command"), *fields.get("args", ())])
+    if own[:1] == ["server"]:
+        written.append(_BUNDLED_TOOLS)
+    if own[:2] == ["server", "shell"]:
+        written.append(_SHELL_TOOLS)
+    kind = schema.SERVER.settings["tools"].kind
     return [
         (glob, {key: value for key, value in table.items() if key not in fields})
-        for glob, table in tables
+        for tables in written
+        for glob, table in Reader().read(kind, tables, ("preset",)).items()
     ]

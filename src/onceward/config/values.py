@@ -220,6 +220,8 @@ RESULT_CONDITION = Value(CONDITION.expected, _STRING, lambda v: _condition(v, ("
 APPROVAL = Value("true, false or a CEL condition", _SWITCH, _switch_or_condition)
 LOCK = Value("a lock's name, in quotes", _STRING, lambda value: _template(PATH.parse(value)))
 ARGUMENTS = Value("a table of arguments", {"type": ["object", "string"]}, _arguments)
+PRESET_NAMES = ("filesystem", "git", "memory", "sqlite", "playwright", "chrome-devtools")
+PRESET = choice(*PRESET_NAMES)
 RULE = Value(
     "a tool glob, or a table of `tool`, `effect`, `when`, `principal` and `scope`", _STRING, _rule
 )
