@@ -293,6 +293,8 @@ def test_a_wrapped_official_server_is_pointed_to_its_preset_and_rules_alone_are_
         name: command(BESIDE_PYTHON, "wrap", "--name", name, "--", *rig.witness(*tools))
         for name in ("plain", "ruled")
     }
+    flags = "--name", "flagged", "--preset=git"
+    servers["flagged"] = command(BESIDE_PYTHON, "wrap", *flags, "--", *rig.witness(*tools))
     write(rig.home / ".claude.json", {"mcpServers": servers})
     folder = "Library/Application Support" if sys.platform == "darwin" else ".config"
     rules = '[servers]\nplain.effect = "write"\nruled = { effect = "write", preset = "git" }'
@@ -301,7 +303,8 @@ def test_a_wrapped_official_server_is_pointed_to_its_preset_and_rules_alone_are_
     assert troubles(found[f"Configuration {file}"]) == []
     advice = f'`preset = "git"` under [servers.plain] in {file}'
     assert advice in said(found["Server plain in Claude Code"])
-    assert "preset" not in said(found["Server ruled in Claude Code"])
+    for name in ("ruled", "flagged"):
+        assert "preset" not in said(found[f"Server {name} in Claude Code"])
 
 
 def test_what_would_stop_serve_or_its_callers_is_found(rig):

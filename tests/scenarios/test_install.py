@@ -113,6 +113,17 @@ def test_a_wrapped_entry_works_as_written_and_uninstall_restores_every_byte(
     assert paths[client].read_bytes() == originals[client]
 
 
+def test_a_server_that_has_a_preset_gets_it_with_no_file_to_write(rig):
+    path = cursor(rig, db={"command": "uvx", "args": ["mcp-server-sqlite"]}, other={"command": "x"})
+    original, run = path.read_bytes(), rig.cli("install", "--yes", "--client", "cursor")
+    assert "wrap db, with the preset `sqlite`\n" in run.stdout and "wrap other\n" in run.stdout
+    presets = [entry.wrapping.options.get("--preset") for entry in entries(path).values()]
+    assert presets == ["sqlite", None]
+    path.write_text(path.read_text() + "\n")  # So that no backup is simply put back.
+    change(changes.uninstall, path)
+    assert json.loads(path.read_bytes()) == json.loads(original)
+
+
 @pytest.mark.parametrize("secret_in_url", ["", "?key=hunter2-key"])
 def test_a_remote_server_gets_its_headers_and_no_secret_is_on_the_command_line(rig, secret_in_url):
     url = rig.remote() + secret_in_url

@@ -47,7 +47,7 @@ def _unwrap(server: dict[str, Any], words: list[str], place: Place) -> dict[str,
     server = {key: value for key, value in server.items() if key not in ("command", "args")}
     env = table(server.get("env", {}), (*place, "env"))
     wrapping = read_wrapping(words, {name: str(value) for name, value in env.items()})
-    for name in ("deadline", "guard"):
+    for name in ("deadline", "guard", "preset"):
         if f"--{name}" in wrapping.options:
             server[name] = wrapping.options[f"--{name}"]
     if not (target := wrapping.target):

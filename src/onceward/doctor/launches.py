@@ -122,6 +122,7 @@ def _gateway_settings(entry: Entry, command: str) -> tuple[Settings, str, Path |
             headers=[f"{name}: {value}" for name, value in wrapping.headers.items()],
             answer_within=options.get("--answer-within"),
             deadline=options.get("--deadline"),
+            preset=options.get("--preset"),
         )
     hidden = find_secrets(values=entry.env.values())
     servers = tuple(structs.replace(s, secrets=(*s.secrets, *hidden)) for s in settings.servers)

@@ -35,7 +35,7 @@ def judge(launch: Launch, backend: Backend, tools: Mapping[str, Tool]) -> Iterat
     )
     if blind:
         cause = "These have no way to reconcile, so a lost answer leaves them unknown"
-        yield Finding(Level.NOTE, "no_reconcile", cause, _remedy(launch, tools, blind), blind)
+        yield Finding(Level.NOTE, "no_reconcile", cause, _remedy(launch, tools), blind)
 
 
 def _rules_without_settle(backend: Backend, writes: tuple[str, ...]) -> Iterator[Finding]:
@@ -53,9 +53,10 @@ def _rules_without_settle(backend: Backend, writes: tuple[str, ...]) -> Iterator
         yield Finding(Level.WARNING, "no_settle", cause, fix, names)
 
 
-def _remedy(launch: Launch, tools: Mapping[str, Tool], blind: tuple[str, ...]) -> str:
+def _remedy(launch: Launch, tools: Mapping[str, Tool]) -> str:
     name = preset_for(tools)
-    if name and launch.rules_file and preset(name).keys() & blind:
+    # A server that already has its preset has every table of it.
+    if name and launch.rules_file and preset(name).keys() - dict(launch.server.tools).keys():
         table = dotted(("servers", launch.server.name))
         return f'Set `preset = "{name}"` under [{table}] in {launch.rules_file}'
     return "Give each a `reconcile` rule or a `key_argument`, or its true `effect`"

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 from onceward.config.command_line import Wrapping
 from onceward.config.locations import find_config, ledger_location
+from onceward.config.ready_made import preset_for_command
 from onceward.config.secrets import find_secrets
 from onceward.core.hosts import is_loopback
 from onceward.install.clients import Form
@@ -26,6 +27,10 @@ _HTTP_TYPES = r"(?i)(streamable[-_]?)?http|sse|remote"
 def answer_within(timeout: float) -> str:
     """Early enough for a receipt to reach the client before it gives up."""
     return f"{round(max(timeout - 10, timeout * 5 / 6), 3):.12g}s"
+
+
+def preset_of(entry: Entry) -> str | None:
+    return preset_for_command(entry.argv) if entry.command else None
 
 
 def wrap(entry: Entry) -> Fields:
@@ -62,7 +67,9 @@ def unwrap(entry: Entry, wrapping: Wrapping, former: Entry | None) -> Fields:
 def _gateway(entry: Entry) -> list[str]:
     name = [f"--name={entry.name}"] if entry.name.startswith("-") else ["--name", entry.name]
     receipt = ["--answer-within", answer_within(entry.timeout)]
-    return [*_program(entry), "wrap", *name, *receipt, *_location_flags(entry)]
+    # As one word, which an earlier release's `uninstall` does not take for the server's command.
+    preset = [f"--preset={known}"] if (known := preset_of(entry)) else []
+    return [*_program(entry), "wrap", *name, *receipt, *preset, *_location_flags(entry)]
 
 
 def _words(entry: Entry) -> list[Any]:

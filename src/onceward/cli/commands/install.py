@@ -22,6 +22,7 @@ from onceward.install.changes import Change
 from onceward.install.clients import CLIENTS
 from onceward.install.entries import Entry
 from onceward.install.files import ClientFile, find_files, identify
+from onceward.install.wrapping import preset_of
 
 _PLANNERS: dict[str, Callable[[ClientFile], Change]] = {
     "install": changes.install,
@@ -81,7 +82,9 @@ def _describe(change: Change) -> Iterator[Text]:
     file, does = change.file, _DOES[change.verb]
     yield Text.assemble(screen.text(file.title, "bold"), "  ", screen.text(str(file.path)))
     for entry in change.changed:
-        yield screen.text(f"  {does} {entry.label}")
+        preset = preset_of(entry) if change.verb == "install" else None
+        with_preset = f", with the preset `{preset}`" if preset else ""
+        yield screen.text(f"  {does} {entry.label}{with_preset}")
         if change.verb == "install" and (hidden_by := _tool_filter(entry)):
             advice = f"add onceward_operation to its `{hidden_by}`, for the model to wait with"
             yield screen.text(f"    {advice}", "yellow")
