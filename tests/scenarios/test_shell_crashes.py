@@ -58,7 +58,8 @@ def test_behind_the_gateway_a_command_that_prints_of_a_timeout_has_simply_failed
     client = rig.stdio(args=("wrap", "--", *ONCEWARD, *arguments(rig)))
     result = client.call("run", {"command": f"echo run >> effects; echo '{output}'; exit 1"})
     assert result["isError"] and output in words(result)
-    assert [(each["state"], each["attempts"]) for each in rig.operations()] == [("failed", 1)]
+    assert operation(result)["state"] == "failed"
+    assert not result["structuredContent"]["replayed"]  # As it would be, had it been sent again.
     assert lines(root / "effects") == ["run"]
 
 
