@@ -19,6 +19,12 @@ def unfinished(history):
         for operation, marks in history.disk.rows("SELECT id, processes FROM operations")
         if not history.bank.is_remote and not all(map(history.world.has_ended, marks.split()))
     }
+    # No node asks another account's server what became of a write.
+    engines = [node.gateway.engine for node in history.nodes if node.is_serving]
+    accounts = {each.credentials for engine in engines for each in engine.backends.values()}
+    if history.has_reloads and accounts:
+        rows = history.disk.rows("SELECT id, credentials FROM operations")
+        stuck |= {operation for operation, account in rows if account not in accounts}
     return [
         *(row for row in open_operations if row[1] != "unknown" or row[0] not in stuck),
         *(write for write in history.bank.writes if write.is_pending),
@@ -26,13 +32,19 @@ def unfinished(history):
     ]
 
 
-def promises(history):
+def promises_of_each_operation(history):
     assert not history.internal_errors, history.internal_errors[0]
     assert not history.loop.errors, history.loop.errors[0]
     at_most_once(history)
     written_first(history)
     honest(history)
     every_call_ends(history)
+
+
+def promises(history):
+    """For callers that repeat a call just as it was."""
+    promises_of_each_operation(history)
+    each_intent_at_most_once(history)
     in_order(history)
     no_stale_answer(history)
     only_what_is_allowed(history)
@@ -54,6 +66,9 @@ def _writes_asked(history):
 def at_most_once(history):
     for write in history.bank.writes:
         assert len(_effects(history, write.operation)) <= 1, f"P1: {write.operation} landed twice"
+
+
+def each_intent_at_most_once(history):
     for intent in history.intents:
         if "onceward/key" in intent["_meta"] or guard_can_see(history, intent):
             effects = history.bank.effects(intent["arguments"]["ref"])

@@ -121,12 +121,12 @@ class History:
             arguments["risky"] = True
         return {"name": tool, "arguments": arguments, "_meta": meta}
 
-    async def _connect(self):
+    async def _connect(self, name="simulated"):
         while not (serving := [node for node in self.nodes if node.is_serving]):
             if all(node.is_dead or node.stop.is_set() for node in self.nodes):
                 self.nodes.append(Node(self))
             await asyncio.sleep(0.01)
-        return Connection(self.dice.choice(serving))
+        return Connection(self.dice.choice(serving), name)
 
     async def _pursue(self, intent):
         """Asks again until it has an answer from the server, as a model would."""
@@ -143,6 +143,8 @@ class History:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(request.over.wait(), patience)
             if request.tag.get("state") in ("succeeded", "failed") and "code" not in request.tag:
+                return
+            if request.tag.get("code") == "POSSIBLE_REPEAT":  # A reload changed the credentials.
                 return
             request.timed_out_in_silence = not request.over.is_set() and patience == 3
             if not request.over.is_set() and patience < 3:

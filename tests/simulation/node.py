@@ -12,7 +12,7 @@ from onceward.node import open_node
 from simulation.disk import Database
 from simulation.loop import Host
 
-HELLO = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "simulated"}}
+HELLO = {"protocolVersion": "2025-11-25", "capabilities": {}}
 
 
 @dataclass
@@ -26,6 +26,7 @@ class Request:
     answered_at: float | None = None
     synced_state: str | None = None  # Of its operation, at the moment of the answer.
     is_cancelled: bool = False
+    gave_up_at: float | None = None  # When it was cancelled, or its connection closed unanswered.
     timed_out_in_silence: bool = False
     was_stalled: bool = False
     over: asyncio.Event = field(default_factory=asyncio.Event)
@@ -34,6 +35,15 @@ class Request:
     def tag(self):
         result = self.answers[0].get("result", {}) if self.answers else {}
         return result.get("_meta", {}).get("onceward/operation", {})
+
+    @property
+    def text(self):
+        result = self.answers[0].get("result", {}) if self.answers else {}
+        return " ".join(block["text"] for block in result.get("content", ()))
+
+    @property
+    def was_read(self):
+        return bool(self.answers) and not self.is_cancelled
 
 
 class Node(Host):
@@ -85,7 +95,7 @@ class Node(Host):
 
 
 class Connection:
-    def __init__(self, node):
+    def __init__(self, node, name):
         self.node, self.loop = node, node.loop
         self.is_closed = self._is_stalled = False
         self.duplex = Duplex(node.gateway)
@@ -93,7 +103,8 @@ class Connection:
         self._last_write = 0.0
         node.connections.append(self)
         self.loop.create_task(self._read(), context=node.context.copy())
-        self._write({"id": 0, "method": "initialize", "params": HELLO})
+        hello = {**HELLO, "clientInfo": {"name": name}}
+        self._write({"id": 0, "method": "initialize", "params": hello})
 
     def _on_node(self, callback, *args):
         """Takes a moment, but keeps the order."""
@@ -107,13 +118,14 @@ class Connection:
     def call(self, params):
         request = Request(len(self._requests) + 1, params, self, self.loop.now)
         self._requests[request.id] = request
-        self.node.history.requests.append(request)
-        meta = {**params.get("_meta", {}), "progressToken": request.id}
+        requests = self.node.history.requests
+        meta = {**params.get("_meta", {}), "progressToken": request.id, "number": len(requests)}
+        requests.append(request)
         self._write({"id": request.id, "method": "tools/call", "params": {**params, "_meta": meta}})
         return request
 
     def cancel(self, request, reason):
-        request.is_cancelled = True
+        request.is_cancelled, request.gave_up_at = True, self.loop.now
         params = {"requestId": request.id, "reason": reason}
         self._write({"method": "notifications/cancelled", "params": params})
 
@@ -124,6 +136,8 @@ class Connection:
     def hang_up(self):
         self.is_closed = True
         for request in self._requests.values():
+            if not request.answers and request.gave_up_at is None:
+                request.gave_up_at = self.loop.now
             request.over.set()
 
     def stall(self):

@@ -16,6 +16,7 @@ from onceward.ledger.operations import records
 from onceward.ledger.runs import plan_runs
 from simulation import checks
 from simulation.history import History
+from simulation.models import ModelHistory
 from simulation.server import WRITES
 
 OPEN_RUNS = "SELECT id, state, pause FROM plan_runs WHERE state IN ('running', 'undoing', 'paused')"
@@ -25,8 +26,8 @@ RECONCILED = """SELECT body FROM operations
 
 
 def history_of(seed, echo=None):
-    """One seed in ten is of plans."""
-    return (PlanHistory if seed % 10 == 9 else History)(seed, echo)
+    """One seed in ten is of plans, and two are of models."""
+    return {3: ModelHistory, 5: ModelHistory, 9: PlanHistory}.get(seed % 10, History)(seed, echo)
 
 
 class PlanHistory(History):

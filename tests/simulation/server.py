@@ -27,6 +27,7 @@ class Write:
     operation: str
     arguments: dict
     sent_at: float
+    request: int | None  # Its place among the history's requests. None if the gateway made it.
     landed_at: float | None = None
     is_pending: bool = True
 
@@ -75,7 +76,8 @@ class Bank:
         name, arguments = params["name"], params["arguments"]
         write = None
         if name in WRITES:
-            write = Write(params["_meta"]["onceward/operationId"], arguments, self.loop.now)
+            meta, now = params["_meta"], self.loop.now
+            write = Write(meta["onceward/operationId"], arguments, now, meta.get("number"))
             self.writes.append(write)
             sends = sum(other.operation == write.operation for other in self.writes)
             if self.disk.synced.get(write.operation, (None, 0))[1] < sends:

@@ -1,4 +1,4 @@
-"""A fixed set of simulated histories keeps P1 to P5, and broken code does not get past them."""
+"""A fixed set of simulated histories keeps the promises, and broken code does not get past them."""
 
 import os
 import shutil
@@ -30,6 +30,8 @@ def test_every_promise_holds(first):
     [
         *(22024, 41516, 66760),  # A node cancels, dies, and the next hears "Request cancelled".
         *(22244, 37100, 77422),  # The commit of a read's outcome fails again and again.
+        1158,  # A write becomes unknown under credentials that a reload then takes away.
+        7875,  # A model's last call is refused before it can be held.
         81139,  # A caller times out in silence.
         49909,  # A stalled caller runs its plan twice, and a rule finds the first run's effect.
     ],

@@ -1,0 +1,232 @@
+"""Histories in which models call: they word each retry anew, and read what they are told."""
+
+import asyncio
+import contextlib
+import itertools
+import re
+from dataclasses import dataclass
+
+from simulation import checks
+from simulation.history import History
+from simulation.node import Connection
+
+CLIENT = "claude-code"
+HOLDS = ("POSSIBLE_REPEAT", "SERVER_RESTARTED")
+READING_TAKES = 2.0  # P8's own figure: a call that comes sooner after a hold has not heard it.
+WIRE = 0.05  # More than a request or an answer spends between a caller and the ledger.
+ABOUT = re.compile(r"That call \(([\w-]+)\) ([^.:]+)")
+
+
+@dataclass
+class Model:
+    conversation: str | None
+    changes: str  # What is new in each of its retries.
+    connection: Connection | None = None
+
+
+class ModelHistory(History):
+    def _settings(self):
+        dice = self.dice
+        self.has_reloads = self.is_crowded = False
+        self.tools = dice.sample(["pay", "pay", "pay_checked", "pay_by_id"], dice.choice([1, 1, 2]))
+        self.models = [
+            Model(
+                dice.choice([None, None, f"thread-{number}"]),
+                dice.choice(["memo", "memo", "nonce", "key", "nothing"]),
+            )
+            for number in range(dice.choice([1, 1, 2]))
+        ]
+        self.numbers = itertools.count()
+        return super()._settings()
+
+    def _invent(self, number):
+        return {"name": self.dice.choice(self.tools), "arguments": {"ref": f"ref-{number}"}}
+
+    def _worded(self, intent, model):
+        arguments, meta, new = dict(intent["arguments"]), {}, f"new-{next(self.numbers)}"
+        if model.changes == "key":
+            meta["onceward/key"] = new
+        elif model.changes != "nothing":
+            arguments[model.changes] = new
+        if model.conversation:
+            meta["onceward/conversation"] = model.conversation
+        return {"name": intent["name"], "arguments": arguments, "_meta": meta}
+
+    async def _pursue(self, intent):
+        """Rewords a call that got no answer. One that was held is given up or made again."""
+        dice, model = self.dice, self.dice.choice(self.models)
+        await asyncio.sleep(dice.choice([dice.uniform(0, 0.1), dice.uniform(0, 4)]))
+        params = self._worded(intent, model)
+        for _ in range(5):
+            request = await self._ask(model, params)
+            if request.was_read and request.tag.get("state") == "succeeded":
+                return
+            if not (request.was_read and request.tag.get("code") in HOLDS):
+                params = self._worded(intent, model)
+            elif intent["arguments"]["ref"] in request.text and dice.random() < 0.7:
+                return
+            await asyncio.sleep(dice.choice([0, dice.uniform(0, 0.5), dice.uniform(0, 3)]))
+
+    async def _ask(self, model, params):
+        dice = self.dice
+        if model.connection is None or model.connection.is_closed or dice.random() < 0.1:
+            model.connection = await self._connect(CLIENT)
+        connection = model.connection
+        self.log("call", params, "on node", self.nodes.index(connection.node))
+        request = connection.call(params)
+        if dice.random() < 0.1:
+            connection.node.steps_to_live = dice.randint(1, 80)
+        patience = dice.uniform(0, 0.05) if dice.random() < 0.35 else 3
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(request.over.wait(), patience)
+        if not request.over.is_set():
+            how = dice.choice(["timed out", "timed out", "hang up"])
+            self.log(how, params["arguments"])
+            if how == "hang up":
+                connection.end_session()
+            else:
+                connection.cancel(request, how)
+        return request
+
+    async def _judge(self):
+        await self._calm_down()
+        await self._get_through()
+        await self._calm_down()
+        checks.promises_of_each_operation(self)
+        heard_first(self)
+        held_only_for_a_loss(self)
+        held_only_once(self)
+        await self._settle_by_hand()
+        checks.nothing_is_left(self)
+
+    async def _get_through(self):
+        """Whatever is left over, a new call is held once at most, even if it changes sessions."""
+        await asyncio.sleep(1.5)  # For the last late answer, which would be news.
+        for number, tool in enumerate(self.tools):
+            params = {"name": tool, "arguments": {"ref": f"last-{number}"}}
+            is_stuck = await self._is_held(params) and await self._is_held(params)
+            assert not is_stuck, f"Through: {params} was held twice"
+
+    async def _is_held(self, params):
+        request = (await self._connect(CLIENT)).call(params)
+        await request.over.wait()
+        return request.tag.get("code") in HOLDS
+
+
+def _conversation(request):
+    return request.params.get("_meta", {}).get("onceward/conversation")
+
+
+def _is_same_call(one, other):
+    return all(one.params[part] == other.params[part] for part in ("name", "arguments"))
+
+
+def _is_same_listener(one, other):
+    names = _conversation(one), _conversation(other)
+    return names[0] == names[1] and (names[0] is not None or one.connection is other.connection)
+
+
+def _holds(history):
+    return [r for r in history.requests if r.tag.get("code") == "POSSIBLE_REPEAT"]
+
+
+def _first_sends(history):
+    """Each operation that reached the bank, with its first write and the request behind it."""
+    found = {}
+    for write in history.bank.writes:
+        found.setdefault(write.operation, write)
+    # A caller that asks for a resend has not brought a new write, and nor has a recovery.
+    return {
+        operation: (write, request)
+        for operation, write in found.items()
+        if write.request is not None
+        and not (request := history.requests[write.request]).tag.get("replayed")
+    }
+
+
+def _ledger_may_lag(history, request):
+    """Whether the ledger may not know what became of the request's answer."""
+    node = request.connection.node
+    return history.disk_was_faulty or node.was_frozen or node.is_dead
+
+
+def _is_known_to_be_missed(history, answered, call):
+    """An answer that crossed its caller's timeout counts until the ledger learns of that."""
+    if not answered.is_cancelled or _ledger_may_lag(history, answered):
+        return False
+    return max(answered.gave_up_at, answered.answered_at) + WIRE < call.sent_at
+
+
+def _had_time_to_read(hold, call, left_at):
+    """A frozen node may have been slow to give the hold, or to take the call in."""
+    given_at = hold.sent_at if hold.connection.node.was_frozen else hold.answered_at
+    arrived_at = left_at if call.connection.node.was_frozen else call.sent_at + WIRE
+    return arrived_at - given_at >= READING_TAKES
+
+
+def _has_heard(history, call, left_at, operation, *, must_be_its_own):
+    """Whether an answer told of the operation in time for this call to be written with the news."""
+    for other in history.requests:
+        was_answered = other.answers and other.answered_at <= left_at
+        if not was_answered or _is_known_to_be_missed(history, other, call):
+            continue
+        code, counts = other.tag.get("code"), _is_same_listener(call, other) or not must_be_its_own
+        if counts and other.tag.get("id") == operation and code != "STILL_RUNNING":
+            return True
+        tells = operation in other.text or "also unheard" in other.text
+        is_read = _is_same_call(call, other) or (counts and _had_time_to_read(other, call, left_at))
+        if code == "POSSIBLE_REPEAT" and tells and is_read:
+            return True
+    return False
+
+
+def heard_first(history):
+    """No write leaves while its caller has yet to hear of an earlier one to the same tool."""
+    sends = _first_sends(history)
+    ended = history.disk.rows("SELECT operation, state FROM all_history")
+    states = dict(history.disk.rows("SELECT id, state FROM operations"))
+    for (lost, first), (write, call) in itertools.permutations(sends.values(), 2):
+        names = _conversation(first), _conversation(call)
+        if first.params["name"] != call.params["name"] or (all(names) and names[0] != names[1]):
+            continue
+        if (lost.operation, "aborted") in ended:
+            continue
+        is_unknown = first.tag.get("code") == "OUTCOME_UNKNOWN"
+        is_unknown = is_unknown and states[lost.operation] == "unknown"
+        lost_at = first.answered_at if is_unknown else first.gave_up_at
+        if lost_at is None or max(lost_at, lost.sent_at) + WIRE > call.sent_at:
+            continue
+        node = first.connection.node
+        if history.disk_was_faulty or node.was_frozen:
+            continue
+        heard = _has_heard(history, call, write.sent_at, lost.operation, must_be_its_own=is_unknown)
+        assert heard, f"P8: {write} left before its caller had heard of {lost}"
+
+
+def held_only_for_a_loss(history):
+    sends = _first_sends(history)
+    for hold in _holds(history):
+        about = ABOUT.findall(hold.text)
+        assert about, f"Held: {hold.text} names no earlier call"
+        for operation, fate in about:
+            if operation not in sends:
+                continue
+            write, first = sends[operation]
+            has_landed = history.bank.effects(write.arguments["ref"])
+            assert has_landed or fate != "succeeded", f"Held: {hold.text} is false"
+            got_answer = first.was_read and first.tag.get("state") == "succeeded"
+            is_needless = got_answer and not _ledger_may_lag(history, first)
+            assert not is_needless, f"Held: nothing was lost, but {hold.text}"
+            names = _conversation(first), _conversation(hold)
+            is_apart = all(names) and names[0] != names[1]
+            assert not is_apart, f"Held: for another conversation's call: {hold.text}"
+
+
+def held_only_once(history):
+    """A call that comes again after its hold is held again only for something new."""
+    for first, again in itertools.permutations(_holds(history), 2):
+        is_repeated = _is_same_call(first, again) and _is_same_listener(first, again)
+        is_after = first.was_read and first.answered_at <= again.sent_at
+        if is_repeated and is_after and not _ledger_may_lag(history, first):
+            told = set(ABOUT.findall(first.text)) & set(ABOUT.findall(again.text))
+            assert not told, f"Through: {again.params} was held twice for {told}"
