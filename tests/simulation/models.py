@@ -131,17 +131,9 @@ def _holds(history):
 
 
 def _first_sends(history):
-    """Each operation that reached the bank, with its first write and the request behind it."""
-    found = {}
-    for write in history.bank.writes:
-        found.setdefault(write.operation, write)
-    # A caller that asks for a resend has not brought a new write, and nor has a recovery.
-    return {
-        operation: (write, request)
-        for operation, write in found.items()
-        if write.request is not None
-        and not (request := history.requests[write.request]).tag.get("replayed")
-    }
+    """Each operation whose first attempt reached the bank: that write, and its request."""
+    firsts = (write for write in history.bank.writes if write.request is not None)
+    return {write.operation: (write, history.requests[write.request]) for write in firsts}
 
 
 def _ledger_may_lag(history, request):

@@ -27,7 +27,7 @@ class Write:
     operation: str
     arguments: dict
     sent_at: float
-    request: int | None  # Its place among the history's requests. None if the gateway made it.
+    request: int | None  # For a first attempt, its place among the history's requests.
     landed_at: float | None = None
     is_pending: bool = True
 
@@ -76,11 +76,13 @@ class Bank:
         name, arguments = params["name"], params["arguments"]
         write = None
         if name in WRITES:
-            meta, now = params["_meta"], self.loop.now
-            write = Write(meta["onceward/operationId"], arguments, now, meta.get("number"))
+            operation = params["_meta"]["onceward/operationId"]
+            _, attempts = self.disk.synced.get(operation, (None, 0))
+            request = params["_meta"].get("number") if attempts == 1 else None
+            write = Write(operation, arguments, self.loop.now, request)
             self.writes.append(write)
             sends = sum(other.operation == write.operation for other in self.writes)
-            if self.disk.synced.get(write.operation, (None, 0))[1] < sends:
+            if attempts < sends:
                 self.unsynced_sends.append(write)
         self.log("sent", name, arguments)
         delay = self.dice.uniform(0, SETTLE - 0.01 if self.strikes() else 0.02)

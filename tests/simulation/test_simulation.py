@@ -32,6 +32,8 @@ def test_every_promise_holds(first):
         *(22244, 37100, 77422),  # The commit of a read's outcome fails again and again.
         1158,  # A write becomes unknown under credentials that a reload then takes away.
         7875,  # A model's last call is refused before it can be held.
+        43455,  # A model's identical retry resends a write whose first attempt never left.
+        51285,  # The machine reboots just after a hold.
         81139,  # A caller times out in silence.
         49909,  # A stalled caller runs its plan twice, and a rule finds the first run's effect.
     ],

@@ -19,7 +19,8 @@ CLOCKS_DIFFER_BY = 0.05  # Two replicas each keep the database's time by their o
 
 _NAMED, _UNNAMED = "conversation ", "session "
 _NONCE = re.compile(
-    r"idempoten|dedup\w*(key|id|token)$|request(uu)?(id|token)$|nonce$|clienttoken$"
+    r"idempoten|dedup\w*(key|id|token)$|^(x|client|unique)?req(uest)?(uu)?(id|key|token)$"
+    r"|nonce$|^clienttoken$"
 )
 
 
@@ -38,7 +39,8 @@ class Notice(Struct, frozen=True):
     is_used: bool = False  # The held call has come again, and was let through.
 
     def age(self, now: Moment) -> float:
-        return now.uptime - self.uptime if self.clock == now.clock else float("inf")
+        """After a reboot, only the time since then is sure."""
+        return now.uptime - self.uptime if self.clock == now.clock else now.uptime
 
 
 class Standing(Enum):

@@ -40,7 +40,8 @@ _AWAITED = "listener IS NOT NULL AND delivery = 'awaited'"
 _NOTICE = "SELECT 1 FROM notices WHERE operation = operations.id"
 _IS_TOLD = f"""{_NOTICE} AND notices.listener = {_LISTENER} AND notices.delivery = 'done'
     AND was_unknown = (state = 'unknown')
-    AND (held IS NULL OR notices.clock != {_CLOCK} OR uptime <= {_HEARD_BY}) LIMIT 1"""
+    AND (held IS NULL OR CASE WHEN notices.clock = {_CLOCK} THEN uptime ELSE 0 END <= {_HEARD_BY})
+    LIMIT 1"""
 _HAS_PASS = f"{_NOTICE} AND held = {_DEDUP_KEY} AND NOT is_used LIMIT 1"
 _IS_LIKE_UNKNOWN = f"state = 'unknown' AND coalesce(bare_key, likeness) = {_BARE_KEY}"
 _UNHEARD = f"""{_ITS_TOOL} AND {_LOST}
