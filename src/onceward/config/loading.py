@@ -55,6 +55,7 @@ def load_wrapped(
     headers: Sequence[str],
     answer_within: str | None,
     deadline: str | None,
+    preset: str | None = None,
 ) -> Settings:
     """The one server of `onceward wrap`. The command line wins. Raises ConfigError."""
     if len(target) == 1 and variable_in(target[0]):
@@ -68,6 +69,8 @@ def load_wrapped(
         flags["headers"] = dict(map(_header, headers))
     if deadline is not None:
         flags["deadline"] = _flag("--deadline", values.TIME_LIMIT, deadline)
+    if preset is not None:
+        flags["preset"] = _flag("--preset", values.PRESET, preset)
 
     file = _File(find_config(path, search_cwd=False))
     with file.explained():

@@ -123,9 +123,7 @@ CONNECTION = {
 READY_MADE = {
     "builtin": Setting(values.choice("shell", "code", "docs"), "One of the bundled servers."),
     "root": Setting(values.PATH, "A bundled server's folder, relative to this file."),
-    "preset": Setting(
-        values.choice("filesystem", "git", "memory"), "Locks and rules for an official server."
-    ),
+    "preset": Setting(values.PRESET, "Ready-made rules for a well-known server."),
 }
 SERVER = Table(
     {
