@@ -1,6 +1,7 @@
 """An operation, and the one table of the states that it may pass through."""
 
 from enum import StrEnum
+from typing import Final
 
 from msgspec import Struct, structs
 
@@ -64,6 +65,13 @@ class Pause(StrEnum):
     ROUND = "round"  # The server answered with questions. Any node can send the next round.
     INPUT = "input"  # The server asked in mid-call, and the call is still open.
 
+
+# Every call reads these. Before Python 3.12, a member is slow to reach through its class.
+QUEUED: Final = State.QUEUED
+RUNNING: Final = State.RUNNING
+ABORTED: Final = State.ABORTED
+READ: Final = Effect.READ
+AWAITED: Final = Delivery.AWAITED
 
 NEXT_STATES = {
     State.QUEUED: {State.RUNNING, State.WAITING, State.ABORTED, State.UNKNOWN},
@@ -174,7 +182,7 @@ class Operation(Struct, frozen=True, gc=False):
 
     @property
     def is_write(self) -> bool:
-        return self.effect is not Effect.READ
+        return self.effect is not READ
 
     @property
     def failed_in_doubt(self) -> bool:
@@ -239,7 +247,7 @@ def apply(operation: Operation, transition: Transition, now: Moment) -> Operatio
     state, process = transition.state, transition.process
     if state not in NEXT_STATES[operation.state]:
         raise IllegalTransition(f"An operation cannot go from {operation.state} to {state}")
-    if operation.pause is Pause.APPROVAL and state is State.RUNNING:
+    if operation.pause and operation.pause is Pause.APPROVAL and state is RUNNING:
         raise IllegalTransition("An operation cannot run before it is approved")
     lost_at = None
     if state not in ANSWERED and (operation.lost_at is not None or process is None):
@@ -254,12 +262,15 @@ def apply(operation: Operation, transition: Transition, now: Moment) -> Operatio
     # If the wall clock has stepped, the times that spans are measured from move with it.
     offset = now.wall - now.uptime
     step = offset - operation.clock_offset if operation.clock == now.clock else 0
+    if operation.claimed_at:
+        operation = structs.replace(operation, claimed_at=operation.claimed_at + step)
+    if operation.resume and process is not None:
+        operation = structs.replace(operation, resume=None)
     return structs.replace(
         operation,
         state=state,
         updated_at=now.wall,
         deadline_at=operation.deadline_at + step,
-        claimed_at=operation.claimed_at and operation.claimed_at + step,
         clock=now.clock,
         clock_offset=offset,
         owner=operation.owner if state in ACTIVE else None,
@@ -270,7 +281,6 @@ def apply(operation: Operation, transition: Transition, now: Moment) -> Operatio
         pause=transition.pause,
         lost_at=lost_at,
         processes=processes,
-        resume=operation.resume if process is None else None,
         delivery=_DELIVERY_IN.get(state, operation.delivery),
     )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from enum import IntEnum
+from typing import Final
 
 from onceward.core.operation import ACTIVE, HOLDS, Delivery, Moment, Operation, State
 
@@ -20,6 +21,9 @@ class Verdict(IntEnum):
     IN_DOUBT = 4
     KEY_REUSED = 5
     LIKE_UNKNOWN = 6  # It hears of an unknown write that it may repeat, but cannot stand in for.
+
+
+RUN: Final = Verdict.RUN  # Quicker to reach than through its class.
 
 
 def judge_by_key(call: Operation, earlier: Operation) -> Verdict:

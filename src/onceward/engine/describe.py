@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Raw, Struct
 
 from onceward.core.expressions import ExpressionError
-from onceward.core.operation import Code, Delivery, Effect, Lock, Operation, State
+from onceward.core.operation import AWAITED, QUEUED, READ, Code, Delivery, Effect, Lock, Operation
 from onceward.core.text import MASK, one_line
 from onceward.engine import paths
 from onceward.engine.call import NO_ARGUMENTS, Abort, Call
@@ -86,38 +86,41 @@ def new_operation(
     effect = route.policy.effect or (
         tool.hint if tool and route.settings.trust_hints else Effect.WRITE
     )
-    operation_id, now, caller = ledger.world.uuid(), ledger.now(), call.origin.caller
-    return Operation(
-        id=operation_id,
-        principal=caller.principal,
-        server=call.backend.name,
-        server_fingerprint=call.backend.fingerprint,
-        tool=route.printable_tool,
-        key=call.key,
-        source=call.source,
-        digest=description.digest,
-        dedup_key=description.dedup_key,
-        redacted=description.redacted,
-        created_at=now.wall,
-        keep_for=keep_for,
-        effect=effect,
-        key_argument=route.policy.key_argument,
-        definition=tool.definition if tool else None,
-        locks=description.locks,
-        after=call.after,
-        deadline_at=now.wall + time_left,
-        state=State.QUEUED,
-        updated_at=now.wall,
+    operation_id, now = ledger.world.uuid(), ledger.now()
+    caller, backend = call.origin.caller, call.backend
+    created_at = updated_at = now.wall
+    deadline_at, definition = created_at + time_left, tool.definition if tool else None
+    return Operation(  # By position where that is clear, since so many keywords are slow.
+        operation_id,
+        caller.principal,
+        backend.name,
+        backend.fingerprint,
+        route.printable_tool,
+        call.key,
+        call.source,
+        description.digest,
+        description.dedup_key,
+        description.redacted,
+        created_at,
+        keep_for,
+        effect,
+        route.policy.key_argument,
+        definition,
+        description.locks,
+        call.after,
+        deadline_at,
+        QUEUED,
+        updated_at,
         owner=ledger.node,
         fencing_token=operation_id[-12:],
-        delivery=Delivery.DONE if effect is Effect.READ else Delivery.AWAITED,
+        delivery=Delivery.DONE if effect is READ else AWAITED,
         delivery_node=ledger.node,
         parent=call.parent.id if call.parent else None,
         scopes=caller.scope_text if caller.scopes else "",
         clock=now.clock,
         clock_offset=now.wall - now.uptime,
         conversation=call.conversation,
-        credentials=call.backend.credentials,
+        credentials=backend.credentials,
     )
 
 

@@ -24,11 +24,14 @@ from onceward.concurrency import LATER, report
 from onceward.core.attempts import Attempts, Failure
 from onceward.core.limits import Permit
 from onceward.core.operation import (
+    ABORTED,
     ANSWERED,
+    QUEUED,
+    READ,
+    RUNNING,
     AttemptResult,
     Code,
     Delivery,
-    Effect,
     Operation,
     Pause,
     Question,
@@ -37,7 +40,7 @@ from onceward.core.operation import (
     apply,
     give_up,
 )
-from onceward.core.repeats import Verdict
+from onceward.core.repeats import RUN, Verdict
 from onceward.core.text import masked, one_line
 from onceward.engine import care, describe, earlier, questions, rules, steps
 from onceward.engine.arrivals import Ticket
@@ -172,7 +175,7 @@ class Execution(Struct, eq=False):
                 except LedgerError as fault:
                     await self._end_unrecorded(waiter, fault)
                     continue
-                if verdict is Verdict.RUN and stored.operation.state is not State.ABORTED:
+                if verdict is RUN and stored.operation.state is not ABORTED:
                     self._own(stored.operation)
                 else:
                     await self._repeat(waiter, verdict, stored)
@@ -259,7 +262,7 @@ class Execution(Struct, eq=False):
         operation = describe.new_operation(
             call, self.route, description, self.tool, ledger, time_left, settings.retention
         )
-        is_write = operation.effect is not Effect.READ
+        is_write = operation.effect is not READ
         if waiter.is_away and is_write:
             operation = structs.replace(operation, delivery=Delivery.MISSED)
         call_care = None
@@ -278,9 +281,9 @@ class Execution(Struct, eq=False):
             ledger.defer(admission.note, request)
             expected = apply(operation, first, ledger.now()) if first else operation
             self._admitting = self.engine.loop.create_future()
-            self._admitting.set_result((Verdict.RUN, Stored(expected)))
+            self._admitting.set_result((RUN, Stored(expected)))
         else:
-            may_be_sent = is_write and not (first and first.state is State.ABORTED)
+            may_be_sent = is_write and not (first and first.state is ABORTED)
             self._admitting = ledger.commit(admission.admit, request, durable=may_be_sent)
         if ticket := self._ticket:
             self._ticket = None
@@ -291,7 +294,7 @@ class Execution(Struct, eq=False):
         """A new call's first transition: refused, sent, or None if it must wait."""
         call, self.has_joined = self.call, True
         if refusal := self._abort or description.fault:
-            return Transition(State.ABORTED, refusal.reason, refusal.code)
+            return Transition(ABORTED, refusal.reason, refusal.code)
         try:
             if time_left <= 0:
                 raise Overdue
@@ -303,9 +306,9 @@ class Execution(Struct, eq=False):
                         raise Overloaded(self.permit)
                     return None
         except Abort as abort:
-            return Transition(State.ABORTED, abort.reason, abort.code)
+            return Transition(ABORTED, abort.reason, abort.code)
         assert self.link is not None
-        return Transition(State.RUNNING, batch.SENT_AT_ONCE, process=self.link.transport.mark)
+        return Transition(RUNNING, batch.SENT_AT_ONCE, process=self.link.transport.mark)
 
     def _own(self, operation: Operation) -> None:
         """From here on the operation is this execution's to end, whatever becomes of its caller."""
@@ -316,7 +319,7 @@ class Execution(Struct, eq=False):
         self.engine.by_id[operation.id] = self
         self.connection.executions += 1
         if waiter := self._waiter:
-            if operation.state is not State.RUNNING:  # It waits, so it gives back any slot.
+            if operation.state is not RUNNING:  # It waits, so it gives back any slot.
                 self.link = None
                 self.permit.queue()
                 if self._was_reloaded:
@@ -383,7 +386,7 @@ class Execution(Struct, eq=False):
             reason = "The tool's definition changed, so it was not resent"
             raise Abort(Code.SERVER_UNAVAILABLE, reason)
         assert self.link is not None
-        await self.advance(Transition(State.RUNNING, "Sent", process=self.link.transport.mark))
+        await self.advance(Transition(RUNNING, "Sent", process=self.link.transport.mark))
         self._definition = definition
         self._restart_progress()
 
@@ -408,7 +411,7 @@ class Execution(Struct, eq=False):
             params["arguments"] = call.arguments_for(operation)
         self._attempt = Attempt(link, self)
         exchange = self._attempt.send(params, self.tool, call.headers, call.as_task)
-        if operation.effect is not Effect.READ:
+        if operation.effect is not READ:
             exchange.may_leave = partial(self.ledger.database.has_held, self._recorded_at)
         return exchange.ended
 
@@ -442,7 +445,7 @@ class Execution(Struct, eq=False):
             change, arguments = _change_for(operation, transition, answer)
             if self.write_behind:
                 self.ledger.defer(change, *arguments)
-            elif operation.effect is not Effect.READ and transition.state in ANSWERED:
+            elif operation.effect is not READ and transition.state in ANSWERED:
                 stored = await self.ledger.commit_with_retry(change, *arguments, durable=True)
                 stored = stored or await self._store(transition, answer)
             else:
@@ -561,7 +564,7 @@ class Execution(Struct, eq=False):
     async def _end_unrecorded(self, waiter: Waiter, fault: LedgerError) -> None:
         """The ledger did not take the call, so it is not sent. Reading may still work, and a retry
         must not hear "no effect" of a write that has happened."""
-        ledger, operation, cause, state = self.ledger, self.operation, str(fault), State.ABORTED
+        ledger, operation, cause, state = self.ledger, self.operation, str(fault), ABORTED
         self._admitting = repeat = None
         self.permit.leave()
         if not isinstance(fault, Unstored):  # Only then, or a long outage would pile up work.
@@ -596,7 +599,7 @@ class Execution(Struct, eq=False):
             raise self._abort
         if operation.pause is Pause.ROUND:
             await self._await_round()
-        if operation.state is not State.RUNNING:
+        if operation.state is not RUNNING:
             return None
         self.bookmark = bookmark = members(Raw(operation.resume or "{}"))
         try:
@@ -628,7 +631,7 @@ class Execution(Struct, eq=False):
     async def _await_round(self) -> None:
         self.permit.leave()  # It keeps its locks, but a slot is for work at the server.
         self._round = questions.next_round(await questions.until_answered(self))
-        await self.advance(Transition(State.QUEUED, "The caller responded", pause=Pause.ROUND))
+        await self.advance(Transition(QUEUED, "The caller responded", pause=Pause.ROUND))
 
     async def _recover(self, failure: NotSent | MaybeSent) -> Transition | None:
         """Gives how the operation ends, or None if it may have another attempt. Raises Abort.
@@ -645,7 +648,7 @@ class Execution(Struct, eq=False):
         self.attempts = attempts = self.attempts.failed(failure.kind)
         if failure.kind is Failure.STALE or (attempts.is_resend and operation.is_write):
             call.connection.forget_tools()  # The server may have been replaced.
-        requeue = Transition(State.QUEUED, reason, attempt=attempts.last)
+        requeue = Transition(QUEUED, reason, attempt=attempts.last)
         if not attempts.may_resend(failure.kind, retries, rules.is_safe_to_repeat(call, operation)):
             settled = None
             if operation.is_write and isinstance(failure, MaybeSent):
@@ -659,7 +662,7 @@ class Execution(Struct, eq=False):
             if settled.state is State.SUCCEEDED or not (is_awaited and attempts.may_renew(retries)):
                 return settled
             self.attempts, self._round = attempts.disproved(), None
-            requeue = structs.replace(settled, state=State.QUEUED, code=None)
+            requeue = structs.replace(settled, state=QUEUED, code=None)
         pause = None if self._round is None else Pause.ROUND
         await self.advance(structs.replace(requeue, pause=pause))
         self.attempts = self.attempts.recorded()
@@ -748,7 +751,7 @@ class Execution(Struct, eq=False):
             return
         elif self._attempt and not (self._attempt.has_left or self.is_continuing):
             self._end_if_refused()  # It still waits for a connection, or for room in a pipe.
-        elif not (self.was_sent or self.operation.state is State.RUNNING):
+        elif not (self.was_sent or self.operation.state is RUNNING):
             self._end_if_refused()
             if successor is not self.call.backend and not self.permit.is_running:
                 self.connection.executions -= 1
@@ -882,7 +885,7 @@ class Execution(Struct, eq=False):
             self.defer(transitions.advance, transition)
             self.operation = apply(self.operation, transition, self.ledger.now())
             return
-        is_send = transition.state is State.RUNNING and self.operation.is_write
+        is_send = transition.state is RUNNING and self.operation.is_write
         await self.change(transitions.advance, transition, self.operation, durable=is_send)
         if is_send:
             self._recorded_at = self.ledger.world.monotonic()
@@ -916,7 +919,7 @@ class Execution(Struct, eq=False):
         known = self.operation
         stored = await self.read(records.get, known.id)
         # A sent write is put back at once, so that a retry finds it. An unsent one is given up.
-        if known.is_write and known.state is State.RUNNING and losses.is_lost(known, stored):
+        if known.is_write and known.state is RUNNING and losses.is_lost(known, stored):
             stored = await self._put_back(known)
         self._accept(known, stored)
 

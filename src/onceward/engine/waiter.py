@@ -14,9 +14,9 @@ from onceward.concurrency import LATER, Wakeup
 from onceward.core.operation import (
     ACTIVE,
     ANSWERED,
+    READ,
     Code,
     Delivery,
-    Effect,
     Operation,
     Pause,
     Question,
@@ -104,7 +104,7 @@ class Waiter(Struct, eq=False):
     def attach(self, execution: Execution, operation: Operation) -> None:
         """For the request that brought a call, once that is admitted."""
         self.execution, self._seen, self.operation_id = execution, operation, operation.id
-        self.owes = operation.effect is not Effect.READ
+        self.owes = operation.effect is not READ
         if self.on_operation:
             self.on_operation(operation.id)
         if self.is_away:

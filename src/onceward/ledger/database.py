@@ -27,16 +27,15 @@ class Busy(Unstored):
 
 
 class BatchSql(NamedTuple):
-    """One database's statements for operations/batch.py. All but the looks are for `run_many`."""
+    """One database's statements for operations/batch.py. They are for `run_many`."""
 
-    look: str
-    look_with_care: str
+    each_member: str  # The function that makes a row of each member of a JSON object.
     insert: str
     finish: str
     deliver: str
     join_queues: str
     leave_queues: str
-    as_json: Callable[[Any], str]  # Encodes a parameter of `look`.
+    as_json: Callable[[Any], str]  # Encodes the parameter of `each_member`.
 
 
 class Connection(Protocol):

@@ -14,14 +14,25 @@ postgres/batch.py has the same statements for PostgreSQL.
 """
 
 import asyncio
+import functools
+import itertools
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct, structs
 
-from onceward.core.operation import ANSWERED, AttemptResult, Effect, State, Transition, apply
-from onceward.core.repeats import Verdict
+from onceward.core.operation import (
+    ANSWERED,
+    READ,
+    RUNNING,
+    AttemptResult,
+    Operation,
+    State,
+    Transition,
+    apply,
+)
+from onceward.core.repeats import RUN
 from onceward.ledger.database import BatchSql, Connection, LedgerError, Row, Tx
 from onceward.ledger.operations import admission, delivery, records, transitions, unheard
 from onceward.ledger.operations.records import Stored
@@ -34,7 +45,26 @@ INLINE_SIZE = 1000  # Bytes. A larger payload stays out of the row, which each u
 SENT_AT_ONCE = "Admitted and sent"
 SUCCEEDED = Transition(State.SUCCEEDED, "The server answered", attempt=AttemptResult.ANSWERED)
 
-INSERTED = (*records.COLUMN_NAMES, "sent_at", "sent_by", "inline_arguments")
+# What every operation has when it is sent as soon as it is admitted. Each parameter takes time, so
+# these are in the statement itself.
+_SAME_IN_ALL = {
+    "after": "'[]'",
+    "state": "'running'",
+    **dict.fromkeys(["version", "attempts"], "1"),
+    **dict.fromkeys(["approved", "answered", "is_task"], "FALSE"),
+    "claimed_at": "0",
+}
+_UNSET_IN_ALL = "code", "pause", "lost_at", "stopped_by", "resume", "progress", "parent"
+_ITS_OWN = {
+    field: column
+    for field, column in zip(Operation.__struct_fields__, records.COLUMN_NAMES, strict=True)
+    if field not in (*_SAME_IN_ALL, *_UNSET_IN_ALL, "locks")
+}
+_own_values = attrgetter(*_ITS_OWN)
+INSERTED = (*_ITS_OWN.values(), "locks", "sent_at", "sent_by", "inline_arguments")
+INSERT_INTO = f"INSERT INTO operations ({','.join([*_SAME_IN_ALL, *INSERTED])})"
+CONSTANTS = ",".join(_SAME_IN_ALL.values())
+
 # What an answer changes in a running operation that is not in doubt, besides its owner.
 _OUTCOME = (
     "state",
@@ -49,32 +79,43 @@ _OUTCOME = (
 FINISHED = ("id", *_OUTCOME, "answered_at", "answered_by", "inline_result")
 _outcome_of = attrgetter("id", *_OUTCOME)
 
-# Gives whatever needs a closer look: keys that are taken, dedup keys of undelivered writes, locks
-# with a queue or a fence, operations that are not as their owner last saw them, and a null if a
-# node of format 1, which cannot read the compact rows, is on record. Each parameter is a JSON
-# object.
-LOOK = f"""
-    SELECT asked.key FROM json_each(?1) AS asked WHERE (
-        SELECT 1 FROM operations WHERE principal = asked.value AND key = asked.key) = 1
-    UNION ALL SELECT asked.key FROM json_each(?2) AS asked WHERE (
-        SELECT 1 FROM operations WHERE likeness = asked.key AND delivery != 'done' LIMIT 1) = 1
-    UNION ALL SELECT asked.key FROM json_each(?3) AS asked WHERE (
-        SELECT 1 FROM locks WHERE name = asked.key AND operation != asked.value LIMIT 1) = 1
-        OR (SELECT 1 FROM fences WHERE name = asked.key LIMIT 1) = 1
-    UNION ALL SELECT asked.key FROM json_each(?4) AS asked WHERE (
-        SELECT version || ' ' || run || ' ' || delivery = asked.value AND owner IS NOT NULL
+# What needs a closer look, among the members of a JSON object that is called `asked`.
+_IS_CONTESTED = (
+    # A key that is taken.
+    "(SELECT 1 FROM operations WHERE principal = asked.value AND key = asked.key) = 1",
+    # The dedup key of an undelivered write.
+    "(SELECT 1 FROM operations WHERE likeness = asked.key AND delivery != 'done' LIMIT 1) = 1",
+    # A lock with a queue or a fence.
+    """(SELECT 1 FROM locks WHERE name = asked.key AND operation != asked.value LIMIT 1) = 1
+       OR (SELECT 1 FROM fences WHERE name = asked.key LIMIT 1) = 1""",
+    # An operation that is not as its owner last saw it.
+    """(SELECT version || ' ' || run || ' ' || delivery = asked.value AND owner IS NOT NULL
             AND state = 'running' AND stopped_by IS NULL AND claimed_at = 0 AND NOT is_task
-        FROM operations WHERE id = asked.key) IS NOT TRUE
-    UNION ALL SELECT NULL FROM {records.OLD_NODES}"""
+        FROM operations WHERE id = asked.key) IS NOT TRUE""",
+)
 
+
+@functools.cache
+def look_query(each_member: str, is_asked: tuple[bool, ...], *, with_care: bool) -> str:
+    """A batch's one query, with only those parts of `_IS_CONTESTED` that the batch asks about.
+
+    It also gives a null if a node of format 1, which cannot read the compact rows, is on record.
+    """
+    parts = [
+        f"SELECT asked.key FROM {each_member}(?{number}) AS asked WHERE {condition}"
+        for number, condition in enumerate(itertools.compress(_IS_CONTESTED, is_asked), 1)
+    ]
+    query = " UNION ALL ".join([*parts, f"SELECT NULL FROM {records.OLD_NODES}"])
+    return " ".join((unheard.added_to(query) if with_care else query).split())
+
+
+# The driver hashes a statement's text for every row, so these two have no spaces to spare.
 SQLITE = BatchSql(
-    look=LOOK,
-    look_with_care=unheard.added_to(LOOK),
-    insert=f"""INSERT INTO operations ({", ".join(INSERTED)})
-               VALUES ({", ".join("?" * len(INSERTED))})""",
-    finish=f"""UPDATE operations SET owner = NULL, answered = TRUE,
-               {", ".join(f"{name} = ?{n}" for n, name in enumerate(FINISHED[1:], 2))}
-               WHERE id = ?1""",
+    each_member="json_each",
+    insert=f"{INSERT_INTO} VALUES ({CONSTANTS}{',?' * len(INSERTED)})",
+    finish="UPDATE operations SET owner=NULL,answered=TRUE,"
+    + ",".join(f"{name}=?{number}" for number, name in enumerate(FINISHED[1:], 2))
+    + " WHERE id=?1",
     deliver="UPDATE operations SET delivery = 'done' WHERE id = ?1 AND delivery = 'awaited'",
     join_queues="INSERT INTO locks (name, operation, exclusive) VALUES (?1, ?2, ?3)",
     leave_queues="DELETE FROM locks WHERE operation = ?1",
@@ -167,7 +208,7 @@ class _Group:
     def __init__(self) -> None:
         self.changes: list[list[Change]] = [[], [], [], [], []]
         self._has_looked = self._has_old_nodes = False
-        self._contested: set[str | None] = set()  # What `LOOK` found, and what the group has taken.
+        self._contested: set[str | None] = set()  # What `look` found, and what the group has taken.
         # For each operation to finish, its row as its owner saw it. None if that will not do.
         self._expected: dict[str, str | None] = {}
         self._admitted: set[str] = set()  # Those that this group inserted, just as expected.
@@ -193,13 +234,13 @@ class _Group:
                 careful[call.id] = unheard.asked(call, request.repeat_window, request.waited)
             if call.key is not None:
                 keys.setdefault(call.key, call.principal)
-            elif call.effect is not Effect.READ:
+            elif call.effect is not READ:
                 dedup_keys[call.dedup_key] = None
             for lock in call.locks:
                 locks.setdefault(lock.name, call.id)
         for change in self.changes[_FINISH]:
             operation_id, token, transition, _, _, known = change.arguments
-            is_running = known and known.state is State.RUNNING and known.lost_at is None
+            is_running = known and known.state is RUNNING and known.lost_at is None
             is_final = transition.state in ANSWERED and not transition.leaves_doubt
             if is_running and is_final and operation_id not in expected:
                 expected[operation_id] = f"{known.version} {token} {known.delivery}"
@@ -209,12 +250,11 @@ class _Group:
                 expected[operation_id] = None
         if expected or self.changes[_ADMIT]:
             sql = connection.batch_sql
-            asked = [sql.as_json(it) if it else "{}" for it in (keys, dedup_keys, locks, expected)]
+            asked = keys, dedup_keys, locks, expected
+            query = look_query(sql.each_member, (*map(bool, asked),), with_care=bool(careful))
+            rows = connection.rows(query, *map(sql.as_json, filter(None, (*asked, careful))))
             if careful:
-                rows = connection.rows(sql.look_with_care, *asked, sql.as_json(careful))
                 self._may_be_held |= unheard.in_question(connection, careful, rows)
-            else:
-                rows = connection.rows(sql.look, *asked)
             self._contested = {row[0] for row in rows}
             self._has_old_nodes = None in self._contested
 
@@ -248,7 +288,7 @@ class _Group:
         for change in self.changes[_ADMIT]:
             request = change.arguments[0]
             call, first = request.operation, request.first
-            is_write = call.effect is not Effect.READ
+            is_write = call.effect is not READ
             if call.key is None:
                 has_earlier = is_write and call.dedup_key in contested
             else:
@@ -265,13 +305,13 @@ class _Group:
                 _insert(tx, rows, lock_rows)
                 change.run(tx)
                 continue
-            if first is None or first.state is not State.RUNNING:  # It waits, or is refused.
+            if first is None or first.state is not RUNNING:  # It waits, or is refused.
                 _insert(tx, rows, lock_rows)
-                change.result = Verdict.RUN, Stored(admission.record(tx, request, call))
+                change.result = RUN, Stored(admission.record(tx, request, call))
                 continue
 
             operation = apply(call, first, tx.moment)
-            change.result = Verdict.RUN, Stored(operation)
+            change.result = RUN, Stored(operation)
             sent_at = sent_by = arguments = None
             if first.reason == SENT_AT_ONCE and not has_old_nodes:
                 sent_at, sent_by = tx.now, tx.node
@@ -281,7 +321,8 @@ class _Group:
                 arguments = request.arguments
             else:
                 records.add_payload(tx, call.id, "arguments", request.arguments)
-            rows.append((*records.to_row(operation), sent_at, sent_by, arguments))
+            locks = rawjson.encode(call.locks).decode() if call.locks else "[]"
+            rows.append((*_own_values(operation), locks, sent_at, sent_by, arguments))
             for lock in call.locks:
                 lock_rows.append((lock.name, call.id, is_write))
             if call.key is not None:

@@ -11,7 +11,7 @@ from msgspec import structs
 
 from onceward.core.operation import Operation
 from onceward.ledger.database import BatchSql
-from onceward.ledger.operations import batch, records, unheard
+from onceward.ledger.operations import batch, records
 from onceward.protocol import rawjson
 
 _CASTS: dict[Any, str] = {bool: "bool", int: "int8", float: "float8", float | None: "float8"}
@@ -43,13 +43,10 @@ def _as_json(value: Any) -> str:
     return _JSON_ESCAPE.sub(lambda found: _AS_STORED.get(found[0], found[0]), text)
 
 
-_LOOK = batch.LOOK.replace("json_each", "json_each_text")
-
 POSTGRES = BatchSql(
-    look=_LOOK,
-    look_with_care=unheard.added_to(_LOOK),
-    insert=f"""INSERT INTO operations ({", ".join(batch.INSERTED)})
-               SELECT {", ".join(_values(batch.INSERTED))} FROM {_ROWS}""",
+    each_member="json_each_text",
+    insert=f"""{batch.INSERT_INTO}
+               SELECT {batch.CONSTANTS}, {", ".join(_values(batch.INSERTED))} FROM {_ROWS}""",
     finish=f"""UPDATE operations SET owner = NULL, answered = TRUE,
                ({", ".join(batch.FINISHED[1:])}) = ({", ".join(_values(batch.FINISHED)[1:])})
                FROM {_FOUND} WHERE operations.ctid = found.ctid""",

@@ -85,6 +85,7 @@ class Presence:
     def __init__(self, ledger: Path, node: str, rows: Rows) -> None:
         self.node, self._ledger, self._rows = node, ledger, rows
         self._path = _file_of(ledger, node)
+        self._name = str(self._path)  # Quicker to look up, and every commit does.
         self._descriptor = self._make_file()
         self._status = os.fstat(self._descriptor)
         self._claims = system.Claims(ledger.parent, [node])
@@ -93,7 +94,7 @@ class Presence:
     def restore(self) -> bool:
         """Puts the file back if need be. True if it was gone, so that others may have acted."""
         try:  # Every commit asks, and this costs less than `contextlib.suppress`.
-            if os.path.samestat(self._path.stat(), self._status):
+            if os.path.samestat(os.stat(self._name), self._status):  # noqa: PTH116
                 return False
         except OSError:
             pass
