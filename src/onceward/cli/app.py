@@ -176,6 +176,9 @@ def resolve(
     not_done: Annotated[
         bool, typer.Option("--not-done", help="It did not happen, so it may run again.")
     ] = False,
+    result: Annotated[
+        str | None, typer.Option(metavar="JSON", help="With --done: the result that was lost.")
+    ] = None,
     note: Note = "",
     ledger: Location = None,
     as_json: Json = False,
@@ -185,7 +188,9 @@ def resolve(
 
     if done == not_done:
         raise typer.BadParameter("give either --done or --not-done")
-    _run(resolve.resolve(ledger, operation, done, note, as_json))
+    if result is not None and not done:
+        raise typer.BadParameter("--result goes only with --done")
+    _run(resolve.resolve(ledger, operation, done, result, note, as_json))
 
 
 @app.command()

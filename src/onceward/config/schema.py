@@ -48,6 +48,7 @@ RECONCILE = Table(
     {
         **REQUIRE.settings,
         "settle": Setting(values.DURATION, "How long a lost write may still land."),
+        "result": Setting(values.RESULT, "Gives the lost write's result, from the read's."),
     },
     _check,
 )
@@ -91,6 +92,8 @@ POLICY = {
     ),
     "require_key": Setting(values.BOOLEAN, "Refuses a write that has no key."),
     "key_argument": Setting(values.NAME, "The argument by which the server deduplicates."),
+    "not_done_when": Setting(values.ERROR_CONDITION, "Which errors show that nothing was done."),
+    "unknown_when": Setting(values.ERROR_CONDITION, "Which errors leave a write's outcome open."),
     "validate": Setting(values.BOOLEAN, "Checks arguments and results against the schemas."),
     "redact": Setting(_NAMES, "Names of arguments to mask in the ledger, at any depth."),
     "locks": Setting(ListOf(values.LOCK, or_one=True), "The locks that a call takes."),

@@ -9,15 +9,16 @@ from urllib.parse import urlsplit
 from onceward.config import units
 from onceward.config.kinds import Value
 from onceward.core.callers import is_principal, is_scope
-from onceward.core.expressions import Condition, Template
+from onceward.core.expressions import Condition, Expression, Template, fields_read
 from onceward.core.hosts import is_confidential
 from onceward.core.operation import Effect
-from onceward.core.policy import CallerRate, Rule
+from onceward.core.policy import OPERATION_FIELDS, CallerRate, Rule
 
 T = TypeVar("T")
 _STRING = {"type": "string"}
 _AMOUNT = {"type": ["number", "string"]}
 _SWITCH = {"type": ["boolean", "string"]}
+_AFTER_READ = ("args", "result", "operation")
 
 
 def _text(value: Any) -> str:
@@ -128,32 +129,55 @@ def _header_value(value: Any) -> str:
     return text
 
 
-def _check_names(names: frozenset[str], known: tuple[str, ...]) -> None:
+def _check_names(compiled: Expression | Template, known: tuple[str, ...]) -> None:
     """A misspelt variable would otherwise show only when a call is refused."""
-    if unknown := sorted(names.difference(known)):
-        offered = " and ".join(f"`{name}`" for name in known)
-        raise ValueError(f"there is no variable `{unknown[0]}` here, only {offered}")
+    if unknown := sorted(compiled.names.difference(known)):
+        raise ValueError(f"there is no variable `{unknown[0]}` here, only {_listed(known)}")
+    for source in compiled.expressions:
+        for field in fields_read(source, "operation") if "operation" in compiled.names else ():
+            if field and field not in OPERATION_FIELDS:
+                offered = _listed(OPERATION_FIELDS)
+                raise ValueError(f"`operation` has no field `{field}`, only {offered}")
+
+
+def _listed(names: tuple[str, ...]) -> str:
+    *others, last = (f"`{name}`" for name in names)
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _condition(value: Any, known: tuple[str, ...] = ("args",)) -> Condition:
-    source = _text(value)
-    if source.lstrip().startswith("{{"):
-        raise ValueError("a condition is written without `{{ }}`")
-    condition = Condition(source)
-    _check_names(condition.names, known)
+    condition = Condition(_without_braces(value, "a condition"))
+    _check_names(condition, known)
     return condition
 
 
-def _template(value: Any) -> Template:
+def _without_braces(value: Any, subject: str) -> str:
+    if _text(value).lstrip().startswith("{{"):
+        raise ValueError(f"{subject} is written without `{{{{ }}}}`")
+    return _text(value)
+
+
+def _error_condition(value: Any) -> Condition:
+    source = _word(value) if isinstance(value, bool) else value
+    return _condition(source, (*_AFTER_READ, "error", "text"))
+
+
+def _result_expression(value: Any) -> Expression:
+    expression = Expression(_without_braces(value, "this expression"))
+    _check_names(expression, _AFTER_READ)
+    return expression
+
+
+def _template(value: Any, known: tuple[str, ...] = ("args",)) -> Template:
     template = Template(value)
-    _check_names(template.names, ("args",))
+    _check_names(template, known)
     return template
 
 
 def _arguments(value: Any) -> Template:
     if not isinstance(value, dict) and not _text(value).startswith("{{"):
         raise ValueError
-    return _template(value)
+    return _template(value, ("args", "operation"))
 
 
 def _switch_or_condition(value: Any) -> Condition | bool:
@@ -216,7 +240,9 @@ RATE = Value('a rate, such as "10/s" or "5/30s"', _STRING, lambda v: _needed(uni
 EVERY_CALLERS_RATE = Value(RATE.expected, _STRING, lambda v: (CallerRate(RATE.parse(v)),))
 EFFECT = choice(*Effect, build=Effect)
 CONDITION = Value("a CEL condition, in quotes", _STRING, _condition)
-RESULT_CONDITION = Value(CONDITION.expected, _STRING, lambda v: _condition(v, ("args", "result")))
+RESULT_CONDITION = Value(CONDITION.expected, _STRING, lambda v: _condition(v, _AFTER_READ))
+ERROR_CONDITION = Value(CONDITION.expected, _SWITCH, _error_condition)
+RESULT = Value("a CEL expression, in quotes", _STRING, _result_expression)
 APPROVAL = Value("true, false or a CEL condition", _SWITCH, _switch_or_condition)
 LOCK = Value("a lock's name, in quotes", _STRING, lambda value: _template(PATH.parse(value)))
 ARGUMENTS = Value("a table of arguments", {"type": ["object", "string"]}, _arguments)

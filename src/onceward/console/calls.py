@@ -53,6 +53,7 @@ def _row(tx: Tx, operation: Operation, payloads: Mapping[str, Excerpt]) -> Field
     repeats, repeated_at = tally.repeats(tx, operation.id)
     arguments = payloads.get("arguments")
     return {name: getattr(operation, name) for name in _PLAIN} | {
+        "effect": operation.shown_effect,
         "preview": _text(arguments)[: 2 * PREVIEW] if arguments else "",
         "outcome": one_line(_outcome(operation, payloads), PREVIEW),
         "history": history,
@@ -94,7 +95,8 @@ def _words(kind: str, excerpt: Excerpt) -> str | None:
     if kind == "arguments" or excerpt.size > len(excerpt.body):
         return None
     body = Raw(_text(excerpt))
-    return result_text(body) if kind.endswith("result") else string(members(body).get("message"))
+    is_result = kind.endswith("result") or "content" in members(body)  # A kept error may be one.
+    return result_text(body) if is_result else string(members(body).get("message"))
 
 
 def _outcome(operation: Operation, payloads: Mapping[str, Excerpt]) -> str:

@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from onceward.core.operation import AttemptResult, Operation, Pause, State
 
@@ -38,6 +38,7 @@ class Attempts(Struct, frozen=True):
     doubt: Doubt = Doubt.NONE
     last: AttemptResult = _NOT_SENT  # How the attempt that the ledger shows as open has ended.
     failures: int = 0
+    has_erred: bool = False  # One was answered with an error that counted as maybe sent.
 
     @classmethod
     def on_record(cls, operation: Operation) -> "Attempts":
@@ -57,19 +58,18 @@ class Attempts(Struct, frozen=True):
         return self.doubt in (Doubt.LOST, Doubt.DISPROVED)
 
     def ended(self, result: AttemptResult) -> "Attempts":
-        return Attempts(_NEXT_DOUBT[self.doubt][result], result, self.failures)
+        return structs.replace(self, doubt=_NEXT_DOUBT[self.doubt][result], last=result)
 
     def failed(self, failure: Failure) -> "Attempts":
-        if failure in (Failure.REFUSED, Failure.STALE):
-            return Attempts(self.doubt, self.last, self.failures + 1)
-        return Attempts(_NEXT_DOUBT[self.doubt][_MAYBE_SENT], _MAYBE_SENT, self.failures + 1)
+        after = self if failure in (Failure.REFUSED, Failure.STALE) else self.ended(_MAYBE_SENT)
+        return structs.replace(after, failures=self.failures + 1)
 
     def disproved(self) -> "Attempts":
         return Attempts(Doubt.DISPROVED, self.last, self.failures)
 
     def recorded(self) -> "Attempts":
         """The ledger now has the end of the last attempt, and the next has yet to leave."""
-        return Attempts(self.doubt, _NOT_SENT, self.failures)
+        return structs.replace(self, last=_NOT_SENT)
 
     def may_resend(self, failure: Failure, retries: int, is_safe_to_repeat: bool) -> bool:
         if failure is Failure.STALE:

@@ -94,6 +94,10 @@ _VAGUE = (
     r"error (occurred while )?sending (the )?request|error communicating with",
     r"error occurred with (our|the) connection|connection (to|with) (\S{1,80} ){1,3}failed",
 )
+_CONFLICT = (
+    r"(http(/[\d.]{1,3})?|status([ _]?code)?( of| was| is)?|error|code)[\W_]{0,4}409\b"
+    r"|\b409[\W_]{0,4}(conflict|client error)|^[\[(]?409\b"
+)
 _NEVER_CONNECTED = (
     r"(connection[ _]?|econn|actively )refused|failed to establish",
     r"enotfound|eai_again|getaddrinfo|name ?resolution|no such host|dns error",
@@ -112,6 +116,11 @@ def is_forwarding_failure(code: int | None, message: str) -> bool:
         code = int(prefix[1]) if prefix[1] else code
         words = words[prefix.end() :]
     return any(re.match(beginning, words) for beginning in _NO_ANSWER.get(code, ()))
+
+
+def is_409(text: str) -> bool:
+    """Whether an error passes on the HTTP status 409 of the service behind its server."""
+    return re.search(_CONFLICT, text[:_EDGE].lower()) is not None
 
 
 def leaves_doubt(text: str) -> bool:

@@ -20,7 +20,8 @@ _STRING = (
 _TOKEN = rf"(?s){_STRING}|//[^\n]*|\w+|\S"
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _STEP = rf"""\.({_NAME})|\[(0|[1-9][0-9]{{0,8}})\]|\[(?:'([\w ./-]+)'|"([\w ./-]+)")\]"""
-_PATH = rf"(args|result|inputs|steps)((?:{_STEP})*)"
+_PATH = rf"(args|result|operation|inputs|steps)((?:{_STEP})*)"
+_CONSTANTS = {"true": True, "false": False}
 _KEYWORDS = {"true", "false", "null", "in"}
 
 _WRONG_TYPE = "a value has the wrong type"
@@ -49,14 +50,22 @@ class _Compiled:
         return hash(repr(self))
 
 
-class Condition(_Compiled):
-    """A CEL expression that must give true or false. Compiling it may raise ExpressionError."""
+class Expression(_Compiled):
+    """A CEL expression. Compiling it may raise ExpressionError."""
 
     def __init__(self, source: str) -> None:
         self.source = source
         self._expression = _Expression(source)
         self.names = self._expression.names  # The variables that it reads.
         self.expressions = [source]
+
+    def evaluate(self, variables: Variables) -> Any:
+        """Gives a JSON value. Raises ExpressionError."""
+        return self._expression.evaluate(variables)
+
+
+class Condition(Expression):
+    """One that must give true or false."""
 
     def holds(self, variables: Variables) -> bool:
         """Raises ExpressionError if it cannot be evaluated, or gives anything but a boolean."""
@@ -128,6 +137,9 @@ class _Expression:
         if self._steps:
             self.names = frozenset([str(self._steps[0])])
             return
+        if self.source in _CONSTANTS:  # Nor does this need the library, which is slow to load.
+            self.names = frozenset()
+            return
         prepared = self._prepare()
         from onceward.core.cel_program import Program
 
@@ -145,6 +157,8 @@ class _Expression:
         try:
             if self._steps:
                 return _follow(self._steps, variables)
+            if self.source in _CONSTANTS:
+                return _CONSTANTS[self.source]
             value = self._program.run(variables)
             if is_json(value):
                 return value

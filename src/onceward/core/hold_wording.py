@@ -36,6 +36,10 @@ def words_of(answer: Answer) -> str:
     return "\n".join(filter(None, texts)) or (encode(structured).decode() if structured else "")
 
 
+def quote(words: str) -> str:
+    return _quoted(_cut(words, LONGEST_QUOTE))
+
+
 def hold(call: Operation, arguments: Fields, shown: Sequence[Unheard], count: int) -> str:
     """`shown` are the latest of `count` earlier writes."""
     parts = [_story(call, arguments, earlier) for earlier in shown]
@@ -73,7 +77,7 @@ def _story(call: Operation, arguments: Fields, earlier: Unheard) -> str:
         f"That call ({operation.id}) {_fate(operation)}",
     ]
     if earlier.answer:
-        parts.append(f"Its answer, quoted: {_quoted(_cut(earlier.answer, LONGEST_QUOTE))}")
+        parts.append(f"Its answer, quoted: {quote(earlier.answer)}")
     if operation.digest == call.digest:
         parts.append("This call has the same arguments")
     elif earlier.arguments is not None:

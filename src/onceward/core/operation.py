@@ -6,6 +6,7 @@ from typing import Final
 from msgspec import Struct, structs
 
 from onceward.core.callers import Caller
+from onceward.protocol.jsonrpc import Answer
 
 
 class State(StrEnum):
@@ -22,6 +23,7 @@ class Effect(StrEnum):
     READ = "read"
     IDEMPOTENT = "idempotent"
     WRITE = "write"
+    SESSION = "session"  # A write whose effect lives and dies in its server's process.
 
 
 class Code(StrEnum):
@@ -74,8 +76,8 @@ READ: Final = Effect.READ
 AWAITED: Final = Delivery.AWAITED
 
 NEXT_STATES = {
-    State.QUEUED: {State.RUNNING, State.WAITING, State.ABORTED, State.UNKNOWN},
-    State.WAITING: {State.QUEUED, State.RUNNING, State.ABORTED, State.UNKNOWN},
+    State.QUEUED: {State.RUNNING, State.WAITING, State.ABORTED, State.UNKNOWN, State.FAILED},
+    State.WAITING: {State.QUEUED, State.RUNNING, State.ABORTED, State.UNKNOWN, State.FAILED},
     State.RUNNING: set(State) - {State.RUNNING},
     State.SUCCEEDED: set(),
     State.FAILED: set(),
@@ -84,6 +86,7 @@ NEXT_STATES = {
 }
 ACTIVE = frozenset({State.QUEUED, State.WAITING, State.RUNNING})
 ANSWERED = frozenset({State.SUCCEEDED, State.FAILED})
+_BETWEEN_ATTEMPTS = ACTIVE - {State.RUNNING}
 # Nothing is owed for an aborted write, and the outcome of an unknown one has reached nobody.
 _DELIVERY_IN = {State.ABORTED: Delivery.DONE, State.UNKNOWN: Delivery.MISSED}
 
@@ -163,6 +166,9 @@ class Operation(Struct, frozen=True, gc=False):
     listener: str | None = None  # Who hears notices: its conversation, or else its session.
     tool_use: str | None = None  # A digest of the client's own id for the call, and the call.
     bare_key: str | None = None  # The dedup key without request ids and the like, if it has any.
+    # Its tool has `effect = "session"`. Its own `effect` is "write", which a node of format 1 can
+    # read. Such a node takes it for an ordinary write, and so never resends it either.
+    is_session: bool = False
 
     def time_at(self, now: Moment) -> float:
         """The time to compare with its own: what the wall clock would show, had it not stepped."""
@@ -183,6 +189,15 @@ class Operation(Struct, frozen=True, gc=False):
     @property
     def is_write(self) -> bool:
         return self.effect is not READ
+
+    @property
+    def shown_effect(self) -> Effect:
+        return Effect.SESSION if self.is_session else self.effect
+
+    @property
+    def fails_if_lost(self) -> bool:
+        """A session leaves nothing for a person to settle, unless a plan must know how to go on."""
+        return self.is_session and self.parent is None
 
     @property
     def failed_in_doubt(self) -> bool:
@@ -224,6 +239,14 @@ class Transition(Struct, frozen=True, gc=False):
     process: str | None = None  # Where the attempt that this step begins is going.
     cleared: bool = False  # Evidence or a decision says that no attempt had an effect.
     leaves_doubt: bool = False  # For `failed`: the write may have taken effect all the same.
+    # These are stored beside the operation, since neither is the server's word on its outcome.
+    error: Answer | None = None  # It left the outcome open, or showed that there was no effect.
+    result: Answer | None = None  # A reconcile rule or a person gave it for a lost one.
+
+    @property
+    def answer(self) -> Answer | None:
+        """Which of the two the caller gets, if any."""
+        return self.error if self.attempt is AttemptResult.ANSWERED else self.result
 
 
 class Question(Struct, frozen=True):
@@ -294,6 +317,13 @@ def _doubt_after(operation: Operation, transition: Transition, now: Moment) -> f
     if operation.lost_at is not None:
         return now.wall - operation.in_doubt_for(now)
     return now.wall if transition.state is State.UNKNOWN else None
+
+
+def as_it_ends(operation: Operation, transition: Transition) -> Transition:
+    """A lost write to a session ends `failed` where any other would be `unknown`."""
+    if transition.state is State.UNKNOWN and operation.fails_if_lost:
+        return structs.replace(transition, state=State.FAILED, code=None, leaves_doubt=True)
+    return transition
 
 
 def give_up(in_doubt: bool, code: Code, reason: str, attempt: AttemptResult | None) -> Transition:

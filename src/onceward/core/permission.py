@@ -46,4 +46,6 @@ def needs_approval(policy: Policy, variables: Variables) -> bool:
 
 def _covers(rule: Rule, tool: str, effect: Effect, caller: Caller) -> bool:
     is_named = rule.tool == tool or fnmatchcase(tool, rule.tool)
-    return is_named and rule.effect in (None, effect) and caller.matches(rule.principal, rule.scope)
+    # A preset may call a write a session's, and that must not lift a rule about writes.
+    is_alike = rule.effect in (None, effect, Effect.WRITE if effect is Effect.SESSION else None)
+    return is_named and is_alike and caller.matches(rule.principal, rule.scope)

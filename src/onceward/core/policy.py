@@ -4,8 +4,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from onceward.core.expressions import Condition, Template
-from onceward.core.operation import Effect
+from onceward.core.expressions import Condition, Expression, Template
+from onceward.core.operation import Effect, Operation
+
+OPERATION_FIELDS = ("id", "key", "created_at")  # What a rule sees of `operation`.
 
 
 class Check(Struct, frozen=True):
@@ -15,6 +17,7 @@ class Check(Struct, frozen=True):
     arguments: Template
     done: Condition
     settle: float | None = None
+    result: Expression | None = None  # Gives the lost write's result.
 
 
 class Rule(Struct, frozen=True):
@@ -58,6 +61,9 @@ class Policy(Struct, frozen=True):
     repeats: Literal["run", "confirm"] = "run"
     require_key: bool = False
     key_argument: str | None = None
+    knows_operations: bool = False  # The server is our own, and deduplicates by operation id.
+    not_done_when: Condition | None = None
+    unknown_when: Condition | None = None
     validate: bool = False
     redact: tuple[str, ...] = ()
     locks: tuple[Template, ...] | None = None  # None infers them from path arguments.
@@ -67,3 +73,8 @@ class Policy(Struct, frozen=True):
     allow: tuple[tuple[Rule, ...], ...] = ()  # A call must match a rule of every list.
     deny: tuple[Rule, ...] = ()  # One match refuses it.
     limits: Limits = Limits()  # This tool's own, beside its server's.
+
+    def deduplicates(self, write: Operation) -> bool:
+        """Whether the server takes a second attempt for the first. Both must name one argument."""
+        has_key = self.key_argument is not None and self.key_argument == write.key_argument
+        return (has_key or self.knows_operations) and not write.is_session

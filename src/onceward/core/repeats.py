@@ -79,6 +79,8 @@ def judge_without_key(
             return wait if is_elsewhere and waited < DEATH_SHOWS_WITHIN else Verdict.RUN
         if earlier.state is State.ABORTED or earlier.delivery is Delivery.DONE:
             return Verdict.RUN
+        if earlier.is_session:  # Its answer tells of a session that may have moved on, or ended.
+            return Verdict.RUN
         if is_awaited and min(age, time - earlier.claimed_at) < DELIVERY_TIMEOUT:
             # A call waits only for those that came before it, or a busy caller would wait for ever.
             came_first = max(time - earlier.created_at, age) >= waited

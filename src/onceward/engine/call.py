@@ -10,7 +10,7 @@ from msgspec import Raw, Struct
 
 from onceward.core.holds import listener_of
 from onceward.core.limits import Permit
-from onceward.core.operation import Code, Operation, Question
+from onceward.core.operation import Code, Operation, Question, State
 from onceward.core.policy import Policy
 from onceward.ledger.operations.records import Stored
 from onceward.protocol.jsonrpc import Answer
@@ -102,6 +102,8 @@ def outcome_of(stored: Stored, *, replayed: bool) -> Outcome:
     if operation.code is None and operation.answered and answer is None:
         detail = "Its answer was dropped to keep the ledger small"
         return Outcome(operation, code=Code.RESULT_EXPIRED, detail=detail, replayed=replayed)
+    if answer and operation.state is State.ABORTED:  # The error that showed it had no effect.
+        return Outcome(operation, answer, replayed=replayed)
     answer = None if operation.code else answer
     return Outcome(operation, answer, None, operation.code, operation.detail, replayed)
 

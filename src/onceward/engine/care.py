@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any
 
@@ -93,8 +93,7 @@ class CallCare:
             whole = members(self._unmasked(arguments, self._call.arguments, hidden))
             if describe.digest_on(earlier.server_fingerprint, self._call, whole) != earlier.digest:
                 return None
-        secrets = sorted({*self._call.backend.settings.secrets, *hidden} - {""}, key=len)
-        return masked(text, reversed(secrets))
+        return _masked(text, self._call, hidden)
 
     def _unmasked(self, stored: Any, own: Any, hidden: list[str]) -> Any:
         """Fills the masks in `stored` from `own`, and adds each redacted value to `hidden`."""
@@ -108,6 +107,26 @@ class CallCare:
             return {n: self._unmasked(it, others.get(n), hidden) for n, it in fields.items()}
         pairs = zip(items(stored), chain(items(own), repeat(None)), strict=False)
         return [self._unmasked(it, other, hidden) for it, other in pairs] or stored
+
+
+def without_secrets(text: str, call: Call) -> str | None:
+    """A server's words may repeat a redacted argument. None if this node does not have those."""
+    if not call.is_whole:
+        return None
+    hidden = _redacted_in(call.arguments, call.policy.redact) if call.policy.redact else ()
+    return _masked(text, call, hidden)
+
+
+def _masked(text: str, call: Call, hidden: Iterable[str]) -> str:
+    secrets = sorted({*call.backend.settings.secrets, *hidden} - {""}, key=len)
+    return masked(text, reversed(secrets))
+
+
+def _redacted_in(value: Any, names: tuple[str, ...]) -> Iterator[str]:
+    for name, inner in members(value).items():
+        yield from _texts_in(inner) if name in names else _redacted_in(inner, names)
+    for item in items(value):
+        yield from _redacted_in(item, names)
 
 
 def _texts_in(value: Any) -> Iterator[str]:

@@ -9,6 +9,7 @@ from onceward.core.text import one_line
 from onceward.ledger import Ledger, LedgerError, nodes
 from onceward.ledger.operations import records, transitions
 from onceward.ledger.reports import reports
+from onceward.protocol.jsonrpc import Answer
 
 CANCEL_WITHIN = 3.0
 
@@ -33,12 +34,17 @@ async def find(
 
 
 async def resolve(
-    ledger: Ledger, operation: Operation, done: bool, actor: str, note: str
+    ledger: Ledger,
+    operation: Operation,
+    done: bool,
+    actor: str,
+    note: str,
+    result: Answer | None = None,
 ) -> Operation:
     reason = f"Resolved as {'done' if done else 'not done'} by {actor}"
     reason += f": {one_line(note, 2000)}" if note else ""
     change = (
-        Transition(State.SUCCEEDED, reason)
+        Transition(State.SUCCEEDED, reason, result=result)
         if done
         else Transition(State.ABORTED, reason, Code.CANCELLED, cleared=True)
     )

@@ -22,6 +22,7 @@ from msgspec import Raw, Struct, field, structs
 
 from onceward.concurrency import LATER, report
 from onceward.core.attempts import Attempts, Failure
+from onceward.core.error_meaning import Meaning
 from onceward.core.limits import Permit
 from onceward.core.operation import (
     ABORTED,
@@ -38,11 +39,12 @@ from onceward.core.operation import (
     State,
     Transition,
     apply,
+    as_it_ends,
     give_up,
 )
 from onceward.core.repeats import RUN, Verdict
 from onceward.core.text import masked, one_line
-from onceward.engine import care, describe, earlier, questions, rules, steps
+from onceward.engine import care, describe, earlier, errors, questions, rules, steps
 from onceward.engine.arrivals import Ticket
 from onceward.engine.call import (
     Abort,
@@ -70,7 +72,14 @@ from onceward.protocol.rawjson import Fields, encode, members, plain, string
 from onceward.upstream.attempt import TASK_FIELDS, Attempt
 from onceward.upstream.catalog import Tool
 from onceward.upstream.connection import Connection
-from onceward.upstream.exchange import OPERATION_ID, MaybeSent, NotSent, Origin, Unavailable
+from onceward.upstream.exchange import (
+    OPERATION_ID,
+    Exchange,
+    MaybeSent,
+    NotSent,
+    Origin,
+    Unavailable,
+)
 from onceward.upstream.link import Link
 
 if TYPE_CHECKING:
@@ -123,6 +132,8 @@ class Execution(Struct, eq=False):
     _round: Fields | None = None  # What a further round adds to the call's params.
     _definition: str | None = None  # Of the tool, as it was last sent.
     _recorded_at: float = 0.0
+    _exchange: Exchange | None = None  # Of the latest attempt, kept after its end.
+    _error: Answer | None = None  # The latest that counted as maybe sent.
 
     # What its waiters can see.
     waiters: list[Waiter] = field(default_factory=list)
@@ -349,6 +360,9 @@ class Execution(Struct, eq=False):
                 if not isinstance(outcome, Answer):
                     if settled := await self._recover(outcome):
                         return settled, None
+                elif (outcome.is_error or "isError" in outcome.body) and is_failure(outcome):
+                    if ending := await self._after_error(outcome):
+                        return ending
                 elif "resultType" in outcome.body and mcp.result_type(outcome) == "input_required":
                     await self._ask_for_round(outcome)
                 else:
@@ -364,7 +378,7 @@ class Execution(Struct, eq=False):
             log.exception("Internal error in operation %s", self.operation.id)
             return self._give_up(Abort(Code.SERVER_UNAVAILABLE, f"Internal error: {type(fault)}"))
         finally:
-            self._is_interruptible, self._attempt = False, None
+            self._is_interruptible, self._attempt, self._exchange = False, None, None
             self.permit.leave()
             self.permit.on_evicted = None
             if self._asker:
@@ -410,7 +424,9 @@ class Execution(Struct, eq=False):
         if operation.key_argument:
             params["arguments"] = call.arguments_for(operation)
         self._attempt = Attempt(link, self)
-        exchange = self._attempt.send(params, self.tool, call.headers, call.as_task)
+        exchange = self._exchange = self._attempt.send(
+            params, self.tool, call.headers, call.as_task
+        )
         if operation.effect is not READ:
             exchange.may_leave = partial(self.ledger.database.has_held, self._recorded_at)
         return exchange.ended
@@ -424,14 +440,11 @@ class Execution(Struct, eq=False):
         return outcome
 
     def _answered(self, answer: Answer) -> Ending:
-        if (answer.is_error or "isError" in answer.body) and is_failure(answer):
-            state, reason, code = State.FAILED, "The server answered with an error", None
-        elif self.route.policy.validate and (faults := rules.result_faults(self.tool, answer)):
-            reason = f"Its result is invalid: {'; '.join(faults)}"
-            state, code = State.SUCCEEDED, Code.INVALID_RESULT
-        else:
-            return batch.SUCCEEDED, answer
-        return Transition(state, reason, code, AttemptResult.ANSWERED), answer
+        """For an answer that is no error."""
+        if self.route.policy.validate and (faults := rules.result_faults(self.tool, answer)):
+            reason, code = f"Its result is invalid: {'; '.join(faults)}", Code.INVALID_RESULT
+            return Transition(State.SUCCEEDED, reason, code, AttemptResult.ANSWERED), answer
+        return batch.SUCCEEDED, answer
 
     async def _finish(self, transition: Transition, answer: Answer | None) -> None:
         """Stores how the operation ended, and tells its waiters.
@@ -466,6 +479,8 @@ class Execution(Struct, eq=False):
             return self._publish(_expected(operation, transition, answer))
         is_ours = stored.fencing_token == operation.fencing_token
         if is_ours and stored.answered == (answer is not None):
+            if answer is None and stored.state is transition.state:
+                answer = transition.answer
             return self._publish(Stored(stored, answer))
         return None  # Someone else ended it first, and its waiters read how.
 
@@ -633,6 +648,18 @@ class Execution(Struct, eq=False):
         self._round = questions.next_round(await questions.until_answered(self))
         await self.advance(Transition(QUEUED, "The caller responded", pause=Pause.ROUND))
 
+    async def _after_error(self, error: Answer) -> Ending | None:
+        """An error is not always a no. None if the write may have another attempt."""
+        call, attempts = self.call, self.attempts
+        status = self._exchange.status if self._exchange else None
+        meaning = errors.judge(call, self.operation, attempts, error, status, is_final=False)
+        if meaning not in (Meaning.MAYBE_SENT, Meaning.INCONCLUSIVE):
+            return errors.ending(meaning, error, call)
+        self._error, self.attempts = error, structs.replace(attempts, has_erred=True)
+        failure = MaybeSent(errors.LEFT_OPEN, unreadable=meaning is Meaning.INCONCLUSIVE)
+        settled = await self._recover(failure)
+        return (settled, None) if settled else None
+
     async def _recover(self, failure: NotSent | MaybeSent) -> Transition | None:
         """Gives how the operation ends, or None if it may have another attempt. Raises Abort.
 
@@ -652,7 +679,8 @@ class Execution(Struct, eq=False):
         if not attempts.may_resend(failure.kind, retries, rules.is_safe_to_repeat(call, operation)):
             settled = None
             if operation.is_write and isinstance(failure, MaybeSent):
-                settled = await rules.reconcile(call, 0, operation.processes, self.ledger.world)
+                world, has_erred = self.ledger.world, attempts.has_erred
+                settled = await rules.reconcile(call, operation, 0, world, has_erred=has_erred)
             if settled is None:
                 is_unreadable = failure.kind is Failure.UNREADABLE
                 code = Code.INVALID_RESULT if is_unreadable else Code.SERVER_UNAVAILABLE
@@ -660,11 +688,11 @@ class Execution(Struct, eq=False):
             settled = structs.replace(settled, attempt=attempts.last)
             is_awaited = self.waiters or self.is_task
             if settled.state is State.SUCCEEDED or not (is_awaited and attempts.may_renew(retries)):
-                return settled
+                return errors.keeping(settled, self._error, call)
             self.attempts, self._round = attempts.disproved(), None
             requeue = structs.replace(settled, state=QUEUED, code=None)
         pause = None if self._round is None else Pause.ROUND
-        await self.advance(structs.replace(requeue, pause=pause))
+        await self.advance(errors.keeping(structs.replace(requeue, pause=pause), self._error, call))
         self.attempts = self.attempts.recorded()
         await asyncio.sleep(self.ledger.world.jitter(attempts.backoff))
         return None
@@ -676,8 +704,9 @@ class Execution(Struct, eq=False):
         """
         operation, attempt, reason = self.operation, self._attempt, abort.reason
         outcome = attempt.outcome if attempt else None
-        if isinstance(outcome, Answer):  # It came in the same turn of the loop as the interrupt.
-            return self._answered(outcome)
+        before = self.attempts
+        if attempt and isinstance(outcome, Answer):  # It came in the same turn as the interrupt.
+            return self._last_word(attempt, before, outcome)
         is_parked = operation.state is State.WAITING and not operation.is_in_flight
         if isinstance(abort, Closing) and (is_parked or self.bookmark):
             self._save_progress()
@@ -687,17 +716,26 @@ class Execution(Struct, eq=False):
         if attempt and not isinstance(outcome, NotSent):
             if attempt.has_left:
                 self.attempts = self.attempts.ended(AttemptResult.MAYBE_SENT)
-            attempt.cancel(abort.reason, self._record_late_answer)
+            attempt.cancel(abort.reason, partial(self._record_late_answer, attempt, before))
             is_stuck = isinstance(abort, Overdue) and operation.is_write
             if is_stuck and self.route.policy.on_stuck == "restart":
                 cause = f"it was ended, because operation {operation.id} was stuck in it"
                 self.engine.helpers.start(attempt.link.close(cause, at_once=True))
         in_doubt = self.attempts.may_have_landed and operation.is_write
-        return give_up(in_doubt, abort.code, reason, self.attempts.last), None
+        transition = give_up(in_doubt, abort.code, reason, self.attempts.last)
+        return errors.keeping(transition, self._error, self.call), None
 
-    def _record_late_answer(self, answer: Answer) -> None:
+    def _last_word(self, attempt: Attempt, before: Attempts, answer: Answer) -> Ending:
+        """For an answer that comes when it is too late to resend or reconcile."""
+        if not is_failure(answer):
+            return self._answered(answer)
+        call = self.call
+        meaning = errors.judge(call, self.operation, before, answer, attempt.status, is_final=True)
+        return errors.ending(meaning, answer, call)
+
+    def _record_late_answer(self, attempt: Attempt, before: Attempts, answer: Answer) -> None:
         if self.operation.is_write:
-            self.engine.helpers.start(self._store(*self._answered(answer)))
+            self.engine.helpers.start(self._store(*self._last_word(attempt, before, answer)))
 
     # What can happen to it from outside
 
@@ -970,5 +1008,9 @@ def _change_for(
 
 def _expected(operation: Operation, transition: Transition, answer: Answer | None) -> Stored:
     """The operation as it will be once its ending is stored."""
+    transition = as_it_ends(operation, transition)
     state, code, detail = transition.state, transition.code, transition.reason
-    return Stored(structs.replace(operation, state=state, code=code, detail=detail), answer)
+    ended = structs.replace(operation, state=state, code=code, detail=detail)
+    if transition.leaves_doubt:
+        ended = structs.replace(ended, lost_at=operation.updated_at)
+    return Stored(ended, answer or transition.answer)

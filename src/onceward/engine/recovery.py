@@ -173,7 +173,7 @@ class Recovery:
     async def _reconcile(self, operation: Operation, call: Call) -> None:
         ledger, lost_for = self._ledger, operation.in_doubt_for(self._ledger.now())
         try:
-            if found := await rules.reconcile(call, lost_for, operation.processes, ledger.world):
+            if found := await rules.reconcile(call, operation, lost_for, ledger.world):
                 await ledger.commit(transitions.settle, operation, found, None, durable=True)
         except LedgerError:
             pass  # It stays unknown, and is tried again.

@@ -2,14 +2,15 @@
 
 import asyncio
 import logging
+from typing import Any
 
 from onceward import system
-from onceward.core import schemas
+from onceward.core import recovered, schemas
 from onceward.core.attempts import judge_reconcile
-from onceward.core.expressions import ExpressionError
+from onceward.core.expressions import ExpressionError, Variables
 from onceward.core.operation import Code, Effect, Operation, State, Transition
-from onceward.core.policy import Check
-from onceward.core.text import one_line
+from onceward.core.policy import OPERATION_FIELDS, Check
+from onceward.core.text import one_line, timestamp
 from onceward.engine.call import Abort, Call
 from onceward.protocol import mcp
 from onceward.protocol.jsonrpc import Answer
@@ -41,30 +42,40 @@ def is_safe_to_repeat(call: Call, operation: Operation) -> bool:
     """It must have been so when it was sent, and today's settings must still agree."""
     policy = call.policy
     hinted = operation.effect if call.backend.settings.trust_hints else Effect.WRITE
-    is_harmless = Effect.WRITE not in (operation.effect, policy.effect or hinted)
-    is_deduplicated = policy.key_argument and policy.key_argument == operation.key_argument
-    return call.is_whole and bool(is_harmless or is_deduplicated)
+    is_harmless = {operation.effect, policy.effect or hinted} <= {Effect.READ, Effect.IDEMPOTENT}
+    return call.is_whole and (is_harmless or policy.deduplicates(operation))
 
 
-async def require(call: Call, check: Check) -> None:
+def variables(call: Call, operation: Operation) -> dict[str, Any]:
+    """What the rules of an admitted call see."""
+    facts = operation.id, operation.key, timestamp(operation.created_at)
+    return {**call.variables, "operation": dict(zip(OPERATION_FIELDS, facts, strict=True))}
+
+
+async def require(call: Call, operation: Operation, check: Check) -> None:
     try:
-        if not await _holds(call, check):
+        if await _look(call, operation, check) is None:
             raise Abort(Code.PRECONDITION_FAILED, f"Its precondition is false: {check.done.source}")
     except Undecided as fault:
         reason = f"Its precondition could not be checked: {fault}"
         raise Abort(Code.PRECONDITION_FAILED, reason) from None
 
 
-async def reconcile(call: Call, lost_for: float, processes: str, world: World) -> Transition | None:
+async def reconcile(
+    call: Call, operation: Operation, lost_for: float, world: World, *, has_erred: bool = False
+) -> Transition | None:
     """Reads until the lost write is seen, or could no longer land. None if it stays unknown.
 
     "Not found" proves nothing while the write may still be on its way. So it is believed only from
-    a read that began after `settle`, or after the server's processes were seen to end.
+    a read that began after `settle`, or after the server's processes were seen to end. If the
+    server `has_erred`, their end proves nothing: it may have passed the write on.
     """
     check = call.policy.reconcile
-    if check is None or not call.is_whole:
+    if check is None or not call.is_whole or operation.fails_if_lost:
         return None
-    marks, server = processes.split(), call.backend.settings
+    marks, server = operation.processes.split(), call.backend.settings
+    if has_erred:
+        marks.append(system.REMOTE)
     if system.launches_elsewhere([server.command or "", *server.args]):
         marks.append(system.REMOTE)  # An earlier release stored the mark of the launcher itself.
     patience = check.settle or (0 if system.REMOTE in marks else TREE_ENDS_WITHIN)
@@ -74,14 +85,15 @@ async def reconcile(call: Call, lost_for: float, processes: str, world: World) -
         remaining = settled_at - world.monotonic()
         can_still_land = remaining > 0 if check.settle else not all(map(world.has_ended, marks))
         try:
-            found = await _holds(call, check)
+            seen = await _look(call, operation, check)
+            found = seen is not None
         except Undecided as fault:
             log.warning("Cannot reconcile %s of %s: %s", call.tool, call.backend.name, fault)
-            found = None
+            seen = found = None
         state = judge_reconcile(found, can_still_land=can_still_land)
         if state is State.SUCCEEDED:
             reason = f"Its answer was lost, but {check.tool} shows that it happened"
-            return Transition(state, reason)
+            return Transition(state, reason, result=_result(call, check, seen))
         if state is State.ABORTED:
             reason = f"Its answer was lost, and {check.tool} shows that it did not happen"
             return Transition(state, reason, Code.SERVER_UNAVAILABLE, cleared=True)
@@ -91,15 +103,25 @@ async def reconcile(call: Call, lost_for: float, processes: str, world: World) -
         delay = min(2 * delay, 5)
 
 
-async def _holds(call: Call, check: Check) -> bool:
-    variables = call.variables
+def _result(call: Call, check: Check, seen: Variables | None) -> Answer | None:
+    """The write has happened whether or not its result can be worked out."""
     try:
-        answer = await _read(call, check.tool, check.arguments.render(variables))
-        result = {"isError": False, **plain(answer.body)}
+        return recovered.as_answer(check.result.evaluate(seen)) if check.result and seen else None
+    except (ExpressionError, ValueError) as fault:
+        log.warning("Cannot recover a result of %s of %s: %s", call.tool, call.backend.name, fault)
+        return None
+
+
+async def _look(call: Call, operation: Operation, check: Check) -> Variables | None:
+    """Reads once. Gives what the condition saw if it holds, and None if it does not."""
+    seen = variables(call, operation)
+    try:
+        answer = await _read(call, check.tool, check.arguments.render(seen))
+        seen["result"] = result = {"isError": False, **plain(answer.body)}
         # An error's text must not pass for "not found", unless the condition itself looks for one.
         if answer.is_error or (result["isError"] and "isError" not in check.done.source):
             raise Undecided(f"{check.tool} answered with an error")
-        return check.done.holds({**variables, "result": result})
+        return seen if check.done.holds(seen) else None
     except ExpressionError as fault:
         raise Undecided(str(fault)) from None
 

@@ -242,7 +242,7 @@ class Precondition(Step):
 
     async def wait(self, execution: Execution) -> None:
         if rule := execution.route.policy.require:
-            await rules.require(execution.call, rule)
+            await rules.require(execution.call, execution.operation, rule)
 
 
 STEPS = (

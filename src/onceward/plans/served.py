@@ -10,6 +10,7 @@ from functools import partial
 from msgspec import structs
 
 from onceward.config.settings import ServedPlans
+from onceward.core.expressions import Condition
 from onceward.core.operation import Effect
 from onceward.engine import Engine
 from onceward.engine.decisions import Refused
@@ -68,7 +69,12 @@ def add_to(engine: Engine, plans: Plans, settings: ServedPlans, files: Files) ->
         cwd="/",
         revision=mcp.OLD,
         defaults=structs.replace(
-            server.defaults, effect=Effect.IDEMPOTENT, retries=RESENDS, locks=()
+            server.defaults,
+            effect=Effect.IDEMPOTENT,
+            retries=RESENDS,
+            locks=(),
+            knows_operations=True,
+            unknown_when=Condition("false"),  # A run pauses while any of its steps is in doubt.
         ),
         tools=(*server.tools, *redactions),
     )

@@ -99,6 +99,7 @@ class Exchange(Struct, eq=False):
     # Cancelling a wait for this leaves the exchange open, so that a late answer still counts.
     ended: asyncio.Future[Outcome]
     outcome: Outcome | None = None
+    status: int | None = None  # Of its HTTP response.
     is_held: bool = False  # The transport has yet to let it go, so the server cannot act on it.
     may_leave: Callable[[], bool] | None = None  # Asked last, just before it is written.
     cancelled_at: float | None = None

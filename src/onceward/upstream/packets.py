@@ -161,6 +161,7 @@ class Packets(WebTransport):
         headers, body = _HEADERS | packet.trace_context, envelope.write(packet)
         try:
             async with await self._request("POST", url, headers, body, exchange) as response:
+                exchange.status = response.status
                 if response.status != 202:
                     return await self._judge(response, packet, name)
                 location = response.headers.get("Location", "")

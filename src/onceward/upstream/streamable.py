@@ -127,7 +127,7 @@ class Streamable(WebTransport):
             self._url = target
             response = await self._request("POST", target, headers, body, exchange)
         async with response:
-            status = response.status
+            status = exchange.status = response.status
             if exchange.method == "initialize" and status == 200:
                 self._session = response.headers.get("Mcp-Session-Id")
             session_is_dead = status == 404 and "Mcp-Session-Id" in headers

@@ -1,23 +1,43 @@
 """`onceward resolve`, `cancel`, `approve` and `deny`."""
 
+from msgspec import DecodeError, Raw, json
 from rich.text import Text
 
 from onceward.cli.commands import show
 from onceward.cli.exits import Exit, Failure
 from onceward.cli.opening import actor, ledger_at
 from onceward.cli.ui import fields, output, screen, wording
+from onceward.core import recovered
 from onceward.core.operation import ACTIVE, ANSWERED, Operation, State
 from onceward.engine import decisions
 from onceward.ledger import Ledger
 from onceward.ledger.reports.reports import Report
+from onceward.protocol import rawjson
+from onceward.protocol.jsonrpc import MAX_DEPTH, Answer
 
 
-async def resolve(location: str | None, part: str, done: bool, note: str, as_json: bool) -> Exit:
+async def resolve(
+    location: str | None, part: str, done: bool, result: str | None, note: str, as_json: bool
+) -> Exit:
+    answer = None if result is None else _answer_in(result)
     async with ledger_at(location) as ledger:
         operation = await decisions.find(ledger, part)
-        settled = await decisions.resolve(ledger, operation, done, actor(), note)
+        settled = await decisions.resolve(ledger, operation, done, actor(), note, answer)
         await _tell(ledger, settled, as_json)
     return Exit.OK
+
+
+def _answer_in(text: str) -> Answer:
+    """Its numbers are kept as they were typed."""
+    try:
+        data = text.encode()
+        if rawjson.nests_deeper_than(data, MAX_DEPTH):
+            raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
+        return recovered.as_answer(json.decode(data, type=Raw))
+    except (DecodeError, UnicodeError) as fault:
+        raise Failure(f"--result is not JSON: {fault}", Exit.USAGE) from None
+    except ValueError as fault:
+        raise Failure(f"--result: {fault}", Exit.USAGE) from None
 
 
 async def approve(location: str | None, part: str, yes: bool, note: str, as_json: bool) -> Exit:

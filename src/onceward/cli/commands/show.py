@@ -12,10 +12,20 @@ from onceward.core.operation import Operation, Pause, State
 from onceward.engine import decisions
 from onceward.ledger import Ledger
 from onceward.ledger.database import Tx
+from onceward.ledger.operations.records import KEPT_ERROR, RECOVERED_RESULT
 from onceward.ledger.reports import reports
 from onceward.ledger.reports.reports import Attempt, Entry, Report
 
 Story = tuple[Report, list[Entry], list[Attempt]]
+_PAYLOADS = (
+    "arguments",
+    "result",
+    "error",
+    RECOVERED_RESULT,
+    KEPT_ERROR,
+    "late result",
+    "late error",
+)
 
 
 async def show(location: str | None, part: str, as_json: bool) -> Exit:
@@ -25,7 +35,7 @@ async def show(location: str | None, part: str, as_json: bool) -> Exit:
         output.write_json(fields.of_story(report, history, attempts))
         return Exit.OK
     _draw_facts(report.operation, history)
-    for kind in ("arguments", "result", "error", "late result", "late error"):
+    for kind in _PAYLOADS:
         draw_payload(report, kind)
     _draw_attempts(attempts)
     _draw_history(history)
@@ -79,7 +89,7 @@ def _draw_facts(operation: Operation, history: Sequence[Entry]) -> None:
         ("Operation", Text(operation.id)),
         ("State", Text.assemble(screen.state(operation.state), code)),
         *(("Conflict", screen.text(e.reason, "bold red")) for e in history if e.conflict),
-        ("Tool", screen.text(f"{wording.tool_name(operation)} ({operation.effect})")),
+        ("Tool", screen.text(f"{wording.tool_name(operation)} ({operation.shown_effect})")),
         ("Called", screen.text(f"{began:%Y-%m-%d %H:%M:%S %Z} by {operation.principal}")),
         ("Key", screen.text(operation.key or "")),
         ("Conversation", screen.text(operation.conversation or "")),

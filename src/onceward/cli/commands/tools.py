@@ -13,7 +13,7 @@ from onceward.library.errors import OncewardError
 from onceward.library.results import Tool
 from onceward.protocol.rawjson import members
 
-_COLOURS = {"read": "green", "idempotent": "cyan", "write": "yellow"}
+_COLOURS = {"read": "green", "idempotent": "cyan", "write": "yellow", "session": "yellow"}
 
 
 async def tools(file: Path | None, location: str | None, as_json: bool) -> Exit:

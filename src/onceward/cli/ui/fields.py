@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from onceward.core.envelope import context_id_in
-from onceward.core.operation import Operation
+from onceward.core.operation import Operation, State
 from onceward.core.text import timestamp
+from onceward.ledger.operations.records import KEPT_ERROR, RECOVERED_RESULT
 from onceward.ledger.reports.reports import Attempt, Entry, Node, Report
 from onceward.protocol.rawjson import Fields
 
@@ -18,7 +19,7 @@ def of_operation(operation: Operation) -> Fields:
         "key": operation.key,
         "context_id": context_id_in(operation.key),
         "source": operation.source,
-        "effect": operation.effect,
+        "effect": operation.shown_effect,
         "principal": operation.principal,
         "conversation": operation.conversation,
         "created_at": timestamp(operation.created_at),
@@ -32,6 +33,8 @@ def of_operation(operation: Operation) -> Fields:
 
 def of_report(report: Report) -> Fields:
     payloads = {kind: report.payloads.get(kind) for kind in ("arguments", "result", "error")}
+    if report.operation.state is State.SUCCEEDED and not report.operation.answered:
+        payloads["result"] = report.payloads.get(RECOVERED_RESULT)
     return of_operation(report.operation) | payloads
 
 
@@ -39,6 +42,7 @@ def of_story(report: Report, history: Sequence[Entry], attempts: Sequence[Attemp
     return of_report(report) | {
         "late_result": report.payloads.get("late result"),
         "late_error": report.payloads.get("late error"),
+        "kept_error": report.payloads.get(KEPT_ERROR),
         "locks": [lock.label for lock in report.operation.locks],
         "after": report.operation.after,
         "attempts": [_of_attempt(attempt) for attempt in attempts],

@@ -99,7 +99,7 @@ export const call = {
         payload(call, "arguments"),
       ),
       answer(call),
-      ["late result", "late error"].map(
+      ["recovered result", "kept error", "late result", "late error"].map(
         (kind) => call.payloads[kind] && panel(capital(kind), null, payload(call, kind)),
       ),
     ),

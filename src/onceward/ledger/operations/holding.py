@@ -95,7 +95,8 @@ class Hearing:
         """A dead node's write shows as running until it is taken over, which can take a lease."""
         owner = earlier.owner if earlier.is_in_flight and earlier.resume is None else None
         if owner and owner != self._tx.node and not self._tx.is_present(owner):
-            return structs.replace(earlier, state=State.UNKNOWN)
+            state = State.FAILED if earlier.fails_if_lost else State.UNKNOWN
+            return structs.replace(earlier, state=state, lost_at=earlier.updated_at)
         return earlier
 
     def _is_possible(self, notice: Notice) -> bool:

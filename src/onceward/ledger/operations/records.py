@@ -7,12 +7,14 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct, structs
 
-from onceward.core.operation import HOLDS, Code, Lock, Operation, Transition
+from onceward.core.operation import HOLDS, Code, Lock, Operation, State, Transition
 from onceward.ledger.database import Row, Tx
 from onceward.protocol import rawjson
 from onceward.protocol.jsonrpc import Answer
 
 RUN_TOPIC = "run:"
+# Kinds of payload that are not the server's word on the outcome. `Transition` describes them.
+KEPT_ERROR, RECOVERED_RESULT = "kept error", "recovered result"
 PART = 1 << 20  # A database copies a value twice as it stores it, so large ones go in parts.
 
 _FIELDS = Operation.__struct_fields__
@@ -98,7 +100,12 @@ def has_old_nodes(tx: Tx) -> bool:
 
 
 def _readable_by_all(tx: Tx, operation: Operation) -> Operation:
-    """A node of format 1 cannot read a row with a code that it does not know."""
+    """A node of format 1 cannot read a row with a code that it does not know.
+
+    It also takes an ending with neither a code nor an answer for a success.
+    """
+    if operation.state is State.FAILED and not operation.answered and has_old_nodes(tx):
+        return structs.replace(operation, code=Code.OUTCOME_UNKNOWN)
     if operation.code in HOLDS and has_old_nodes(tx):
         return structs.replace(operation, code=Code.PRECONDITION_FAILED)
     return operation
@@ -154,6 +161,11 @@ def add_payload(tx: Tx, operation_id: str, kind: str, body: bytes) -> None:
         )
 
 
+def replace_payload(tx: Tx, operation_id: str, kind: str, answer: Answer) -> None:
+    tx.run("DELETE FROM payloads WHERE operation = ?1 AND kind = ?2", operation_id, kind)
+    add_payload(tx, operation_id, kind, rawjson.encode(answer.body))
+
+
 def payload(tx: Tx, operation_id: str, kind: str) -> Raw | None:
     """Its parts are sorted here, since the database would copy each one to do so."""
     sql = "SELECT part, body FROM all_payloads WHERE operation = ?1 AND kind = ?2"
@@ -162,7 +174,8 @@ def payload(tx: Tx, operation_id: str, kind: str) -> Raw | None:
 
 
 def with_answer(tx: Tx, operation: Operation) -> Stored:
-    for kind in ("result", "error") if operation.answered else ():
+    recovered = [RECOVERED_RESULT] if operation.state is State.SUCCEEDED else []
+    for kind in ["result", "error"] if operation.answered else recovered:
         if (body := payload(tx, operation.id, kind)) is not None:
             return Stored(operation, Answer(rawjson.members(body), kind == "error"))
     return Stored(operation)

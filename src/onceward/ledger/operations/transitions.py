@@ -1,7 +1,8 @@
 """Every change of an operation's state. Each reads the row, checks it, and only then writes."""
 
-from msgspec import structs
+from msgspec import Raw, structs
 
+from onceward import system
 from onceward.core.operation import (
     ACTIVE,
     ANSWERED,
@@ -13,10 +14,13 @@ from onceward.core.operation import (
     State,
     Transition,
     apply,
+    as_it_ends,
     give_up,
 )
 from onceward.ledger.database import Tx
 from onceward.ledger.operations import locks, losses, records
+from onceward.protocol import rawjson
+from onceward.protocol.jsonrpc import Answer
 
 
 def step(tx: Tx, before: Operation, transition: Transition, actor: str | None = None) -> Operation:
@@ -24,7 +28,10 @@ def step(tx: Tx, before: Operation, transition: Transition, actor: str | None = 
 
     `before` must have been read in this transaction, or another node's change could be overwritten.
     """
+    transition = as_it_ends(before, transition)
     after = apply(before, transition, tx.moment)
+    if transition.result:
+        records.replace_payload(tx, after.id, records.RECOVERED_RESULT, transition.result)
     records.update(tx, after)
     records.add_history(tx, after, transition, actor)
     if after.locks:
@@ -57,6 +64,12 @@ def advance(
     operation = records.get(tx, operation_id)
     if known and losses.is_lost(known, operation):
         return None
+    if operation and transition.error:
+        operation = _keep_error(tx, operation, transition.error)
+        # An error that shows there was no effect counts late too, unless another attempt followed.
+        is_latest = known and known.attempts == operation.attempts
+        if transition.answer is transition.error and is_latest and operation.state is State.UNKNOWN:
+            return step(tx, operation, transition)
     if (
         operation is None
         or not operation.is_owned_by(fencing_token)
@@ -72,6 +85,15 @@ def advance(
     ):
         transition = give_up(True, Code.OUTCOME_UNKNOWN, transition.reason, transition.attempt)
     return step(tx, operation, transition)
+
+
+def _keep_error(tx: Tx, operation: Operation, error: Answer) -> Operation:
+    """The server may have passed the write on, so from now on its own end proves nothing."""
+    records.replace_payload(tx, operation.id, records.KEPT_ERROR, error)
+    if system.REMOTE not in operation.processes.split():
+        operation = structs.replace(operation, processes=f"{operation.processes} {system.REMOTE}")
+        records.update(tx, operation)
+    return operation
 
 
 def join_queues(tx: Tx, operation_id: str, fencing_token: str) -> Operation | None:
@@ -102,6 +124,10 @@ def record_answer(
     if operation is None or (operation.answered and operation.fencing_token == fencing_token):
         return operation
     if not operation.is_owned_by(fencing_token):
+        was_resent = known and known.attempts < operation.attempts and not operation.answered
+        if was_resent and transition.state is State.FAILED:  # It says nothing of the later attempt.
+            error = Answer(rawjson.members(Raw(body)), kind == "error")
+            return _keep_error(tx, operation, error)
         return _record_late_answer(tx, operation, fencing_token, transition, kind, body)
     if operation.state is State.WAITING:
         operation = step(

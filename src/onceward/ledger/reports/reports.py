@@ -37,7 +37,7 @@ class Attempt(Struct):
 class Report(Struct, frozen=True):
     position: int
     operation: Operation
-    payloads: dict[str, Raw]  # By kind: arguments, result, error, late result, late error.
+    payloads: dict[str, Raw]  # By kind, such as arguments, result, error or late result.
 
 
 class Node(Struct, frozen=True):
