@@ -1,5 +1,6 @@
 """What the careful guard costs the ledger, and what it makes of a failure that leaves doubt."""
 
+import asyncio
 from unittest import mock
 
 import pytest
@@ -104,6 +105,24 @@ def test_a_late_failure_that_leaves_doubt_lifts_the_fence_of_its_unknown(locatio
     fenced, failed, later = with_ledger(location, use)
     assert fenced.code is Code.RESOURCE_IN_DOUBT
     assert failed.failed_in_doubt and later.state is SEND.state
+
+
+def test_only_a_principals_own_writes_to_the_same_tool_hold_a_call(location):
+    async def use(ledger):
+        await ledger.commit(delivery.missed, (await admit(ledger, careful(1))).id)
+        await admit(ledger, careful(2, tool="y", delivery_node="a node that has died"))
+        calls = [
+            careful(3, principal="ann"),
+            careful(4, principal="ann", tool="y"),
+            careful(5, server="shop"),
+            careful(6, tool="z"),
+            careful(7),
+            careful(8, tool="y"),
+        ]
+        found = await asyncio.gather(*(admit(ledger, call) for call in calls))
+        return [each.code for each in found]
+
+    assert with_ledger(location, use) == [None] * 4 + [Code.POSSIBLE_REPEAT] * 2
 
 
 def test_a_refusal_comes_before_a_hold(location):

@@ -51,7 +51,9 @@ ALTER TABLE operations ADD COLUMN bare_key TEXT;
 -- Its tool has `repeats = "confirm"`, so an identical write must find it even once it is delivered.
 ALTER TABLE operations ADD COLUMN confirms_repeats BOOLEAN NOT NULL DEFAULT FALSE;
 -- A program's write that goes well is never in any of these.
-CREATE INDEX maybe_unheard ON operations (principal, server, tool)
+-- The first also has what it takes to pass over an old answer without reading its row.
+CREATE INDEX maybe_unheard
+ON operations (principal, server, tool, state, clock, clock_offset, updated_at)
 WHERE delivery = 'missed' OR lost_at IS NOT NULL;
 CREATE INDEX awaited_by_listeners ON operations (courier)
 WHERE listener IS NOT NULL AND delivery = 'awaited';

@@ -183,7 +183,7 @@ class _Group:
         keys: dict[str, str] = {}
         dedup_keys: dict[str, None] = {}
         locks: dict[str, str] = {}
-        careful: dict[str, list[Any]] = {}
+        careful: dict[str, unheard.Asked] = {}
         expected = self._expected
         for change in self.changes[_ADMIT]:
             call = (request := change.arguments[0]).operation

@@ -5,7 +5,8 @@ This only narrows the search for core/holds.py, so it may find too much but neve
 
 import re
 from collections.abc import Collection, Sequence
-from typing import Any
+
+from msgspec import Struct, structs
 
 from onceward.core.holds import HEARD_AFTER, bare_key
 from onceward.core.operation import Operation
@@ -14,60 +15,89 @@ from onceward.ledger.database import Connection, Row, Tx
 from onceward.ledger.operations import records
 
 
-def asked(call: Operation, repeat_window: float, waited: float) -> list[Any]:
-    """A call as the queries below take it: one member of a JSON object, under its id."""
+class Asked(Struct, frozen=True, array_like=True, gc=False):
+    """A call as the queries below take it: one member of a JSON object, under the call's id."""
+
+    principal: str
+    server: str
+    tool: str
+    dedup_key: str
+    bare_key: str
+    conversation: str | None
+    listener: str | None
+    tool_use: str | None
+    node: str | None
+    clock: str | None
+    uptime: float
+    wall: float
+    repeat_window: float
+    heard_by: float  # A hold must have gone out by this uptime for the call to have heard it.
+
+
+def asked(call: Operation, repeat_window: float, waited: float) -> Asked:
     uptime = call.created_at - call.clock_offset
-    return [
-        *(call.principal, call.server, call.tool, call.dedup_key, call.conversation),
-        *(call.listener, call.tool_use, call.delivery_node, call.clock, bare_key(call)),
+    return Asked(
+        *(call.principal, call.server, call.tool, call.dedup_key, bare_key(call)),
+        *(call.conversation, call.listener, call.tool_use, call.delivery_node, call.clock),
         *(uptime, call.created_at, repeat_window, uptime - waited - HEARD_AFTER),
+    )
+
+
+def _calls(parameter: int) -> str:
+    """The table `calls`. It is materialized, or the JSON would be parsed for each row compared."""
+    columns = [
+        f"CAST(value ->> {index} AS {'DOUBLE PRECISION' if field.type is float else 'TEXT'})"
+        f" AS {field.name}"
+        for index, field in enumerate(structs.fields(Asked))
     ]
+    return f"""WITH calls AS MATERIALIZED (
+        SELECT key AS id, {", ".join(columns)} FROM json_each(?{parameter}))"""
 
 
-_TEXTS = [f"(asked.value ->> {index})" for index in range(10)]
-_PRINCIPAL, _SERVER, _TOOL, _DEDUP_KEY, _CONVERSATION = _TEXTS[:5]
-_LISTENER, _TOOL_USE, _NODE, _CLOCK, _BARE_KEY = _TEXTS[5:]
-_UPTIME, _WALL, _WINDOW, _HEARD_BY = (
-    f"CAST(asked.value ->> {index} AS DOUBLE PRECISION)" for index in range(10, 14)
-)
-
-_AGE = f"CASE WHEN clock = {_CLOCK} THEN {_UPTIME} + clock_offset ELSE {_WALL} END - updated_at"
-_ITS_TOOL = f"principal = {_PRINCIPAL} AND server = {_SERVER} AND tool = {_TOOL}"
+# Below, `c` is a call, `o` an earlier operation and `n` a notice about that one.
+_AGE = "CASE WHEN o.clock = c.clock THEN c.uptime + o.clock_offset ELSE c.wall END - o.updated_at"
 # These two conditions are those of indexes.
-_LOST = "(delivery = 'missed' OR lost_at IS NOT NULL)"
-_AWAITED = "listener IS NOT NULL AND delivery = 'awaited'"
+_LOST = "(o.delivery = 'missed' OR o.lost_at IS NOT NULL)"
+_AWAITED = "o.listener IS NOT NULL AND o.delivery = 'awaited'"
 
-_NOTICE = "SELECT 1 FROM notices WHERE operation = operations.id"
-_IS_TOLD = f"""{_NOTICE} AND notices.listener = {_LISTENER} AND notices.delivery = 'done'
-    AND was_unknown = (state = 'unknown')
-    AND (held IS NULL OR CASE WHEN notices.clock = {_CLOCK} THEN uptime ELSE 0 END <= {_HEARD_BY})
+_NOTICE = "SELECT 1 FROM notices AS n WHERE n.operation = o.id"
+_IS_TOLD = f"""{_NOTICE} AND n.listener = c.listener AND n.delivery = 'done'
+    AND n.was_unknown = (o.state = 'unknown')
+    AND (n.held IS NULL OR CASE WHEN n.clock = c.clock THEN n.uptime ELSE 0 END <= c.heard_by)
     LIMIT 1"""
-_HAS_PASS = f"{_NOTICE} AND held = {_DEDUP_KEY} AND NOT is_used LIMIT 1"
-_IS_LIKE_UNKNOWN = f"state = 'unknown' AND coalesce(bare_key, likeness) = {_BARE_KEY}"
-_UNHEARD = f"""{_ITS_TOOL} AND {_LOST}
-    AND (state NOT IN ('succeeded', 'failed', 'aborted') OR {_AGE} <= {_WINDOW})
-    AND (coalesce(conversation = {_CONVERSATION}, TRUE) OR likeness = {_DEDUP_KEY})
+_HAS_PASS = f"{_NOTICE} AND n.held = c.dedup_key AND NOT n.is_used LIMIT 1"
+_IS_LIKE_UNKNOWN = "o.state = 'unknown' AND coalesce(o.bare_key, o.likeness) = c.bare_key"
+_UNHEARD = f"""o.principal = c.principal AND o.server = c.server AND o.tool = c.tool AND {_LOST}
+    AND (o.state NOT IN ('succeeded', 'failed', 'aborted') OR {_AGE} <= c.repeat_window)
+    AND (coalesce(o.conversation = c.conversation, TRUE) OR o.likeness = c.dedup_key)
     AND (({_IS_TOLD}) IS NULL OR ({_HAS_PASS}) = 1 OR {_IS_LIKE_UNKNOWN})"""
 # Its node may have died without that being on record yet, or its caller has stopped reading.
-_HAS_STALLED = f"answered AND {_AGE} >= {DELIVERY_TIMEOUT}"
-_AT_RISK = f"{_AWAITED} AND (courier != {_NODE} OR {_HAS_STALLED})"
+_HAS_STALLED = f"o.answered AND {_AGE} >= {DELIVERY_TIMEOUT}"
+# Its tool is compared in a way that leaves `awaited_by_listeners` as the only index to use.
+_AT_RISK = f"""{_AWAITED} AND (o.courier != c.node OR {_HAS_STALLED})
+    AND (o.principal || '', o.server || '', o.tool || '') IN (
+        SELECT principal, server, tool FROM calls)"""
 _STALLED = "stalled"  # In place of the node of such an answer.
+
+_EACH = "SELECT o.id FROM calls AS c CROSS JOIN operations AS o WHERE"
+_CANDIDATES = f"""id IN ({_calls(1)} {_EACH} {_UNHEARD} UNION ALL {_EACH} {_AT_RISK})
+    ORDER BY position"""
 
 
 def added_to(look: str) -> str:
-    """A batch's one query, for a batch with careful calls. It takes them as one more
-    parameter, and has two more columns: a call that needs a closer look, and a node whose answers
-    are at risk."""
+    """A batch's one query, for a batch with careful calls.
+
+    It takes them as one more parameter, and has two more columns: a call that needs a closer look,
+    and a node whose answers are at risk. The calls of a batch share their node and nearly their
+    time, so for that column the first stands for all.
+    """
     parameter = 1 + max(map(int, re.findall(r"\?(\d+)", look)))
-    calls = f"json_each(?{parameter}) AS asked"
-    return f"""SELECT found.*, NULL, NULL FROM ({look}) AS found
-    UNION ALL SELECT '', asked.key, NULL FROM {calls}
-        WHERE (SELECT 1 FROM operations WHERE {_UNHEARD} LIMIT 1) = 1
-        OR (SELECT 1 FROM operations WHERE tool_use = {_TOOL_USE} LIMIT 1) = 1
+    return f"""{_calls(parameter)} SELECT found.*, NULL, NULL FROM ({look}) AS found
+    UNION ALL SELECT '', c.id, NULL FROM calls AS c
+        WHERE (SELECT 1 FROM operations AS o WHERE {_UNHEARD} LIMIT 1) = 1
+        OR (SELECT 1 FROM operations AS o WHERE o.tool_use = c.tool_use LIMIT 1) = 1
     UNION ALL SELECT DISTINCT '', NULL, CASE WHEN {_HAS_STALLED} THEN '{_STALLED}' ELSE courier END
-        FROM (SELECT value FROM {calls} LIMIT 1) AS asked CROSS JOIN operations WHERE {_AT_RISK}
-        AND (principal || '', server, tool) IN (
-            SELECT {_PRINCIPAL}, {_SERVER}, {_TOOL} FROM {calls})"""
+        FROM (SELECT * FROM calls LIMIT 1) AS c CROSS JOIN operations AS o WHERE {_AT_RISK}"""
 
 
 def in_question(connection: Connection, calls: Collection[str], rows: Sequence[Row]) -> set[str]:
@@ -78,9 +108,5 @@ def in_question(connection: Connection, calls: Collection[str], rows: Sequence[R
     return {call for _, call, _ in rows if call is not None}
 
 
-def candidates(tx: Tx, call: list[Any]) -> list[Operation]:
-    """For one call, as `asked` gives it."""
-    source = "SELECT operations.id FROM json_each(?1) AS asked CROSS JOIN operations WHERE"
-    ids = f"{source} {_UNHEARD} UNION ALL {source} {_AT_RISK} AND {_ITS_TOOL}"
-    given = tx.connection.batch_sql.as_json({"call": call})
-    return records.select(tx, f"id IN ({ids}) ORDER BY position", given)
+def candidates(tx: Tx, call: Asked) -> list[Operation]:
+    return records.select(tx, _CANDIDATES, tx.connection.batch_sql.as_json({"call": call}))
