@@ -73,6 +73,25 @@ def test_a_caller_with_nothing_unheard_pays_no_extra_statement(location):
     assert guarded == exact > 0 and keyed == plain_keyed
 
 
+def test_the_work_of_a_hold_does_not_grow_with_the_ledger(tmp_path):
+    async def steps_of(ledger, call):
+        steps, database = [], ledger.database._writer.db
+        database.set_progress_handler(lambda: bool(steps.append(1)), 10)
+        assert (await admit(ledger, call)).code is Code.POSSIBLE_REPEAT
+        database.set_progress_handler(None)
+        return len(steps)
+
+    async def use(ledger):
+        await ledger.commit(delivery.missed, (await admit(ledger, careful(0))).id)
+        small = await steps_of(ledger, careful(1))
+        await asyncio.gather(*(write(ledger, request(number)) for number in range(10, 2000)))
+        await ledger.commit(lambda _: None)
+        return small, await steps_of(ledger, careful(2))
+
+    small, large = with_ledger(tmp_path / "ledger.db", use)
+    assert 0 < large < 1.5 * small
+
+
 @pytest.mark.parametrize("ending, expected", [(FAILED, None), (IN_DOUBT, Code.POSSIBLE_REPEAT)])
 def test_a_failure_that_leaves_doubt_is_unheard_although_delivered(location, ending, expected):
     async def use(ledger):

@@ -79,9 +79,10 @@ _AT_RISK = f"""{_AWAITED} AND (o.courier != c.node OR {_HAS_STALLED})
         SELECT principal, server, tool FROM calls)"""
 _STALLED = "stalled"  # In place of the node of such an answer.
 
-_EACH = "SELECT o.id FROM calls AS c CROSS JOIN operations AS o WHERE"
-_CANDIDATES = f"""id IN ({_calls(1)} {_EACH} {_UNHEARD} UNION ALL {_EACH} {_AT_RISK})
-    ORDER BY position"""
+# The limit tells SQLite that there is one call. For many, it would first index the whole table.
+_FIRST = "(SELECT * FROM calls LIMIT 1) AS c CROSS JOIN operations AS o"
+_CANDIDATES = f"""id IN ({_calls(1)} SELECT o.id FROM {_FIRST} WHERE {_UNHEARD}
+    UNION ALL SELECT o.id FROM {_FIRST} WHERE {_AT_RISK}) ORDER BY position"""
 
 
 def added_to(look: str) -> str:
@@ -97,7 +98,7 @@ def added_to(look: str) -> str:
         WHERE (SELECT 1 FROM operations AS o WHERE {_UNHEARD} LIMIT 1) = 1
         OR (SELECT 1 FROM operations AS o WHERE o.tool_use = c.tool_use LIMIT 1) = 1
     UNION ALL SELECT DISTINCT '', NULL, CASE WHEN {_HAS_STALLED} THEN '{_STALLED}' ELSE courier END
-        FROM (SELECT * FROM calls LIMIT 1) AS c CROSS JOIN operations AS o WHERE {_AT_RISK}"""
+        FROM {_FIRST} WHERE {_AT_RISK}"""
 
 
 def in_question(connection: Connection, calls: Collection[str], rows: Sequence[Row]) -> set[str]:
