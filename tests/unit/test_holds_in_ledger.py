@@ -1,5 +1,6 @@
 """What the careful guard costs the ledger, and what it makes of a failure that leaves doubt."""
 
+import asyncio
 from unittest import mock
 
 import pytest
@@ -72,6 +73,25 @@ def test_a_caller_with_nothing_unheard_pays_no_extra_statement(location):
     assert guarded == exact > 0 and keyed == plain_keyed
 
 
+def test_the_work_of_a_hold_does_not_grow_with_the_ledger(tmp_path):
+    async def steps_of(ledger, call):
+        steps, database = [], ledger.database._writer.db
+        database.set_progress_handler(lambda: bool(steps.append(1)), 10)
+        assert (await admit(ledger, call)).code is Code.POSSIBLE_REPEAT
+        database.set_progress_handler(None)
+        return len(steps)
+
+    async def use(ledger):
+        await ledger.commit(delivery.missed, (await admit(ledger, careful(0))).id)
+        small = await steps_of(ledger, careful(1))
+        await asyncio.gather(*(write(ledger, request(number)) for number in range(10, 2000)))
+        await ledger.commit(lambda _: None)
+        return small, await steps_of(ledger, careful(2))
+
+    small, large = with_ledger(tmp_path / "ledger.db", use)
+    assert 0 < large < 1.5 * small
+
+
 @pytest.mark.parametrize("ending, expected", [(FAILED, None), (IN_DOUBT, Code.POSSIBLE_REPEAT)])
 def test_a_failure_that_leaves_doubt_is_unheard_although_delivered(location, ending, expected):
     async def use(ledger):
@@ -104,6 +124,24 @@ def test_a_late_failure_that_leaves_doubt_lifts_the_fence_of_its_unknown(locatio
     fenced, failed, later = with_ledger(location, use)
     assert fenced.code is Code.RESOURCE_IN_DOUBT
     assert failed.failed_in_doubt and later.state is SEND.state
+
+
+def test_only_a_principals_own_writes_to_the_same_tool_hold_a_call(location):
+    async def use(ledger):
+        await ledger.commit(delivery.missed, (await admit(ledger, careful(1))).id)
+        await admit(ledger, careful(2, tool="y", delivery_node="a node that has died"))
+        calls = [
+            careful(3, principal="ann"),
+            careful(4, principal="ann", tool="y"),
+            careful(5, server="shop"),
+            careful(6, tool="z"),
+            careful(7),
+            careful(8, tool="y"),
+        ]
+        found = await asyncio.gather(*(admit(ledger, call) for call in calls))
+        return [each.code for each in found]
+
+    assert with_ledger(location, use) == [None] * 4 + [Code.POSSIBLE_REPEAT] * 2
 
 
 def test_a_refusal_comes_before_a_hold(location):
