@@ -73,6 +73,7 @@ QUEUED: Final = State.QUEUED
 RUNNING: Final = State.RUNNING
 ABORTED: Final = State.ABORTED
 READ: Final = Effect.READ
+SESSION: Final = Effect.SESSION
 AWAITED: Final = Delivery.AWAITED
 
 NEXT_STATES = {

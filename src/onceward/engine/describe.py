@@ -6,10 +6,20 @@ import hashlib
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, structs
 
 from onceward.core.expressions import ExpressionError
-from onceward.core.operation import AWAITED, QUEUED, READ, Code, Delivery, Effect, Lock, Operation
+from onceward.core.operation import (
+    AWAITED,
+    QUEUED,
+    READ,
+    SESSION,
+    Code,
+    Delivery,
+    Effect,
+    Lock,
+    Operation,
+)
 from onceward.core.text import MASK, one_line
 from onceward.engine import paths
 from onceward.engine.call import NO_ARGUMENTS, Abort, Call
@@ -90,7 +100,7 @@ def new_operation(
     caller, backend = call.origin.caller, call.backend
     created_at = updated_at = now.wall
     deadline_at, definition = created_at + time_left, tool.definition if tool else None
-    return Operation(  # By position where that is clear, since so many keywords are slow.
+    operation = Operation(  # By position where that is clear, since so many keywords are slow.
         operation_id,
         caller.principal,
         backend.name,
@@ -122,6 +132,9 @@ def new_operation(
         conversation=call.conversation,
         credentials=backend.credentials,
     )
+    if effect is SESSION:
+        return structs.replace(operation, effect=Effect.WRITE, is_session=True)
+    return operation
 
 
 def arguments_to_store(call: Call) -> tuple[bytes, bool]:

@@ -1,4 +1,4 @@
-"""Puts a write's error to its tool's rules, and words what follows. core/error_meaning.py decides."""
+"""Puts a write's error to its tool's rules, and words what core/error_meaning.py decides."""
 
 import logging
 

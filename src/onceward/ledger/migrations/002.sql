@@ -42,6 +42,9 @@ UNION ALL
 SELECT id, 'result', CAST(0 AS INTEGER), inline_result
 FROM operations WHERE inline_result IS NOT NULL;
 
+-- Its tool has `effect = "session"`, which a node of format 1 could not read in `effect`.
+ALTER TABLE operations ADD COLUMN is_session BOOLEAN NOT NULL DEFAULT FALSE;
+
 -- Who made a call, and on whose account. core/operation.py describes them.
 ALTER TABLE operations ADD COLUMN conversation TEXT;
 ALTER TABLE operations ADD COLUMN credentials TEXT;

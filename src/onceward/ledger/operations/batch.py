@@ -54,7 +54,10 @@ _SAME_IN_ALL = {
     **dict.fromkeys(["approved", "answered", "is_task"], "FALSE"),
     "claimed_at": "0",
 }
-_UNSET_IN_ALL = "code", "pause", "lost_at", "stopped_by", "resume", "progress", "parent"
+_UNSET_IN_ALL = (
+    *("code", "pause", "lost_at", "stopped_by", "resume", "progress"),
+    *("parent", "is_session"),
+)
 _ITS_OWN = {
     field: column
     for field, column in zip(Operation.__struct_fields__, records.COLUMN_NAMES, strict=True)
@@ -305,7 +308,8 @@ class _Group:
                 _insert(tx, rows, lock_rows)
                 change.run(tx)
                 continue
-            if first is None or first.state is not RUNNING:  # It waits, or is refused.
+            # It waits or is refused, or its row has a column that the batch's insert leaves out.
+            if first is None or first.state is not RUNNING or call.is_session:
                 _insert(tx, rows, lock_rows)
                 change.result = RUN, Stored(admission.record(tx, request, call))
                 continue
