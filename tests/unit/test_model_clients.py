@@ -2,7 +2,7 @@
 
 import pytest
 
-from onceward.core.model_clients import is_driven_by_model
+from onceward.core.model_clients import habits_of
 from onceward.install.clients import CLIENTS
 
 SENT = {
@@ -23,12 +23,12 @@ SENT = {
 
 @pytest.mark.parametrize("client", CLIENTS)
 def test_every_client_that_install_knows_is_recognised(client):
-    assert [name for name in SENT[client] if not is_driven_by_model(name)] == []
+    assert [name for name in SENT[client] if not habits_of(name)] == []
 
 
 def test_a_client_is_recognised_through_a_bridge():
-    assert is_driven_by_model("claude-ai (via mcp-remote 0.1.29)")
-    assert not is_driven_by_model("nightly (via mcp-remote 0.1.29)")
+    assert habits_of("claude-ai (via mcp-remote 0.1.29)")
+    assert not habits_of("nightly (via mcp-remote 0.1.29)")
 
 
 @pytest.mark.parametrize(
@@ -36,9 +36,9 @@ def test_a_client_is_recognised_through_a_bridge():
     [None, "", "mcp", "rmcp", "example-client", "mcp-inspector", "inspector-cli", "onceward"],
 )
 def test_an_sdk_with_its_default_name_is_a_program(name):
-    assert not is_driven_by_model(name)
+    assert not habits_of(name)
 
 
 @pytest.mark.parametrize("name", ["cursor-sync", "authorized", "declined", "mongoose", "continue"])
 def test_a_name_that_only_resembles_a_client_is_a_program(name):
-    assert not is_driven_by_model(name)
+    assert not habits_of(name)

@@ -18,6 +18,8 @@ from onceward.config.kinds import Reader, Value, parse, table
 from onceward.config.locations import expand_home, find_config
 from onceward.config.secrets import find_secrets
 from onceward.config.settings import ServedPlans, ServerSettings, Settings, overlay
+from onceward.core import model_clients
+from onceward.core.model_clients import Auto
 from onceward.core.operation import Effect
 from onceward.core.policy import Limits, Policy, Rule
 
@@ -87,7 +89,7 @@ def load_wrapped(
 
     gateway = pick(file.top, schema.GATEWAY)
     if answer_within is not None:
-        gateway["answer_within"] = _flag("--answer-within", values.TIME_LIMIT_OR_OFF, answer_within)
+        gateway["answer_within"] = _flag("--answer-within", values.ANSWER_WITHIN, answer_within)
     return Settings(servers=(structs.replace(server, prefix=""),), **gateway)
 
 
@@ -207,6 +209,22 @@ def with_guard(settings: Settings, flag: str) -> Settings:
 
     plans = settings.plans and ServedPlans(settings.plans.files, guarded(settings.plans.server))
     return structs.replace(settings, servers=tuple(map(guarded, settings.servers)), plans=plans)
+
+
+def with_operation_tool(settings: Settings, flag: str) -> Settings:
+    name = _flag("--operation-tool", values.OPERATION_TOOL, flag)
+    return structs.replace(settings, operation_tool=name)
+
+
+def for_stdio_client(settings: Settings, client_timeout: str | None) -> Settings:
+    """Gives `answer_within = "auto"` what is known of the client that started this process."""
+    timeout = None
+    if client_timeout is not None:
+        timeout = _flag("--client-timeout", values.TIME_LIMIT, client_timeout)
+    if not isinstance(settings.answer_within, Auto):
+        return settings
+    environment = pick(os.environ, model_clients.VARIABLES)
+    return structs.replace(settings, answer_within=Auto(timeout, environment))
 
 
 def load_servers(file: Path | None) -> Settings:

@@ -163,7 +163,7 @@ TLS = Table(
     Tls,
 )
 GATEWAY = {
-    "answer_within": Setting(values.TIME_LIMIT_OR_OFF, "When a slow call gets a receipt."),
+    "answer_within": Setting(values.ANSWER_WITHIN, "When a slow call gets a receipt."),
     "repeat_window": Setting(values.DURATION, "How long an undelivered answer awaits a retry."),
     "retention": Setting(values.TIME_LIMIT, "How long settled operations and keys are kept."),
     "max_ledger_size": Setting(values.SIZE, "Past this, old payloads are dropped."),
@@ -173,7 +173,7 @@ GATEWAY = {
     "stop_delay": Setting(values.DURATION, "How long `/readyz` fails before a stop begins."),
     "stop_within": Setting(values.DURATION, "How long running writes get at a stop."),
     "model_may_resolve": Setting(values.BOOLEAN, "Lets the model settle an unknown outcome."),
-    "operation_tool": Setting(values.BOOLEAN, "Offers the `onceward_operation` tool."),
+    "operation_tool": Setting(values.OPERATION_TOOL, "Offers `onceward_operation`, or names it."),
     "plan_tool": Setting(values.BOOLEAN, "Offers the `onceward_plan` tool."),
     "session_idle": Setting(values.TIME_LIMIT, "When an idle HTTP session ends."),
     "stream_retention": Setting(values.TIME_LIMIT, "How long a stream can be resumed."),

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, structs
 
+from onceward.core.model_clients import Auto
 from onceward.core.policy import CallerRate, Limits, Policy
 
 
@@ -96,7 +97,7 @@ class ServedPlans(Struct, frozen=True):
 
 class Settings(Struct, frozen=True, kw_only=True):
     servers: tuple[ServerSettings, ...] = ()
-    answer_within: float | None = 50.0  # None is "off".
+    answer_within: float | Auto | None = 50.0  # None is "off".
     repeat_window: float = 15 * 60.0
     retention: float = 30 * DAY
     max_ledger_size: int = 2048 * MIB
@@ -106,7 +107,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     stop_delay: float = 0.0
     stop_within: float = 10.0
     model_may_resolve: bool = True
-    operation_tool: bool = True
+    operation_tool: bool | str = True  # Text gives it another name.
     plan_tool: bool = False
     plans: ServedPlans | None = None  # None unless there is a plan to serve, or `plan_tool`.
     session_idle: float = DAY

@@ -11,6 +11,7 @@ from onceward.config.kinds import Value
 from onceward.core.callers import is_principal, is_scope
 from onceward.core.expressions import Condition, Expression, Template, fields_read
 from onceward.core.hosts import is_confidential
+from onceward.core.model_clients import Auto
 from onceward.core.operation import Effect
 from onceward.core.policy import OPERATION_FIELDS, CallerRate, Rule
 
@@ -92,9 +93,21 @@ def _time_limit(value: Any) -> float:
     return _needed(units.duration(value) or None)
 
 
-def _time_limit_or_off(value: Any) -> float | None:
-    off = value is False or (isinstance(value, str) and value.strip().lower() == "off")
-    return None if off else _time_limit(value)
+def _says(value: Any, word: str) -> bool:
+    return isinstance(value, str) and value.strip().lower() == word
+
+
+def _answer_within(value: Any) -> float | Auto | None:
+    if value is False or _says(value, "off"):
+        return None
+    return Auto() if _says(value, "auto") else _time_limit(value)
+
+
+def _operation_tool(value: Any) -> bool | str:
+    switch = False if _says(value, "off") else _switch(value)
+    if switch is None and not re.fullmatch(r"(?!onceward_plan$)[A-Za-z0-9_-]{1,64}", _text(value)):
+        raise ValueError
+    return _text(value) if switch is None else switch
 
 
 def _url(value: Any) -> str:
@@ -234,7 +247,12 @@ DURATION = Value(
     'a duration, such as 30, "30s" or "1m30s"', _AMOUNT, lambda v: _needed(units.duration(v))
 )
 TIME_LIMIT = Value('a duration above zero, such as 30, "30s" or "1m30s"', _AMOUNT, _time_limit)
-TIME_LIMIT_OR_OFF = Value(f'"off" or {TIME_LIMIT.expected}', _AMOUNT, _time_limit_or_off)
+ANSWER_WITHIN = Value(f'"auto", "off" or {TIME_LIMIT.expected}', _AMOUNT, _answer_within)
+OPERATION_TOOL = Value(
+    'true, false, "off", or a new name of up to 64 letters, digits, "_" and "-"',
+    _SWITCH,
+    _operation_tool,
+)
 SIZE = Value('a size, such as "500 MB" or "2GiB"', _AMOUNT, lambda v: _needed(units.size(v)))
 RATE = Value('a rate, such as "10/s" or "5/30s"', _STRING, lambda v: _needed(units.rate(v)))
 EVERY_CALLERS_RATE = Value(RATE.expected, _STRING, lambda v: (CallerRate(RATE.parse(v)),))

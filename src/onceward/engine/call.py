@@ -70,6 +70,10 @@ class Call(Struct, frozen=True, dict=True):
         return listener_of(self.conversation, self.origin.session)
 
     @property
+    def has_careful_guard(self) -> bool:
+        return self.policy.guard in self.origin.careful_guards and not self.parent
+
+    @property
     def route(self) -> Route:
         return self.backend.route(self.tool, self.origin.caller.principal)
 

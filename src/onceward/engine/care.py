@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Raw, structs
 
 from onceward.core import holds
-from onceward.core.operation import Operation
+from onceward.core.operation import Code, Operation
 from onceward.core.policy import Policy
+from onceward.core.repeats import PARALLEL_BATCH
 from onceward.core.text import MASK, masked
 from onceward.engine import describe
 from onceward.engine.call import Call, Outcome
@@ -27,20 +28,37 @@ if TYPE_CHECKING:
 _TOOL_USE_IDS = ("claudecode/toolUseId", "callId")
 
 
-def take_call(call: Call, waiter: Waiter, policy: Policy) -> Call:
+def take_call(engine: Engine, call: Call, waiter: Waiter, policy: Policy) -> Call:
     """Drops a `key_argument`. A model may reuse a value, and the server would skip the write."""
     waiter.listener = call.listener
+    if (habits := call.origin.habits) and habits.stops_in_silence:
+        _note_silent_stops(engine, waiter)
     arguments = members(call.arguments) if policy.key_argument else {}
     if arguments.pop(policy.key_argument or "", None) is None:
         return call
     return structs.replace(call, params={**call.params, "arguments": Raw(encode(arguments))})
 
 
+def _note_silent_stops(engine: Engine, newcomer: Waiter) -> None:
+    """A model waits for all the calls of one turn. So a later call shows that it was stopped, and
+    will not hear the answers that are still open. They are written out all the same."""
+    session = newcomer.caller.origin.session
+    for other in engine.waiters if session else ():
+        is_earlier = other.arrived_at < newcomer.arrived_at - PARALLEL_BATCH
+        if is_earlier and other.caller.origin.session == session:
+            other.go_away()
+
+
 def note_telling(engine: Engine, call: Call, waiter: Waiter, outcome: Outcome) -> None:
     """For an answer of Onceward's own, which may be news of a lost write or of a restart."""
     waiter.will_tell(outcome)
-    if not waiter.has_left:
-        engine.restarts.heard(call, outcome, engine.ledger.world.monotonic())
+    if waiter.has_left:
+        return
+    now, operation = engine.ledger.world.monotonic(), outcome.operation
+    engine.restarts.heard(call, outcome, now)
+    is_receipt = outcome.code is Code.STILL_RUNNING and not waiter.takes_task
+    if is_receipt and waiter.listener and not operation.is_write and call.key is None:
+        engine.slow_reads.remember(waiter.listener, operation, now + engine.settings.repeat_window)
 
 
 class CallCare:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Sequence
 
 from onceward.concurrency import Wakeup
 from onceward.core.operation import ACTIVE, Code, Operation, State, Transition
@@ -19,14 +20,19 @@ class Refused(Exception):
 
 
 async def find(
-    ledger: Ledger, part: str, principal: str | None = None, server: str | None = None
+    ledger: Ledger,
+    part: str,
+    principal: str | None = None,
+    server: str | None = None,
+    fingerprints: Sequence[str] | None = None,
 ) -> Operation:
     """The operation whose id starts or ends with `part`, after any takeover that is due."""
     with contextlib.suppress(LedgerError):  # A ledger that takes no writes can still be read.
         await nodes.reap(ledger)
-    found = await ledger.read(reports.find, part, principal, server)
+    found = await ledger.read(reports.find, part, principal, server, fingerprints)
     if not found:
-        raise Refused(f"No operation's id starts or ends with {one_line(part, 60)!r}")
+        among = "" if fingerprints is None else ", among those of the servers that are served here"
+        raise Refused(f"No operation's id starts or ends with {one_line(part, 60)!r}{among}")
     if len(found) > 1:
         ids = ", ".join(operation.id for operation in found)
         raise Refused(f"Several operations match {part!r}, such as {ids}")

@@ -17,6 +17,7 @@ from onceward.engine.expiry import Expiry
 from onceward.engine.recovery import Recovery
 from onceward.engine.restarts import Restarts
 from onceward.engine.servers import ServerRegistry
+from onceward.engine.slow_reads import SlowReads
 from onceward.engine.waiter import Waiter
 from onceward.ledger import Ledger, LedgerError, nodes
 from onceward.ledger.ledger import LINGER
@@ -69,7 +70,7 @@ class Engine:
         self.backends, self.successor = self._servers.backends, self._servers.successor
         self._put_servers()
         self._recovery, self._repeats = Recovery(self), Tally(ledger)
-        self.restarts = Restarts()
+        self.restarts, self.slow_reads = Restarts(), SlowReads()
 
     # Calls
 
@@ -136,6 +137,7 @@ class Engine:
     async def attend(self, operation: Operation, waiter: Waiter) -> Outcome | None:
         """Waits for an operation that this caller did not just ask for."""
         self.waiters[waiter] = None
+        self.slow_reads.forget(operation.id)
         try:
             if outcome := await self._join(waiter, operation, None):
                 waiter.will_tell(outcome)

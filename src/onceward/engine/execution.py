@@ -165,7 +165,7 @@ class Execution(Struct, eq=False):
             engine.sweep.add(self._look_at_time, min(self.deadline_at, waiter.receipt_at))
             if self.route.policy.guard in call.origin.careful_guards and not call.parent:
                 self.is_careful, self.arrived_at = True, waiter.arrived_at
-                self.call = care.take_call(call, waiter, self.route.policy)
+                self.call = care.take_call(engine, call, waiter, self.route.policy)
         if engine.is_draining:
             self._abort = Closing()
         engine.executions[self] = None
@@ -288,7 +288,10 @@ class Execution(Struct, eq=False):
         )
         is_ordered = operation.key or operation.locks or operation.after or not self.has_joined
         self.write_behind = not (is_write or is_ordered)
-        if self.write_behind:
+        if self.is_careful and (read := self.engine.slow_reads.take(call.listener, operation, now)):
+            self._admitting = self.engine.loop.create_future()
+            self._admitting.set_result((Verdict.JOIN, Stored(read)))
+        elif self.write_behind:
             ledger.defer(admission.note, request)
             expected = apply(operation, first, ledger.now()) if first else operation
             self._admitting = self.engine.loop.create_future()

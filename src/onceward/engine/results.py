@@ -4,10 +4,11 @@ from typing import Any
 
 from msgspec import Raw
 
+from onceward.config import Settings
 from onceward.core import schemas
 from onceward.core.operation import Code, Operation, Pause, Question, State
 from onceward.core.text import timestamp
-from onceward.engine.call import Outcome
+from onceward.engine.call import Call, Outcome
 from onceward.protocol import mcp
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.rawjson import Fields, as_object, items, members
@@ -33,17 +34,25 @@ _NEXT: dict[Code | None, str] = {
     Code.POSSIBLE_REPEAT: HELD,
     Code.SERVER_RESTARTED: "This call was not sent. Restore what it needs, then make it again.",
 }
+_NO_FAILURE = "It has not failed, and there is nothing to correct."
+_REPEAT = "Make exactly the same call again to go on waiting. It will not run twice."
+_LATER = "Its result cannot be fetched, so a new call starts over."
 MAY_HAVE_HAPPENED = "It may have taken effect all the same: check before you repeat it."
 
 
+def operation_tool_name(settings: Settings) -> str | None:
+    return OPERATION_TOOL if settings.operation_tool is True else settings.operation_tool or None
+
+
 class Results:
-    """`has_tool` and `may_resolve` say what the model can be told to do."""
+    """The settings say what the model can be told to do."""
 
-    def __init__(self, *, has_tool: bool, may_resolve: bool) -> None:
-        self.configure(has_tool=has_tool, may_resolve=may_resolve)
+    def __init__(self, settings: Settings) -> None:
+        self.configure(settings)
 
-    def configure(self, *, has_tool: bool, may_resolve: bool) -> None:
-        self._has_tool, self._may_resolve = has_tool, has_tool and may_resolve
+    def configure(self, settings: Settings) -> None:
+        self.tool_name = operation_tool_name(settings)
+        self._may_resolve = self.tool_name is not None and settings.model_may_resolve
 
     def render(self, outcome: Outcome, tool: Tool | None, *, with_notice: bool = False) -> Answer:
         operation, answer = outcome.operation, outcome.answer
@@ -72,30 +81,41 @@ class Results:
             tag["code"] = outcome.code
         return Answer(mcp.with_meta(body, {OPERATION: tag}))
 
+    def receipt(self, outcome: Outcome, call: Call, tool: Tool | None) -> Answer:
+        """For a call that goes on. Repeating it needs no permission that the model lacks.
+
+        Clients tell a model to correct a call that failed, so a model's receipt is no error. A
+        program would take that for the result, and a client rejects it if there is a schema.
+        """
+        operation, is_model = outcome.operation, call.origin.habits is not None
+        ways = []
+        if operation.is_write or call.key is not None or call.has_careful_guard:
+            ways.append(_REPEAT)
+        # A framework may give each of the model's calls a new key, and the repeat would not join.
+        if self.tool_name and not (ways and is_model and call.key is None):
+            ways.append(f"{'Or wait' if ways else 'Wait'} for it by {self._waiting(operation)}")
+        text = " ".join([summary(outcome), _NO_FAILURE + _approval(operation), *(ways or [_LATER])])
+        is_error = not is_model or tool is None or "outputSchema" in tool.fields
+        return Answer({**self.render(outcome, None).body, **_text(text, is_error=is_error)})
+
+    def _waiting(self, operation: Operation) -> str:
+        return f'calling {self.tool_name} with {{"action": "wait", "operation": "{operation.id}"}}.'
+
     def explain(self, outcome: Outcome) -> str:
         return f"{summary(outcome)} {self._advice(outcome)}"
 
     def _advice(self, outcome: Outcome) -> str:
         operation, code = outcome.operation, outcome.code
         if code is Code.STILL_RUNNING:
-            ask = ""
-            if operation.pause is Pause.APPROVAL:
-                ask = f"Ask the user to run `onceward approve {operation.id}` or to deny it. "
-            if not self._has_tool:
-                return (
-                    f"{ask}Make exactly the same call again to wait for it. It will not run twice."
-                )
-            wait = f'{{"action": "wait", "operation": "{operation.id}"}}'
-            return (
-                f"{ask}Do not start it again. To get its result, call {OPERATION_TOOL} with {wait}."
-            )
+            way = f"Wait for it by {self._waiting(operation)}" if self.tool_name else _REPEAT
+            return f"{_NO_FAILURE}{_approval(operation)} {way}"
         if code is Code.OUTCOME_UNKNOWN:
             check = "Do not repeat it. First check whether it took effect, with a read or by asking"
             if not self._may_resolve:
                 command = f"`onceward resolve {operation.id}` with --done or --not-done"
                 return f"{check} the user. Then ask the user to run {command}."
             return (
-                f'{check} the user. Then call {OPERATION_TOOL} with action "resolve", this '
+                f'{check} the user. Then call {self.tool_name} with action "resolve", this '
                 'operation, outcome "done" or "not_done", and a note of what you checked.'
             )
         if code is Code.INVALID_RESULT and operation.state is State.SUCCEEDED:
@@ -115,6 +135,12 @@ def summary(outcome: Outcome) -> str:
     else:
         what = detail
     return f"{outcome.code}: {what}. Operation {operation.id}."
+
+
+def _approval(operation: Operation) -> str:
+    if operation.pause is not Pause.APPROVAL:
+        return ""
+    return f" Ask the user to run `onceward approve {operation.id}` or to deny it."
 
 
 def _text(text: str, *, is_error: bool) -> Fields:

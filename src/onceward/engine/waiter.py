@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Raw, Struct
 
 from onceward.concurrency import LATER, Wakeup
+from onceward.core.model_clients import Auto, receipt_before
 from onceward.core.operation import (
     ACTIVE,
     ANSWERED,
@@ -86,6 +87,7 @@ class Waiter(Struct, eq=False):
     _is_abandoned: bool = False
     _seen: Operation | None = None  # Set while its leaving may end that operation.
     _wakeup: Wakeup | None = None
+    _client_timeout: float | None = None  # Only with `answer_within = "auto"`.
 
     _refusal: Answer | None = None  # The client's error, when it was asked for input.
     _answered: str | None = None  # The token of the last question that it responded to.
@@ -312,9 +314,24 @@ class Waiter(Struct, eq=False):
 
     # Time
 
-    def answer_within(self, seconds: float | None) -> None:
-        if seconds is not None:
+    def answer_within(self, seconds: float | Auto | None) -> None:
+        if isinstance(seconds, Auto):
+            self._client_timeout = seconds.timeout(self.caller.origin.habits)
+            self.admit_by = self.receipt_at = self.arrived_at + receipt_before(self._client_timeout)
+        elif seconds is not None:
             self.admit_by = self.receipt_at = self.arrived_at + seconds
+
+    @property
+    def is_past_client_timeout(self) -> bool:
+        """Its client's clock started a little before the request arrived."""
+        timeout = self._client_timeout or Auto().timeout(self.caller.origin.habits)
+        return self._ledger.world.monotonic() - self.arrived_at >= 0.95 * timeout
+
+    def _extend_by_progress(self, timeout: float) -> None:
+        habits = self.caller.origin.habits
+        if habits and habits.progress_extends and self.receipt_at:  # It is 0 once it was hurried.
+            later = self._ledger.world.monotonic() + receipt_before(timeout)
+            self.receipt_at = max(self.receipt_at, later)
 
     def hurry(self) -> None:
         """This node is stopping, so the caller is answered now with whatever is known."""
@@ -376,6 +393,8 @@ class Waiter(Struct, eq=False):
             self.caller.notify(method, params)
         elif (token := self._progress_token) is not None:
             self.caller.notify(method, {**self._rising(params), "progressToken": token})
+            if self._client_timeout:
+                self._extend_by_progress(self._client_timeout)
 
     def restart_progress(self) -> None:
         """A new attempt counts from the start again, but a request's progress must keep rising."""

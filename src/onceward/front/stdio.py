@@ -25,11 +25,15 @@ STDIN, STDOUT = 0, 1
 PIPE_SIZE = 1 << 16  # What a pipe usually holds.
 
 
-async def serve_stdio(mcp_server: McpServer, stop: asyncio.Event) -> None:
-    """Until `stop` is set, or the input ends."""
+async def serve_stdio(
+    mcp_server: McpServer, stop: asyncio.Event, has_client_gone: Callable[[], bool]
+) -> None:
+    """Until the input ends or `stop` is set, which may be because the client has gone."""
     stdio = _Stdio(mcp_server, stop)
     stdio.resume_input()
     await stop.wait()
+    if has_client_gone():
+        stdio.client_left()
     stdio.duplex.begin_closing()
     mcp_server.stopping.set()
     await mcp_server.engine.drain()
@@ -111,14 +115,18 @@ class _Stdio:
                 self.duplex.receive(line)
         if not chunk:
             self.close_input()
-            self._client_left()
+            self.client_left()
         elif self.duplex.outbox.size > self._max_message:
             self._pause_input()  # A client that sends without reading must not fill our memory.
         elif not self._reads_on_loop:
             self._may_read.set()
 
-    def _client_left(self) -> None:
+    def client_left(self) -> None:
+        """The ledger hears of it now, so that the next client's retry finds what still runs."""
         self._has_client_left = True
+        for context in self.duplex.session.open_requests():
+            if context.waiter:
+                context.waiter.go_away()
         self.duplex.session.refuse_questions()
         self._stop.set()
 
@@ -169,7 +177,7 @@ class _Stdio:
     def _report(self, messages: list[OutboundMessage], is_written: bool, is_heard: bool) -> None:
         report(messages, written=is_written and is_heard)
         if not is_written:
-            self._client_left()
+            self.client_left()
         self.is_thread_writing = False
         self.thread_wrote.wake()
         self.flush()

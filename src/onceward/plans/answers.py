@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from onceward.concurrency import Background
 from onceward.engine import Engine
-from onceward.engine.results import OPERATION_TOOL
 from onceward.ledger.runs import plan_runs
 from onceward.ledger.runs.plan_runs import RunState
 from onceward.plans.model import RunReport, StepReport, StepState
@@ -40,7 +39,7 @@ def of_run(report: RunReport) -> Fields:
 def _of_step(step: StepReport) -> Fields:
     result = step.result
     if len(encode(result)) > MAX_RESULT:
-        result = f"Too long to show here: ask {OPERATION_TOOL} to wait for this operation"
+        result = "Too long to show here: wait for this operation to get it"
     given = {"detail": step.detail, "operation": step.operation, "result": result}
     return {"id": step.id, "tool": step.tool, "state": step.state} | {
         name: value for name, value in given.items() if value

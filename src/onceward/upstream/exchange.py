@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from onceward.core.attempts import Failure
 from onceward.core.callers import LOCAL_USER, Caller
-from onceward.core.model_clients import is_driven_by_model
+from onceward.core.model_clients import Habits, habits_of
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.mcp import Client
 from onceward.protocol.rawjson import Fields
@@ -72,7 +72,12 @@ class Origin(Struct, frozen=True, dict=True):
     @functools.cached_property
     def careful_guards(self) -> tuple[str, ...]:
         """The values of the setting `guard` under which its calls get the careful one."""
-        return ("careful", "auto") if is_driven_by_model(self.client.name) else ("careful",)
+        return ("careful", "auto") if habits_of(self.client.name) else ("careful",)
+
+    @functools.cached_property
+    def habits(self) -> Habits | None:
+        """None unless its client is an application that a model drives."""
+        return habits_of(self.client.name)
 
     def on_behalf_of(self, caller: Caller) -> "Origin":
         if caller.principal == self.principal:

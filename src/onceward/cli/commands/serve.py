@@ -21,9 +21,10 @@ from typing import Any, NoReturn
 from onceward import config, system
 from onceward.cli import SERVING_COMMANDS, run_async
 from onceward.cli.logs import log_requests, log_to_stderr
+from onceward.cli.stand_in import StandIn, run_behind_stand_in
 from onceward.concurrency import Background
 from onceward.config import ConfigError, Settings
-from onceward.config.loading import load_servers, with_guard
+from onceward.config.loading import for_stdio_client, load_servers, with_guard, with_operation_tool
 from onceward.config.locations import anchored, find_config
 from onceward.core.hosts import is_loopback
 from onceward.ledger import LedgerError
@@ -39,7 +40,15 @@ class _CannotListen(Exception):
 
 
 def main(command: str, arguments: list[str]) -> int:
-    options = _parser(command).parse_args(arguments)
+    parser = _parser(command)
+    options = parser.parse_args(arguments)
+    if options.http and (options.outlive_client or options.client_timeout):
+        parser.error("--outlive-client and --client-timeout are for stdio, not --http")
+    run = partial(_run, command, options)
+    return run_behind_stand_in(run) if options.outlive_client else run(None)
+
+
+def _run(command: str, options: argparse.Namespace, stand_in: StandIn | None) -> int:
     hangups = Hangups()
     log_to_stderr(as_json=options.log_json)
     try:
@@ -47,7 +56,7 @@ def main(command: str, arguments: list[str]) -> int:
         if options.trace:
             trace.switch_on(settings)
         listener = _listen(options.http, settings, options.allow_remote) if options.http else None
-        run_async(_serve(command, settings, options, listener, hangups))
+        run_async(_serve(command, settings, options, listener, hangups, stand_in))
     except (ConfigError, LedgerError, _CannotListen) as fault:
         log.error("%s", fault)
         return 2 if isinstance(fault, ConfigError) else 1
@@ -64,12 +73,19 @@ def _parser(command: str) -> argparse.ArgumentParser:
     add("--config", metavar="FILE", type=Path, help="onceward.toml, or a client's JSON file")
     add("--ledger", metavar="PATH", help="the ledger, by default in the user's state folder")
     add("--guard", metavar="KIND", help="careful, exact, or auto: careful if a model calls")
+    add("--operation-tool", metavar="NAME", help='a name for onceward_operation, or "off"')
+    add("--client-timeout", metavar="TIME", help="how long the client's entry lets a call take")
+    add("--outlive-client", action="store_true", help="finish sent writes if the client kills us")
     add("--trace", action="store_true", help="log every message to stderr, with secrets masked")
     add("--log-json", action="store_true", help="log in JSON lines, with one for each call")
     if command == "wrap":
         parser.usage = "onceward wrap [OPTIONS] -- COMMAND…\n       onceward wrap [OPTIONS] URL"
         add("--name", help="the server's name in the ledger; takes the settings of [servers.NAME]")
-        add("--answer-within", metavar="TIME", help='when a slow call gets a receipt, or "off"')
+        add(
+            "--answer-within",
+            metavar="TIME",
+            help='when a receipt is given, "auto" or "off"',
+        )
         add("--deadline", metavar="TIME", help="when a call is given up")
         add("--preset", metavar="NAME", help="ready-made rules for a well-known server")
         add("--header", metavar="'NAME: VALUE'", action="append", default=[], help="send to a URL")
@@ -83,6 +99,10 @@ def _read(command: str, options: argparse.Namespace) -> Settings:
     settings = _settings(command, options)
     if options.guard is not None:
         settings = with_guard(settings, options.guard)
+    if options.operation_tool is not None:
+        settings = with_operation_tool(settings, options.operation_tool)
+    if not options.http:
+        settings = for_stdio_client(settings, options.client_timeout)
     return anchored(settings, options.config)
 
 
@@ -140,12 +160,15 @@ async def _serve(
     options: argparse.Namespace,
     listener: socket.socket | None,
     hangups: "Hangups",
+    stand_in: StandIn | None,
 ) -> None:
     exit_when_out_of_memory()
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         with contextlib.suppress(NotImplementedError):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    if stand_in:
+        stand_in.watch(stop)
     role = f"{command} --http {listener.getsockname()[1]}" if listener else command
     location = config.ledger_location(options.ledger)
     async with (
@@ -168,7 +191,7 @@ async def _serve(
             from onceward.front.stdio import serve_stdio
 
             _tune_interpreter()
-            await serve_stdio(node.mcp_server, stop)
+            await serve_stdio(node.mcp_server, stop, lambda: bool(stand_in and stand_in.is_gone))
 
 
 def _tune_interpreter() -> None:

@@ -61,7 +61,8 @@ async def _outcome(mcp_server: McpServer, context: RequestContext, stream: Strea
         if operation is None or context.method not in ("tools/call", "tasks/result"):
             return _LOST
         waiter = context.watching(engine.ledger)
-        waiter.answer_within(engine.settings.answer_within if operation.key is None else None)
+        takes_receipt = operation.key is None or operation.listener is not None
+        waiter.answer_within(engine.settings.answer_within if takes_receipt else None)
         outcome = await engine.attend(operation, waiter)
     finally:
         context.finish()

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import structs
 
 from onceward.engine import Engine
-from onceward.engine.results import OPERATION_TOOL
+from onceward.engine.results import operation_tool_name
 from onceward.front.mcp import operation_tool
 from onceward.front.mcp.listen import Listen
 from onceward.front.mcp.listeners import Listeners
@@ -111,17 +111,20 @@ class Methods:
     async def _list_tools(self, context: RequestContext) -> Answer:
         settings = self._engine.settings
         answer = await self._router.list_tools(context.params, context.origin)
-        if answer.error_code == METHOD_NOT_FOUND and settings.operation_tool:
+        added = operation_tool_name(settings)
+        if answer.error_code == METHOD_NOT_FOUND and added:
             answer = Answer({"tools": []})
         if answer.is_error:
             return answer
         tools, client = items(answer.body.get("tools")), context.origin.client
         if client.revision == mcp.OLD and "tasks" in client.capabilities:
             tools = [_as_task_too(members(tool)) for tool in tools]
-        if settings.operation_tool:
-            tools = [tool for tool in tools if string(members(tool).get("name")) != OPERATION_TOOL]
+        if added:
+            tools = [tool for tool in tools if string(members(tool).get("name")) != added]
             if string(answer.body.get("nextCursor")) is None:
-                tools.append(operation_tool.definition(may_resolve=settings.model_may_resolve))
+                tools.append(
+                    operation_tool.definition(added, may_resolve=settings.model_may_resolve)
+                )
         body = {**answer.body, "tools": tools}
         if client.is_new and not context.origin.caller.is_local:
             body["cacheScope"] = "private"  # The rules may show the next caller other tools.

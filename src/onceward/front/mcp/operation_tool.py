@@ -8,7 +8,7 @@ from onceward.engine import Engine, Outcome, Waiter, decisions
 from onceward.engine.call import outcome_of
 from onceward.engine.decisions import Refused
 from onceward.engine.questions import forged, is_further_round, read_round
-from onceward.engine.results import OPERATION, OPERATION_TOOL, Results
+from onceward.engine.results import OPERATION, Results
 from onceward.front.mcp.conversations import conversation_in
 from onceward.front.mcp.router import Router
 from onceward.front.mcp.session import RequestContext
@@ -24,7 +24,7 @@ ACTOR = "the model"
 _UNSETTLED = (State.UNKNOWN, State.WAITING, State.RUNNING, State.QUEUED)
 
 
-def definition(*, may_resolve: bool) -> Fields:
+def definition(name: str, *, may_resolve: bool) -> Fields:
     description = (
         "Follows up tool calls that went through Onceward, which runs each write at most once. "
         "list: unsettled and recent operations. wait: the result of one that is STILL_RUNNING. "
@@ -44,7 +44,7 @@ def definition(*, may_resolve: bool) -> Fields:
         }
         properties["note"] = {"type": "string", "description": "For resolve: what you checked."}
     schema = {"type": "object", "properties": properties, "required": ["action"]}
-    return {"name": OPERATION_TOOL, "description": description, "inputSchema": schema}
+    return {"name": name, "description": description, "inputSchema": schema}
 
 
 class OperationTool:
@@ -67,14 +67,12 @@ class OperationTool:
                 raise Refused(f'{action} needs the id of an "operation"')
             async with waiter.in_time():
                 operation = await decisions.find(
-                    self._ledger, part, caller.confined_to, caller.server
+                    self._ledger, part, caller.confined_to, caller.server, self._router.fingerprints
                 )
             if action == "wait" and operation.principal != caller.principal:
                 return await self._look_on(waiter, operation)
             if action == "wait":
                 return await self._wait(context, waiter, operation)
-            if operation.server_fingerprint not in self._router.fingerprints:
-                raise Refused(f"Operation {operation.id} is on a server that is not served here")
             actor = caller.actor(ACTOR)
             async with waiter.in_time():
                 if action == "cancel":

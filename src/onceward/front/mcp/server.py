@@ -25,7 +25,7 @@ from onceward.core.operation import Code
 from onceward.core.text import one_line
 from onceward.engine import Backend, Call, Engine, Outcome, Waiter
 from onceward.engine.arrivals import ArrivalOrder, Ticket
-from onceward.engine.results import OPERATION_TOOL, Results
+from onceward.engine.results import Results
 from onceward.front.mcp import conversations
 from onceward.front.mcp.listeners import Listeners
 from onceward.front.mcp.merged import Merged
@@ -148,10 +148,7 @@ class McpServer:
         self.engine, self.helpers, self.merges = engine, Background(), merges
         router = self.router = Merged(backends, self.helpers) if merges else Router(backends)
         self.stopping = asyncio.Event()
-        settings = engine.settings
-        self.results = Results(
-            has_tool=settings.operation_tool, may_resolve=settings.model_may_resolve
-        )
+        self.results = Results(engine.settings)
         self.listeners, self._tasks = Listeners(router), Tasks(engine, self.results)
         self._operation_tool = OperationTool(engine, router, self.results)
         self._methods = Methods(engine, router, self.listeners, self._tasks, self.stopping)
@@ -225,9 +222,9 @@ class McpServer:
             raise RpcError(INVALID_PARAMS, 'tools/call needs a "name" that is a string')
         if type(arguments) is not Raw or memoryview(arguments)[0] != _OPENING_BRACE:
             _check_arguments(context)
-        settings, waiter = self.engine.settings, context.watching(self.engine.ledger)
-        waiter.answer_within(settings.answer_within)
-        if name == OPERATION_TOOL and settings.operation_tool:
+        waiter = context.watching(self.engine.ledger)
+        waiter.answer_within(self.engine.settings.answer_within)
+        if name == self.results.tool_name:
             waiter.deadline_at = waiter.arrived_at + deadline_in(context.meta)
             return self._operation_tool.call(context, waiter)
         if found := self.router.known_tool(name, context.origin):
@@ -264,8 +261,8 @@ class McpServer:
         waiter.takes_task = as_task or client.takes_tasks
         if as_task:
             waiter.wants_task, waiter.may_be_asked = True, False
-        elif key is not None and not waiter.takes_task:
-            waiter.receipt_at = math.inf  # A caller with a key can safely time out and ask again.
+        elif key is not None and not waiter.takes_task and not call.has_careful_guard:
+            waiter.receipt_at = math.inf  # A program with a key can safely time out and ask again.
         if context.arrivals and not ticket:
             ticket = context.arrivals.ticket((backend.name,))
         context.call = call
@@ -280,6 +277,8 @@ class McpServer:
             return self._tasks.hand_out(context, waiter, outcome)
         catalog = call.connection.catalog if outcome.replayed or outcome.answer is None else None
         tool = catalog.tools.get(call.tool) if catalog else None
+        if outcome.answer is None and outcome.code is Code.STILL_RUNNING:
+            return self.results.receipt(outcome, call, tool)
         return self.results.render(outcome, tool, with_notice=outcome.replayed and call.key is None)
 
     def _find_tool(self, context: RequestContext, waiter: Waiter, name: str) -> Progress:
@@ -341,10 +340,7 @@ class McpServer:
 
     def reconfigure(self, backends: Sequence[Backend]) -> None:
         """Follows the engine to its new settings, and tells clients which lists to read again."""
-        settings = self.engine.settings
-        self.results.configure(
-            has_tool=settings.operation_tool, may_resolve=settings.model_may_resolve
-        )
+        self.results.configure(self.engine.settings)
         before, self._offer = self._offer, self._describe_offer(backends)
         if before != self._offer:
             self.listeners.announce_changes()

@@ -168,9 +168,12 @@ class Session:
         if self.phase is not Phase.CLOSING:
             self.enter(Phase.CLOSING)
         self.refuse_questions()
-        for context in [context for same_id in self.requests.values() for context in same_id]:
+        for context in self.open_requests():
             context.cancel(timed_out=True)
         self.enter(Phase.CLOSED)
+
+    def open_requests(self) -> list[RequestContext]:
+        return [context for same_id in self.requests.values() for context in same_id]
 
     def refuse_questions(self) -> None:
         for question in self._questions.values():
@@ -196,9 +199,13 @@ class Session:
         timed_out = bool(_TIMEOUT.search(string(params.get("reason")) or ""))
         open_requests = self.requests.get(request_id, [])
         is_known = bool(open_requests) or request_id in self.answered
+        habits = self.origin.habits
+        may_hide_timeout = habits is not None and habits.hides_timeouts
         if len(open_requests) == 1 and open_requests[0].method != "initialize":
-            open_requests[0].cancel(timed_out=timed_out)
-        elif not open_requests and timed_out and is_known:
+            waiter = open_requests[0].waiter
+            is_due = may_hide_timeout and waiter is not None and waiter.is_past_client_timeout
+            open_requests[0].cancel(timed_out=timed_out or is_due)
+        elif not open_requests and (timed_out or may_hide_timeout) and is_known:
             self._ledger.defer(delivery.crossed, self.answered.pop(request_id))
         return is_known
 

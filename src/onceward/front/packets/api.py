@@ -7,6 +7,7 @@ from functools import partial
 from onceward.core import contract, envelope
 from onceward.core.contract import Refusal
 from onceward.core.envelope import Envelope
+from onceward.core.model_clients import Auto
 from onceward.front.http.authenticator import Authenticator
 from onceward.front.http.exchange import HttpError, HttpExchange
 from onceward.front.http.routes import Route, Routes
@@ -161,7 +162,7 @@ def _allow(exchange: HttpExchange, verb: str) -> None:
         raise Refusal("METHOD_NOT_ALLOWED", f"This path takes {verb}")
 
 
-def _patience(exchange: HttpExchange, default: float | None) -> float | None:
+def _patience(exchange: HttpExchange, default: float | Auto | None) -> float | Auto | None:
     """How long to wait before answering 202, from `Prefer: wait` (RFC 7240)."""
     if (prefer := exchange.headers.get("prefer")) is None:
         return default

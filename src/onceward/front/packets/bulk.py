@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from onceward.core import contract
 from onceward.core.contract import Refusal
 from onceward.core.envelope import Envelope
+from onceward.core.model_clients import Auto
 from onceward.engine.arrivals import ArrivalOrder, Ticket
 from onceward.front.http.exchange import Gone, HttpExchange
 from onceward.front.mcp.server import McpServer
@@ -29,7 +30,7 @@ class Batches:
 
 class Batch:
     def __init__(
-        self, shared: Batches, exchange: HttpExchange, endpoint: str, patience: float | None
+        self, shared: Batches, exchange: HttpExchange, endpoint: str, patience: float | Auto | None
     ) -> None:
         self._mcp_server, self._calls, self._exchange = shared.mcp_server, shared.calls, exchange
         self._endpoint, self._patience = endpoint, patience

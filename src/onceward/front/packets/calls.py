@@ -8,6 +8,7 @@ from onceward.core import contract, envelope, trace_context
 from onceward.core.callers import Caller
 from onceward.core.contract import Refusal
 from onceward.core.envelope import Envelope
+from onceward.core.model_clients import Auto
 from onceward.core.operation import Code, Operation, State
 from onceward.core.schemas import Fault
 from onceward.core.text import one_line
@@ -58,7 +59,7 @@ class Calls:
         endpoint: str,
         fields: Fields,
         sender: Sender,
-        patience: float | None,
+        patience: float | Auto | None,
         ticket: Ticket | None = None,
     ) -> Reply:
         """`patience` is how long it waits before it answers STILL_RUNNING. Never raises."""
@@ -83,7 +84,9 @@ class Calls:
             if ticket:
                 ticket.pass_through()
 
-    async def poll(self, endpoint: str, context_id: str, sender: Sender, patience: float) -> Reply:
+    async def poll(
+        self, endpoint: str, context_id: str, sender: Sender, patience: float | Auto
+    ) -> Reply:
         is_id = envelope.fault_in_id(context_id) is None
         asked, (server, _, name) = Envelope(context_id if is_id else ""), endpoint.partition("/")
         try:

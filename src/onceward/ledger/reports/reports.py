@@ -49,7 +49,11 @@ class Node(Struct, frozen=True):
 
 
 def find(
-    tx: Tx, part: str, principal: str | None = None, server: str | None = None
+    tx: Tx,
+    part: str,
+    principal: str | None = None,
+    server: str | None = None,
+    fingerprints: Sequence[str] | None = None,
 ) -> list[Operation]:
     """The operations, five at most, whose id starts or ends with `part`."""
     part = part.strip().lower()
@@ -57,10 +61,14 @@ def find(
         return []
     within = "coalesce(principal = ?1, TRUE) AND coalesce(server = ?2, TRUE)"
     if len(part) == 36:
-        return records.select(tx, f"id = ?3 AND {within}", principal, server, part)
-    ids = "SELECT id FROM operations WHERE id LIKE ?3 OR id LIKE ?4"
-    condition = f"id IN ({ids}) AND {within} LIMIT 5"
-    return records.select(tx, condition, principal, server, f"{part}%", f"%{part}")
+        is_meant, given = "id = ?3", [principal, server, part]
+    else:
+        is_meant = "id IN (SELECT id FROM operations WHERE id LIKE ?3 OR id LIKE ?4)"
+        given = [principal, server, f"{part}%", f"%{part}"]
+    if fingerprints is not None:
+        places = (f"?{number}" for number, _ in enumerate(fingerprints, len(given) + 1))
+        within += f" AND setup IN ({', '.join(places) or 'NULL'})"
+    return records.select(tx, f"{is_meant} AND {within} LIMIT 5", *given, *fingerprints or ())
 
 
 def report(tx: Tx, operation_id: str) -> Report | None:

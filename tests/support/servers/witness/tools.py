@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import threading
 import time
 
 import changes
@@ -18,17 +19,33 @@ def strikes(args, fault):
     return args.get("fault") == fault and mark(f"struck-{args['ref']}")
 
 
+def trouble(args):
+    """An error that `says` what the test wants. With a `code` it is one of JSON-RPC."""
+    says = args.get("says", "HTTPSConnectionPool(host='bank', port=443): Read timed out.")
+    if "code" in args:
+        raise Refusal(args["code"], says)
+    return text(says, isError=True)
+
+
 def pay(call):
     """Waits for `before` and `before_gate`, takes effect, waits for `hold` and `gate`, answers."""
     args = call.args
     ref, fault = args["ref"], args.get("fault")
     if fault == "die_always" or strikes(args, "die_before"):
         os._exit(9)
+    if fault == "refuse_always" or strikes(args, "refuse"):
+        return trouble(args)
+    if strikes(args, "err_early"):
+        threading.Timer(args["lands_in"], record, ["effect"], {"ref": ref}).start()
+        return trouble(args)
     time.sleep(args.get("before", 0))
     wait_for(args.get("before_gate"))
-    record("effect", ref=ref)
-    if strikes(args, "die_after"):
+    if "token" not in args or not args.get("deduplicates") or mark(f"seen-{args['token']}"):
+        record("effect", ref=ref, **({"token": args["token"]} if "token" in args else {}))
+    if strikes(args, "die_after") or strikes(args, "die_then_err"):
         os._exit(9)
+    if fault in ("err_always", "die_then_err") or strikes(args, "err_after"):
+        return trouble(args)
     for step in range(1, args.get("steps", 4) + 1):
         call.progress(step, **({"message": "." * args["pad"]} if "pad" in args else {}))
         time.sleep(args.get("hold", 0) / 4)
@@ -65,6 +82,9 @@ def echo(call):
 def receipt(call):
     if marked("receipts-down"):
         return text("receipts are down", isError=True)
+    if "token" in call.args:
+        found = marked(f"seen-{call.args['token']}")
+        return text(str(found), structuredContent={"found": found, "total": 7})
     found = happened(call.args["ref"])
     record("receipt", found=found)
     return text(str(found), structuredContent={"found": found})
