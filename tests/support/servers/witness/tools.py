@@ -51,6 +51,8 @@ def pay(call):
         time.sleep(args.get("hold", 0) / 4)
         wait_for(args.get("gate"))
     record("done", ref=ref)
+    if fault == "err_late":
+        return trouble(args)
     if fault == "rpc_error":
         raise Refusal(-32050, f"no funds for {ref}", {"short": 5})
     if strikes(args, "wrong_id"):
