@@ -79,7 +79,7 @@ def refusal(text):
     return str(caught.value)
 
 
-def wrap(*target, text=None, name=None, headers=(), answer_within=None, deadline=None):
+def wrap(*target, text=None, name=None, headers=(), answer_within=None, deadline=None, **flags):
     return load_wrapped(
         None if text is None else write(text),
         target=target,
@@ -87,6 +87,7 @@ def wrap(*target, text=None, name=None, headers=(), answer_within=None, deadline
         headers=headers,
         answer_within=answer_within,
         deadline=deadline,
+        **flags,
     )
 
 
@@ -412,6 +413,9 @@ def test_wrap_takes_its_table_and_the_command_line_wins():
         (["bank"], {"headers": ["A: b"]}, "--header"),
         (["http://a.example"], {"headers": ["hunter2"]}, '^--header: expected "Name: value"$'),
         (["bank"], {"deadline": "soon"}, "--deadline: expected a duration"),
+        (["bank"], {"start_within": "0s"}, "--start-within: expected a duration above zero"),
+        (["bank"], {"transport": "sse"}, "--transport: only a server with a URL"),
+        (["http://bank.test"], {"transport": "ws"}, '--transport: expected one of "auto", "sse"'),
     ],
 )
 def test_wrong_use_of_wrap_names_the_cause(target, options, cause):

@@ -8,7 +8,10 @@ from msgspec import Struct, structs
 from onceward.config.settings import ServerSettings, Settings
 
 # A running server cannot take a change of these: it is started anew.
-LAUNCH = ("command", "args", "env", "cwd", "url", "headers", "protocol", "revision", "isolate")
+LAUNCH = (
+    *("command", "args", "env", "cwd", "url", "headers"),
+    *("protocol", "transport", "revision", "isolate"),
+)
 
 # The top-level settings that a reload applies. Any other needs a restart, and the reload says so.
 LIVE = {

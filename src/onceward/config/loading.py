@@ -20,6 +20,7 @@ from onceward.config.secrets import find_secrets
 from onceward.config.settings import ServedPlans, ServerSettings, Settings, overlay
 from onceward.core.operation import Effect
 from onceward.core.policy import Limits, Policy, Rule
+from onceward.protocol.mcp import NEW
 
 PLAN_SERVER = "onceward-plans"
 
@@ -56,6 +57,8 @@ def load_wrapped(
     answer_within: str | None,
     deadline: str | None,
     preset: str | None = None,
+    transport: str | None = None,
+    start_within: str | None = None,
 ) -> Settings:
     """The one server of `onceward wrap`. The command line wins. Raises ConfigError."""
     if len(target) == 1 and variable_in(target[0]):
@@ -71,6 +74,10 @@ def load_wrapped(
         flags["deadline"] = _flag("--deadline", values.TIME_LIMIT, deadline)
     if preset is not None:
         flags["preset"] = _flag("--preset", values.PRESET, preset)
+    if transport is not None:
+        flags["transport"] = _flag("--transport", values.TRANSPORT, transport)
+    if start_within is not None:
+        flags["start_within"] = _flag("--start-within", values.TIME_LIMIT, start_within)
 
     file = _File(find_config(path, search_cwd=False))
     with file.explained():
@@ -83,6 +90,8 @@ def load_wrapped(
         entry = {key: value for key, value in (entry or {}).items() if key not in unread}
         if headers and "url" not in {**entry, **flags}:
             raise ConfigError("--header: only a server with a URL takes headers")
+        if flags.get("transport") and "url" not in {**entry, **flags}:
+            raise ConfigError("--transport: only a server with a URL has a choice of transport")
         server = file.server(name or derive_name(target), entry, flags)
 
     gateway = pick(file.top, schema.GATEWAY)
@@ -222,7 +231,7 @@ def load_servers(file: Path | None) -> Settings:
 Fields = Mapping[str, Any]
 
 STDIO_ONLY = ("command", "args", "env", "cwd")
-HTTP_ONLY = ("url", "headers", "protocol")
+HTTP_ONLY = ("url", "headers", "protocol", "transport")
 
 
 def check_transport(fields: Fields, place: Place) -> None:
@@ -232,6 +241,12 @@ def check_transport(fields: Fields, place: Place) -> None:
     for key in foreign:
         if fields.get(key) and (key, fields[key]) != ("protocol", "mcp"):
             raise Invalid((*place, key), f"a server with `{kind}` cannot have `{key}`")
+    if fields.get("protocol") == "packet" and fields.get("transport"):
+        raise Invalid((*place, "transport"), "a packet service has no choice of transport")
+    if fields.get("protocol") == "packet" and fields.get("send_meta") is False:
+        raise Invalid((*place, "send_meta"), "a packet service is sent packets, and no `_meta`")
+    if fields.get("transport") == "sse" and (fields.get("revision") or "") >= NEW:
+        raise Invalid((*place, "revision"), f'revision {NEW} has no transport "sse"')
 
 
 def build_server(

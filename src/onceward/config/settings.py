@@ -66,9 +66,11 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     url: str | None = None
     headers: Mapping[str, str] = {}
     protocol: Literal["mcp", "packet"] = "mcp"
+    transport: Literal["sse", "streamable"] | None = None  # None detects it.
     trust_hints: bool = True
     trust_refusals: bool = True
     send_cancels: bool = True
+    send_meta: bool = True
     start_within: float = 60.0
     revision: str | None = None  # None detects it.
     isolate: Literal["none", "principal", "session"] = "principal"

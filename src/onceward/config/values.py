@@ -86,6 +86,7 @@ def choice(*names: str, build: Callable[[str], Any] = str) -> Value:
 
 
 GUARD = choice("auto", "exact", "careful")
+TRANSPORT = choice("auto", "sse", "streamable", build=lambda name: None if name == "auto" else name)
 
 
 def _time_limit(value: Any) -> float:

@@ -123,6 +123,8 @@ def _gateway_settings(entry: Entry, command: str) -> tuple[Settings, str, Path |
             answer_within=options.get("--answer-within"),
             deadline=options.get("--deadline"),
             preset=options.get("--preset"),
+            transport=options.get("--transport"),
+            start_within=options.get("--start-within"),
         )
     hidden = find_secrets(values=entry.env.values())
     servers = tuple(structs.replace(s, secrets=(*s.secrets, *hidden)) for s in settings.servers)

@@ -418,7 +418,10 @@ class Execution(Struct, eq=False):
             raise Overdue
         if self.route.is_removed and not self.is_continuing:
             raise Removed(call.backend.name)
-        params = mcp.with_meta(call.params, {OPERATION_ID: operation.id})
+        if link.settings.send_meta:
+            params = mcp.with_meta(call.params, {OPERATION_ID: operation.id})
+        else:
+            params = dict(call.params)
         if self._round and link.is_new:
             params |= self._round
         if operation.key_argument:

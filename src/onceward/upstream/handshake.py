@@ -92,7 +92,9 @@ class Dialer:
         ways = ["new", "old"] if client.is_new else ["old", "new"]
         if revision:
             ways = ["new" if revision >= mcp.NEW else "old"]
-        if self._settings.url and "old" in ways:
+        if self._settings.transport == "sse":
+            return ["sse"]
+        if self._settings.url and "old" in ways and not self._settings.transport:
             ways.append("sse")
         return sorted(ways, key=self._declined.__contains__)
 

@@ -71,6 +71,8 @@ def _parser(command: str) -> argparse.ArgumentParser:
         add("--name", help="the server's name in the ledger; takes the settings of [servers.NAME]")
         add("--answer-within", metavar="TIME", help='when a slow call gets a receipt, or "off"')
         add("--deadline", metavar="TIME", help="when a call is given up")
+        add("--start-within", metavar="TIME", help="how long the server may take to start")
+        add("--transport", metavar="KIND", help="sse or streamable, for a URL; by default detected")
         add("--preset", metavar="NAME", help="ready-made rules for a well-known server")
         add("--header", metavar="'NAME: VALUE'", action="append", default=[], help="send to a URL")
         add("target", nargs="*", help="the server's command line, or its URL")
@@ -102,6 +104,8 @@ def _settings(command: str, options: argparse.Namespace) -> Settings:
             answer_within=options.answer_within,
             deadline=options.deadline,
             preset=options.preset,
+            transport=options.transport,
+            start_within=options.start_within,
         )
     return load_servers(options.config)
 
