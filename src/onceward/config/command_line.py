@@ -102,8 +102,8 @@ def _started_by(argv: Sequence[str]) -> str:
 
 _WITH_VALUE = (
     *("--name", "--config", "--ledger", "--http", "--answer-within", "--deadline"),
-    *("--guard", "--preset"),
     *("--client-timeout", "--operation-tool"),
+    *("--guard", "--preset", "--transport", "--start-within"),
 )
 
 
