@@ -102,7 +102,8 @@ def test_a_wrapped_entry_works_as_written_and_uninstall_restores_every_byte(
     monkeypatch.setenv("HOME", str(rig.home))
     entry = entries(paths[client])["bänk"]
     assert entry.file.clients == (CLIENTS[client],)
-    assert entry.wrapping.options["--answer-within"] == FILES[client][1]
+    assert entry.wrapping.options["--answer-within"] == "auto" and "--outlive-client" in entry.args
+    assert entry.wrapping.options.get("--client-timeout") == FILES[client][1]
     assert entry.ledger == rig.ledger
     session = start(rig, entry)
     result = session.call("pay", {"ref": client})
@@ -232,7 +233,7 @@ def test_an_entry_that_shares_a_yaml_anchor_is_left_and_the_others_are_wrapped(r
     assert (planned.left[0][0].name, planned.after.data["other"]) == ("a", ["x"])
 
 
-def test_a_projects_file_names_no_path_and_waits_for_its_least_patient_reader(rig, monkeypatch):
+def test_a_projects_file_names_no_path(rig, monkeypatch):
     servers = {"a": {"command": "a", "timeout": 600_000}}
     path = put(rig, "project/.mcp.json", json.dumps({"mcpServers": servers}))
     assert [file.title for file in find_files(path.parent)] == ["Claude Code and VS Code"]
@@ -241,7 +242,8 @@ def test_a_projects_file_names_no_path_and_waits_for_its_least_patient_reader(ri
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent))
     monkeypatch.setenv("ONCEWARD_LEDGER", rig.ledger)
     change(changes.install, path)
-    assert " ".join(entries(path)["a"].argv) == "onceward wrap --name a --answer-within 50s -- a"
+    flags = "--name a --answer-within auto --outlive-client --client-timeout=600s"
+    assert " ".join(entries(path)["a"].argv) == f"onceward wrap {flags} -- a"
 
 
 def test_a_link_and_the_mode_stay_and_the_backup_is_the_owners_alone(rig):
@@ -331,12 +333,12 @@ def test_a_field_that_only_a_remote_entry_may_have_goes_and_comes_back(rig):
     assert entries(path)["web"].fields == web
 
 
-@pytest.mark.parametrize(("timeout", "expected"), [("30", "25s"), ("900", "290s")])
+@pytest.mark.parametrize(("timeout", "expected"), [("30", "30s"), ("900", "300s")])
 def test_a_timeout_in_quotes_counts_if_it_is_the_shorter(rig, timeout, expected):
     text = f"extensions:\n  a: {{cmd: a, timeout: '{timeout}'}}\n"
     path = put(rig, ".config/goose/config.yaml", text)
     change(changes.install, path)
-    assert entries(path)["a"].wrapping.options["--answer-within"] == expected
+    assert entries(path)["a"].wrapping.options["--client-timeout"] == expected
 
 
 def test_the_diff_masks_secrets_in_json_and_under_short_names(rig, quick_cli):

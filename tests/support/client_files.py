@@ -6,11 +6,11 @@ PYTHON, WITNESS, FOLDER and REMOTE stand for what a test fills in.
 USUAL = '"command": "PYTHON", "args": ["-S", "WITNESS", "FOLDER"]'
 TOKEN = "Bearer hunter2-token"
 
-# By client: the file's place under the home folder, `answer_within` for `bänk`, and its text.
+# By client: the file's place under the home folder, the timeout set for `bänk`, and its text.
 FILES = {
     "claude-desktop": (
         "APP/Claude/claude_desktop_config.json",
-        "50s",
+        None,
         """{
   "globalShortcut": "Alt+Space",
   "mcpServers": {
@@ -31,7 +31,7 @@ FILES = {
     ),
     "claude-code": (
         ".claude.json",
-        "110s",
+        "120s",
         """{
   "numStartups": 12345678901234567890123, "ratio": 1.50,
   "mcpServers": {
@@ -57,13 +57,13 @@ FILES = {
     ),
     "cursor": (
         ".cursor/mcp.json",
-        "50s",
+        None,
         """{"mcpServers":{"bänk":{USUAL,"env":{"PYTHONHOME":"PREFIX"}},\
 "web":{"url":"REMOTE","headers":{"Authorization":"TOKEN"}},"-x":{"command":"x","args":[]}}}""",
     ),
     "vscode": (
         "APP/Code/User/mcp.json",
-        "50s",
+        None,
         """// Servers for every workspace
 {
 \t"inputs": [{"id": "key", "type": "promptString", "password": true},],
@@ -89,7 +89,7 @@ FILES = {
     ),
     "windsurf": (
         ".codeium/windsurf/mcp_config.json",
-        "50s",
+        None,
         """{
     "mcpServers": {
         "bänk": {USUAL, "disabledTools": ["echo"]},
@@ -100,7 +100,7 @@ FILES = {
     ),
     "cline": (
         ".cline/data/settings/cline_mcp_settings.json",
-        "25s",
+        "30s",
         """{
   "mcpServers": {
     "bänk": {
@@ -116,7 +116,7 @@ FILES = {
     ),
     "codex": (
         ".codex/config.toml",
-        "290s",
+        None,
         """model = "any" # mine
 since = 2026-01-02 03:04:05.5
 notes = '''
@@ -150,7 +150,7 @@ dotted.command = "y"
     ),
     "gemini": (
         ".gemini/settings.json",
-        "590s",
+        None,
         """{
   // Appearance
   "ui": {"theme": "GitHub"},
@@ -163,7 +163,7 @@ dotted.command = "y"
     ),
     "zed": (
         ".config/zed/settings.json",
-        "80s",
+        "90s",
         """// Zed settings
 {
   "context_server_timeout": 90,
@@ -178,7 +178,7 @@ dotted.command = "y"
     ),
     "opencode": (
         ".config/opencode/opencode.json",
-        "50s",
+        None,
         """{
   "$schema": "https://opencode.ai/config.json",
   "mcp": {
@@ -190,7 +190,7 @@ dotted.command = "y"
     ),
     "goose": (
         ".config/goose/config.yaml",
-        "290s",
+        None,
         """GOOSE_MODEL: any # mine
 extensions:
   developer:
@@ -220,7 +220,7 @@ extensions:
     ),
     "continue": (
         ".continue/config.yaml",
-        "50s",
+        None,
         """name: Local
 version: 1.0.0
 schema: v1

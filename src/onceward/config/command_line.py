@@ -102,7 +102,7 @@ def _started_by(argv: Sequence[str]) -> str:
 
 _WITH_VALUE = (
     *("--name", "--config", "--ledger", "--http", "--answer-within", "--deadline"),
-    *("--guard", "--preset"),
+    *("--guard", "--preset", "--client-timeout"),
 )
 
 

@@ -31,9 +31,13 @@ def before_installs(path: Path) -> list[Source]:
 
 
 def undone(source: Source) -> Source:
-    """The backup of the install that wrote this very content. `source` if it was edited since."""
-    found = _read(Path(source.path or ""), f"*-install-{_digest(source.raw)}*")
-    return found[0] if found else source
+    """The file before the installs that led to this very content. `source` if it was edited."""
+    seen = set()
+    while source.raw not in seen:
+        seen.add(source.raw)
+        found = _read(Path(source.path or ""), f"*-install-{_digest(source.raw)}*")
+        source = found[0] if found else source
+    return source
 
 
 def _read(path: Path, pattern: str) -> list[Source]:

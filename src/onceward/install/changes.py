@@ -12,7 +12,7 @@ from typing import Any
 from msgspec import Struct
 
 from onceward.config.errors import Place
-from onceward.install import backups, wrapping
+from onceward.install import backups, upgrading, wrapping
 from onceward.install.editing import Uneditable, edit
 from onceward.install.entries import Entry, read_entries
 from onceward.install.files import ClientFile
@@ -31,13 +31,30 @@ class Change(Struct, frozen=True):
     left: list[tuple[Entry, str]]  # Each with the reason.
 
 
+class _History:
+    """The entries of a file as its backups have them, the latest first."""
+
+    def __init__(self, file: ClientFile) -> None:
+        sources = backups.before_installs(file.path)
+        self._entries = [(each, entry) for each in sources for entry in read_entries(file, each)]
+
+    def of(self, entry: Entry) -> list[Entry]:
+        return [former for _, former in self._entries if _identity(former) == _identity(entry)]
+
+    def last_without(self, wrapped: list[Entry]) -> Source | None:
+        """The latest backup in which one of these entries was not yet wrapped."""
+        wanted = set(map(_identity, wrapped))
+        bare = (each for each, e in self._entries if _identity(e) in wanted and not e.is_wrapped)
+        return next(bare, None)
+
+
 def install(file: ClientFile) -> Change:
     """Raises ConfigError if the file does not parse."""
-    before = Source(file.path)
+    before, history = Source(file.path), _History(file)
 
     def wrap(entry: Entry) -> dict[str, Any]:
         if entry.is_wrapped:
-            raise LeftAlone("it is already wrapped")
+            return upgrading.upgrade(entry, history.of(entry))
         return wrapping.wrap(entry)
 
     after, left = _rewrite(before, read_entries(file, before), wrap, None)
@@ -46,19 +63,16 @@ def install(file: ClientFile) -> Change:
 
 def uninstall(file: ClientFile) -> Change:
     """Raises ConfigError if the file does not parse."""
-    before = Source(file.path)
-    earlier = backups.before_installs(file.path)
-    formers = [entry for source in earlier for entry in read_entries(file, source)]
+    before, history = Source(file.path), _History(file)
 
     def unwrap(entry: Entry) -> dict[str, Any]:
-        same = [former for former in formers if _identity(former) == _identity(entry)]
-        former = next((former for former in same if not former.is_wrapped), None)
+        former = next((former for former in history.of(entry) if not former.is_wrapped), None)
         assert entry.wrapping
         return wrapping.unwrap(entry, entry.wrapping, former)
 
     start = backups.undone(before)
     wrapped = [entry for entry in read_entries(file, start) if entry.is_wrapped]
-    after, left = _rewrite(start, wrapped, unwrap, earlier[0] if earlier else None)
+    after, left = _rewrite(start, wrapped, unwrap, history.last_without(wrapped))
     return _change("uninstall", file, before, after, left)
 
 

@@ -1,10 +1,14 @@
 """The MCP clients, as data: where their files are, how an entry looks, and their limits."""
 
 import os
+import re
 import sys
 from collections.abc import Mapping
+from typing import Any
 
 from msgspec import Struct
+
+from onceward.install.source import dig
 
 Keys = tuple[str, ...]
 
@@ -21,7 +25,6 @@ class Form(Struct, frozen=True, kw_only=True):
     remote_type: str | None = None  # None: a remote entry needs no `type`.
     # Fields of a remote entry that only the client itself can act on.
     own_remote: Keys = ("oauth", "auth", "headersHelper")
-    tool_filter: str | None = None  # The list of the only tools that the model is shown.
 
 
 class Timeout(Struct, frozen=True, kw_only=True):
@@ -31,6 +34,18 @@ class Timeout(Struct, frozen=True, kw_only=True):
     field: str | None = None  # In an entry.
     shared: Keys = ()  # The path to one setting for the whole file.
     unit: float = 1  # The unit of `field` and `shared`, in seconds.
+    most: float = 36500 * 86400  # The client cuts a longer one down to this.
+
+    def set_in(
+        self, entry: dict[str, Any], data: dict[str, Any], *, is_capped: bool = True
+    ) -> float | None:
+        """The seconds that an entry or its file sets. None if the client's default applies."""
+        for value in (entry.get(self.field or ""), dig(data, self.shared)):
+            if isinstance(value, int | float) and value is not True and 0 < value < 2**53:
+                return min(value * self.unit, self.most) if is_capped else value * self.unit
+            if isinstance(value, str) and re.fullmatch(r"[1-9][0-9]{0,14}", value):
+                return min(int(value) * self.unit, self.seconds)  # The client may ignore text.
+        return None
 
 
 class Client(Struct, frozen=True, kw_only=True):
@@ -76,7 +91,6 @@ _KNOWN = (
         project_files=(".mcp.json",),
         tables=(("mcpServers",), ("projects", "*", "mcpServers")),
         form=Form(remote_type="http"),
-        # In a terminal it waits for hours, but its desktop app reads the same file.
         timeout=Timeout(field="timeout", unit=0.001),
         off_list=("disabledMcpServers",),
         tool_name="mcp__{server}__{tool}",
@@ -128,7 +142,7 @@ _KNOWN = (
             "$APP/Code/User/globalStorage/*.claude-dev/settings/cline_mcp_settings.json",
         ),
         form=Form(remote_type="streamableHttp"),
-        timeout=Timeout(field="timeout"),
+        timeout=Timeout(field="timeout", most=3600),
         is_desktop=True,
         tool_name="{server}__{tool}",
     ),
@@ -141,7 +155,6 @@ _KNOWN = (
         form=Form(
             headers=("http_headers",),
             own_remote=("bearer_token_env_var", "env_http_headers", "oauth", "scopes"),
-            tool_filter="enabled_tools",
         ),
         timeout=Timeout(seconds=300, field="tool_timeout_sec"),
         tool_name="mcp__{server}__{tool}",
@@ -154,7 +167,6 @@ _KNOWN = (
         form=Form(
             urls=("httpUrl", "url"),
             own_remote=("oauth", "authProviderType"),
-            tool_filter="includeTools",
         ),
         timeout=Timeout(seconds=600, field="timeout", unit=0.001),
         fills_bare=True,
@@ -172,7 +184,7 @@ _KNOWN = (
         ),
         project_files=(".zed/settings.json",),
         tables=(("context_servers",),),
-        timeout=Timeout(field="timeout", shared=("context_server_timeout",)),
+        timeout=Timeout(field="timeout", shared=("context_server_timeout",), most=600),
         is_desktop=True,
     ),
     Client(
@@ -200,7 +212,6 @@ _KNOWN = (
             env="envs",
             urls=("uri",),
             remote_type="streamable_http",
-            tool_filter="available_tools",
         ),
         timeout=Timeout(seconds=300, field="timeout"),
         fills_env=False,

@@ -5,7 +5,9 @@ import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from difflib import SequenceMatcher
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, Literal
 
 from onceward.config.errors import ConfigError, Place
@@ -192,19 +194,29 @@ class _Editor:
             return
         if isinstance(old, dict) and isinstance(new, dict) and old and new:
             yield from self._change_table(place, old, new)
-        elif isinstance(old, list) and isinstance(new, list) and old and new[-len(old) :] == old:
-            first, is_flow = node.children[0], node.style == "flow"
-            gap = self._gap(first, is_flow)
-            words = (self._spell(word, is_flow) + gap for word in new[: -len(old)])
-            yield first.start, first.start, "".join(words)
-        elif isinstance(old, list) and isinstance(new, list) and new and old[-len(new) :] == new:
-            yield node.children[0].start, node.children[len(old) - len(new)].start, ""
+        elif isinstance(old, list) and isinstance(new, list) and old and old[-1:] == new[-1:]:
+            yield from self._change_list(node, old, new)
         else:
             is_flow = _find(self._root, place[:-1]).style == "flow"
             if node.style in ("block", "section") or node.start == node.end:
                 yield node.key_start, node.end, self._member(place, new, is_flow)
             else:
                 yield node.start, node.end, self._value(place, new, is_flow)
+
+    def _change_list(self, node: Node, old: list[Any], new: list[Any]) -> Iterator[Splice]:
+        """Both end alike, so an item always follows those that come or go."""
+        is_flow, pairs = node.style == "flow", zip(reversed(old), reversed(new), strict=False)
+        kept = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        heads = ([repr(item) for item in items[:-kept]] for items in (old, new))
+        for what, start, end, first, last in SequenceMatcher(None, *heads).get_opcodes():
+            if what == "equal":
+                continue
+            words = [self._spell(word, is_flow) for word in new[first:last]]
+            gap, item = self._gap(node.children[start], is_flow), node.children[start]
+            if words and start < end:
+                yield item.start, node.children[end - 1].end, gap.join(words)
+            else:
+                yield item.start, node.children[end].start, "".join(word + gap for word in words)
 
     def _change_table(
         self, place: Place, old: dict[str, Any], new: dict[str, Any]

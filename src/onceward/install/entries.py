@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 
 from onceward.config.command_line import Wrapping, own_command, read_wrapping
 from onceward.config.errors import ConfigError, Place
-from onceward.install.clients import Client, Form, Keys
+from onceward.install.clients import Form, Keys
 from onceward.install.files import ClientFile, find_files
 from onceward.install.source import Source, dig
 
@@ -27,6 +27,7 @@ class Entry(Struct, frozen=True, kw_only=True):
     place: Place  # Of `fields`.
     fields: dict[str, Any]  # The table that holds its command or its URL.
     whole: dict[str, Any]  # The whole entry. In some clients' forms `fields` is nested in it.
+    data: dict[str, Any]  # The whole file.
     form: Form
     command: str | None  # With no `url` either, it is not a server that we could reach.
     args: tuple[str, ...]
@@ -35,7 +36,12 @@ class Entry(Struct, frozen=True, kw_only=True):
     url: str | None
     headers: Mapping[str, str]
     is_enabled: bool
-    timeout: float  # In seconds, for the least patient of the file's clients.
+
+    @property
+    def timeout(self) -> float | None:
+        """The seconds that it or its file sets for a call. None leaves them to the client."""
+        found = (client.timeout.set_in(self.whole, self.data) for client in self.file.clients)
+        return min((round(seconds, 6) for seconds in found if seconds), default=None)
 
     @property
     def project(self) -> Path | None:
@@ -157,6 +163,7 @@ def _entry(file: ClientFile, data: dict[str, Any], name: str, place: Place) -> E
         place=place,
         fields=fields,
         whole=whole,
+        data=data,
         form=form,
         command=command or None,
         args=tuple(args),
@@ -165,7 +172,6 @@ def _entry(file: ClientFile, data: dict[str, Any], name: str, place: Place) -> E
         url=next((url for url in urls if url and isinstance(url, str)), None),
         headers=_texts(dig(fields, form.headers)),
         is_enabled=not (is_off or (isinstance(off_list, list) and name in off_list)),
-        timeout=min(_timeout(client, whole, data) for client in file.clients),
     )
 
 
@@ -186,13 +192,3 @@ def _texts(table: Any) -> dict[str, str]:
 
 def _text(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def _timeout(client: Client, entry: dict[str, Any], data: dict[str, Any]) -> float:
-    timeout = client.timeout
-    for value in (entry.get(timeout.field or ""), dig(data, timeout.shared)):
-        if isinstance(value, int | float) and value is not True and 0 < value < 2**53:
-            return float(value * timeout.unit)
-        if isinstance(value, str) and re.fullmatch(r"[1-9][0-9]{0,14}", value):
-            return min(int(value) * timeout.unit, timeout.seconds)  # The client may ignore text.
-    return timeout.seconds

@@ -19,14 +19,20 @@ from onceward.install.source import dig
 
 Fields = dict[str, Any]
 
+OUTLIVE = "--outlive-client"
+
 _CREDENTIAL = r"(?i)auth|token|key|secret|passw|cookie"
 _VARIABLE = r"\$|\{(env|file):"
 _HTTP_TYPES = r"(?i)(streamable[-_]?)?http|sse|remote"
 
 
-def answer_within(timeout: float) -> str:
-    """Early enough for a receipt to reach the client before it gives up."""
-    return f"{round(max(timeout - 10, timeout * 5 / 6), 3):.12g}s"
+def time_text(seconds: float | None) -> str | None:
+    return f"{seconds:.12g}s" if seconds else None
+
+
+def is_installed(wrapping: Wrapping) -> bool:
+    """Whether `install` wrote it, in this release or an earlier one."""
+    return bool(wrapping.target) and wrapping.options.keys() >= {"--name", "--answer-within"}
 
 
 def preset_of(entry: Entry) -> str | None:
@@ -43,7 +49,7 @@ def wrap(entry: Entry) -> Fields:
         raise LeftAlone("it has both a command and a URL")
     if entry.command:
         _check_local(entry)
-        return _with_argv(entry.fields, entry.form, [*_gateway(entry), "--", *_words(entry)])
+        return with_argv(entry.fields, entry.form, [*_gateway(entry), "--", *words_of(entry)])
     if entry.url:
         _check_remote(entry, entry.url)
         return _wrap_remote(entry, entry.url)
@@ -54,11 +60,11 @@ def wrap(entry: Entry) -> Fields:
 
 def unwrap(entry: Entry, wrapping: Wrapping, former: Entry | None) -> Fields:
     """`former` is the entry before it was wrapped, if a backup has it. Raises LeftAlone."""
-    if not (wrapping.target and wrapping.options.keys() >= {"--name", "--answer-within"}):
+    if not is_installed(wrapping):
         raise LeftAlone("it was not wrapped by `onceward install`")
     if wrapping.is_remote:
         return _unwrap_remote(entry, wrapping, former)
-    fields = _with_argv(entry.fields, entry.form, _words(entry)[-len(wrapping.target) :])
+    fields = with_argv(entry.fields, entry.form, words_of(entry)[-len(wrapping.target) :])
     if former and entry.form.args:
         _restore_if_empty(fields, entry.form.args, former.fields)
     return fields
@@ -66,19 +72,20 @@ def unwrap(entry: Entry, wrapping: Wrapping, former: Entry | None) -> Fields:
 
 def _gateway(entry: Entry) -> list[str]:
     name = [f"--name={entry.name}"] if entry.name.startswith("-") else ["--name", entry.name]
-    receipt = ["--answer-within", answer_within(entry.timeout)]
-    # As one word, which an earlier release's `uninstall` does not take for the server's command.
-    preset = [f"--preset={known}"] if (known := preset_of(entry)) else []
-    return [*_program(entry), "wrap", *name, *receipt, *preset, *_location_flags(entry)]
+    options = {"--client-timeout": time_text(entry.timeout), "--preset": preset_of(entry)}
+    # Each is one word, so that an earlier release's `uninstall` takes no value for the command.
+    known = [f"{option}={value}" for option, value in options.items() if value]
+    flags = [*name, "--answer-within", "auto", OUTLIVE, *known, *_location_flags(entry)]
+    return [*_program(entry), "wrap", *flags]
 
 
-def _words(entry: Entry) -> list[Any]:
+def words_of(entry: Entry) -> list[Any]:
     """Its command line as the file has it, where a number is not yet text."""
     command, args = entry.fields[entry.form.command], entry.form.args
     return [command, *(entry.fields.get(args) or [])] if args else list(command)
 
 
-def _with_argv(fields: Fields, form: Form, argv: list[Any]) -> Fields:
+def with_argv(fields: Fields, form: Form, argv: list[Any]) -> Fields:
     new = {form.command: argv[0], form.args: argv[1:]} if form.args else {form.command: argv}
     if form.command not in fields:
         return {**fields, **new}
@@ -137,7 +144,7 @@ def _wrap_remote(entry: Entry, url: str) -> Fields:
     fields = {key: value for key, value in entry.fields.items() if key not in remote}
     if "type" in fields:
         fields["type"] = form.local_type
-    fields = _with_argv(fields, form, [*argv, url])
+    fields = with_argv(fields, form, [*argv, url])
     if env:
         fields[form.env] = {**(fields.get(form.env) or {}), **env}
     return fields

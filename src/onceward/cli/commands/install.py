@@ -47,7 +47,8 @@ def run(verb: str, clients: list[str], paths: list[Path], *, dry_run: bool, yes:
         _say("Nothing to change.")
         return status
     servers = counted(sum(len(change.changed) for change in pending), "server")
-    work = f"{_DOES[verb]} {servers} in {counted(len(pending), 'file')}"
+    verbs = dict.fromkeys(_verb(change, entry) for change in pending for entry in change.changed)
+    work = f"{' or '.join(verbs)} {servers} in {counted(len(pending), 'file')}"
     if dry_run:
         _say(f"This would {work}. Nothing was changed.")
         return status
@@ -82,12 +83,9 @@ def _describe(change: Change) -> Iterator[Text]:
     file, does = change.file, _DOES[change.verb]
     yield Text.assemble(screen.text(file.title, "bold"), "  ", screen.text(str(file.path)))
     for entry in change.changed:
-        preset = preset_of(entry) if change.verb == "install" else None
+        preset = None if entry.is_wrapped else preset_of(entry)
         with_preset = f", with the preset `{preset}`" if preset else ""
-        yield screen.text(f"  {does} {entry.label}{with_preset}")
-        if change.verb == "install" and (hidden_by := _tool_filter(entry)):
-            advice = f"add onceward_operation to its `{hidden_by}`, for the model to wait with"
-            yield screen.text(f"    {advice}", "yellow")
+        yield screen.text(f"  {_verb(change, entry)} {entry.label}{with_preset}")
     for entry, reason in change.left:
         yield screen.text(f"  leave {entry.label}: {reason}", "yellow")
     if not (change.changed or change.left):
@@ -98,10 +96,8 @@ def _describe(change: Change) -> Iterator[Text]:
     yield Text()
 
 
-def _tool_filter(entry: Entry) -> str | None:
-    shown = entry.whole.get(entry.form.tool_filter or "")
-    hides = isinstance(shown, list) and shown and "onceward_operation" not in shown
-    return entry.form.tool_filter if hides else None
+def _verb(change: Change, entry: Entry) -> str:
+    return "upgrade" if change.verb == "install" and entry.is_wrapped else _DOES[change.verb]
 
 
 def _diff(change: Change) -> Iterator[Text]:
