@@ -207,8 +207,8 @@ class _Editor:
         """Both end alike, so an item always follows those that come or go."""
         is_flow, pairs = node.style == "flow", zip(reversed(old), reversed(new), strict=False)
         kept = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-        heads = ([repr(item) for item in items[:-kept]] for items in (old, new))
-        for what, start, end, first, last in SequenceMatcher(None, *heads).get_opcodes():
+        before, after = ([repr(item) for item in items[:-kept]] for items in (old, new))
+        for what, start, end, first, last in SequenceMatcher(None, before, after).get_opcodes():
             if what == "equal":
                 continue
             words = [self._spell(word, is_flow) for word in new[first:last]]
