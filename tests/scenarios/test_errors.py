@@ -92,7 +92,9 @@ def test_a_timeout_with_no_effect_gets_a_fresh_attempt_once_it_has_settled(rig):
 
 
 @on_one_database
-@pytest.mark.parametrize(("fault", "ending"), [("err_after", "succeeded"), ("err_always", "failed")])
+@pytest.mark.parametrize(
+    ("fault", "ending"), [("err_after", "succeeded"), ("err_always", "failed")]
+)
 def test_a_server_that_deduplicates_is_asked_once_more(rig, fault, ending):
     rig.configure(PAY + 'key_argument = "token"\nretries = 5')
     result = rig.stdio().call("pay", {"ref": "a", "fault": fault, "deduplicates": True})
@@ -131,7 +133,9 @@ def test_the_end_of_a_server_that_passed_a_write_on_proves_nothing(rig):
 @on_one_database
 def test_a_late_error_is_judged_like_any_other(rig):
     client = rig.stdio()
-    client.cancel(start_running(rig, client, "pay", {**FORWARDED, "gate": "go", "fault": "err_late"}))
+    client.cancel(
+        start_running(rig, client, "pay", {**FORWARDED, "gate": "go", "fault": "err_late"})
+    )
     lost = rig.reaches("unknown")["id"]
     rig.mark("go")
     until(lambda: rig.show(lost)["kept_error"])
@@ -188,7 +192,9 @@ def test_a_rule_that_cannot_be_evaluated_frees_no_key(rig):
 def test_a_wrong_rule_is_refused_with_its_place(rig, rules, cause):
     rig.configure(rules)
     refusal = rig.cli("tools")
-    assert refusal.returncode == 2 and cause in refusal.stderr and "onceward.toml:" in refusal.stderr
+    assert (
+        refusal.returncode == 2 and cause in refusal.stderr and "onceward.toml:" in refusal.stderr
+    )
 
 
 # After an attempt that was lost

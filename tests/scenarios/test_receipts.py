@@ -8,7 +8,7 @@ from clients import MODEL
 from rig import OLD, code, operation, until, words
 from turns import id_of, start_running
 
-from onceward.core.model_clients import Auto, habits_of
+from onceward.core.model_clients import Patience, habits_of
 from onceward.core.repeats import PARALLEL_BATCH
 
 RECEIPT, REPEAT = "STILL_RUNNING", "same call again"
@@ -100,25 +100,25 @@ def test_a_slow_read_is_only_for_its_own_conversation(rig):
 
 
 @pytest.mark.parametrize(
-    ("name", "auto", "timeout"),
+    ("name", "patience", "timeout"),
     [
-        ("a-program", Auto(), 60),
-        ("zed", Auto(), 60),
-        ("zed", Auto(600), 600),
-        (CODEX, Auto(), 300),
-        (GEMINI, Auto(), 600),
-        ("Visual Studio Code - Insiders", Auto(), float("inf")),
-        (MODEL, Auto(), 60),  # Over HTTP.
-        (MODEL, Auto(None, {}), 1800),
-        (MODEL, Auto(90, {"MCP_TOOL_TIMEOUT": "5000"}), 90),
-        (MODEL, Auto(None, {"MCP_TOOL_TIMEOUT": "5000"}), 5),
-        (MODEL, Auto(None, {"MCP_TOOL_TIMEOUT": "soon"}), 1800),
-        (MODEL, Auto(None, {"CLAUDE_CODE_MCP_TOOL_IDLE_TIMEOUT": "120000"}), 120),
-        (MODEL, Auto(None, {"CLAUDE_CODE_ENTRYPOINT": "claude-desktop"}), 60),
+        ("a-program", Patience(), 60),
+        ("zed", Patience(), 60),
+        ("zed", Patience(600), 600),
+        (CODEX, Patience(), 300),
+        (GEMINI, Patience(), 600),
+        ("Visual Studio Code - Insiders", Patience(), float("inf")),
+        (MODEL, Patience(), 60),  # Over HTTP.
+        (MODEL, Patience(None, {}), 1800),
+        (MODEL, Patience(90, {"MCP_TOOL_TIMEOUT": "5000"}), 90),
+        (MODEL, Patience(None, {"MCP_TOOL_TIMEOUT": "5000"}), 5),
+        (MODEL, Patience(None, {"MCP_TOOL_TIMEOUT": "soon"}), 1800),
+        (MODEL, Patience(None, {"CLAUDE_CODE_MCP_TOOL_IDLE_TIMEOUT": "120000"}), 120),
+        (MODEL, Patience(None, {"CLAUDE_CODE_ENTRYPOINT": "claude-desktop"}), 60),
     ],
 )
-def test_auto_knows_how_long_a_client_waits(name, auto, timeout):
-    assert auto.timeout(habits_of(name)) == timeout
+def test_auto_knows_how_long_a_client_waits(name, patience, timeout):
+    assert patience.timeout(habits_of(name)) == timeout
 
 
 def test_auto_answers_before_the_entrys_timeout(rig):

@@ -19,7 +19,7 @@ from onceward.config.locations import expand_home, find_config
 from onceward.config.secrets import find_secrets
 from onceward.config.settings import ServedPlans, ServerSettings, Settings, overlay
 from onceward.core import model_clients
-from onceward.core.model_clients import Auto
+from onceward.core.model_clients import Patience
 from onceward.core.operation import Effect
 from onceward.core.policy import Limits, Policy, Rule
 from onceward.protocol.mcp import NEW
@@ -226,14 +226,12 @@ def with_operation_tool(settings: Settings, flag: str) -> Settings:
 
 
 def for_stdio_client(settings: Settings, client_timeout: str | None) -> Settings:
-    """Gives `answer_within = "auto"` what is known of the client that started this process."""
+    """Adds what is known of the client that started this process."""
     timeout = None
     if client_timeout is not None:
         timeout = _flag("--client-timeout", values.TIME_LIMIT, client_timeout)
-    if not isinstance(settings.answer_within, Auto):
-        return settings
     environment = pick(os.environ, model_clients.VARIABLES)
-    return structs.replace(settings, answer_within=Auto(timeout, environment))
+    return structs.replace(settings, patience=Patience(timeout, environment))
 
 
 def load_servers(file: Path | None) -> Settings:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, structs
 
-from onceward.core.model_clients import Auto
+from onceward.core.model_clients import AnswerWithin, Patience
 from onceward.core.policy import CallerRate, Limits, Policy
 
 
@@ -99,7 +99,8 @@ class ServedPlans(Struct, frozen=True):
 
 class Settings(Struct, frozen=True, kw_only=True):
     servers: tuple[ServerSettings, ...] = ()
-    answer_within: float | Auto | None = 50.0  # None is "off".
+    answer_within: AnswerWithin = 50.0
+    patience: Patience = Patience()  # From the command line, not the file.
     repeat_window: float = 15 * 60.0
     retention: float = 30 * DAY
     max_ledger_size: int = 2048 * MIB

@@ -11,7 +11,7 @@ from onceward.config.kinds import Value
 from onceward.core.callers import is_principal, is_scope
 from onceward.core.expressions import Condition, Expression, Template, fields_read
 from onceward.core.hosts import is_confidential
-from onceward.core.model_clients import Auto
+from onceward.core.model_clients import AnswerWithin
 from onceward.core.operation import Effect
 from onceward.core.policy import OPERATION_FIELDS, CallerRate, Rule
 
@@ -98,10 +98,10 @@ def _says(value: Any, word: str) -> bool:
     return isinstance(value, str) and value.strip().lower() == word
 
 
-def _answer_within(value: Any) -> float | Auto | None:
+def _answer_within(value: Any) -> AnswerWithin:
     if value is False or _says(value, "off"):
         return None
-    return Auto() if _says(value, "auto") else _time_limit(value)
+    return "auto" if _says(value, "auto") else _time_limit(value)
 
 
 def _operation_tool(value: Any) -> bool | str:

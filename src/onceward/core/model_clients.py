@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Mapping
+from typing import Literal
 
 from msgspec import Struct
+
+AnswerWithin = float | Literal["auto"] | None  # None is "off".
 
 
 class Habits(Struct, frozen=True, kw_only=True):
@@ -73,8 +76,8 @@ def habits_of(name: str | None) -> Habits | None:
     return _HABITS.get(own)
 
 
-class Auto(Struct, frozen=True):
-    """`answer_within = "auto"`: a receipt goes out only just before its client would give up."""
+class Patience(Struct, frozen=True):
+    """What is known of how long a client waits for a call, besides its name."""
 
     entry_timeout: float | None = None  # What the client's own entry for this server sets.
     environment: Mapping[str, str] | None = None  # Of a client that started this gateway.
@@ -86,7 +89,7 @@ class Auto(Struct, frozen=True):
 
 
 def receipt_before(timeout: float) -> float:
-    """Early enough for a receipt to reach the client before it gives up."""
+    """For "auto": as late as a receipt can be, and still reach the client before it gives up."""
     return max(timeout - 10, timeout * 5 / 6)
 
 

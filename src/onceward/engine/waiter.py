@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Raw, Struct
 
 from onceward.concurrency import LATER, Wakeup
-from onceward.core.model_clients import Auto, receipt_before
+from onceward.core.model_clients import AnswerWithin, Patience, receipt_before
 from onceward.core.operation import (
     ACTIVE,
     ANSWERED,
@@ -41,6 +41,7 @@ GRACE = 0.27  # For the ledger to admit a call, and for its execution to say how
 LAST_LOOK = 0.3  # For any other use of the ledger.
 TOO_LATE = "The ledger did not answer before the call's deadline"
 REFUSAL = "onceward/error"  # Marks a response that is the client's error rather than its result.
+_UNKNOWN_PATIENCE = Patience()
 
 
 @contextlib.asynccontextmanager
@@ -87,7 +88,8 @@ class Waiter(Struct, eq=False):
     _is_abandoned: bool = False
     _seen: Operation | None = None  # Set while its leaving may end that operation.
     _wakeup: Wakeup | None = None
-    _client_timeout: float | None = None  # Only with `answer_within = "auto"`.
+    _patience: Patience = _UNKNOWN_PATIENCE
+    _extension: float | None = None  # How long a receipt is put off by each sign of progress.
 
     _refusal: Answer | None = None  # The client's error, when it was asked for input.
     _answered: str | None = None  # The token of the last question that it responded to.
@@ -314,24 +316,20 @@ class Waiter(Struct, eq=False):
 
     # Time
 
-    def answer_within(self, seconds: float | Auto | None) -> None:
-        if isinstance(seconds, Auto):
-            self._client_timeout = seconds.timeout(self.caller.origin.habits)
-            self.admit_by = self.receipt_at = self.arrived_at + receipt_before(self._client_timeout)
-        elif seconds is not None:
+    def answer_within(self, seconds: AnswerWithin, patience: Patience = _UNKNOWN_PATIENCE) -> None:
+        self._patience = patience
+        if seconds == "auto":
+            habits = self.caller.origin.habits
+            seconds = receipt_before(patience.timeout(habits))
+            self._extension = seconds if habits and habits.progress_extends else None
+        if seconds is not None:
             self.admit_by = self.receipt_at = self.arrived_at + seconds
 
     @property
     def is_past_client_timeout(self) -> bool:
         """Its client's clock started a little before the request arrived."""
-        timeout = self._client_timeout or Auto().timeout(self.caller.origin.habits)
+        timeout = self._patience.timeout(self.caller.origin.habits)
         return self._ledger.world.monotonic() - self.arrived_at >= 0.95 * timeout
-
-    def _extend_by_progress(self, timeout: float) -> None:
-        habits = self.caller.origin.habits
-        if habits and habits.progress_extends and self.receipt_at:  # It is 0 once it was hurried.
-            later = self._ledger.world.monotonic() + receipt_before(timeout)
-            self.receipt_at = max(self.receipt_at, later)
 
     def hurry(self) -> None:
         """This node is stopping, so the caller is answered now with whatever is known."""
@@ -393,8 +391,9 @@ class Waiter(Struct, eq=False):
             self.caller.notify(method, params)
         elif (token := self._progress_token) is not None:
             self.caller.notify(method, {**self._rising(params), "progressToken": token})
-            if self._client_timeout:
-                self._extend_by_progress(self._client_timeout)
+            if self._extension:
+                later = self._ledger.world.monotonic() + self._extension
+                self.receipt_at = max(self.receipt_at, later)
 
     def restart_progress(self) -> None:
         """A new attempt counts from the start again, but a request's progress must keep rising."""

@@ -222,8 +222,8 @@ class McpServer:
             raise RpcError(INVALID_PARAMS, 'tools/call needs a "name" that is a string')
         if type(arguments) is not Raw or memoryview(arguments)[0] != _OPENING_BRACE:
             _check_arguments(context)
-        waiter = context.watching(self.engine.ledger)
-        waiter.answer_within(self.engine.settings.answer_within)
+        settings, waiter = self.engine.settings, context.watching(self.engine.ledger)
+        waiter.answer_within(settings.answer_within, settings.patience)
         if name == self.results.tool_name:
             waiter.deadline_at = waiter.arrived_at + deadline_in(context.meta)
             return self._operation_tool.call(context, waiter)
