@@ -6,8 +6,8 @@ import json
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 
-from anthropic import AsyncAnthropic
-from openai import AsyncOpenAI
+import anthropic
+import openai
 from pydantic_ai import direct, exceptions, models
 from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.models.openai import OpenAIChatModel
@@ -21,6 +21,7 @@ from onceward.core.text import masked, one_line, seconds
 from onceward.library.errors import OncewardError
 from onceward.library.prompt import BYTES_PER_TOKEN, Prompt, size_of
 from onceward.protocol.rawjson import encode
+from onceward.upstream.http_client import UnusableProxy, httpx_options
 from onceward.world import World
 
 PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)  # Before each further try, unless the endpoint says.
@@ -105,12 +106,26 @@ async def connect(
 ) -> AsyncIterator[Model]:
     """The clients' own retries are off: they are silent, and miss an answer that is half JSON."""
     model: models.Model
-    client: AsyncAnthropic | AsyncOpenAI
+    client: anthropic.AsyncAnthropic | openai.AsyncOpenAI
+    try:
+        network = httpx_options(options.base_url)
+    except UnusableProxy as fault:
+        raise OncewardError(f"The model cannot be reached: {fault}") from None
     if options.provider == "anthropic":
-        client = AsyncAnthropic(base_url=options.base_url, api_key=key, max_retries=0)
+        client = anthropic.AsyncAnthropic(
+            base_url=options.base_url,
+            api_key=key,
+            max_retries=0,
+            http_client=anthropic.DefaultAsyncHttpxClient(**network),
+        )
         model = AnthropicModel(options.model, provider=AnthropicProvider(anthropic_client=client))
     else:
-        client = AsyncOpenAI(base_url=options.base_url, api_key=key, max_retries=0)
+        client = openai.AsyncOpenAI(
+            base_url=options.base_url,
+            api_key=key,
+            max_retries=0,
+            http_client=openai.DefaultAsyncHttpxClient(**network),
+        )
         model = OpenAIChatModel(options.model, provider=OpenAIProvider(openai_client=client))
     async with client:
         yield Model(model, options, key, remark)

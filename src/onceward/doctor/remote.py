@@ -14,9 +14,16 @@ from onceward.doctor.launches import Launch
 from onceward.protocol import jsonrpc, mcp
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.rawjson import Fields
+from onceward.upstream.exchange import Unavailable
 from onceward.upstream.handshake import OWN_INFO
 from onceward.upstream.link import Link
-from onceward.upstream.logins import IssuerFailed, has_own_credentials, login_command, missing_scope
+from onceward.upstream.logins import (
+    IssuerFailed,
+    has_own_credentials,
+    login_command,
+    missing_scope,
+    step_up_command,
+)
 from onceward.upstream.pending import LISTEN
 from onceward.upstream.server import HOUSEKEEPER
 from onceward.upstream.sse import Sse
@@ -24,6 +31,7 @@ from onceward.upstream.streamable import Streamable
 from onceward.upstream.web import FAULTS, WebTransport, Withheld, is_stream
 
 CONNECT_TIMEOUT = 15.0
+_CHECK_PROXY = "Correct HTTPS_PROXY or HTTP_PROXY, or name the server's host in NO_PROXY"
 _HELLO = {"protocolVersion": mcp.OLD, "capabilities": {}, "clientInfo": OWN_INFO}
 
 
@@ -41,11 +49,10 @@ class Probe(WebTransport):
     async def ask(self, verb: str, url: URL) -> Reply:
         hello = jsonrpc.serialize(jsonrpc.Request(1, "initialize", _HELLO))
         body = hello if verb == "POST" else None
-        async with (
-            asyncio.timeout(min(CONNECT_TIMEOUT, self._settings.start_within)),
-            await self._request(verb, url, {}, body) as response,
-        ):
-            data = b"" if is_stream(response) else await self._body(response)
+        async with asyncio.timeout(min(CONNECT_TIMEOUT, self._settings.start_within)):
+            _, response = await self._follow(verb, url, {}, body)
+            async with response:
+                data = b"" if is_stream(response) else await self._body(response)
         text = data.decode(errors="replace") if isinstance(data, bytes) else ""
         return Reply(
             response.status,
@@ -57,7 +64,10 @@ class Probe(WebTransport):
 
 
 async def explain(launch: Launch, failure: Exception) -> Finding:
-    url, probe = URL(launch.server.url or ""), Probe(launch.server, launch.max_message)
+    try:
+        url, probe = URL(launch.server.url or ""), Probe(launch.server, launch.max_message)
+    except Unavailable as error:
+        return fault("unreachable", str(error), _CHECK_PROXY)
     try:
         if launch.server.protocol == "packet":
             return await _explain_service(launch, probe, url, failure)
@@ -86,6 +96,12 @@ def _explain_silence(launch: Launch, url: URL, error: Exception) -> Finding:
             return fault("unreachable", f"It was not asked, since {error}", "Try again later")
         cause = str(error).partition(". Run `")[0]
         return fault("login_needed", f"It was not asked: {cause}", _log_in(launch))
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        cause = f"Its proxy refused a tunnel with HTTP {error.status}"
+        return fault("unreachable", cause, _CHECK_PROXY)
+    if isinstance(error, aiohttp.ClientProxyConnectionError):
+        cause = f"No connection to its proxy, port {error.port} of {error.host}"
+        return fault("unreachable", f"{cause}: {_why(error.os_error)}", _CHECK_PROXY)
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         why = getattr(error.certificate_error, "verify_message", error.certificate_error)
         fix = "Renew it, use the name it was made for, or name its authority in SSL_CERT_FILE"
@@ -129,6 +145,8 @@ def _explain_reply(launch: Launch, url: URL, reply: Reply, failure: Exception) -
     status = reply.status
     said = f": {reply.said}" if reply.said and reply.kind != "text/html" else ""
     cause = f"It answered HTTP {status}{said}"
+    if status == 407:
+        return fault("unreachable", f"{cause}. Its proxy wants a password", _CHECK_PROXY)
     if status in (401, 403):
         return _explain_refusal(launch, reply, cause)
     if 300 <= status < 400:
@@ -159,12 +177,12 @@ def _explain_refusal(launch: Launch, reply: Reply, cause: str) -> Finding:
     if reply.status == 401:
         return fault("login_needed", cause, f"{_log_in(launch)}, or put its key in `headers`")
     if scope := missing_scope(reply.challenge):
-        return fault("login_needed", cause, _log_in(launch, "--scope", scope))
+        return fault("login_needed", cause, f"Run `{step_up_command(launch.server, scope)}`")
     return fault("refused", cause, "See that this account, and this machine, may use the server")
 
 
-def _log_in(launch: Launch, *flags: str) -> str:
-    return f"Run `{login_command(launch.server, *flags)}`"
+def _log_in(launch: Launch) -> str:
+    return f"Run `{login_command(launch.server)}`"
 
 
 def mismatch(launch: Launch, link: Link) -> Finding | None:

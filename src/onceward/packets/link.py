@@ -9,10 +9,8 @@ import aiohttp
 from msgspec import Struct
 from yarl import URL
 
-from onceward.core.hosts import is_loopback
 from onceward.packets.errors import ConnectError, ConnectTimeout, OutcomeUnknown, ReadTimeout
-
-KEEP_ALIVE = 1.5  # A request on a connection that is just closing would look like a lost answer.
+from onceward.upstream.http_client import UnusableProxy, session_for
 
 
 class Reply(Struct, frozen=True):
@@ -53,15 +51,10 @@ class Http:
     def _http(self) -> aiohttp.ClientSession:
         """Made at the first call, since it belongs to the loop that makes it."""
         if self._session is None:
-            self._session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(
-                    limit=0, keepalive_timeout=KEEP_ALIVE, ssl=self._tls or True
-                ),
-                timeout=aiohttp.ClientTimeout(
-                    connect=self._connect_timeout, sock_read=self._read_timeout
-                ),
-                trust_env=not is_loopback(self._url.host or ""),
+            timeout = aiohttp.ClientTimeout(
+                connect=self._connect_timeout, sock_read=self._read_timeout
             )
+            self._session = session_for(str(self._url), timeout, self._tls)
         return self._session
 
     async def request(
@@ -105,7 +98,9 @@ def _faults_by_phase() -> Iterator[None]:
         raise Declined(fault.status) from None
     except aiohttp.ConnectionTimeoutError as fault:
         raise ConnectTimeout("No connection could be made in time") from fault
-    except aiohttp.ClientConnectorError as fault:
+    except aiohttp.ClientHttpProxyError as fault:  # Its text would quote the proxy's URL.
+        raise ConnectError(f"The proxy refused a tunnel with HTTP {fault.status}") from None
+    except (aiohttp.ClientConnectorError, UnusableProxy) as fault:
         raise ConnectError(str(fault)) from fault
     except TimeoutError as fault:
         raise ReadTimeout("The answer did not come in time") from fault

@@ -12,6 +12,7 @@ import httpx2
 from aiohttp import web
 from mcp.client.auth import OAuthClientProvider, OAuthFlowError, OAuthRegistrationError
 from mcp.client.auth.oauth2 import OAuthContext
+from mcp.client.auth.utils import extract_scope_from_www_auth, get_client_metadata_scopes
 from mcp.shared.auth import (
     AuthorizationCodeResult,
     OAuthClientInformationFull,
@@ -25,7 +26,17 @@ from onceward.config import ServerSettings
 from onceward.core.hosts import is_loopback
 from onceward.core.text import masked, one_line, seconds
 from onceward.protocol import mcp
-from onceward.upstream.logins import ISSUER_TIMEOUT, Grant, Login, LoginError, Registration
+from onceward.upstream.http_client import httpx_options
+from onceward.upstream.logins import (
+    ISSUER_TIMEOUT,
+    Grant,
+    Login,
+    LoginError,
+    Registration,
+    joined_scopes,
+    stored_login,
+)
+from onceward.upstream.web import MAX_REDIRECTS
 
 CONSENT_TIMEOUT = 300.0
 
@@ -73,32 +84,58 @@ async def _drive(provider: OAuthClientProvider, server: ServerSettings, scope: s
     accept = {"Accept": "application/json, text/event-stream", "MCP-Protocol-Version": mcp.OLD}
     ping = {"jsonrpc": "2.0", "id": 1, "method": "ping"}
     ping_request = httpx2.Request("POST", url, headers={**server.headers, **accept}, json=ping)
-    trust_env = not is_loopback(ping_request.url.host)
-    async with (
-        httpx2.AsyncClient(timeout=ISSUER_TIMEOUT, trust_env=trust_env) as http,
-        contextlib.aclosing(provider.async_auth_flow(ping_request)) as flow,
-    ):
-        ping_request.extensions["timeout"] = http.timeout.as_dict()
-        answer = await http.send(await anext(flow), stream=True)
-        await answer.aclose()
+    earlier = stored_login(server)
+    async with contextlib.aclosing(provider.async_auth_flow(ping_request)) as flow:
+        answer = await _ping(await anext(flow))
         # Some servers ask for a login only at a tool call, so the SDK is always shown a 401.
         challenge = answer.headers.get("WWW-Authenticate", "Bearer")
-        challenge = f'Bearer scope="{scope}", {challenge}' if scope else challenge
-        response = httpx2.Response(
+        response = refusal = httpx2.Response(
             401, headers={"WWW-Authenticate": challenge}, request=ping_request
         )
         try:
-            while (request := await flow.asend(response)) is not ping_request:
+            while True:
+                if scope:  # The SDK reads it from the 401, once it has the server's metadata.
+                    wanted = joined_scopes(_scope_of(earlier, answer, provider.context), scope)
+                    refusal.headers["WWW-Authenticate"] = f'Bearer scope="{wanted}", {challenge}'
+                if (request := await flow.asend(response)) is ping_request:
+                    return
                 _check_private(str(request.url), url)
                 request.headers.setdefault("Accept", "application/json")
-                request.extensions["timeout"] = http.timeout.as_dict()
-                response = await http.send(request)
+                async with _client_for(request) as http:
+                    response = await http.send(request)
         except OAuthRegistrationError as fault:
             if provider.context.oauth_metadata is None:
                 said = f"it answered HTTP {answer.status_code}, and names no OAuth issuer"
                 raise LoginError(f"{said}. If it takes a key, put that in its headers") from None
-            refusal = f"its issuer did not register Onceward ({one_line(str(fault), 200)})"
-            raise LoginError(f"{refusal}. Register a client there, and give --client-id") from None
+            said = f"its issuer did not register Onceward ({one_line(str(fault), 200)})"
+            raise LoginError(f"{said}. Register a client there, and give --client-id") from None
+
+
+def _client_for(request: httpx2.Request) -> httpx2.AsyncClient:
+    """One for each request, since the server and its issuer may need different proxies."""
+    request.extensions["timeout"] = httpx2.Timeout(ISSUER_TIMEOUT).as_dict()
+    return httpx2.AsyncClient(**httpx_options(str(request.url)))
+
+
+async def _ping(request: httpx2.Request) -> httpx2.Response:
+    """The head of the server's answer, after any redirects within its origin."""
+    origin = URL(str(request.url)).origin()
+    async with _client_for(request) as http:
+        for _ in range(1 + MAX_REDIRECTS):
+            answer = await http.send(request, stream=True)
+            await answer.aclose()
+            if not answer.next_request or URL(str(answer.next_request.url)).origin() != origin:
+                break
+            request = answer.next_request
+    return answer
+
+
+def _scope_of(login: Login | None, answer: httpx2.Response, context: OAuthContext) -> str | None:
+    """A login that does not say is taken to have the scopes that the server names."""
+    if login is None or login.scope is not None:
+        return login.scope if login else None
+    named = extract_scope_from_www_auth(answer)
+    return get_client_metadata_scopes(named, context.protected_resource_metadata)
 
 
 def _check_private(url: str, server_url: str) -> None:
@@ -134,7 +171,8 @@ def _login_from(context: OAuthContext) -> Login:
         resource=context.get_resource_url() if names_resource else None,
     )
     grant = Grant(tokens.access_token, tokens.refresh_token, tokens.expires_in)
-    return Login(registration=registration, grant=grant, granted_at=time.time())
+    scope = joined_scopes(context.client_metadata.scope, tokens.scope)
+    return Login(registration=registration, grant=grant, granted_at=time.time(), scope=scope)
 
 
 class _NoStorage:

@@ -23,8 +23,8 @@ from msgspec import Struct, structs
 from yarl import URL
 
 from onceward.config import ServerSettings
-from onceward.core.hosts import is_loopback
 from onceward.core.text import masked, one_line
+from onceward.upstream.http_client import UnusableProxy, httpx_options
 
 if TYPE_CHECKING:
     import httpx2
@@ -69,6 +69,7 @@ class Login(Struct, frozen=True, kw_only=True):
     registration: Registration
     grant: Grant
     granted_at: float
+    scope: str | None = None  # What was asked for or granted. Older files do not say.
 
     def is_due(self, now: float) -> bool:
         """Whether to refresh it. That is done early, so that no token expires in transit."""
@@ -192,15 +193,9 @@ def _post(registration: Registration, endpoint: str, form: dict[str, str]) -> "h
     elif secret and registration.auth_method == "client_secret_post":
         form["client_secret"] = secret
     try:
-        return httpx2.post(
-            endpoint,
-            data=form,
-            auth=basic,
-            headers={"Accept": "application/json"},
-            timeout=ISSUER_TIMEOUT,
-            trust_env=not is_loopback(URL(endpoint).host or ""),
-        )
-    except httpx2.HTTPError as fault:
+        with httpx2.Client(auth=basic, timeout=ISSUER_TIMEOUT, **httpx_options(endpoint)) as http:
+            return http.post(endpoint, data=form, headers={"Accept": "application/json"})
+    except (httpx2.HTTPError, UnusableProxy) as fault:
         cause = one_line(str(fault)) or type(fault).__name__
         raise IssuerFailed(f"the issuer of its login cannot be reached: {cause}") from None
 
@@ -233,10 +228,28 @@ def login_command(settings: ServerSettings, *flags: str) -> str:
     return shlex.join(["onceward", "login", server, *flags])
 
 
+def step_up_command(settings: ServerSettings, scope: str) -> str:
+    """The command that adds a scope. It names the login's own too, as it will ask for them."""
+    login = stored_login(settings)
+    return login_command(settings, "--scope", joined_scopes(login.scope if login else None, scope))
+
+
+def stored_login(settings: ServerSettings) -> Login | None:
+    """None also if it cannot be read, since a new login replaces such a file."""
+    try:
+        return LoginFile(settings.url or "").read()
+    except LoginError:
+        return None
+
+
+def joined_scopes(*scopes: str | None) -> str:
+    return " ".join(dict.fromkeys(" ".join(filter(None, scopes)).split()))
+
+
 def missing_scope(challenge: str) -> str | None:
     """The scope that a WWW-Authenticate header says our token lacks."""
-    wanted = re.search(r'\bscope="([ !#-~]{1,500})"', challenge)
-    return wanted[1] if wanted and "insufficient_scope" in challenge else None
+    wanted = re.search(r'\bscope=(?:"([ !#-~]{1,500})"|([!#-+\--~]{1,500}))', challenge)
+    return (wanted[1] or wanted[2]) if wanted and "insufficient_scope" in challenge else None
 
 
 class Bearer:

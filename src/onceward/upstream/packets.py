@@ -38,6 +38,7 @@ LATE = 600.0  # How long a call that was given up is still listened to, or polle
 
 _HEADERS = {"Accept": "application/json", contract.VERSION_HEADER: envelope.VERSION}
 _NOT_RUN = ("UNAUTHENTICATED", "OVERLOADED")
+_FAILED_INSIDE = ("INTERNAL_ERROR", "INVALID_RESULT")
 _HINTS = {"read": {"readOnlyHint": True}, "idempotent": {"idempotentHint": True}}
 
 
@@ -207,10 +208,10 @@ class Packets(WebTransport):
             if is_ours and response.status < 300 and packet.payload is not None:
                 return _result(packet.payload)
             return MaybeSent(f"what came with HTTP {response.status} is no answer to this packet")
-        # A route that raised may have had its effect first. A read has none, so its error stands.
-        if code == "OUTCOME_UNKNOWN" or (code == "INTERNAL_ERROR" and not self._is_read(tool)):
+        # A route that failed may have had its effect first. A read has none, so its error stands.
+        if code == "OUTCOME_UNKNOWN" or (code in _FAILED_INSIDE and not self._is_read(tool)):
             said = one_line(masked(message or code, self._settings.secrets))
-            return MaybeSent(f"it said: {said}")
+            return MaybeSent(f"it said: {said}", unreadable=code == "INVALID_RESULT")
         details = members(packet.error.get("details"))
         text = f"{code}: {message}" + (f"\n{encode(details).decode()}" if details else "")
         return Answer({"content": [mcp.text_block(text)], "isError": True})

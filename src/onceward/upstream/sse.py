@@ -10,17 +10,14 @@ from onceward.protocol.framing import EventReader
 from onceward.protocol.jsonrpc import Message
 from onceward.upstream.exchange import Exchange, Unavailable
 from onceward.upstream.transport import Receiver
-from onceward.upstream.web import FAULTS, WebTransport, is_stream
+from onceward.upstream.web import FAULTS, HANDSHAKE, WebTransport, is_stream
 
 
 class Sse(WebTransport):
     async def open(self, receiver: Receiver) -> None:
         await super().open(receiver)
         try:
-            response = await self._request("GET", self._url, {})
-            if target := self._moved_to(response):
-                response.release()
-                response = await self._request("GET", target, {})
+            self._url, response = await self._follow("GET", self._url, {})
         except FAULTS as fault:
             raise Unavailable(self._judge_fault(fault).reason) from None
         if not is_stream(response):
@@ -66,8 +63,12 @@ class Sse(WebTransport):
     async def _post(self, body: bytes, exchange: Exchange | None) -> None:
         url, headers = self._endpoint, exchange.headers if exchange else {}
         try:
-            async with await self._request("POST", url, headers, body, exchange) as response:
-                if response.ok:
+            if exchange and exchange.method in HANDSHAKE:
+                self._endpoint, response = await self._follow("POST", url, headers, body, exchange)
+            else:
+                response = await self._request("POST", url, headers, body, exchange)
+            async with response:
+                if response.status < 300:
                     return
                 failure = self._judge_status(response, session_is_dead=response.status == 404)
         except FAULTS as fault:

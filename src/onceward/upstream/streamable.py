@@ -11,9 +11,10 @@ from onceward.protocol.framing import EventReader, Oversized
 from onceward.protocol.jsonrpc import Message, Response
 from onceward.protocol.rawjson import Fields, string
 from onceward.upstream.exchange import POLLING, Exchange, MaybeSent, NotSent
-from onceward.upstream.web import FAULTS, REFUSALS, WebTransport, is_stream
+from onceward.upstream.web import FAULTS, HANDSHAKE, REFUSALS, WebTransport, is_stream
 
-HANDSHAKE = ("initialize", "server/discover")
+# A process that takes over a session makes no handshake, and begins by asking about a task.
+REDIRECTED = (*HANDSHAKE, "tasks/get", "tasks/result")
 RESUME_TRIES = 5  # Failures in a row, before a broken stream is given up.
 
 _CLOSED = MaybeSent("its stream closed without an answer")
@@ -121,11 +122,10 @@ class Streamable(WebTransport):
     ) -> NotSent | MaybeSent:
         """Reads the response, and gives the outcome that holds if no answer was in it."""
         headers = {**self._headers(exchange.method), **exchange.headers}
-        response = await self._request("POST", self._url, headers, body, exchange)
-        if exchange.method in HANDSHAKE and (target := self._moved_to(response)):
-            response.release()
-            self._url = target
-            response = await self._request("POST", target, headers, body, exchange)
+        if exchange.method in REDIRECTED:
+            self._url, response = await self._follow("POST", self._url, headers, body, exchange)
+        else:
+            response = await self._request("POST", self._url, headers, body, exchange)
         async with response:
             status = exchange.status = response.status
             if exchange.method == "initialize" and status == 200:
@@ -177,7 +177,8 @@ class Streamable(WebTransport):
         headers = self._headers() | ({"Last-Event-ID": position.cursor} if position.cursor else {})
         status = 0
         with contextlib.suppress(*FAULTS):
-            async with await self._request("GET", self._url, headers) as response:
+            _, response = await self._follow("GET", self._url, headers)
+            async with response:
                 status = 405 if response.ok and not is_stream(response) else response.status
                 self.has_heard_get.set()
                 if is_stream(response):

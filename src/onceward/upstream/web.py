@@ -12,12 +12,12 @@ from yarl import URL
 from onceward import system
 from onceward.concurrency import Background
 from onceward.config import ServerSettings
-from onceward.core.hosts import is_loopback
 from onceward.core.text import MASK, masked, one_line
 from onceward.protocol.framing import Collector, Event, EventReader, Oversized
 from onceward.protocol.jsonrpc import NO_MEMORY
 from onceward.upstream import trace
-from onceward.upstream.exchange import Exchange, MaybeSent, NotSent
+from onceward.upstream.exchange import Exchange, MaybeSent, NotSent, Unavailable
+from onceward.upstream.http_client import UnusableProxy, session_for
 from onceward.upstream.logins import (
     Bearer,
     IssuerFailed,
@@ -26,6 +26,7 @@ from onceward.upstream.logins import (
     has_own_credentials,
     login_command,
     missing_scope,
+    step_up_command,
 )
 from onceward.upstream.transport import Receiver, Transport
 
@@ -35,10 +36,10 @@ class Withheld(Exception):
 
 
 FAULTS = (aiohttp.ClientError, TimeoutError, OSError, ValueError, MemoryError, Withheld)
-REFUSALS = (401, 403, 429)
-# Shorter than servers commonly keep an idle connection. A request written to one that the server
-# is just closing could not be told from a lost answer.
-KEEP_ALIVE = 1.5
+REFUSALS = (401, 403, 407, 429)
+HANDSHAKE = ("initialize", "server/discover")
+REDIRECTS = (301, 302, 303, 307, 308)
+MAX_REDIRECTS = 5
 SMALL_BODY = 1 << 13  # A body of this size fits into any socket's buffer.
 PIECE = 1 << 17
 
@@ -83,17 +84,17 @@ class WebTransport(Transport):
     mark = system.REMOTE
 
     def __init__(self, settings: ServerSettings, max_message: int) -> None:
+        """Raises Unavailable."""
         super().__init__(settings, max_message)
         self._url = URL(settings.url or "")
         self._tasks = Background()
         self._under_way: dict[Exchange, asyncio.Task[None]] = {}
         self._bearer = None if has_own_credentials(settings) else Bearer(str(self._url))
-        self._http = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE),
-            timeout=aiohttp.ClientTimeout(sock_connect=min(settings.start_within, 15)),
-            headers=settings.headers,
-            trust_env=not is_loopback(self._url.host or ""),
-        )
+        timeout = aiohttp.ClientTimeout(sock_connect=min(settings.start_within, 15))
+        try:
+            self._http = session_for(str(self._url), timeout)
+        except UnusableProxy as fault:
+            raise Unavailable(str(fault)) from None
 
     async def open(self, receiver: Receiver) -> None:
         self._receiver = receiver
@@ -187,6 +188,9 @@ class WebTransport(Transport):
             configured = dict.fromkeys(self._settings.headers, MASK)
             trace.head(name, trace.SENT, f"{verb} {url}", (configured | headers).items())
             trace.message(name, trace.SENT, body or b"")
+        if configured_headers := self._settings.headers:
+            ours = set(map(str.lower, headers))
+            headers |= {n: text for n, text in configured_headers.items() if n.lower() not in ours}
         # A redirect would send a write a second time.
         response = await self._http.request(
             verb, url, headers=headers, data=data, allow_redirects=False
@@ -196,12 +200,22 @@ class WebTransport(Transport):
             trace.head(name, trace.RECEIVED, line, response.headers.items())
         return response
 
-    def _moved_to(self, response: aiohttp.ClientResponse) -> URL | None:
-        """A redirect's target, if it is on the same origin. Another would get our headers."""
-        if response.status not in (307, 308):
-            return None
-        target = self._url.join(URL(response.headers.get("Location", "")))
-        return target if target != self._url and target.origin() == self._url.origin() else None
+    async def _follow(
+        self,
+        verb: str,
+        url: URL,
+        headers: Mapping[str, str],
+        body: bytes | None = None,
+        exchange: Exchange | None = None,
+    ) -> tuple[URL, aiohttp.ClientResponse]:
+        """Like `_request`, for one that may arrive twice. Also gives where redirects led it."""
+        response = await self._request(verb, url, headers, body, exchange)
+        for _ in range(MAX_REDIRECTS):
+            if (target := _moved_to(url, response)) is None:
+                break
+            response.release()
+            url, response = target, await self._request(verb, target, headers, body, exchange)
+        return url, response
 
     async def _events(
         self, response: aiohttp.ClientResponse, reader: EventReader
@@ -246,14 +260,29 @@ class WebTransport(Transport):
         return MaybeSent(reason, status=status)
 
     def _advice(self, response: aiohttp.ClientResponse) -> str:
+        if response.status == 407:
+            return ", so its proxy wants a user and a password in the proxy's URL"
         if self._bearer is None:
             return ", and so refused its configured credentials" if response.status == 401 else ""
         if response.status == 401:
             return f", so it needs a login. Run `{login_command(self._settings)}`"
         if scope := missing_scope(response.headers.get("WWW-Authenticate", "")):
-            command = login_command(self._settings, "--scope", scope)
+            command = step_up_command(self._settings, scope)
             return f", so its login needs a wider scope. Run `{command}`"
         return ""
+
+
+def _moved_to(url: URL, response: aiohttp.ClientResponse) -> URL | None:
+    """A redirect's target, if it is on the same origin. Another would get our headers."""
+    if response.status not in REDIRECTS or "Location" not in response.headers:
+        return None
+    try:
+        target = url.join(URL(response.headers["Location"]))
+        if (target.scheme, target.host, target.port) != (url.scheme, url.host, url.port):
+            return None
+    except ValueError:
+        return None
+    return target.with_user(url.user).with_password(url.password)
 
 
 def is_stream(response: aiohttp.ClientResponse) -> bool:

@@ -12,9 +12,10 @@ from urllib.parse import urlsplit
 import aiohttp
 import jwt
 
-from onceward.core.hosts import is_confidential, is_loopback
+from onceward.core.hosts import is_confidential
 from onceward.core.text import one_line
 from onceward.front.auth.grants import CannotCheck
+from onceward.upstream.http_client import UnusableProxy, session_for
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +71,8 @@ class Keys:
         for url in _metadata_urls(self._issuer):
             try:
                 metadata = await _get(url)
+            except UnusableProxy:
+                raise
             except ValueError:
                 continue
             if (named := metadata.get("issuer")) != self._issuer:
@@ -96,7 +99,7 @@ def _metadata_urls(issuer: str) -> list[str]:
 async def _get(url: str) -> dict[str, Any]:
     """Raises ValueError unless the answer is a JSON object."""
     async with (
-        aiohttp.ClientSession(trust_env=not is_loopback(urlsplit(url).hostname or "")) as http,
+        session_for(url, aiohttp.ClientTimeout()) as http,
         http.get(url, allow_redirects=False) as response,
     ):
         if response.status != 200:
