@@ -214,7 +214,8 @@ def test_an_installed_entry_applies_its_preset(rig, folder):
     file = rig.home / "mcp.json"
     file.write_text(json.dumps({"mcpServers": {"db": {"command": command, "args": args}}}))
     assert rig.cli("install", "--yes", "--file", str(file)).returncode == 0
-    client = rig.stdio(args=json.loads(file.read_text())["mcpServers"]["db"]["args"])
+    args = json.loads(file.read_text())["mcpServers"]["db"]["args"]
+    client = rig.stdio(args=args[args.index("wrap") :])
     listed = client.call("list_tables")
     assert until(rig.operations)[0]["effect"] == "read" and words(listed) == "[]"
 

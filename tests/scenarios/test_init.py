@@ -10,11 +10,11 @@ import pytest
 from rig import words
 
 from onceward.config import ServerSettings, load
+from onceward.config.clients.entries import read_entries
+from onceward.config.clients.files import identify
 from onceward.config.json_schema import json_schema
 from onceward.config.ready_made import preset
 from onceward.install import drafts
-from onceward.install.entries import read_entries
-from onceward.install.files import identify
 from onceward.library.results import Tool
 
 ROOT = Path(__file__).parents[2]

@@ -14,11 +14,11 @@ from clients import Stdio
 from rig import OLD, WITNESS, Rig, operation, words
 
 from onceward.config import ConfigError, load
+from onceward.config.clients.entries import read_entries
+from onceward.config.clients.files import find_files, identify
+from onceward.config.clients.known import CLIENTS
+from onceward.config.clients.source import Source
 from onceward.install import changes
-from onceward.install.clients import CLIENTS
-from onceward.install.entries import read_entries
-from onceward.install.files import find_files, identify
-from onceward.install.source import Source
 
 APP = "Library/Application Support" if sys.platform == "darwin" else ".config"
 SAVED = {
@@ -333,12 +333,12 @@ def test_a_field_that_only_a_remote_entry_may_have_goes_and_comes_back(rig):
     assert entries(path)["web"].fields == web
 
 
-@pytest.mark.parametrize(("timeout", "expected"), [("30", "30s"), ("900", "300s")])
+@pytest.mark.parametrize(("timeout", "expected"), [("30", "30s"), ("900", None)])
 def test_a_timeout_in_quotes_counts_if_it_is_the_shorter(rig, timeout, expected):
     text = f"extensions:\n  a: {{cmd: a, timeout: '{timeout}'}}\n"
     path = put(rig, ".config/goose/config.yaml", text)
     change(changes.install, path)
-    assert entries(path)["a"].wrapping.options["--client-timeout"] == expected
+    assert entries(path)["a"].wrapping.options.get("--client-timeout") == expected
 
 
 def test_the_diff_masks_secrets_in_json_and_under_short_names(rig, quick_cli):

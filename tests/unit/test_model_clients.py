@@ -2,8 +2,8 @@
 
 import pytest
 
+from onceward.config.clients.known import CLIENTS
 from onceward.core.model_clients import habits_of
-from onceward.install.clients import CLIENTS
 
 SENT = {
     "claude-desktop": ["claude-ai", "Anthropic/ClaudeAI", "local-agent-mode-bank"],

@@ -28,7 +28,7 @@ Location = Annotated[
 ]
 Config = Annotated[
     Path | None,
-    typer.Option("--config", metavar="FILE", help="onceward.toml, or a client's JSON file."),
+    typer.Option("--config", metavar="FILE", help="onceward.toml, or a client's own file."),
 ]
 Trace = Annotated[
     bool, typer.Option("--trace", help="Log every message to stderr, with secrets masked.")
@@ -230,12 +230,19 @@ Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 
 @app.command()
 def install(
-    client: Clients = None, file: Files = None, dry_run: DryRun = False, yes: Yes = False
+    client: Clients = None,
+    file: Files = None,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    login: Annotated[
+        bool, typer.Option("--login", help="Log in to servers that need it, and wrap them too.")
+    ] = False,
 ) -> None:
     """Wrap the servers of the MCP clients on this machine."""
     from onceward.cli.commands import install
 
-    raise typer.Exit(install.run("install", client or [], file or [], dry_run=dry_run, yes=yes))
+    status = install.run("install", client or [], file or [], dry_run=dry_run, yes=yes, login=login)
+    raise typer.Exit(status)
 
 
 @app.command()

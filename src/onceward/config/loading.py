@@ -1,8 +1,9 @@
 """From a file and the command line to Settings."""
 
+import logging
 import os
 import re
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -10,9 +11,10 @@ from typing import Any
 
 from msgspec import structs
 
-from onceward.config import clients, ready_made, schema, values
+from onceward.config import ready_made, schema, values
+from onceward.config.clients import servers as clients
+from onceward.config.clients.source import Source
 from onceward.config.command_line import derive_name, is_url, own_command, variable_in
-from onceward.config.document import Document
 from onceward.config.errors import ConfigError, Invalid, Place, nearest
 from onceward.config.kinds import Reader, Value, parse, table
 from onceward.config.locations import expand_home, find_config
@@ -27,16 +29,30 @@ from onceward.protocol.mcp import NEW
 PLAN_SERVER = "onceward-plans"
 
 
-def load(path: Path | None, *, search_cwd: bool = True, wrapped: Container[str] = ()) -> Settings:
+def load(
+    path: Path | None,
+    *,
+    search_cwd: bool = True,
+    wrapped: Container[str] = (),
+    left_out: Callable[[str], None] = logging.getLogger(__name__).warning,
+) -> Settings:
     """Every configured server. With no file there are none. Raises ConfigError.
 
     `wrapped` names servers whose table may hold only rules for `wrap`. Such a table is skipped.
+    `left_out` is told of each entry in a client's file that only the client can start.
     """
     file = _File(find_config(path, search_cwd=search_cwd))
-    servers = []
+    servers, unusable = [], []
     with file.explained():
         for name in file.entries:
-            if (entry := file.entry(name)) is None:
+            try:
+                entry = file.entry(name)
+                if entry is None:
+                    continue
+                if file.is_clients:
+                    clients.check_variables(entry, file.place(name))
+            except clients.OnlyInClient as fault:
+                unusable.append(fault)
                 continue
             if name in wrapped and entry.keys().isdisjoint(("command", "url", "builtin")):
                 continue
@@ -44,9 +60,13 @@ def load(path: Path | None, *, search_cwd: bool = True, wrapped: Container[str] 
             own = own_command([server.command, *server.args])
             if own and own[0] == "serve" and not any(w.startswith("--config") for w in own):
                 cause = "`onceward serve` would read this file and start itself without end"
-                raise Invalid((file.servers_key, name), cause)
+                raise Invalid(file.place(name), cause)
             servers.append(server)
+        if unusable and not servers:
+            raise unusable[0]
         plans = file.plans()
+    for each in unusable:
+        left_out(f"{file.document.explain(each)}, so this server is left out")
     return Settings(servers=tuple(servers), plans=plans, **pick(file.top, schema.GATEWAY))
 
 
@@ -106,29 +126,34 @@ class _File:
     """The top level is read at once, and a server only when it is wanted."""
 
     def __init__(self, path: Path | None) -> None:
-        self._document = Document(path)
+        self.document = clients.read_document(path)
         self._folder = path.parent if path else Path()
         self._reader = Reader()
-        data = dict(self._document.data)
-        client_key = clients.servers_key(data) if self._document.is_json else None
-        self._is_clients = client_key is not None
-        self.servers_key = client_key or "servers"
+        data = dict(self.document.data)
+        self.is_clients = isinstance(self.document, Source)
+        self.entries: dict[str, Any]
         with self.explained():
-            self.entries = table(data.pop(self.servers_key, {}), (self.servers_key,))
-            if self._is_clients:
+            if isinstance(self.document, Source):
+                self.entries = clients.entries_in(self.document)
                 data = pick(data, [*schema.GATEWAY, *schema.SHARED])
-            elif self._document.is_json and not self.entries and data.keys() - schema.FILE.settings:
-                raise self._document.error("it has no `mcpServers` table at its top level")
+            else:
+                self.entries = table(data.pop("servers", {}), ("servers",))
+            if self.document.is_json and not self.entries and data.keys() - schema.FILE.settings:
+                raise self.document.error("it has no `mcpServers` table at its top level")
             self.top = self._reader.read(schema.FILE, data, ())
         self._substituted_at_top = self._reader.substituted
 
+    def place(self, name: str) -> Place:
+        is_theirs = self.is_clients and name in self.entries
+        return self.entries[name].place if is_theirs else ("servers", name)
+
     def entry(self, name: str) -> dict[str, Any] | None:
-        place = (self.servers_key, name)
-        entry = table(self.entries[name], place)
-        return clients.as_server_table(entry, place) if self._is_clients else entry
+        if self.is_clients:
+            return clients.as_server_table(self.entries[name])
+        return table(self.entries[name], self.place(name))
 
     def server(self, name: str, entry: dict[str, Any], flags: dict[str, Any]) -> ServerSettings:
-        place = (self.servers_key, name)
+        place = self.place(name)
         parse(values.NAME, name, place)
         self._reader.substituted = set(self._substituted_at_top)
         fields = self._reader.read(schema.SERVER, entry, place)
@@ -146,7 +171,7 @@ class _File:
         if not (tables or self.top.get("plan_tool")):
             return None
         if PLAN_SERVER in self.entries:
-            raise Invalid((self.servers_key, PLAN_SERVER), "Onceward needs this name for plans")
+            raise Invalid(self.place(PLAN_SERVER), "Onceward needs this name for plans")
         fields = {"prefix": "", "tools": tables}
         server = build_server(PLAN_SERVER, fields, top=self.top, folder=Path(), substituted=())
         folder = self._folder.absolute()
@@ -154,12 +179,12 @@ class _File:
         return ServedPlans(files, server)
 
     def no_such_server(self, name: str) -> ConfigError:
-        if self._document.path is None:
+        if self.document.path is None:
             return ConfigError(f"no configuration file names a server `{name}`: give --config")
         if name in self.entries:
-            return self._document.error(f"the server `{name}` is disabled, or is Onceward itself")
+            return self.document.error(f"the server `{name}` is disabled, or is Onceward itself")
         hint = f"; the nearest is `{nearest(name, self.entries)}`" if self.entries else ""
-        return self._document.error(f"there is no server `{name}`{hint}")
+        return self.document.error(f"there is no server `{name}`{hint}")
 
     @contextmanager
     def explained(self) -> Iterator[None]:
@@ -169,9 +194,9 @@ class _File:
             # An expression is quoted in its error, with its variables filled in.
             for secret in find_secrets(values=self._reader.substituted):
                 fault.cause = fault.cause.replace(secret, "***")
-            raise self._document.explain(fault) from None
+            raise self.document.explain(fault) from None
         except RecursionError:
-            raise self._document.error("it is nested too deeply") from None
+            raise self.document.error("it is nested too deeply") from None
 
 
 def _target(target: Sequence[str]) -> dict[str, Any]:

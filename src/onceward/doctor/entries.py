@@ -2,16 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterator
 
 from onceward.config import ConfigError, values
+from onceward.config.clients.entries import Entry
 from onceward.config.errors import Invalid
 from onceward.config.kinds import parse
-from onceward.doctor import launches, local
+from onceward.doctor import gateways, launches, local
 from onceward.doctor.findings import Finding, fault, warning
 from onceward.doctor.launches import Launch
-from onceward.install.clients import OTHER
-from onceward.install.entries import Entry
 
 
 def obstacle(entry: Entry) -> Finding | None:
@@ -25,6 +23,10 @@ def obstacle(entry: Entry) -> Finding | None:
         if found := re.search(r"\$\{\{?[\w:. ]{1,80}\}\}?|\{(env|file):[^}]{1,80}\}", text):
             cause = f"It was not started, because {found[0]} has no value here"
             return warning("not_started", cause, "If it is a variable, export it and try again")
+    refused = [key for key in ("oauth", "oauth_resource") if key in entry.fields]
+    if entry.command and refused and entry.client.name == "codex":
+        cause = f"{entry.file.title} refuses its whole file, for the `{refused[0]}` of a command"
+        return fault("client_file", cause, "Remove that field")
     if entry.whole.get("envFile") or entry.whole.get("env_keys"):
         cause = "It was not started, because the client reads its variables from elsewhere"
         return warning("not_started", cause, "See the client's own log for this server")
@@ -54,10 +56,9 @@ def _without_server(entry: Entry) -> Finding:
 
 
 def is_server(entry: Entry) -> bool:
-    """Some clients list their own extensions in the same table, or projects that are gone."""
-    signs = {entry.form.command, "args", *entry.form.urls, *OTHER.form.urls}
+    """Claude Code also lists the servers of projects that are gone."""
     is_gone = entry.project and not os.path.isdir(entry.project)  # noqa: PTH112 (Path may raise.)
-    return entry.is_enabled and not is_gone and not signs.isdisjoint(entry.fields)
+    return entry.is_enabled and not is_gone and entry.names_server
 
 
 def inspect(entry: Entry) -> tuple[list[Finding], list[Launch], str | None]:
@@ -69,15 +70,4 @@ def inspect(entry: Entry) -> tuple[list[Finding], list[Launch], str | None]:
     except ConfigError as error:
         fix = f"Correct that. Only the entry's `{entry.form.env}` is sure to reach Onceward"
         return [fault("configuration", str(error), fix)], [], None
-    return list(_gateway_traps(entry)), servers, ledger
-
-
-def _gateway_traps(entry: Entry) -> Iterator[Finding]:
-    if (wrapping := entry.wrapping) is None:
-        return
-    if entry.whole.get("sandboxEnabled"):
-        cause = "It runs in the client's sandbox, which may keep it from writing the ledger"
-        yield warning("sandbox", cause, "Let the sandbox write to the ledger's folder")
-    if "--http" in wrapping.options:
-        cause = "With --http the gateway does not answer on stdio, where the client speaks"
-        yield fault("wrong_transport", cause, "Remove --http from the entry")
+    return list(gateways.examine(entry, servers, ledger)), servers, ledger

@@ -9,15 +9,15 @@ from msgspec import Struct, structs
 
 from onceward import config
 from onceward.config import ConfigError, Settings
+from onceward.config.clients.entries import Entry, read_entries, wrapped_servers
+from onceward.config.clients.files import ClientFile, find_files, identify
+from onceward.config.clients.known import CLIENTS
 from onceward.config.errors import nearest
 from onceward.config.locations import anchored, find_config
 from onceward.core.text import masked
 from onceward.doctor import configuration, entries, launches, ledgers, ports, servers
-from onceward.doctor.findings import Finding, Level, Section, fault, ok
+from onceward.doctor.findings import Finding, Level, Section, fault, ok, warning
 from onceward.doctor.launches import Launch
-from onceward.install.clients import CLIENTS
-from onceward.install.entries import Entry, read_entries, wrapped_servers
-from onceward.install.files import ClientFile, find_files, identify
 from onceward.upstream.masking import Masker
 
 MAX_STARTING = 8  # Commands that may be starting at the same time.
@@ -113,12 +113,15 @@ def _configuration(given: Path | None) -> Iterator[_Check]:
     if (path := find_config(given, search_cwd=True)) is None:
         yield _Check("Configuration", [ok("configuration", "There is none, and `wrap` needs none")])
         return
+    left_out: list[str] = []
     try:
-        settings = config.load(path, wrapped=wrapped_servers(Path.cwd()))
+        settings = config.load(path, wrapped=wrapped_servers(Path.cwd()), left_out=left_out.append)
     except ConfigError as error:
         yield _Check(f"Configuration {path}", [fault("configuration", str(error), "Correct that")])
         return
-    yield _Check(f"Configuration {path}", settings=anchored(settings, path))
+    fix = "If it needs a variable, export it and try again"
+    findings = [warning("not_started", cause, fix) for cause in left_out]
+    yield _Check(f"Configuration {path}", findings, settings=anchored(settings, path))
     for launch in launches.from_settings(settings, path):
         yield _Check(f"Server {launch.server.name}", launch=launch)
 

@@ -10,10 +10,12 @@ from msgspec import Struct, structs
 
 from onceward import config
 from onceward.config import ServerSettings, Settings
+from onceward.config.clients.entries import Entry
 from onceward.config.command_line import own_command
+from onceward.config.loading import for_stdio_client, with_operation_tool
 from onceward.config.locations import find_config, user_config
 from onceward.config.secrets import find_secrets
-from onceward.install.entries import Entry
+from onceward.core.model_clients import AnswerWithin
 
 # The only variables that the official SDKs pass on to a server.
 _PASSED = ("HOME", "LOGNAME", "SHELL", "TERM", "USER")
@@ -23,6 +25,8 @@ class Launch(Struct, frozen=True, kw_only=True):
     server: ServerSettings
     max_message: int
     inherited: Mapping[str, str]  # The environment before the server's own `env` is applied.
+    answer_within: AnswerWithin = None  # Of the gateway that the entry starts.
+    client_timeout: float | None = None  # What that gateway is told of its client.
     entry: Entry | None = None  # None if it is started from a shell.
     is_merged: bool = False  # It is served by `serve`, not by `wrap`.
     rules_file: Path | None = None  # The file that would hold its `[servers.NAME]` table.
@@ -65,6 +69,8 @@ def from_entry(entry: Entry) -> tuple[list[Launch], str | None]:
             server=structs.replace(server, cwd=server.cwd or str(folder)),
             max_message=settings.max_message,
             inherited=inherited,
+            answer_within=settings.answer_within,
+            client_timeout=settings.patience.entry_timeout,
             entry=entry,
             is_merged=words[:1] == ["serve"],
             rules_file=rules_file,
@@ -77,8 +83,8 @@ def from_entry(entry: Entry) -> tuple[list[Launch], str | None]:
 def environment(entry: Entry) -> dict[str, str]:
     """The variables that the entry gets from every client that reads its file."""
     client = max(entry.file.clients, key=lambda each: each.is_desktop)
-    if (client.is_desktop or client.name == "codex") and sys.platform != "win32":
-        asked = entry.whole.get("env_vars")
+    if (client.is_desktop or client.form.passed_on) and sys.platform != "win32":
+        asked = entry.whole.get(entry.form.passed_on or "")
         names = [*_PASSED, *(asked if isinstance(asked, list) else ())]
     else:
         names = [name for name in os.environ if not name.startswith(("ONCEWARD_", "XDG_"))]
@@ -126,6 +132,9 @@ def _gateway_settings(entry: Entry, command: str) -> tuple[Settings, str, Path |
             transport=options.get("--transport"),
             start_within=options.get("--start-within"),
         )
+    settings = for_stdio_client(settings, options.get("--client-timeout"))
+    if "--operation-tool" in options:
+        settings = with_operation_tool(settings, options["--operation-tool"])
     hidden = find_secrets(values=entry.env.values())
     servers = tuple(structs.replace(s, secrets=(*s.secrets, *hidden)) for s in settings.servers)
     ledger = config.ledger_location(options.get("--ledger"))

@@ -5,9 +5,9 @@ import os
 from datetime import UTC, datetime
 from pathlib import Path
 
+from onceward.config.clients.source import Source
 from onceward.config.errors import ConfigError
 from onceward.config.locations import state_folder
-from onceward.install.source import Source
 
 
 def keep(before: Source, after: Source, verb: str) -> Path:

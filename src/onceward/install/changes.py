@@ -4,20 +4,21 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
+from onceward.config.clients.entries import Entry, read_entries
+from onceward.config.clients.files import ClientFile
+from onceward.config.clients.source import Source
 from onceward.config.errors import Place
 from onceward.install import backups, upgrading, wrapping
 from onceward.install.editing import Uneditable, edit
-from onceward.install.entries import Entry, read_entries
-from onceward.install.files import ClientFile
-from onceward.install.source import Source
-from onceward.install.wrapping import LeftAlone
+from onceward.install.sign_in import NeedsLogin
+from onceward.install.starting import LeftAlone
 
 _UNEDITABLE = "it cannot be edited without changing something else, such as a shared YAML anchor"
 
@@ -29,6 +30,7 @@ class Change(Struct, frozen=True):
     after: Source
     changed: list[Entry]  # As they are before.
     left: list[tuple[Entry, str]]  # Each with the reason.
+    need_login: Sequence[Entry] = ()  # Those of `left` that a login would let us wrap.
 
 
 class _History:
@@ -51,14 +53,19 @@ class _History:
 def install(file: ClientFile) -> Change:
     """Raises ConfigError if the file does not parse."""
     before, history = Source(file.path), _History(file)
+    need_login: list[Entry] = []
 
     def wrap(entry: Entry) -> dict[str, Any]:
         if entry.is_wrapped:
             return upgrading.upgrade(entry, history.of(entry))
-        return wrapping.wrap(entry)
+        try:
+            return wrapping.wrap(entry)
+        except NeedsLogin:
+            need_login.append(entry)
+            raise
 
     after, left = _rewrite(before, read_entries(file, before), wrap, None)
-    return _change("install", file, before, after, left)
+    return structs.replace(_change("install", file, before, after, left), need_login=need_login)
 
 
 def uninstall(file: ClientFile) -> Change:
@@ -66,9 +73,8 @@ def uninstall(file: ClientFile) -> Change:
     before, history = Source(file.path), _History(file)
 
     def unwrap(entry: Entry) -> dict[str, Any]:
-        former = next((former for former in history.of(entry) if not former.is_wrapped), None)
         assert entry.wrapping
-        return wrapping.unwrap(entry, entry.wrapping, former)
+        return wrapping.unwrap(entry, entry.wrapping, history.of(entry))
 
     start = backups.undone(before)
     wrapped = [entry for entry in read_entries(file, start) if entry.is_wrapped]

@@ -5,21 +5,17 @@ import re
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain, count
-from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
 from onceward.config import ServerSettings
+from onceward.config.clients.entries import Entry
 from onceward.config.locations import expand_home
 from onceward.config.ready_made import preset_for
 from onceward.config.secrets import find_secrets
 from onceward.core.text import one_line
-from onceward.install.entries import Entry
 from onceward.library.results import Tool
-
-# What only a client fills in: `${input:id}`, `${{ secrets.NAME }}` and `{env:NAME}`.
-_CLIENTS_OWN = r"\$\{input:([^}]+)\}|\$\{\{\s*secrets\.(\w+)\s*\}\}|\$?\{env:(\w+)\}"
 
 
 class Draft(Struct, frozen=True):
@@ -40,13 +36,10 @@ def from_entry(entry: Entry, taken: dict[str, str]) -> Draft | None:
     """
     if (written := _server(entry)) is None:
         return None
-    folders = {"${workspaceFolder}": entry.project or Path.cwd(), "${userHome}": Path.home()}
 
     def translate(text: str) -> str:
-        text = entry.braced(text)
-        for variable, folder in folders.items():
-            text = text.replace(variable, str(folder))
-        return re.sub(_CLIENTS_OWN, lambda m: f"${{{m[2] or m[3] or _variable(m[1])}}}", text)
+        asked = r"\$\{input:([^}]+)\}"  # VS Code asks its user for these.
+        return re.sub(asked, lambda m: f"${{{_variable(m[1])}}}", entry.in_our_words(text))
 
     table = _without_secrets(entry.name, _each_text(_table(written), translate), taken)
     return Draft(_server(entry.filled()) or written, table)
@@ -65,6 +58,8 @@ def _server(entry: Entry) -> ServerSettings | None:
     if not (target and target[0]):
         return None
     fields: dict[str, Any] = {"url": target[0], "headers": headers}
+    if entry.is_sse or (wrapping and wrapping.options.get("--transport") == "sse"):
+        fields["transport"] = "sse"
     if not is_remote:
         fields = {"command": expand_home(target[0]), "args": tuple(target[1:])}
         fields |= {"env": entry.env, "cwd": entry.cwd}
@@ -74,7 +69,7 @@ def _server(entry: Entry) -> ServerSettings | None:
 
 
 def _table(server: ServerSettings) -> dict[str, Any]:
-    names = ("command", "args", "cwd", "env", "url", "headers")
+    names = ("command", "args", "cwd", "env", "url", "headers", "transport")
     return {name: value for name in names if (value := getattr(server, name))}
 
 

@@ -10,8 +10,8 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any, Literal
 
+from onceward.config.clients.source import Source, dig
 from onceward.config.errors import ConfigError, Place
-from onceward.install.source import Source, dig
 
 _STRING = r'"(?:[^"\\]|\\.)*+"'
 _TOKENS = {

@@ -1,58 +1,104 @@
 """What a second `install` makes of an installed entry. What a person changed in it stays."""
 
+import os
 from collections.abc import Sequence
+from pathlib import PureWindowsPath
 from typing import Any
 
 from onceward.config import units
+from onceward.config.clients.entries import Entry
 from onceward.config.command_line import own_command
-from onceward.install import wrapping
-from onceward.install.entries import Entry
-from onceward.install.wrapping import Fields, LeftAlone
+from onceward.install import starting, wrapping
+from onceward.install.starting import LeftAlone
+from onceward.install.wrapping import Fields
+
+
+def is_outdated(entry: Entry) -> bool:
+    """Whether a release from before `--answer-within auto` installed it."""
+    found = entry.wrapping
+    if not (found and wrapping.is_installed(found)):
+        return False
+    return found.options["--answer-within"] != "auto" and wrapping.OUTLIVE not in _parts(entry)[1]
 
 
 def upgrade(entry: Entry, formers: Sequence[Entry]) -> Fields:
     """`formers` are the entry before each earlier install, the latest first. Raises LeftAlone."""
-    if not (entry.wrapping and wrapping.is_installed(entry.wrapping)):
+    found = entry.wrapping
+    if not (found and wrapping.is_installed(found)):
         raise LeftAlone("it is already wrapped")
-    options, words = entry.wrapping.options, wrapping.words_of(entry)
-    start = len(words) - len(own_command(entry.argv) or ())
-    end = len(words) - (0 if entry.wrapping.is_remote else len(entry.wrapping.target))
-    flags = words[start:end]
-    original = next((former for former in formers if not former.is_wrapped), entry)
-    answer_within = options["--answer-within"]
-    if answer_within != "auto" and wrapping.OUTLIVE not in flags:
+    (program, flags, target), fields = _parts(entry), entry.fields
+    answer_within = found.options["--answer-within"]
+    if is_outdated(entry):
+        original = wrapping.original_among(formers) or entry
         if answer_within == _fixed_answer_within(original):
             answer_within = "auto"
-            flags = _with_value(flags, "--answer-within", answer_within)
-        flags = _with_flag(flags, wrapping.OUTLIVE)
-    if answer_within == "auto" and _follows_entry(options.get("--client-timeout"), entry, formers):
-        flags = _with_value(flags, "--client-timeout", wrapping.time_text(entry.timeout))
-    fields = wrapping.with_argv(entry.fields, entry.form, [*words[:start], *flags, *words[end:]])
+        program = _program(entry, program)
+        flags = _with_flag(_with_value(flags, "--answer-within", answer_within), wrapping.OUTLIVE)
+        if ledger := starting.unredirected_ledger(entry):
+            flags = _with_value(flags, "--ledger", ledger)
+        if found.is_remote:
+            flags, fields = _remote_upgraded(entry, original, flags)
+    elif _is_full_path(program[0]) and not os.path.exists(entry.filled().argv[0]):  # noqa: PTH110
+        program = _program(entry, program)  # Onceward has moved.
+    for option, value in reversed(wrapping.limits_of(entry).items()):
+        is_used = option != "--client-timeout" or answer_within == "auto"
+        if is_used and _has_fallen_behind(option, entry, formers):
+            flags = _with_value(flags, option, value)
+    fields = wrapping.with_argv(fields, entry.form, [*program, *flags, *target])
     if fields == entry.fields:
         raise LeftAlone("it is already wrapped")
     return fields
+
+
+def _parts(entry: Entry) -> tuple[list[Any], list[Any], list[Any]]:
+    """The words that start Onceward, those from `wrap` on, and the server's own command line."""
+    words, found = wrapping.words_of(entry), entry.wrapping
+    start = len(words) - len(own_command(entry.argv) or ())
+    end = len(words) - (len(found.target) if found and not found.is_remote else 0)
+    return words[:start], words[start:end], words[end:]
+
+
+def _program(entry: Entry, words: list[str]) -> list[str]:
+    """The new flags need this release, and the entry may still name the place of an older one."""
+    if words == ["onceward"]:
+        return words
+    if _is_full_path(words[0]) and words[1:] in ([], starting.AS_MODULE):
+        return starting.program(entry)
+    raise LeftAlone("it starts Onceward in a way of your own, which may lead to an older release")
+
+
+def _is_full_path(word: str) -> bool:
+    return bool(PureWindowsPath(word).root)  # This takes a POSIX path too.
+
+
+def _remote_upgraded(entry: Entry, original: Entry, flags: list[Any]) -> tuple[list[Any], Fields]:
+    found, filled = entry.wrapping, entry.filled().wrapping
+    assert found and filled
+    if original.is_sse and [original.url] == found.target and "--transport" not in found.options:
+        flags = _with_value(flags, "--transport", "sse")
+    fields = {k: v for k, v in entry.fields.items() if k not in entry.form.remote_only}
+    return flags, wrapping.with_network(fields, entry, filled.target[0])
 
 
 def _fixed_answer_within(entry: Entry) -> str:
     """What `install` wrote before there was `auto`. Any other time is a person's own."""
     usual = {"codex": 300, "gemini": 600, "goose": 300}
     timeout = min(
-        (client.timeout.set_in(entry.whole, entry.data, is_capped=False))
-        or usual.get(client.name, 60)
+        entry.limit(client.call_limits) or usual.get(client.name, 60)
         for client in entry.file.clients
     )
     return f"{round(max(timeout - 10, timeout * 5 / 6), 3):.12g}s"
 
 
-def _follows_entry(client_timeout: str | None, entry: Entry, formers: Sequence[Entry]) -> bool:
-    """Whether `--client-timeout` is due for a change, and was not chosen by a person."""
-    if client_timeout is None:
-        return entry.timeout is not None
-    if units.duration(client_timeout) == entry.timeout:
+def _has_fallen_behind(option: str, entry: Entry, formers: Sequence[Entry]) -> bool:
+    """Whether an option differs from the entry's limit, and was not chosen by a person."""
+    assert entry.wrapping
+    written, wanted = entry.wrapping.options.get(option), wrapping.limits_of(entry)[option]
+    if units.duration(written) == units.duration(wanted):
         return False
-    if not formers:
-        return entry.timeout is not None
-    return client_timeout in (wrapping.time_text(former.timeout) for former in formers)
+    if written is None or not formers:
+        return wanted is not None
+    return written in (wrapping.limits_of(former)[option] for former in formers)
 
 
 def _position(flags: list[Any], option: str) -> tuple[int, int] | None:

@@ -1,33 +1,37 @@
 """What an entry's fields become when Onceward is put in front of its server, or taken away."""
 
-import os
 import re
-import shutil
-import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
+from onceward.config.clients.entries import Entry
+from onceward.config.clients.known import Form
+from onceward.config.clients.source import dig
 from onceward.config.command_line import Wrapping
-from onceward.config.locations import find_config, ledger_location
 from onceward.config.ready_made import preset_for_command
 from onceward.config.secrets import find_secrets
-from onceward.core.hosts import is_loopback
-from onceward.install.clients import Form
-from onceward.install.entries import Entry
-from onceward.install.source import dig
+from onceward.install import sign_in, starting
+from onceward.install.starting import NETWORK_VARIABLES, LeftAlone
 
 Fields = dict[str, Any]
 
 OUTLIVE = "--outlive-client"
 
-_CREDENTIAL = r"(?i)auth|token|key|secret|passw|cookie"
 _VARIABLE = r"\$|\{(env|file):"
 _HTTP_TYPES = r"(?i)(streamable[-_]?)?http|sse|remote"
 
 
 def time_text(seconds: float | None) -> str | None:
     return f"{seconds:.12g}s" if seconds else None
+
+
+def limits_of(entry: Entry) -> dict[str, str | None]:
+    """The options that tell the gateway of the client's own time limits."""
+    return {
+        "--client-timeout": time_text(entry.timeout),
+        "--start-within": time_text(entry.start_within),
+    }
 
 
 def is_installed(wrapping: Wrapping) -> bool:
@@ -58,25 +62,35 @@ def wrap(entry: Entry) -> Fields:
     raise LeftAlone("it has no command with a list of arguments, and no URL")
 
 
-def unwrap(entry: Entry, wrapping: Wrapping, former: Entry | None) -> Fields:
-    """`former` is the entry before it was wrapped, if a backup has it. Raises LeftAlone."""
+def unwrap(entry: Entry, wrapping: Wrapping, formers: Sequence[Entry]) -> Fields:
+    """`formers` are the entry before each install, the latest first. Raises LeftAlone."""
+    former = original_among(formers)
     if not is_installed(wrapping):
         raise LeftAlone("it was not wrapped by `onceward install`")
     if wrapping.is_remote:
-        return _unwrap_remote(entry, wrapping, former)
+        fields = _unwrap_remote(entry, wrapping, former)
+        # An upgrade may have removed such a field, and then only its own backup has it.
+        for earlier in [former] if former else formers:
+            fields |= {k: v for k, v in earlier.fields.items() if k in entry.form.remote_only}
+        return fields
     fields = with_argv(entry.fields, entry.form, words_of(entry)[-len(wrapping.target) :])
     if former and entry.form.args:
         _restore_if_empty(fields, entry.form.args, former.fields)
     return fields
 
 
+def original_among(formers: Sequence[Entry]) -> Entry | None:
+    return next((former for former in formers if not former.is_wrapped), None)
+
+
 def _gateway(entry: Entry) -> list[str]:
     name = [f"--name={entry.name}"] if entry.name.startswith("-") else ["--name", entry.name]
-    options = {"--client-timeout": time_text(entry.timeout), "--preset": preset_of(entry)}
+    options = limits_of(entry)
+    options |= {"--transport": "sse" if entry.is_sse else None, "--preset": preset_of(entry)}
     # Each is one word, so that an earlier release's `uninstall` takes no value for the command.
     known = [f"{option}={value}" for option, value in options.items() if value]
-    flags = [*name, "--answer-within", "auto", OUTLIVE, *known, *_location_flags(entry)]
-    return [*_program(entry), "wrap", *flags]
+    flags = [*name, "--answer-within", "auto", OUTLIVE, *known, *starting.location_flags(entry)]
+    return [*starting.program(entry), "wrap", *flags]
 
 
 def words_of(entry: Entry) -> list[Any]:
@@ -114,22 +128,9 @@ def _check_remote(entry: Entry, url: str) -> None:
     if not isinstance(fields.get(form.env) or {}, dict):
         raise LeftAlone(f"its `{form.env}` is not a table")
     texts = " ".join([url, *entry.headers.values()])
-    if not entry.file.clients[0].fills_env and re.search(_VARIABLE, texts):
+    if not entry.client.fills_env and re.search(_VARIABLE, texts):
         raise LeftAlone(f"{entry.file.title} would no longer fill in its variables")
-    if not _needs_no_sign_in(entry.filled()):
-        cause = "it has no token of its own, and the client's sign-in would be lost"
-        raise LeftAlone(f"{cause}; by hand, use `onceward login URL` and `onceward wrap URL`")
-
-
-def _needs_no_sign_in(entry: Entry) -> bool:
-    try:
-        parts = urlsplit(entry.url or "")
-    except ValueError:
-        raise LeftAlone("its URL is not valid") from None
-    names = " ".join([*entry.headers, *re.findall(r"([^&=]+)=", parts.query)])
-    return bool(
-        is_loopback(parts.hostname or "") or parts.username or re.search(_CREDENTIAL, names)
-    )
+    sign_in.check(entry.filled())
 
 
 def _wrap_remote(entry: Entry, url: str) -> Fields:
@@ -140,14 +141,24 @@ def _wrap_remote(entry: Entry, url: str) -> Fields:
         argv += ["--header", f"@ONCEWARD_HEADER_{number}"]
     if find_secrets(url=url) or re.search(f"[?@]|{_VARIABLE}", url):
         env["ONCEWARD_URL"], url = url, "@ONCEWARD_URL"
-    remote = (*form.urls, form.headers[0], "transport", *form.own_remote)
+    remote = (*form.urls, form.headers[0], *form.remote_only)
     fields = {key: value for key, value in entry.fields.items() if key not in remote}
     if "type" in fields:
         fields["type"] = form.local_type
     fields = with_argv(fields, form, [*argv, url])
-    if env:
-        fields[form.env] = {**(fields.get(form.env) or {}), **env}
-    return fields
+    return with_network(_with_env(fields, form, env), entry, entry.filled().url or "")
+
+
+def with_network(fields: Fields, entry: Entry, url: str) -> Fields:
+    """Lets the gateway have the proxy and the authorities that the client used for `url`."""
+    if key := entry.form.passed_on:
+        had = fields[key] if isinstance(fields.get(key), list) else []
+        return {**fields, key: [*had, *(name for name in NETWORK_VARIABLES if name not in had)]}
+    return _with_env(fields, entry.form, starting.network_env(entry, url))
+
+
+def _with_env(fields: Fields, form: Form, env: dict[str, str]) -> Fields:
+    return {**fields, form.env: {**(fields.get(form.env) or {}), **env}} if env else fields
 
 
 def _unwrap_remote(entry: Entry, wrapping: Wrapping, former: Entry | None) -> Fields:
@@ -155,16 +166,19 @@ def _unwrap_remote(entry: Entry, wrapping: Wrapping, former: Entry | None) -> Fi
     if not form.urls:
         raise LeftAlone(f"{entry.file.title} reads no `url` from this file")
     was = former.fields if former and former.url else {}
-    fields = {k: v for k, v in entry.fields.items() if k not in (form.command, form.args)}
-    env = fields.get(form.env) or {}
-    fields[form.env] = {k: v for k, v in env.items() if k not in wrapping.variables}
+    local = (form.command, form.args, form.passed_on)
+    fields = {k: v for k, v in entry.fields.items() if k not in local}
+    had = former.env if former else {}
+    added = [*wrapping.variables, *(name for name in NETWORK_VARIABLES if name not in had)]
+    fields[form.env] = {k: v for k, v in (fields.get(form.env) or {}).items() if k not in added}
     _restore_if_empty(fields, form.env, was)
-    if kind := was.get("type") if was else form.remote_type:
+    is_sse = wrapping.options.get("--transport") == "sse"
+    if kind := was.get("type") if was else "sse" if is_sse else form.remote_type:
         fields["type"] = kind
     else:
         fields.pop("type", None)
-    fields[next((key for key in form.urls if was.get(key)), form.urls[0])] = wrapping.target[0]
-    fields |= {key: was[key] for key in ("transport", *form.own_remote) if key in was}
+    usual = "url" if is_sse and "httpUrl" in form.urls else form.urls[0]
+    fields[next((key for key in form.urls if was.get(key)), usual)] = wrapping.target[0]
     headers: Any = dict(wrapping.headers)
     if headers or dig(was, form.headers) == {}:
         for key in reversed(form.headers[1:]):
@@ -181,52 +195,3 @@ def _restore_if_empty(fields: Fields, key: str, was: Fields) -> None:
         del fields[key]
     elif not was[key]:
         fields[key] = was[key]
-
-
-class LeftAlone(Exception):
-    """Why an entry is not changed, in words that follow its name."""
-
-
-def _program(entry: Entry) -> list[str]:
-    """The command line by which a client is to start this Onceward. Raises LeftAlone."""
-    # These are meant for the server, but would reach the gateway's own Python first.
-    clash = next((name for name in ("PYTHONHOME", "PYTHONPATH") if name in entry.env), None)
-    if entry.file.project:
-        if clash:
-            raise LeftAlone(f"its {clash} would also apply to Onceward")
-        if not shutil.which("onceward", path=entry.filled().env.get("PATH")):
-            raise LeftAlone(
-                "a shared file can name no path of this machine, and `onceward` is not on PATH"
-            )
-        return ["onceward"]
-    if "archive-v0" in Path(sys.executable).parts:
-        raise LeftAlone("this Onceward runs from uv's cache; give it to `uv tool install` first")
-    script = shutil.which("onceward", path=Path(sys.executable).parent)
-    return [script] if script and not clash else [sys.executable, "-E", "-P", "-m", "onceward"]
-
-
-def _location_flags(entry: Entry) -> list[str]:
-    """`--ledger` and `--config` for this shell's variables, which a client may not pass on."""
-    if entry.file.project:
-        return []
-    flags = []
-    if _chosen_by_shell(entry, "ONCEWARD_LEDGER", "XDG_STATE_HOME"):
-        ledger = ledger_location(None)
-        if "://" not in ledger:
-            flags += ["--ledger", str(Path(ledger).absolute())]
-        elif "password=" in ledger or _has_password(ledger):
-            raise LeftAlone("the ledger's URL holds a password; set ONCEWARD_LEDGER in its `env`")
-        else:
-            flags += ["--ledger", ledger]
-    if _chosen_by_shell(entry, "ONCEWARD_CONFIG", "XDG_CONFIG_HOME"):
-        config = find_config(None, search_cwd=False)
-        flags += ["--config", str(config.absolute())] if config and config.exists() else []
-    return flags
-
-
-def _chosen_by_shell(entry: Entry, *variables: str) -> bool:
-    return any(map(os.environ.get, variables)) and not entry.env.keys() & set(variables)
-
-
-def _has_password(url: str) -> bool:
-    return ":" in url.partition("://")[2].rpartition("@")[0]

@@ -12,11 +12,11 @@ from onceward.cli.exits import Exit, Failure
 from onceward.cli.logs import log_to_stderr
 from onceward.cli.ui import output, screen
 from onceward.config import ServerSettings, Settings
+from onceward.config.clients.entries import read_entries
+from onceward.config.clients.files import ClientFile
 from onceward.config.locations import FILE_NAME, user_config
 from onceward.install import drafts
 from onceward.install.drafts import Draft
-from onceward.install.entries import read_entries
-from onceward.install.files import ClientFile
 from onceward.library.client import open_client
 from onceward.library.errors import OncewardError
 from onceward.library.results import Tool

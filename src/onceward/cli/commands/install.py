@@ -7,21 +7,25 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from rich.text import Text
 
+from onceward.cli import run_async
 from onceward.cli.exits import Exit, Failure
 from onceward.cli.ui import output, screen
 from onceward.cli.ui.wording import counted
 from onceward.config import ConfigError
+from onceward.config.clients.entries import Entry
+from onceward.config.clients.files import ClientFile, find_files, identify
+from onceward.config.clients.known import CLIENTS
 from onceward.config.errors import nearest
 from onceward.config.secrets import find_secrets
-from onceward.core.text import masked
+from onceward.core.text import masked, printable
 from onceward.install import changes
 from onceward.install.changes import Change
-from onceward.install.clients import CLIENTS
-from onceward.install.entries import Entry
-from onceward.install.files import ClientFile, find_files, identify
+from onceward.install.sign_in import scope_of
+from onceward.install.starting import unredirected_ledger
 from onceward.install.wrapping import preset_of
 
 _PLANNERS: dict[str, Callable[[ClientFile], Change]] = {
@@ -32,17 +36,32 @@ _DOES = {"install": "wrap", "uninstall": "unwrap"}
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
 
-def run(verb: str, clients: list[str], paths: list[Path], *, dry_run: bool, yes: bool) -> Exit:
-    status, pending = Exit.OK, []
+def run(
+    verb: str,
+    clients: list[str],
+    paths: list[Path],
+    *,
+    dry_run: bool,
+    yes: bool,
+    login: bool = False,
+) -> Exit:
+    status, planned = Exit.OK, []
     for file in chosen_files(clients, paths):
         try:
-            change = _PLANNERS[verb](file)
+            planned.append(_PLANNERS[verb](file))
         except ConfigError as fault:
             output.remark(f"{fault}. The file is left untouched")
             status = Exit.USAGE
-            continue
+    # A script that pipes in its "y" has not agreed to wait for a browser.
+    if not dry_run and (login or (not yes and sys.stdin and sys.stdin.isatty())):
+        if not _log_in(
+            [entry for change in planned for entry in change.need_login], asks=not login
+        ):
+            status = status or Exit.FAILURE
+        planned = [changes.install(each.file) if each.need_login else each for each in planned]
+    for change in planned:
         screen.draw(*_describe(change), wrap=False)
-        pending += [change] if change.changed else []
+    pending = [change for change in planned if change.changed]
     if not pending:
         _say("Nothing to change.")
         return status
@@ -61,6 +80,25 @@ def run(verb: str, clients: list[str], paths: list[Path], *, dry_run: bool, yes:
     if written and verb == "install":
         _say("`onceward doctor` checks the set-up, and `onceward uninstall` undoes it.")
     return status if written == pending else Exit.FAILURE
+
+
+def _log_in(entries: list[Entry], *, asks: bool) -> bool:
+    """Once for each URL. Returns whether every login that was tried succeeded."""
+    has_failed = False
+    for url, entry in {e.filled().url or "": e for e in entries if e.is_enabled}.items():
+        where = f"{entry.label} of {entry.file.title}, at {urlsplit(url).hostname},"
+        if asks and not _agrees(printable(f"{where} may need a login. Log in, to wrap it?")):
+            continue
+        from onceward.cli.commands.login import login
+
+        try:
+            run_async(
+                login(None, url, scope=scope_of(entry), client_id=None, port=0, opens_browser=True)
+            )
+        except (Failure, ConfigError) as fault:
+            output.remark(f"{entry.label} is not wrapped. {fault}")
+            has_failed = True
+    return not has_failed
 
 
 def chosen_files(names: list[str], paths: list[Path]) -> list[ClientFile]:
@@ -92,6 +130,11 @@ def _describe(change: Change) -> Iterator[Text]:
         yield screen.text(f"  no server to {does}", "dim")
     if change.changed and change.verb == "install" and file.project:
         yield screen.text("  whoever shares this file will need `onceward` on PATH", "yellow")
+    ledger = next(filter(None, map(unredirected_ledger, change.changed)), None)
+    if ledger and change.verb == "install":
+        cause = "Windows hides what this app writes under AppData, so it gets another ledger"
+        fix = f"For `console`, `status` and other clients to share it, set ONCEWARD_LEDGER={ledger}"
+        yield screen.text(f"  {cause}. {fix}", "yellow")
     yield from _diff(change)
     yield Text()
 

@@ -13,10 +13,10 @@ from onceward import config
 from onceward.cli.exits import Exit, Failure
 from onceward.cli.ui import output
 from onceward.config import ServerSettings
+from onceward.config.clients.entries import Entry, wrapped_servers
 from onceward.config.command_line import is_url
 from onceward.config.errors import nearest
 from onceward.core.text import printable
-from onceward.install.entries import Entry, wrapped_servers
 from onceward.upstream import logins
 from onceward.upstream.logins import LoginError, LoginFile, has_own_credentials
 

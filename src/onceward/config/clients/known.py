@@ -1,14 +1,12 @@
 """The MCP clients, as data: where their files are, how an entry looks, and their limits."""
 
 import os
-import re
 import sys
 from collections.abc import Mapping
-from typing import Any
 
 from msgspec import Struct
 
-from onceward.install.source import dig
+from onceward.core.model_clients import Habits, habits_of
 
 Keys = tuple[str, ...]
 
@@ -23,29 +21,30 @@ class Form(Struct, frozen=True, kw_only=True):
     headers: Keys = ("headers",)  # The path to them.
     local_type: str = "stdio"
     remote_type: str | None = None  # None: a remote entry needs no `type`.
-    # Fields of a remote entry that only the client itself can act on.
-    own_remote: Keys = ("oauth", "auth", "headersHelper")
+    default_type: str | None = None  # What a remote entry without a `type` is taken for.
+    # Fields of a remote entry: those that only the client itself can act on, those that set up its
+    # sign-in, and others that a stdio entry may not have.
+    own_remote: Keys = ("headersHelper",)
+    sign_in: Keys = ("oauth", "auth")
+    other_remote: Keys = ("transport",)
+    passed_on: str | None = None  # The list of variables that the client is to pass to a command.
+    false_friends: Keys = ()  # Named like a setting of Onceward's, but with another meaning.
+
+    @property
+    def remote_only(self) -> Keys:
+        """Besides the URL and the headers."""
+        return self.own_remote + self.sign_in + self.other_remote
 
 
-class Timeout(Struct, frozen=True, kw_only=True):
-    """How long the client waits for a call. Where that is unknown, a minute is assumed."""
+class Limit(Struct, frozen=True):
+    """A place where a client's file can set a time limit."""
 
-    seconds: float = 60
-    field: str | None = None  # In an entry.
-    shared: Keys = ()  # The path to one setting for the whole file.
-    unit: float = 1  # The unit of `field` and `shared`, in seconds.
-    most: float = 36500 * 86400  # The client cuts a longer one down to this.
+    path: str  # Dotted. With a leading dot it starts at the entry, and otherwise at the file.
+    unit: float = 1  # In seconds.
 
-    def set_in(
-        self, entry: dict[str, Any], data: dict[str, Any], *, is_capped: bool = True
-    ) -> float | None:
-        """The seconds that an entry or its file sets. None if the client's default applies."""
-        for value in (entry.get(self.field or ""), dig(data, self.shared)):
-            if isinstance(value, int | float) and value is not True and 0 < value < 2**53:
-                return min(value * self.unit, self.most) if is_capped else value * self.unit
-            if isinstance(value, str) and re.fullmatch(r"[1-9][0-9]{0,14}", value):
-                return min(int(value) * self.unit, self.seconds)  # The client may ignore text.
-        return None
+
+def _ms(*paths: str) -> tuple[Limit, ...]:
+    return tuple(Limit(path, 0.001) for path in paths)
 
 
 class Client(Struct, frozen=True, kw_only=True):
@@ -56,13 +55,27 @@ class Client(Struct, frozen=True, kw_only=True):
     project_files: Keys = ()
     tables: tuple[Keys, ...] = (("mcpServers",),)  # Where a file has servers. `*` is any key.
     form: Form = Form()
-    timeout: Timeout = Timeout()
+    not_servers: Keys = ()  # Settings that stand among the servers.
+    has_extensions: bool = False  # Its own extensions stand among the servers too.
+    sends: str | None = None  # Its `clientInfo.name`, where that tells more than the usual.
+    call_limits: tuple[Limit, ...] = ()  # The first that is set applies.
+    start_limits: tuple[Limit, ...] = ()
+    start_variable: str | None = None  # It sets the start limit, in milliseconds.
+    longest_limit: float = 365 * 86400  # A longer one is cut down to this.
+    max_message: int | None = None  # It closes a stdio connection at a message of this size.
+    # Whether a command gets all of its variables. The TypeScript SDK passes only a few by itself.
+    passes_all: bool = False
+    reference: str | None = None  # How a value in `env` names one of its variables.
     fills_env: bool = True  # Whether it fills variables into `env` as it does into headers.
     fills_bare: bool = False  # Whether `$VAR` is a variable too.
     off_list: Keys = ()  # Where the names of disabled servers are, relative to the table's parent.
     is_desktop: bool = False
     tool_name: str = "{tool}"  # As the model sees it.
     name_limit: int | None = 64
+
+    @property
+    def habits(self) -> Habits:
+        return habits_of(self.sends) or Habits()
 
     def search_path(self) -> str:
         """The PATH that its servers can count on. A desktop app does not get the shell's."""
@@ -91,7 +104,11 @@ _KNOWN = (
         project_files=(".mcp.json",),
         tables=(("mcpServers",), ("projects", "*", "mcpServers")),
         form=Form(remote_type="http"),
-        timeout=Timeout(field="timeout", unit=0.001),
+        sends="claude-code",
+        call_limits=_ms(".timeout"),
+        start_variable="MCP_TIMEOUT",
+        max_message=10 * 2**20,
+        passes_all=True,
         off_list=("disabledMcpServers",),
         tool_name="mcp__{server}__{tool}",
     ),
@@ -100,6 +117,7 @@ _KNOWN = (
         title="Cursor",
         user_files=("~/.cursor/mcp.json",),
         project_files=(".cursor/mcp.json",),
+        reference="${env:NAME}",
         is_desktop=True,
         tool_name="{server}{tool}",
         name_limit=59,
@@ -116,6 +134,8 @@ _KNOWN = (
         project_files=(".vscode/mcp.json", ".mcp.json"),
         tables=(("servers",), ("mcpServers",)),
         form=Form(remote_type="http"),
+        sends="Visual Studio Code",
+        passes_all=True,
         is_desktop=True,
         tool_name="mcp_{server:.13}_{tool}",
     ),
@@ -130,6 +150,7 @@ _KNOWN = (
         ),
         project_files=(".devin/mcp_config.json",),
         form=Form(urls=("serverUrl", "url")),
+        reference="${env:NAME}",
         is_desktop=True,
         name_limit=None,
     ),
@@ -141,8 +162,14 @@ _KNOWN = (
             "$CLINE_MCP_SETTINGS_PATH",
             "$APP/Code/User/globalStorage/*.claude-dev/settings/cline_mcp_settings.json",
         ),
-        form=Form(remote_type="streamableHttp"),
-        timeout=Timeout(field="timeout", most=3600),
+        form=Form(
+            remote_type="streamableHttp",
+            default_type="sse",
+            other_remote=("transport", "transportType"),
+        ),
+        call_limits=(Limit(".timeout"),),
+        start_limits=(Limit(".timeout"),),
+        longest_limit=3600,
         is_desktop=True,
         tool_name="{server}__{tool}",
     ),
@@ -154,9 +181,15 @@ _KNOWN = (
         tables=(("mcp_servers",),),
         form=Form(
             headers=("http_headers",),
-            own_remote=("bearer_token_env_var", "env_http_headers", "oauth", "scopes"),
+            own_remote=("bearer_token_env_var", "env_http_headers", "http_headers_helper"),
+            sign_in=("oauth", "auth", "scopes"),
+            other_remote=("oauth_resource",),
+            passed_on="env_vars",
+            false_friends=("tools",),
         ),
-        timeout=Timeout(seconds=300, field="tool_timeout_sec"),
+        sends="codex-mcp-client",
+        call_limits=(Limit(".tool_timeout_sec"),),
+        start_limits=(Limit(".startup_timeout_sec"), *_ms(".startup_timeout_ms")),
         tool_name="mcp__{server}__{tool}",
     ),
     Client(
@@ -164,11 +197,11 @@ _KNOWN = (
         title="Gemini CLI",
         user_files=("~/.gemini/settings.json", "$GEMINI_CLI_HOME/.gemini/settings.json"),
         project_files=(".gemini/settings.json",),
-        form=Form(
-            urls=("httpUrl", "url"),
-            own_remote=("oauth", "authProviderType"),
-        ),
-        timeout=Timeout(seconds=600, field="timeout", unit=0.001),
+        form=Form(urls=("httpUrl", "url"), own_remote=("authProviderType",)),
+        sends="gemini-cli-mcp-client",
+        call_limits=_ms(".timeout"),
+        start_limits=_ms(".timeout"),
+        passes_all=True,
         fills_bare=True,
         off_list=("mcp", "excluded"),
         tool_name="mcp_{server}_{tool}",
@@ -184,7 +217,11 @@ _KNOWN = (
         ),
         project_files=(".zed/settings.json",),
         tables=(("context_servers",),),
-        timeout=Timeout(field="timeout", shared=("context_server_timeout",), most=600),
+        has_extensions=True,
+        call_limits=(Limit(".timeout"), Limit("context_server_timeout")),
+        start_limits=(Limit(".timeout"), Limit("context_server_timeout")),
+        longest_limit=600,
+        passes_all=True,
         is_desktop=True,
     ),
     Client(
@@ -196,9 +233,25 @@ _KNOWN = (
             "$OPENCODE_CONFIG",
         ),
         project_files=("opencode.json", "opencode.jsonc"),
-        tables=(("mcp",),),
-        form=Form(args=None, env="environment", local_type="local", remote_type="remote"),
-        timeout=Timeout(field="timeout", shared=("experimental", "mcp_timeout"), unit=0.001),
+        # Version 2 has its servers under `mcp.servers`, and a table as its `timeout`.
+        tables=(("mcp",), ("mcp", "servers")),
+        not_servers=("servers", "timeout"),
+        has_extensions=True,  # An entry may do no more than switch another file's server.
+        form=Form(
+            args=None,
+            env="environment",
+            local_type="local",
+            remote_type="remote",
+            false_friends=("protocol",),
+        ),
+        sends="opencode",
+        call_limits=_ms(
+            *(".timeout", ".timeout.execution", ".timeout.request"),
+            *("mcp.timeout", "mcp.timeout.execution", "mcp.timeout.request"),
+            "experimental.mcp_timeout",
+        ),
+        start_limits=_ms(".timeout", ".timeout.startup", "mcp.timeout", "mcp.timeout.startup"),
+        passes_all=True,
         tool_name="{server}_{tool}",
         name_limit=None,
     ),
@@ -207,13 +260,12 @@ _KNOWN = (
         title="Goose",
         user_files=("$CONFIG/goose/config.yaml", "$APPDATA/Block/goose/config/config.yaml"),
         tables=(("extensions",),),
-        form=Form(
-            command="cmd",
-            env="envs",
-            urls=("uri",),
-            remote_type="streamable_http",
-        ),
-        timeout=Timeout(seconds=300, field="timeout"),
+        form=Form(command="cmd", env="envs", urls=("uri",), remote_type="streamable_http"),
+        has_extensions=True,
+        sends="goose-cli",
+        call_limits=(Limit(".timeout"),),
+        start_limits=(Limit(".timeout"),),
+        passes_all=True,
         fills_env=False,
         tool_name="{server}__{tool}",
         name_limit=None,
@@ -232,7 +284,9 @@ _KNOWN = (
             remote_type="streamable-http",
             own_remote=("apiKey",),
         ),
-        timeout=Timeout(field="connectionTimeout", unit=0.001),
+        has_extensions=True,
+        call_limits=_ms(".connectionTimeout"),
+        start_limits=_ms(".connectionTimeout"),
         is_desktop=True,
         tool_name="{server}_{tool}",
         name_limit=None,

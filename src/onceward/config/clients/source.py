@@ -1,10 +1,12 @@
 """A client's file in JSON, TOML or YAML: its exact text, and the data that it holds."""
 
 import re
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, Literal
 
 from onceward.config.document import Document, encoding_of
+from onceward.config.errors import Place
 
 Syntax = Literal["json", "toml", "yaml"]
 
@@ -22,6 +24,13 @@ class Source(Document):
 
     def with_text(self, text: str) -> "Source":
         return Source(self.path, text.encode(encoding_of(self.raw), "surrogateescape"))
+
+    def places(self) -> Iterator[tuple[Place, int]]:
+        if self.syntax != "yaml":
+            return super().places()
+        import yaml
+
+        return _yaml_places(yaml.compose(self._text, yaml.SafeLoader), ())
 
     def _parse(self, suffix: str) -> dict[str, Any]:
         if suffix in (".yaml", ".yml"):
@@ -46,6 +55,18 @@ class Source(Document):
         if not isinstance(data, dict | None):
             raise self.error(f"expected {self.EXPECTED}", 1)
         return data or {}
+
+
+def _yaml_places(node: Any, place: Place) -> Iterator[tuple[Place, int]]:
+    # No entry's field lies deeper, and an alias may lead round in a circle.
+    if node is None or node.id == "scalar" or len(place) > 3:
+        return
+    for position, child in enumerate(node.value):
+        is_list = node.id == "sequence"
+        first, value = (child, child) if is_list else child
+        inner = (*place, position if is_list else first.value)
+        yield inner, first.start_mark.line + 1
+        yield from _yaml_places(value, inner)
 
 
 def dig(data: Any, keys: tuple[str | int, ...]) -> Any:

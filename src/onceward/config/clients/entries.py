@@ -3,20 +3,23 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct, structs
 
+from onceward.config.clients.files import ClientFile, find_files
+from onceward.config.clients.known import OTHER, Client, Form, Keys, Limit
+from onceward.config.clients.source import Source, dig
 from onceward.config.command_line import Wrapping, own_command, read_wrapping
 from onceward.config.errors import ConfigError, Place
-from onceward.install.clients import Form, Keys
-from onceward.install.files import ClientFile, find_files
-from onceward.install.source import Source, dig
+from onceward.config.locations import expand_home
+from onceward.config.settings import ServerSettings
 
-# `${VAR}`, `${env:VAR}`, `${VAR:-default}` and OpenCode's `{env:VAR}`.
-_VARIABLE = r"(?:\$\{(?:env:)?|\{env:)(\w+)(?::-([^}]*))?\}"
+_VARIABLE = r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}"
+# `${env:VAR}`, OpenCode's `{env:VAR}`, and Continue's `${{ secrets.VAR }}`.
+_OTHER_SPELLINGS = r"(?<!\$)\$?\{env:(\w+)\}|\$\{\{\s*secrets\.(\w+)\s*\}\}"
 
 
 class Entry(Struct, frozen=True, kw_only=True):
@@ -38,10 +41,52 @@ class Entry(Struct, frozen=True, kw_only=True):
     is_enabled: bool
 
     @property
+    def client(self) -> Client:
+        """The one whose form its file has."""
+        return self.file.clients[0]
+
+    @property
     def timeout(self) -> float | None:
         """The seconds that it or its file sets for a call. None leaves them to the client."""
-        found = (client.timeout.set_in(self.whole, self.data) for client in self.file.clients)
-        return min((round(seconds, 6) for seconds in found if seconds), default=None)
+        seconds = self.limit(self.client.call_limits)
+        return seconds and min(seconds, self.client.longest_limit)
+
+    @property
+    def start_within(self) -> float | None:
+        """The seconds that the client is told to wait for its start, if Onceward would not."""
+        seconds = self.limit(self.client.start_limits)
+        # A project's file is shared, so nothing of this shell's goes into it.
+        if self.client.start_variable and not self.file.project:
+            seconds = _whole_number(os.environ.get(self.client.start_variable)) / 1000
+        if not seconds or seconds <= ServerSettings(name="", prefix="").start_within:
+            return None
+        return min(seconds, self.client.longest_limit)
+
+    def limit(self, places: Iterable[Limit]) -> float | None:
+        for place in places:
+            table = self.whole if place.path.startswith(".") else self.data
+            value = dig(table, tuple(place.path.lstrip(".").split(".")))
+            if isinstance(value, int | float) and value is not True and 0 < value < 2**53:
+                return max(round(value * place.unit, 3), 0.001)
+            if seconds := round(_whole_number(value) * place.unit, 3):
+                # The client may ignore a number in quotes, so the shorter time is the safe one.
+                return seconds if seconds < self.client.habits.timeout else None
+        return None
+
+    @property
+    def is_sse(self) -> bool:
+        """Whether the client speaks nothing but HTTP+SSE to its URL."""
+        # Whatever the `type` says, VS Code tries both, and `httpUrl` means Streamable HTTP.
+        if not self.url or self.place[0] == "servers" or self.fields.get("httpUrl"):
+            return False
+        kinds = (self.fields.get(key) for key in ("type", "transport", "transportType"))
+        return str(next(filter(None, kinds), self.form.default_type)).lower() == "sse"
+
+    @property
+    def names_server(self) -> bool:
+        """Some clients list their own extensions in the same table."""
+        signs = {self.form.command, "args", *self.form.urls, *OTHER.form.urls}
+        return not signs.isdisjoint(self.fields)
 
     @property
     def project(self) -> Path | None:
@@ -75,22 +120,24 @@ class Entry(Struct, frozen=True, kw_only=True):
             return None
         return wrapping.options.get("--ledger") or self.env.get("ONCEWARD_LEDGER")
 
-    def braced(self, text: str) -> str:
-        """Rewrites `$VAR` as `${VAR}`, if this client expands both."""
-        fills_bare = self.file.clients[0].fills_bare
-        return re.sub(r"\$([A-Za-z_]\w*)", r"${\1}", text) if fills_bare else text
+    def in_our_words(self, text: str) -> str:
+        """Spells the client's variables as `${VAR}`, and fills in those that stand for folders."""
+        if self.client.fills_bare:
+            text = re.sub(r"\$([A-Za-z_]\w*)", r"${\1}", text)
+        if "${workspaceFolder}" in text:
+            text = text.replace("${workspaceFolder}", str(self.project or Path.cwd()))
+        text = text.replace("${userHome}", expand_home("~"))
+        return re.sub(_OTHER_SPELLINGS, lambda found: f"${{{found[1] or found[2]}}}", text)
 
     def filled(self) -> "Entry":
         """With the variables that are known here filled in. Any other stays as it is."""
-        known = {**os.environ, "userHome": str(Path.home())}
-        known["workspaceFolder"] = str(self.file.project or Path.cwd())
 
         def value(found: re.Match[str]) -> str:
             default = found[0] if found[2] is None else found[2]
-            return known.get(found[1]) or default
+            return os.environ.get(found[1]) or default
 
         def fill(text: str) -> str:
-            return re.sub(_VARIABLE, value, self.braced(text))
+            return re.sub(_VARIABLE, value, self.in_our_words(text))
 
         return structs.replace(
             self,
@@ -112,8 +159,17 @@ def read_entries(file: ClientFile, source: Source | None = None) -> list[Entry]:
         for keys in tables
         for table in _places(data, keys, ())
         for name, place in _named(dig(data, table), table)
-        if isinstance(dig(data, place), dict)
+        if _is_entry(file.clients[0], data, place)
     ]
+
+
+def _is_entry(client: Client, data: dict[str, Any], place: Place) -> bool:
+    """A server may have the name of a setting beside it. Its `type` tells it apart."""
+    if client.not_servers and place[1] in client.not_servers:
+        is_server = isinstance(dig(data, (*place[:2], "type")), str)
+        if is_server != (len(place) == 2):
+            return False
+    return isinstance(dig(data, place), dict)
 
 
 def wrapped_servers(folder: Path) -> dict[str, Entry]:
@@ -192,3 +248,8 @@ def _texts(table: Any) -> dict[str, str]:
 
 def _text(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _whole_number(text: Any) -> int:
+    """Zero for anything but digits."""
+    return int(text) if isinstance(text, str) and re.fullmatch(r"[0-9]{1,15}", text) else 0

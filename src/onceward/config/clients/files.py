@@ -7,8 +7,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from onceward.install.clients import CLIENTS, OTHER, Client
-from onceward.install.source import Source
+from onceward.config.clients.known import CLIENTS, OTHER, Client
+from onceward.config.clients.source import Source
+from onceward.config.locations import expand_home
 
 
 class ClientFile(Struct, frozen=True):
@@ -33,14 +34,14 @@ def find_files(folder: Path, only: Iterable[str] = ()) -> list[ClientFile]:
     return [f for f in found.values() if not names or names & {c.name for c in f.clients}]
 
 
-def identify(path: Path, client: Client | None = None) -> ClientFile:
+def identify(path: Path, client: Client | None = None, source: Source | None = None) -> ClientFile:
     """Whose file this is: by its place, else its name, else its tables. Raises ConfigError."""
-    path = path.expanduser().absolute()
+    path = Path(expand_home(str(path))).absolute()
     for folder in path.parents[:3]:
         for file in find_files(folder, [client.name] if client else []):
             if file.path.resolve() == path.resolve():
                 return file
-    return ClientFile(path, (client or _by_name(path) or _by_tables(Source(path)),))
+    return ClientFile(path, (client or _by_name(path) or by_tables(source or Source(path)),))
 
 
 def _candidates(folder: Path) -> Iterator[ClientFile]:
@@ -60,7 +61,7 @@ def _matches(base: Path, pattern: str) -> list[Path]:
 
 
 def _base(start: str) -> str | None:
-    home = Path.home()
+    home = Path(expand_home("~"))
     config = os.environ.get("XDG_CONFIG_HOME") or str(home / ".config")
     apps = {"darwin": f"{home}/Library/Application Support", "win32": os.environ.get("APPDATA")}
     own = {"~": str(home), "$CONFIG": config, "$APP": apps.get(sys.platform, config)}
@@ -74,7 +75,7 @@ def _by_name(path: Path) -> Client | None:
     return CLIENTS.get(names.get(path.name, ""))
 
 
-def _by_tables(source: Source) -> Client:
+def by_tables(source: Source) -> Client:
     if source.syntax == "json" and "projects" in source.data:
         return CLIENTS["claude-code"]
     if "mcpServers" in source.data:

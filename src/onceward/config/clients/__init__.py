@@ -1,0 +1,1 @@
+"""Reads the files of MCP clients, for `--config`, `install`, `init` and `doctor`."""
