@@ -6,7 +6,7 @@ import multiprocessing
 import sys
 import warnings
 
-from simulation.plans import history_of
+from simulation.kinds import history_of
 
 
 def tally(seed):

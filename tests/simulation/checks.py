@@ -17,7 +17,7 @@ def unfinished(history):
     stuck = {
         operation
         for operation, marks in history.disk.rows("SELECT id, processes FROM operations")
-        if not history.bank.is_remote and not all(map(history.world.has_ended, marks.split()))
+        if not history.bank.has_settle and not all(map(history.world.has_ended, marks.split()))
     }
     # No node asks another account's server what became of a write.
     engines = [node.gateway.engine for node in history.nodes if node.is_serving]
@@ -63,6 +63,11 @@ def _writes_asked(history):
     return [request for request in history.requests if request.params["name"] in WRITES]
 
 
+def failed_in_doubt(history):
+    sql = "SELECT id FROM operations WHERE state = 'failed' AND lost_at IS NOT NULL"
+    return {operation for (operation,) in history.disk.rows(sql)}
+
+
 def at_most_once(history):
     for write in history.bank.writes:
         assert len(_effects(history, write.operation)) <= 1, f"P1: {write.operation} landed twice"
@@ -81,6 +86,8 @@ def guard_can_see(history, intent):
     crossed_a_death = any(r.is_cancelled and r.connection.node.is_dead for r in requests)
     may_be_stale = "onceward/locks" in intent["_meta"]
     was_silent = any(r.was_stalled or (r.timed_out_in_silence and r.answers) for r in requests)
+    if intent["name"] == "click":  # An answer of a session is never replayed.
+        return False
     return not (crossed_a_death or was_silent or may_be_stale or history.disk_was_faulty)
 
 
@@ -99,7 +106,9 @@ def honest(history):
         assert not (state == "aborted" and landed), f"P3: {write.operation} is falsely aborted"
         if state == "succeeded":
             assert history.bank.effects(write.arguments["ref"]), f"P3: {write} never landed"
-        assert state != "failed", f"P3: the bank fails no write, but {write.operation} failed"
+        has_erred = any(w.error for w in history.bank.writes if w.operation == write.operation)
+        may_fail = has_erred or write.tool == "click"
+        assert state != "failed" or may_fail, f"P3: {write.operation} failed without an error"
     for request in _writes_asked(history):
         tag = request.tag
         if tag.get("state") == "succeeded":
@@ -124,7 +133,9 @@ def every_call_ends(history):
 
 
 def in_order(history):
-    landed = [write for write in history.bank.writes if write.landed_at is not None]
+    # One that failed in doubt has given up its locks, although it may land later.
+    doubtful = failed_in_doubt(history)
+    landed = [w for w in history.bank.writes if w.landed_at and w.operation not in doubtful]
     # One that waited for a key or a person, or was opened again, went to the back of its queues.
     positions = dict(
         history.disk.rows(

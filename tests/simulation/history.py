@@ -18,7 +18,7 @@ from simulation import checks
 from simulation.disk import Disk
 from simulation.loop import Loop, SimulatedWorld
 from simulation.node import Connection, Node
-from simulation.server import SETTLE, WRITES, Bank
+from simulation.server import PAYMENTS, SETTLE, Bank
 
 DEADLINE = 0.4
 RECEIPT = Template({"ref": "{{ args.ref }}"})
@@ -27,11 +27,14 @@ RISKY = Condition("has(args.risky)")
 
 
 class History:
+    kind_of_bank, write_tools = Bank, PAYMENTS
+
     def __init__(self, seed, echo=None):
         self.dice = dice = random.Random(seed)
         self.loop, self.trace, self._echo = Loop(), [], echo
         self.disk = Disk(dice)
-        self.bank = Bank(self.loop, dice, self.disk, self.log, is_remote=dice.random() < 0.5)
+        is_remote = dice.random() < 0.5
+        self.bank = self.kind_of_bank(self.loop, dice, self.disk, self.log, is_remote=is_remote)
         self.world = SimulatedWorld(self.loop, dice, self.bank.processes)
         self.has_reloads, self.has_clock_steps = dice.random() < 0.3, dice.random() < 0.3
         self.is_crowded = dice.random() < 0.15  # All want one lock, and many need approval.
@@ -44,7 +47,6 @@ class History:
 
     def _settings(self):
         dice, is_remote = self.dice, self.bank.is_remote
-        rule = Check("receipt", RECEIPT, FOUND, SETTLE if is_remote else None)
         server = ServerSettings(
             name="bank",
             prefix="",
@@ -54,12 +56,13 @@ class History:
             defaults=Policy(
                 deadline=DEADLINE, on_stuck=dice.choice(["leave", "restart"]), approve=RISKY
             ),
-            tools=(
-                ("pay_checked", {"reconcile": rule}),
-                ("pay_by_id", {"key_argument": "request_id"}),
-            ),
+            tools=self._tool_settings(),
         )
         return Settings(servers=(server,), answer_within=dice.choice([None, 0.1]), stop_within=0.1)
+
+    def _tool_settings(self):
+        rule = Check("receipt", RECEIPT, FOUND, SETTLE if self.bank.has_settle else None)
+        return ("pay_checked", {"reconcile": rule}), ("pay_by_id", {"key_argument": "request_id"})
 
     def log(self, *event):
         self.trace.append((self.loop.now, *event))
@@ -115,7 +118,7 @@ class History:
             meta["onceward/locks"] = dice.sample(["a", "b"], dice.randint(1, 2))
         if keys and dice.random() < 0.2:
             meta["onceward/after"] = [dice.choice(keys)]
-        tool = dice.choice([*WRITES, "pay_checked", "peek"])
+        tool = dice.choice([*self.write_tools, "pay_checked", "peek"])
         arguments = {"ref": f"ref-{number}"}
         if dice.random() < (0.5 if self.is_crowded else 0.15):
             arguments["risky"] = True
@@ -143,6 +146,8 @@ class History:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(request.over.wait(), patience)
             if request.tag.get("state") in ("succeeded", "failed") and "code" not in request.tag:
+                return
+            if request.error.get("code") == -32001:  # The server's own, which has no tag.
                 return
             if request.tag.get("code") == "POSSIBLE_REPEAT":  # A reload changed the credentials.
                 return
@@ -242,6 +247,9 @@ class History:
     async def _settle_by_hand(self):
         ledger = next(node for node in self.nodes if node.is_serving).ledger
         for operation in await ledger.read(records.select, "state = ?1", State.UNKNOWN):
-            landed = any(w.landed_at for w in self.bank.writes if w.operation == operation.id)
             with contextlib.suppress(decisions.Refused):  # A late answer was quicker.
-                await decisions.resolve(ledger, operation, landed, "a person", "")
+                await self._resolve(ledger, operation)
+
+    async def _resolve(self, ledger, operation):
+        landed = any(w.landed_at for w in self.bank.writes if w.operation == operation.id)
+        await decisions.resolve(ledger, operation, landed, "a person", "")

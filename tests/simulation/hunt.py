@@ -3,7 +3,7 @@
 import logging
 import sys
 
-from simulation.plans import history_of
+from simulation.kinds import history_of
 
 logging.getLogger("onceward").propagate = False
 for seed in range(3000):

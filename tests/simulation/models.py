@@ -12,6 +12,8 @@ from simulation.node import Connection
 
 CLIENT = "claude-code"
 HOLDS = ("POSSIBLE_REPEAT", "SERVER_RESTARTED")
+ANSWERED = ("succeeded", "failed")
+MAY_HAVE_HAPPENED = "It may have taken effect all the same"
 READING_TAKES = 2.0  # P8's own figure: a call that comes sooner after a hold has not heard it.
 WIRE = 0.05  # More than a request or an answer spends between a caller and the ledger.
 ABOUT = re.compile(r"That call \(([\w-]+)\) ([^.:]+)")
@@ -25,10 +27,12 @@ class Model:
 
 
 class ModelHistory(History):
+    write_tools = ("pay", "pay", "pay_checked", "pay_by_id")
+
     def _settings(self):
         dice = self.dice
         self.has_reloads = self.is_crowded = False
-        self.tools = dice.sample(["pay", "pay", "pay_checked", "pay_by_id"], dice.choice([1, 1, 2]))
+        self.tools = dice.sample(self.write_tools, dice.choice([1, 1, 2]))
         self.models = [
             Model(
                 dice.choice([None, None, f"thread-{number}"]),
@@ -96,21 +100,33 @@ class ModelHistory(History):
         heard_first(self)
         held_only_for_a_loss(self)
         held_only_once(self)
+        no_new_try_at_an_unknown(self)
+        answered_only_by_its_own(self)
         await self._settle_by_hand()
         checks.nothing_is_left(self)
 
     async def _get_through(self):
-        """Whatever is left over, a new call is held once at most, even if it changes sessions."""
+        """Whatever is left over, a new call is sent after one hold at most, even if it changes
+        sessions. A call that was held earlier is not held twice more either."""
         await asyncio.sleep(1.5)  # For the last late answer, which would be news.
         for number, tool in enumerate(self.tools):
             params = {"name": tool, "arguments": {"ref": f"last-{number}"}}
-            is_stuck = await self._is_held(params) and await self._is_held(params)
-            assert not is_stuck, f"Through: {params} was held twice"
+            await self._insist(params, None)
+            await self._calm_down()
+            was_sent = any(w.arguments["ref"] == f"last-{number}" for w in self.bank.writes)
+            assert was_sent, f"Through: {params} was never sent: {self.requests[-1].text}"
+        for hold in [request for request in self.requests if request.tag.get("code") in HOLDS][:3]:
+            is_there = hold.connection.node.is_serving and not hold.connection.is_closed
+            await self._insist(hold.params, hold.connection if is_there else None)
+            await self._calm_down()
 
-    async def _is_held(self, params):
-        request = (await self._connect(CLIENT)).call(params)
-        await request.over.wait()
-        return request.tag.get("code") in HOLDS
+    async def _insist(self, params, connection):
+        for _ in range(2):
+            request = (connection or await self._connect(CLIENT)).call(params)
+            await request.over.wait()
+            if request.tag.get("code") not in HOLDS:
+                return
+        raise AssertionError(f"Through: {params} was held twice")
 
 
 def _conversation(request):
@@ -124,6 +140,11 @@ def _is_same_call(one, other):
 def _is_same_listener(one, other):
     names = _conversation(one), _conversation(other)
     return names[0] == names[1] and (names[0] is not None or one.connection is other.connection)
+
+
+def _are_apart(one, other):
+    names = _conversation(one), _conversation(other)
+    return all(names) and names[0] != names[1]
 
 
 def _holds(history):
@@ -156,14 +177,16 @@ def _had_time_to_read(hold, call, left_at):
     return arrived_at - given_at >= READING_TAKES
 
 
-def _has_heard(history, call, left_at, operation, *, must_be_its_own):
+def _has_heard(history, call, left_at, first, operation, *, must_be_its_own, needs_hold):
     """Whether an answer told of the operation in time for this call to be written with the news."""
     for other in history.requests:
         was_answered = other.answers and other.answered_at <= left_at
         if not was_answered or _is_known_to_be_missed(history, other, call):
             continue
         code, counts = other.tag.get("code"), _is_same_listener(call, other) or not must_be_its_own
-        if counts and other.tag.get("id") == operation and code != "STILL_RUNNING":
+        is_its_answer = other.tag.get("id") == operation and code != "STILL_RUNNING"
+        is_its_answer |= bool(other.error) and _is_same_call(other, first)  # An error has no tag.
+        if counts and is_its_answer and not needs_hold:
             return True
         tells = operation in other.text or "also unheard" in other.text
         is_read = _is_same_call(call, other) or (counts and _had_time_to_read(other, call, left_at))
@@ -177,21 +200,27 @@ def heard_first(history):
     sends = _first_sends(history)
     ended = history.disk.rows("SELECT operation, state FROM all_history")
     states = dict(history.disk.rows("SELECT id, state FROM operations"))
+    doubtful = checks.failed_in_doubt(history)
     for (lost, first), (write, call) in itertools.permutations(sends.values(), 2):
-        names = _conversation(first), _conversation(call)
-        if first.params["name"] != call.params["name"] or (all(names) and names[0] != names[1]):
+        if first.params["name"] != call.params["name"] or _are_apart(first, call):
             continue
         if (lost.operation, "aborted") in ended:
             continue
         is_unknown = first.tag.get("code") == "OUTCOME_UNKNOWN"
         is_unknown = is_unknown and states[lost.operation] == "unknown"
-        lost_at = first.answered_at if is_unknown else first.gave_up_at
+        is_doubtful = MAY_HAVE_HAPPENED in first.text and lost.operation in doubtful
+        lost_at = first.answered_at if is_unknown or is_doubtful else first.gave_up_at
         if lost_at is None or max(lost_at, lost.sent_at) + WIRE > call.sent_at:
             continue
-        node = first.connection.node
-        if history.disk_was_faulty or node.was_frozen:
+        # What was on disk when its caller was told needs no further commit, and so cannot lag.
+        was_stored = (is_unknown or is_doubtful) and first.synced_state in ("unknown", "failed")
+        if (history.disk_was_faulty or first.connection.node.was_frozen) and not was_stored:
             continue
-        heard = _has_heard(history, call, write.sent_at, lost.operation, must_be_its_own=is_unknown)
+        heard = _has_heard(
+            *(history, call, write.sent_at, first, lost.operation),
+            must_be_its_own=is_unknown,
+            needs_hold=is_doubtful,
+        )
         assert heard, f"P8: {write} left before its caller had heard of {lost}"
 
 
@@ -206,19 +235,50 @@ def held_only_for_a_loss(history):
             write, first = sends[operation]
             has_landed = history.bank.effects(write.arguments["ref"])
             assert has_landed or fate != "succeeded", f"Held: {hold.text} is false"
-            got_answer = first.was_read and first.tag.get("state") == "succeeded"
+            is_plain = "code" not in first.tag and MAY_HAVE_HAPPENED not in first.text
+            got_answer = first.was_read and first.tag.get("state") in ANSWERED and is_plain
             is_needless = got_answer and not _ledger_may_lag(history, first)
             assert not is_needless, f"Held: nothing was lost, but {hold.text}"
-            names = _conversation(first), _conversation(hold)
-            is_apart = all(names) and names[0] != names[1]
+            is_apart = _are_apart(first, hold) and not _is_same_call(first, hold)
             assert not is_apart, f"Held: for another conversation's call: {hold.text}"
 
 
 def held_only_once(history):
-    """A call that comes again after its hold is held again only for something new."""
+    """After a hold, the same call is held again only for something new. So is any other, once
+    there was time to read."""
     for first, again in itertools.permutations(_holds(history), 2):
-        is_repeated = _is_same_call(first, again) and _is_same_listener(first, again)
-        is_after = first.was_read and first.answered_at <= again.sent_at
-        if is_repeated and is_after and not _ledger_may_lag(history, first):
+        wait = 0 if _is_same_call(first, again) else READING_TAKES
+        is_after = first.was_read and first.answered_at + wait <= again.sent_at
+        if _is_same_listener(first, again) and is_after and not _ledger_may_lag(history, first):
             told = set(ABOUT.findall(first.text)) & set(ABOUT.findall(again.text))
             assert not told, f"Through: {again.params} was held twice for {told}"
+
+
+def _without_nonce(request):
+    arguments = {name: it for name, it in request.params["arguments"].items() if name != "nonce"}
+    return request.params["name"], arguments
+
+
+def no_new_try_at_an_unknown(history):
+    """A new key or request id does not get a write past an unknown one, even after a hold."""
+    sql = "SELECT operation, state FROM all_history ORDER BY version"
+    states = history.disk.rows(sql)
+    for (lost, first), (write, call) in itertools.permutations(_first_sends(history).values(), 2):
+        own = [state for operation, state in states if operation == lost.operation]
+        has_stayed = first.synced_state == own[-1] == "unknown" and own.count("unknown") == 1
+        is_like = _without_nonce(first) == _without_nonce(call) and not _are_apart(first, call)
+        is_later = has_stayed and first.answered_at < call.sent_at
+        assert not (is_like and is_later), f"Unknown: {write} may repeat {lost}"
+
+
+def answered_only_by_its_own(history):
+    """A call with a new key, request id or conversation is never joined or replayed."""
+    keys = dict(history.disk.rows("SELECT id, key FROM operations"))
+    sends = _first_sends(history)
+    for request in history.requests:
+        if request.tag.get("state") in ANSWERED and request.tag["id"] in sends:
+            _, first = sends[request.tag["id"]]
+            key = request.params.get("_meta", {}).get("onceward/key")
+            is_its_own = _is_same_call(first, request) and not _are_apart(first, request)
+            is_its_own = is_its_own and key in (None, keys[request.tag["id"]])
+            assert is_its_own, f"Replayed: {request.params} got the answer of {first.params}"

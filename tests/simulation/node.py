@@ -32,14 +32,21 @@ class Request:
     over: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
+    def result(self):
+        return self.answers[0].get("result", {}) if self.answers else {}
+
+    @property
+    def error(self):
+        return self.answers[0].get("error", {}) if self.answers else {}
+
+    @property
     def tag(self):
-        result = self.answers[0].get("result", {}) if self.answers else {}
-        return result.get("_meta", {}).get("onceward/operation", {})
+        return self.result.get("_meta", {}).get("onceward/operation", {})
 
     @property
     def text(self):
-        result = self.answers[0].get("result", {}) if self.answers else {}
-        return " ".join(block["text"] for block in result.get("content", ()))
+        blocks = self.result.get("content", ())
+        return self.error.get("message") or " ".join(block["text"] for block in blocks)
 
     @property
     def was_read(self):

@@ -16,18 +16,11 @@ from onceward.ledger.operations import records
 from onceward.ledger.runs import plan_runs
 from simulation import checks
 from simulation.history import History
-from simulation.models import ModelHistory
-from simulation.server import WRITES
 
 OPEN_RUNS = "SELECT id, state, pause FROM plan_runs WHERE state IN ('running', 'undoing', 'paused')"
 RECONCILED = """SELECT body FROM operations
     JOIN all_payloads ON operation = id AND kind = 'arguments'
     WHERE parent = ?1 AND tool = 'pay_checked' AND state = 'succeeded' AND NOT answered"""
-
-
-def history_of(seed, echo=None):
-    """One seed in ten is of plans, and two are of models."""
-    return {3: ModelHistory, 5: ModelHistory, 9: PlanHistory}.get(seed % 10, History)(seed, echo)
 
 
 class PlanHistory(History):
@@ -44,14 +37,15 @@ class PlanHistory(History):
     def _invent_plan(self, name):
         dice, steps = self.dice, []
 
-        def call(ref, tool):
+        def call(ref, tool=None):
+            tool = tool or dice.choice(self.write_tools)
             locks = dice.sample(["a", "b"], dice.choice([0, 1]))
             return {"tool": tool, "arguments": {"ref": f"{name}/{ref}", "locks": locks}}
 
         for number in range(dice.randint(1, 3)):
             needs = [earlier["id"] for earlier in steps if dice.random() < 0.7]
-            step = {"id": f"s{number}", "needs": needs, **call(f"s{number}", dice.choice(WRITES))}
-            steps.append({**step, "undo": call(f"s{number}/undo", dice.choice(WRITES))})
+            step = {"id": f"s{number}", "needs": needs, **call(f"s{number}")}
+            steps.append({**step, "undo": call(f"s{number}/undo")})
         if dice.random() < 0.4:
             steps.append({"id": "fails", **call("fails", "peek"), "expect": "result.isError"})
         own = ["a" if name == "one" else "b"]  # With a step that needs the other, they deadlock.
@@ -89,8 +83,7 @@ class PlanHistory(History):
                 blocker = await ledger.read(records.get, run.blocker)
                 writes = [write for write in self.bank.writes if write.operation == run.blocker]
                 if blocker and not any(write.is_pending for write in writes):
-                    landed = any(write.landed_at for write in writes)
-                    await decisions.resolve(ledger, blocker, landed, "a person", "")
+                    await self._resolve(ledger, blocker)
 
     async def _judge(self):
         for node in self.nodes:

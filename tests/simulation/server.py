@@ -6,16 +6,21 @@ from dataclasses import dataclass, field
 
 from onceward import system
 from onceward.protocol.jsonrpc import serialize
-from onceward.upstream.exchange import MaybeSent, NotSent, Unavailable
+from onceward.upstream.exchange import Exchange, MaybeSent, NotSent, Unavailable
 from onceward.upstream.handshake import Dialer
 from onceward.upstream.transport import Transport
-from simulation.loop import HOST
+from simulation.loop import HOST, Host
 
 SETTLE = 0.35  # No request takes longer than this to land.
 READS = ("peek", "receipt")
-WRITES = ("pay", "pay_checked", "pay_by_id")
+PAYMENTS = ("pay", "pay_checked", "pay_by_id")
+WRITES = (*PAYMENTS, "put", "click")  # The first of these two is idempotent, the other a session's.
 TOOLS = [
-    {"name": name, "inputSchema": {}, "annotations": {"readOnlyHint": name in READS}}
+    {
+        "name": name,
+        "inputSchema": {},
+        "annotations": {"readOnlyHint": name in READS, "idempotentHint": name == "put"},
+    }
     for name in READS + WRITES
 ]
 
@@ -25,11 +30,14 @@ class Write:
     """One write that left a gateway."""
 
     operation: str
+    tool: str
     arguments: dict
     sent_at: float
     request: int | None  # For a first attempt, its place among the history's requests.
     landed_at: float | None = None
     is_pending: bool = True
+    error: str | None = None  # The kind that it was answered with.
+    heard_by: Host | None = field(default=None, repr=False)  # If it still awaited the answer.
 
 
 @dataclass
@@ -43,6 +51,8 @@ class Job:
 
     request: int
     transport: "Wire"
+    exchange: Exchange
+    write: Write | None = None
     answer: bytes | None = None
     is_cancelled: bool = False
     listeners: list = field(default_factory=list)
@@ -52,6 +62,7 @@ class Bank:
     def __init__(self, loop, dice, disk, log, *, is_remote):
         self.loop, self.dice, self.disk, self.log = loop, dice, disk, log
         self.is_remote, self.fault_rate = is_remote, 0.0
+        self.has_settle = is_remote  # Whether its reconcile rule has one.
         self.writes, self.processes, self.jobs = [], {}, {}
         self.wires = []
         self.unsynced_sends, self.sends_after_removal = [], []
@@ -79,7 +90,7 @@ class Bank:
             operation = params["_meta"]["onceward/operationId"]
             _, attempts = self.disk.synced.get(operation, (None, 0))
             request = params["_meta"].get("number") if attempts == 1 else None
-            write = Write(operation, arguments, self.loop.now, request)
+            job.write = write = Write(operation, name, arguments, self.loop.now, request)
             self.writes.append(write)
             sends = sum(other.operation == write.operation for other in self.writes)
             if attempts < sends:
@@ -94,22 +105,32 @@ class Bank:
         honours_cancel = job.is_cancelled and self.dice.random() < 0.5
         if is_lost or honours_cancel or job.transport.process.has_ended:
             return
-        result = {"content": [{"type": "text", "text": f"done {arguments['ref']}"}]}
-        if name == "receipt":
-            result["structuredContent"] = {"found": bool(self.effects(arguments["ref"]))}
-        elif write and not self._is_repeat(arguments):
-            write.landed_at = self.loop.now
-            self.log("effect", arguments["ref"])
-        body = {"result": result}
+        body = self._carry_out(job, name, arguments, write)
         if job.is_cancelled and self.dice.random() < 0.5:
             body = {"error": {"code": 0, "message": "Request cancelled"}}
         job.answer = json.dumps({"jsonrpc": "2.0", "id": job.request, **body}).encode()
         for listener in job.listeners:
             listener.deliver(job.answer)
 
-    def _is_repeat(self, arguments):
-        ids = [w.arguments.get("request_id") for w in self.effects(arguments["ref"])]
-        return "request_id" in arguments and arguments["request_id"] in ids
+    def _carry_out(self, job, name, arguments, write):
+        result = {"content": [{"type": "text", "text": f"done {arguments['ref']}"}]}
+        if name == "receipt":
+            result["structuredContent"] = {"found": bool(self.effects(arguments["ref"]))}
+        elif write:
+            self._land(write)
+        return {"result": result}
+
+    def _land(self, write):
+        if not any(other.landed_at is not None for other in self._taken_for(write)):
+            write.landed_at = self.loop.now
+            self.log("effect", write.arguments["ref"])
+
+    def _taken_for(self, write):
+        """The other attempts that have one effect between them and this one."""
+        others = [w for w in self.writes if w is not write and w.tool == write.tool]
+        if write.tool == "pay_by_id":
+            return [w for w in others if w.arguments["request_id"] == write.arguments["request_id"]]
+        return [w for w in others if write.tool == "put" and w.operation == write.operation]
 
 
 class Wire(Transport):
@@ -148,7 +169,14 @@ class Wire(Transport):
     def deliver(self, data):
         bank = self.bank
         for _ in range(bank.dice.choice([0, 2]) if bank.strikes() else 1):
-            self._later(1.0 if bank.strikes() else 0.005, self._receiver.receive, data, None)
+            self._later(1.0 if bank.strikes() else 0.005, self._arrive, data)
+
+    def _arrive(self, data):
+        for job in self._jobs.values():
+            is_awaited = job.exchange.outcome is None and job.exchange.cancelled_at is None
+            if job.answer is data and job.write and is_awaited:
+                job.write.heard_by = self.host
+        self._receiver.receive(data, None)
 
     def _reply(self, request, **body):
         data = json.dumps({"jsonrpc": "2.0", "id": request["id"], **body}).encode()
@@ -187,7 +215,7 @@ class Wire(Transport):
                 self._receiver.retire("its session has ended")
             self._later(0.005, end, exchange, NotSent("it refused", stale=is_stale))
             return
-        job = self._jobs[request["id"]] = Job(request["id"], self, listeners=[self])
+        job = self._jobs[request["id"]] = Job(request["id"], self, exchange, listeners=[self])
         bank.accept(job, request["params"])
         if token := request["params"].get("_meta", {}).get("progressToken"):
             params = {"progressToken": token, "progress": 1}

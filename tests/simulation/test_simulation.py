@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import onceward
+from simulation.kinds import history_of
 from simulation.mutations import MUTATIONS
-from simulation.plans import history_of
 
 TESTS = Path(__file__).parents[1]
 
