@@ -127,6 +127,8 @@ def no_doubt_is_made_up(history, operation):
     writes, states, has_rules = operation.writes, operation.states, history.bank.has_rules
     if not all(write.heard_by and not write.heard_by.is_dead for write in writes):
         return
+    if states.count("running") > len(writes):  # A node died with an attempt on record, but unsent.
+        return
     errors = [write.error for write in writes]
     if errors[0] == "busy":
         assert "aborted" in states, f"Errors: its rule says that it was not done: {operation}"

@@ -28,13 +28,15 @@ from onceward.protocol.mcp import NEW
 
 PLAN_SERVER = "onceward-plans"
 
+log = logging.getLogger(__name__)
+
 
 def load(
     path: Path | None,
     *,
     search_cwd: bool = True,
     wrapped: Container[str] = (),
-    left_out: Callable[[str], None] = logging.getLogger(__name__).warning,
+    left_out: Callable[[str], None] = log.warning,
 ) -> Settings:
     """Every configured server. With no file there are none. Raises ConfigError.
 
