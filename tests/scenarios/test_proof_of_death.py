@@ -24,6 +24,7 @@ from waiting import let_pass
 
 from onceward import system
 from onceward.ledger.sqlite import presence
+from onceward.system import posix
 
 pytestmark = [
     pytest.mark.sqlite,
@@ -67,13 +68,13 @@ def test_a_tree_has_ended_only_when_it_is_seen_to_have(tree):
 
 @pytest.mark.parametrize("number", [errno.EMFILE, errno.EACCES, errno.ENOMEM, errno.ENOENT])
 def test_a_process_that_cannot_be_read_has_not_ended(tree, monkeypatch, number):
-    monkeypatch.setattr(system, "_status", failing(number))
+    monkeypatch.setattr(posix, "_status", failing(number))
     assert not system.has_ended(tree.mark)
 
 
 def test_a_failure_to_name_the_container_is_not_remembered(tree, monkeypatch):
     tree.kill()
-    system._process_space.cache_clear()
+    posix._process_space.cache_clear()
     with monkeypatch.context() as patch:
         patch.setattr(Path, "stat", failing(errno.ENOMEM))
         assert not system.has_ended(tree.mark)
@@ -273,9 +274,9 @@ def test_root_gives_its_lock_file_and_the_folder_to_the_ledgers_owner(rig):
 def test_a_server_on_another_machine_of_the_same_name_is_not_seen_to_end(tmp_path, monkeypatch):
     def be_on(machine):
         (tmp_path / "id").write_text(machine)
-        system._process_space.cache_clear()
+        posix._process_space.cache_clear()
 
-    monkeypatch.setattr(system, "MACHINE_ID", tmp_path / "id")
+    monkeypatch.setattr(posix, "MACHINE_ID", tmp_path / "id")
     try:
         be_on("one")
         tree = system.ProcessTree([sys.executable, "-c", ""], {}, None)
@@ -284,4 +285,4 @@ def test_a_server_on_another_machine_of_the_same_name_is_not_seen_to_end(tmp_pat
         be_on("two")
         assert not system.has_ended(tree.mark)
     finally:
-        system._process_space.cache_clear()
+        posix._process_space.cache_clear()

@@ -16,7 +16,7 @@ from waiting import until
 
 def _not_as_root():
     """PostgreSQL refuses root. Gives another user, or else words to put before the command."""
-    if os.geteuid() != 0:
+    if os.name != "posix" or os.geteuid() != 0:
         return None, []
     uid_map = Path("/proc/self/uid_map")
     if uid_map.exists() and uid_map.read_text().split()[2:] == ["1"]:  # As in the benchmark.

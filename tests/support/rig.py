@@ -41,6 +41,12 @@ def listening(port):
 
 def command_line(pid):
     """Empty for a process that has ended, even if nobody has reaped it yet."""
+    if sys.platform == "win32":
+        import psutil
+
+        with contextlib.suppress(psutil.Error):
+            return " ".join(psutil.Process(pid).cmdline())
+        return ""
     if sys.platform != "linux":
         ps = ["ps", "-ww", "-o", "command=", "-p", str(pid)]
         line = subprocess.run(ps, capture_output=True, text=True).stdout.strip()
@@ -53,6 +59,10 @@ def command_line(pid):
 
 def alive(pid):
     return bool(command_line(pid))
+
+
+def kill(pid):
+    os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))  # On Windows, that one kills.
 
 
 def operation(result):
@@ -120,7 +130,9 @@ class Rig:
             for name, value in os.environ.items()
             if not name.startswith(("ONCEWARD", "XDG_", "GIT_")) and "proxy" not in name.lower()
         }
-        return {**inherited, "HOME": str(self.home), "ONCEWARD_LEDGER": self.ledger, **self.env}
+        homes = ["USERPROFILE", "APPDATA", "LOCALAPPDATA"] if sys.platform == "win32" else []
+        own = dict.fromkeys(["HOME", *homes], str(self.home))
+        return {**inherited, **own, "ONCEWARD_LEDGER": self.ledger, **self.env}
 
     def launch(self, command, **options):
         with (self.home / "stderr.log").open("ab") as log:
@@ -227,4 +239,4 @@ class Rig:
         for event in self.events("boot"):
             if str(self.home) in command_line(event["pid"]):
                 with contextlib.suppress(OSError):
-                    os.kill(event["pid"], signal.SIGKILL)
+                    kill(event["pid"])

@@ -28,10 +28,6 @@ def main() -> None:
 
 
 def run_async(work: Coroutine[Any, Any, T]) -> T:
-    if sys.platform == "win32":
-        import asyncio
+    from onceward import system
 
-        return asyncio.run(work)
-    import uvloop
-
-    return uvloop.run(work)
+    return system.run_loop(work)

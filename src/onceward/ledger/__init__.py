@@ -6,6 +6,7 @@ plain function of a transaction, whose SQL both databases understand.
 
 from pathlib import Path
 
+from onceward import system
 from onceward.core.text import needs_extra
 from onceward.ledger.database import LedgerError
 from onceward.ledger.ledger import Ledger
@@ -30,6 +31,10 @@ def is_on_postgres(location: str) -> bool:
         return False
     if scheme not in ("postgresql", "postgres"):  # The rest of a URL may hold a password.
         raise LedgerError(f"Cannot use a {scheme}:// ledger: give a path, or a postgresql:// URL")
+    if system.IS_WINDOWS:  # Its driver needs an event loop that cannot read a server's pipes.
+        raise LedgerError(
+            "A PostgreSQL ledger does not work on Windows: give a path, or run Onceward in WSL"
+        )
     try:
         import onceward.ledger.postgres  # noqa: F401
     except ImportError:

@@ -8,7 +8,7 @@ import contextlib
 import os
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import IO
+from typing import IO, cast
 
 from onceward.protocol.rawjson import encode
 from onceward.upstream.exchange import Exchange
@@ -29,12 +29,12 @@ class InputPipe:
     ) -> None:
         self._file, self._release, self._on_broken = file, release, on_broken
         self._descriptor, self._loop = file.fileno(), asyncio.get_running_loop()
-        os.set_blocking(self._descriptor, False)
         self.is_closed = False
         self._lines: OrderedDict[object, bytes] = OrderedDict()  # A request's key is its exchange.
         self._rest = memoryview(b"")  # Of a line that is partly written.
         self._partial: Exchange | None = None  # Whose line that is, until its method is reached.
         self._is_due = self._is_full = False
+        self._open()
 
     @property
     def requests(self) -> list[Exchange]:
@@ -65,17 +65,16 @@ class InputPipe:
         if self.is_closed:
             self._on_broken()
         elif has_room and self._is_full:
-            self._loop.remove_writer(self._descriptor)
+            self._stop_watching()
         elif not has_room and not self._is_full:
-            self._loop.add_writer(self._descriptor, self.flush)
+            self._watch_for_room()
         self._is_full = not (has_room or self.is_closed)
 
     def close(self) -> None:
         if self._is_full:
-            self._loop.remove_writer(self._descriptor)
+            self._stop_watching()
         self.is_closed, self._is_full = True, False
-        with contextlib.suppress(OSError):
-            self._file.close()
+        self._close()
 
     def _write_batch(self) -> bool:
         """Writes whole lines, as far as they fit. False if the pipe is full."""
@@ -109,6 +108,21 @@ class InputPipe:
         if type(key) is Exchange and len(rest) >= len(_ending(key)):
             self._partial, key.is_held = key, True
 
+    # The pipe itself
+
+    def _open(self) -> None:
+        os.set_blocking(self._descriptor, False)
+
+    def _close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()
+
+    def _watch_for_room(self) -> None:
+        self._loop.add_writer(self._descriptor, self.flush)
+
+    def _stop_watching(self) -> None:
+        self._loop.remove_writer(self._descriptor)
+
     def _write(self, data: bytes | memoryview) -> int:
         try:
             return os.write(self._descriptor, data)
@@ -117,6 +131,59 @@ class InputPipe:
         except OSError:
             self.close()
             return 0
+
+
+class OverlappedInputPipe(InputPipe, asyncio.BaseProtocol):
+    """For Windows, where a write never takes just what fits: it goes on in the background.
+
+    So asyncio is handed one piece at a time. That piece counts as written, as it would in a pipe,
+    and all that follows can still be taken back.
+    """
+
+    def _open(self) -> None:
+        self._transport: asyncio.WriteTransport | None = None
+        self._is_busy = False
+        connecting = self._loop.connect_write_pipe(lambda: self, self._file)
+        self._connecting = self._loop.create_task(connecting)
+
+    def _close(self) -> None:
+        if self._transport:
+            self._transport.close()
+
+    def _watch_for_room(self) -> None:
+        """asyncio calls the methods below without being asked."""
+
+    def _stop_watching(self) -> None:
+        pass
+
+    def _write(self, data: bytes | memoryview) -> int:
+        if self._transport is None or self._is_busy:
+            return 0
+        piece = bytes(data[:BATCH])
+        if not self._transport.is_closing():
+            self._transport.write(piece)
+        if self._transport.is_closing():  # The pipe was broken before this write began.
+            self.close()
+            return 0
+        return len(piece)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.WriteTransport, transport)
+        self._transport.set_write_buffer_limits(0)
+        if self.is_closed:
+            self._close()
+        self.flush()
+
+    def pause_writing(self) -> None:
+        self._is_busy = True
+
+    def resume_writing(self) -> None:
+        self._is_busy = False
+        self._loop.call_soon(self.flush)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.close()
+        self.flush()
 
 
 def _ending(exchange: Exchange) -> bytes:

@@ -5,7 +5,6 @@ import collections
 import contextlib
 import logging
 import os
-import shutil
 import signal
 import threading
 from collections.abc import Callable, Mapping
@@ -18,7 +17,7 @@ from onceward.protocol import jsonrpc
 from onceward.protocol.framing import LineReader, Oversized
 from onceward.upstream import trace
 from onceward.upstream.exchange import Exchange, NotSent, Unavailable
-from onceward.upstream.pipe import InputPipe
+from onceward.upstream.pipe import InputPipe, OverlappedInputPipe
 from onceward.upstream.transport import Receiver, Transport
 
 log = logging.getLogger(__name__)
@@ -80,7 +79,8 @@ class Stdio(Transport):
         self._tree = self._spawn()
         self.mark, process = self._tree.mark, self._tree.process
         assert process.stdin is not None
-        self._stdin = InputPipe(process.stdin, receiver.release, self._refuse_calls)
+        kind = OverlappedInputPipe if system.IS_WINDOWS else InputPipe
+        self._stdin = kind(process.stdin, receiver.release, self._refuse_calls)
         self._notifications = _Allowance(self._stdin, MAX_NOTIFICATIONS)
         self._responses = _Allowance(self._stdin, max(self.max_message, MAX_NOTIFICATIONS))
         self._stdout = _Lines(self.max_message, self._receive)
@@ -99,11 +99,11 @@ class Stdio(Transport):
 
     def _spawn(self) -> system.ProcessTree:
         settings = self._settings
-        command, env = settings.command or "", {**self._inherited, **settings.env}
+        command, env = settings.command or "", system.environment(self._inherited, settings.env)
         path = env.get("PATH", os.defpath)
         if settings.cwd and not Path(settings.cwd).is_dir():
             raise Unavailable(f"its working folder {settings.cwd} does not exist")
-        program = command if os.sep in command else shutil.which(command, path=path)
+        program = system.find_program(command, path, settings.cwd)
         if program is None:
             raise Unavailable(f"the command {command!r} is not on the PATH searched: {path}")
         try:
@@ -172,7 +172,7 @@ class Stdio(Transport):
         self._stdin.close()
         for pipe in self._pipes:
             pipe.close()
-        self._receiver.lose(_describe_exit(self._tree.process.returncode) + self.last_words())
+        self._receiver.lose(_describe_exit(self._tree) + self.last_words())
 
     def _log(self, line: bytes | Oversized) -> None:
         text = (line.head if isinstance(line, Oversized) else line).decode(errors="replace")
@@ -181,7 +181,12 @@ class Stdio(Transport):
             log.info("%s: %s", self._settings.name, text)
 
 
-def _describe_exit(status: int) -> str:
-    if status >= 0:
+def _describe_exit(tree: system.ProcessTree) -> str:
+    if tree.wanted_terminal:
+        return (
+            "it asked at the terminal, which belongs to the client, and was ended. Let it run "
+            "without a question: give it its password or key through `env` or an agent"
+        )
+    if (status := tree.process.returncode) >= 0:
         return f"it exited with status {status}"
     return f"it was ended by signal {-status} ({signal.strsignal(-status)})"

@@ -168,9 +168,7 @@ async def _serve(
 ) -> None:
     exit_when_out_of_memory()
     stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        with contextlib.suppress(NotImplementedError):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    system.on_stop_signal(stop.set)
     if stand_in:
         stand_in.watch(stop)
     role = f"{command} --http {listener.getsockname()[1]}" if listener else command
