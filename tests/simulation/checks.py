@@ -133,8 +133,10 @@ def every_call_ends(history):
 
 
 def in_order(history):
-    # One that failed in doubt has given up its locks, although it may land later.
-    doubtful = failed_in_doubt(history)
+    # One that failed in doubt has given up its locks, although it may land and be answered later.
+    answered_late = """SELECT id FROM operations WHERE state = 'succeeded' AND EXISTS (
+                           SELECT 1 FROM all_history WHERE operation = id AND state = 'failed')"""
+    doubtful = failed_in_doubt(history) | {late for (late,) in history.disk.rows(answered_late)}
     landed = [w for w in history.bank.writes if w.landed_at and w.operation not in doubtful]
     # One that waited for a key or a person, or was opened again, went to the back of its queues.
     positions = dict(

@@ -44,6 +44,8 @@ class ErringBank(Bank):
         return body
 
     def _error_for(self, write):
+        if not self.error_rate:  # The faults have stopped, and so has the cause of any refusal.
+            return None
         dice, others = self.dice, self._taken_for(write)
         has_landed = any(other.landed_at is not None for other in others)
         is_at_work = any(other.is_pending and other.error for other in others)

@@ -35,6 +35,8 @@ def test_every_promise_holds(first):
         43455,  # A model's identical retry resends a write whose first attempt never left.
         51285,  # The machine reboots just after a hold.
         81139,  # A caller times out in silence.
+        1791,  # A session's write is cancelled, frees its lock, and is then answered.
+        4697,  # A plan's step is refused again and again, in words that leave doubt.
         49909,  # A stalled caller runs its plan twice, and a rule finds the first run's effect.
     ],
 )

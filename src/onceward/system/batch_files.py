@@ -1,8 +1,8 @@
 """The command line for a .cmd or .bat file, such as `npx.cmd`.
 
 Windows runs one through cmd.exe, which reads the line by rules of its own: `&` starts another
-command, and `%NAME%` is replaced. The file then passes its arguments on with `%*`, and they are read
-once more. Between double quotes, only `%`, `"` and line breaks mean anything in either reading.
+command, and `%NAME%` is replaced. The file then passes its arguments on with `%*`, and they are
+read once more. Between double quotes, only `%`, `"` and line breaks are special in either reading.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""Processes on Linux and macOS. macOS has no /proc, so a look that needs it raises OSError there."""
+"""Processes on Linux and macOS. macOS has no /proc, so a look that needs it raises OSError."""
 
 import asyncio
 import contextlib
