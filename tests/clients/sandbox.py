@@ -1,4 +1,4 @@
-"""A place for other people's programs: loopback only, no variables of ours, and few of our files."""
+"""For other people's programs: loopback only, no variables of ours, and few of our files."""
 
 import contextlib
 import json

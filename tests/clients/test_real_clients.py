@@ -6,7 +6,7 @@ import signal
 import pytest
 from applications import ClaudeCode, Codex, Gemini, OpenCode
 from desk import ASK, Desk
-from payer import PAID, UNFINISHED, is_answer, is_receipt
+from payer import PAID, is_answer
 from sandbox import LONG
 from waiting import until
 

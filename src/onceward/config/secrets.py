@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from urllib.parse import unquote, unquote_plus
 
+from onceward.core.text import masked
+
 # Masking "1" or "true" wherever it stands would hide no secret and ruin every message.
 SHORTEST = 6
 
@@ -18,6 +20,10 @@ _KNOWN_TOKEN = r"(sk|pk|rk)[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|AKIA|AIz
 _NO_CREDENTIAL = (
     r"(OLD)?PWD|SSH_AUTH_SOCK|\w*XAUTH\w*|ICEAUTHORITY|GIT_AUTHOR_\w+|\w*KEY(RING|MAP|BOARD)\w*"
     r"|(STARSHIP|ITERM|KITTY|VSCODE|CLAUDE_CODE|GEMINI_CLI|ONCEWARD)_\w+"
+)
+_PUBLIC_PARAMETERS = (
+    r"client_id|user_code|redirect_uri|scope|response_\w+|resource|audience|state|nonce|tenant\w*"
+    r"|login_hint|domain_hint|hd|prompt|access_type|code_challenge\w*"
 )
 
 
@@ -49,6 +55,21 @@ def find_secrets(
         if token := re.fullmatch(r"(?i)(?:bearer|basic|token)\s+(\S+)", value):
             found.add(token[1])
     return tuple(sorted((s for s in found if len(s) >= SHORTEST), key=lambda s: (-len(s), s)))
+
+
+def masked_but_for_sign_in(text: str, secrets: Sequence[str]) -> str:
+    """For a person's eyes. An OAuth sign-in link needs its host, tenant and client id, which often
+    come from `env`, and which the browser will show anyway. Its other parameters are masked."""
+    pieces, start = [], 0
+    for link in re.finditer(r"https?://[^\s/@]++/\S*+", text):
+        if re.search(r"[?&](client_id|user_code)=", link[0]):
+            address, *parameters = re.split(r"(?=[?&#])", link[0])
+            pieces += [masked(text[start : link.start()], secrets), address]
+            for each in parameters:
+                is_public = re.match(f".({_PUBLIC_PARAMETERS})=", each)
+                pieces.append(each if is_public else masked(each, secrets))
+            start = link.end()
+    return "".join([*pieces, masked(text[start:], secrets)])
 
 
 def _in_args(args: Sequence[str]) -> Iterator[str]:

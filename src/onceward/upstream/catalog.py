@@ -61,17 +61,37 @@ def entries(pages: dict[str | None, Fields], method: str) -> list[Any]:
 
 
 async def read_pages(link: Link, method: str, params: Fields) -> dict[str | None, Fields]:
-    """Every page of a list, by its cursor. Raises RpcError, or Unavailable."""
+    """Every page of a list, by its cursor. Raises RpcError, or Unavailable.
+
+    Some servers put a cursor on their last page too. It leads to a page that was seen before, or it
+    is empty and refused. The list ends there, and its last page loses that cursor.
+    """
+    member = mcp.LISTS[method][0]
     pages: dict[str | None, Fields] = {}
+    seen: set[bytes] = set()
     cursor = None
-    while cursor not in pages and len(pages) < MAX_PAGES:
+    for _ in range(MAX_PAGES):
         answer = await link.request(
             method, params if cursor is None else {**params, "cursor": cursor}
         )
-        if answer.is_error:
+        if answer.is_error and cursor != "":
             raise RpcError.carrying(answer)
-        pages[cursor] = answer.body
+        listed = [] if answer.is_error else items(answer.body.get(member))
+        content = b",".join(map(canonical, listed))
+        if answer.is_error or (content in seen if listed else cursor in pages):
+            return _ended(pages)
+        seen.add(content)
+        if cursor in pages:  # The server keeps the place itself, and gives one cursor throughout.
+            last = next(reversed(pages))
+            pages[last] = {**answer.body, member: [*items(pages[last].get(member)), *listed]}
+        else:
+            pages[cursor] = answer.body
         if (cursor := string(answer.body.get("nextCursor"))) is None:
             return pages
-    cause = f"{method} was cut off after {len(pages)} pages, because its pages never end"
+    cause = f"{method} was cut off after {MAX_PAGES} pages, because its pages never end"
     raise RpcError(INTERNAL_ERROR, f"Server {link.settings.name}: {cause}")
+
+
+def _ended(pages: dict[str | None, Fields]) -> dict[str | None, Fields]:
+    last = next(reversed(pages))
+    return {**pages, last: {name: it for name, it in pages[last].items() if name != "nextCursor"}}

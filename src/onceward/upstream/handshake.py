@@ -131,6 +131,8 @@ class Dialer:
             await asyncio.wait([probe.ended], timeout=SILENCE)
             if probe.outcome is None:  # Old and silent, or just slow to start: ask both ways.
                 outcome = await _initialize(link, old).ended
+                if not isinstance(outcome, Answer):  # It may have exited at the probe.
+                    raise _Declined(outcome.reason)
                 if not _is_result(probe.outcome) or _is_result(outcome):
                     link.end(probe, NotSent("it is of the old era"))
                     return await self._accept_old(link, outcome)

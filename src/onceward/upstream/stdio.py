@@ -12,6 +12,7 @@ from pathlib import Path
 
 from onceward import system
 from onceward.config import ServerSettings
+from onceward.config.secrets import masked_but_for_sign_in
 from onceward.core.text import masked, one_line
 from onceward.protocol import jsonrpc
 from onceward.protocol.framing import LineReader, Oversized
@@ -176,9 +177,10 @@ class Stdio(Transport):
 
     def _log(self, line: bytes | Oversized) -> None:
         text = (line.head if isinstance(line, Oversized) else line).decode(errors="replace")
-        if text := masked(text, self._settings.secrets).rstrip():
-            self._stderr_tail.append(one_line(text, 200))
-            log.info("%s: %s", self._settings.name, text)
+        if text := text.rstrip():
+            secrets = self._settings.secrets
+            self._stderr_tail.append(one_line(masked(text, secrets), 200))  # It may be stored.
+            log.info("%s: %s", self._settings.name, masked_but_for_sign_in(text, secrets))
 
 
 def _describe_exit(tree: system.ProcessTree) -> str:

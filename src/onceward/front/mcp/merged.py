@@ -8,7 +8,7 @@ from typing import Any
 from onceward.concurrency import Background
 from onceward.engine import Backend
 from onceward.engine.results import OPERATION_TOOL
-from onceward.front.mcp import gathering, names
+from onceward.front.mcp import apps, gathering, names
 from onceward.front.mcp.gathering import Pages
 from onceward.front.mcp.router import EVERYTHING, Router, as_shown, is_shown, tools_of
 from onceward.protocol import jsonrpc, mcp
@@ -30,6 +30,7 @@ class _View:
     def __init__(self) -> None:
         self.catalogs: list[Catalog | None] = []
         self.tools: dict[str, tuple[Backend, str]] = {}
+        self.apps = apps.Apps()
         self.lists: dict[tuple[str, Backend], list[Fields]] = {}
 
 
@@ -65,19 +66,25 @@ class Merged(Router):
         return [t for t in self.backends if name.startswith(_stem(t.settings.prefix))]
 
     def known_tool(self, name: str, origin: Origin) -> tuple[Backend, str] | None:
-        return self._tool_names(origin).get(name)
+        view = self._current_view(origin)
+        if (found := view.tools.get(name)) or not apps.is_host(origin.client):
+            return found
+        return (backend, name) if (backend := view.apps.server_of(name)) else None
 
-    def _tool_names(self, origin: Origin) -> dict[str, tuple[Backend, str]]:
+    def _current_view(self, origin: Origin) -> _View:
         catalogs = [backend.server.connection(origin).catalog for backend in self.backends]
         view = self._view(origin.caller.principal)
         if catalogs != view.catalogs:
             pairs = zip(self.backends, catalogs, strict=True)
-            listed = ((t, name) for t, catalog in pairs if catalog for name in catalog.tools)
-            view.catalogs, view.tools = catalogs, _public_names(listed)
-        return view.tools
+            listed = [(t, it) for t, catalog in pairs if catalog for it in catalog.tools.values()]
+            view.catalogs, view.apps = catalogs, apps.Apps(listed)
+            view.tools = _public_names((backend, tool.name) for backend, tool in listed)
+        return view
 
     async def find_tool(self, name: str, origin: Origin) -> tuple[Backend, str]:
         backends, candidates = self.backends, self.may_have(name)
+        if not candidates and apps.is_host(origin.client):  # A page's call has no prefix.
+            await self._read_tools({}, origin)
         listings = [backend.server.connection(origin).list_tools({}) for backend in candidates]
         pending = set(listings)
         while pending and not self.known_tool(name, origin):
@@ -92,21 +99,29 @@ class Merged(Router):
                 return backend, name.removeprefix(backend.settings.prefix)
         raise RpcError(INVALID_PARAMS, f"Unknown tool: {name}")
 
-    async def list_tools(self, params: Fields, origin: Origin) -> Answer:
+    async def _read_tools(self, params: Fields, origin: Origin) -> dict[Backend, Pages]:
         async def read(connection: Connection) -> Pages:
             catalog = await tools_of(connection, params)
             if catalog.fault and catalog.fault.error_code != jsonrpc.METHOD_NOT_FOUND:
                 raise RpcError.carrying(catalog.fault)
             return catalog.pages
 
-        pages = await self._gather("tools/list", params, origin, read)
-        tools = []
-        for name, (backend, own_name) in self._tool_names(origin).items():
+        return await self._gather("tools/list", params, origin, read)
+
+    async def list_tools(self, params: Fields, origin: Origin) -> Answer:
+        pages, tools = await self._read_tools(params, origin), []
+        view, is_host = self._current_view(origin), apps.is_host(origin.client)
+        for name, (backend, own_name) in view.tools.items():
             connection = backend.server.connection(origin)
             assert connection.catalog is not None
             tool = connection.catalog.tools[own_name]
-            if is_shown(backend, connection, tool, origin.caller):
-                tools.append({**as_shown(backend, own_name, tool.fields, origin), "name": name})
+            if not is_shown(backend, connection, tool, origin.caller):
+                continue
+            shown = as_shown(backend, own_name, tool.fields, origin)
+            if is_host or apps.is_for("model", tool):  # Any other client shows a model all it gets.
+                tools.append({**view.apps.with_address(backend, tool, shown), "name": name})
+            if is_host and own_name not in view.tools and view.apps.knows(backend, own_name):
+                tools.append(apps.for_apps_only(shown))
         return Answer({"tools": tools, **self._caching(pages, origin)})
 
     async def list_others(self, method: str, params: Fields, origin: Origin) -> Answer:
@@ -181,6 +196,8 @@ class Merged(Router):
             return [(self.backends[0], params)]
         if reference is not None or method.startswith("resources/"):
             uri = string((reference or params).get("uri")) or ""
+            if not reference and (page := await self._find_page(uri, origin)):
+                return [(page[0], {**params, "uri": page[1]})]
             return [(backend, params) for backend in await self._find_resource(uri, origin)]
         raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"Method not found: {method}")
 
@@ -190,6 +207,12 @@ class Merged(Router):
         if (found := self._prompt_names(origin).get(name or "")) is None:
             raise RpcError(INVALID_PARAMS, f"Unknown prompt: {name}")
         return found
+
+    async def _find_page(self, uri: str, origin: Origin) -> tuple[Backend, str] | None:
+        """An app's page need not be among the resources, but one of its server's tools names it."""
+        if uri.startswith(apps.SCHEME) and uri not in self._current_view(origin).apps.pages:
+            await self._read_tools({}, origin)
+        return self._current_view(origin).apps.pages.get(uri)
 
     async def _find_resource(self, uri: str, origin: Origin) -> list[Backend]:
         """A resource need not be listed, so if no server claims it, all are asked."""

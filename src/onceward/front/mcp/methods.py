@@ -9,7 +9,7 @@ from msgspec import structs
 
 from onceward.engine import Engine
 from onceward.engine.results import operation_tool_name
-from onceward.front.mcp import operation_tool
+from onceward.front.mcp import apps, operation_tool
 from onceward.front.mcp.listen import Listen
 from onceward.front.mcp.listeners import Listeners
 from onceward.front.mcp.relay import Relay
@@ -89,7 +89,7 @@ class Methods:
             return merged
         for backend, routed in await self._router.route(method, params, origin):
             if not (answer := await self._relay.relay(context, backend, routed)).is_error:
-                break
+                return apps.readdressed(answer, routed, params)
         return answer
 
     async def _greet(self, session: Session) -> Answer:
