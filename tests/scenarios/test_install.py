@@ -71,9 +71,9 @@ def change(planner, path):
     return planned
 
 
-def start(rig, entry):
+def start(rig, entry, **leaked):
     """As a desktop app would: the entry as it is written, and hardly any variables."""
-    env = {"HOME": str(rig.home), "PATH": "/usr/bin:/bin", **entry.env}
+    env = {"HOME": str(rig.home), "PATH": "/usr/bin:/bin", **leaked, **entry.env}
     process = subprocess.Popen(entry.argv, env=env, cwd="/", stdin=-1, stdout=-1)
     rig.processes.append(process)
     return Stdio(process, OLD)
@@ -347,3 +347,101 @@ def test_the_diff_masks_secrets_in_json_and_under_short_names(rig, quick_cli):
     put(rig, ".cursor/mcp.json", json.dumps({"mcpServers": {"a": {**entry, "env": env}}}))
     shown = quick_cli("install", "--dry-run").stdout
     assert "DB_PASS" in shown and "hunter2" not in shown
+
+
+def test_an_entry_of_the_first_release_is_upgraded_and_still_uninstalls(rig):
+    def installed(name, time):
+        flags = ["wrap", "--name", name, "--answer-within", time]
+        return {"command": "/old/bin/onceward", "args": [*flags, "--", *rig.witness()]}
+
+    path = cursor(rig, usual=installed("usual", "50s"), chosen=installed("chosen", "7s"))
+    change(changes.install, path)
+    usual, chosen = entries(path).values()
+    assert [each.wrapping.options["--answer-within"] for each in (usual, chosen)] == ["auto", "7s"]
+    assert "--outlive-client" in usual.args and "--outlive-client" in chosen.args
+    assert words(start(rig, usual).call("pay", {"ref": "rent"})) == "paid rent"
+    assert not change(changes.install, path).changed
+    change(changes.uninstall, path)
+    assert [entry.argv for entry in entries(path).values()] == [rig.witness()] * 2
+
+
+def test_a_changed_timeout_is_followed_by_the_next_install(rig):
+    path = put(rig, ".codex/config.toml", '[mcp_servers.a]\ncommand = "a"\ntool_timeout_sec = 20\n')
+    change(changes.install, path)
+    path.write_text(path.read_text().replace("tool_timeout_sec = 20", "tool_timeout_sec = 90"))
+    change(changes.install, path)
+    assert entries(path)["a"].wrapping.options["--client-timeout"] == "90s"
+
+
+def test_a_python_home_that_the_client_leaks_does_not_stop_the_gateway(rig):
+    command, *args = rig.witness()
+    path = cursor(rig, bank={"command": command, "args": ["-E", *args]})
+    change(changes.install, path)
+    client = start(rig, entries(path)["bank"], PYTHONHOME=str(rig.home / "bundle"))
+    assert words(client.call("pay", {"ref": "rent"})) == "paid rent"
+
+
+def test_a_remote_entry_keeps_its_transport_proxy_and_authorities(rig, monkeypatch):
+    network = {"HTTPS_PROXY": "http://proxy.test:3128", "NODE_EXTRA_CA_CERTS": "/etc/ours.pem"}
+    for name, value in network.items():
+        monkeypatch.setenv(name, value)
+    web = {"type": "sse", "url": "https://bank.test/sse", "headers": {"Authorization": TOKEN}}
+    path = cursor(rig, web=web)
+    change(changes.install, path)
+    entry = entries(path)["web"]
+    assert entry.wrapping.options["--transport"] == "sse" and network.items() <= entry.env.items()
+    path.write_text(path.read_text() + "\n")  # So that no backup is simply put back.
+    change(changes.uninstall, path)
+    assert entries(path)["web"].fields == web
+
+
+def test_codex_gets_an_entry_that_it_accepts_with_its_start_limit(rig):
+    text = f'url = "{WEB}"\noauth_resource = "{WEB}"\nstartup_timeout_sec = 200\n'
+    path = put(rig, ".codex/config.toml", f"[mcp_servers.web]\n{text}")
+    change(changes.install, path)
+    entry = entries(path)["web"]
+    assert "oauth_resource" not in entry.fields and "HTTPS_PROXY" in entry.fields["env_vars"]
+    assert entry.wrapping.options["--start-within"] == "200s"
+
+
+def test_the_second_version_of_opencode_is_understood(rig):
+    server = {"type": "local", "command": ["x"], "timeout": {"startup": 90_000, "request": 20_000}}
+    path = put(
+        rig, ".config/opencode/opencode.json", json.dumps({"mcp": {"servers": {"a": server}}})
+    )
+    change(changes.install, path)
+    options = entries(path)["a"].wrapping.options
+    assert (options["--client-timeout"], options["--start-within"]) == ("20s", "90s")
+
+
+def test_a_timeout_that_the_client_would_cut_down_is_cut_down(rig):
+    servers = {"context_servers": {"a": {"command": "a", "timeout": 5000}}}
+    change(changes.install, path := put(rig, ".config/zed/settings.json", json.dumps(servers)))
+    assert entries(path)["a"].wrapping.options["--client-timeout"] == "600s"
+
+
+def test_claude_desktops_windows_package_gets_a_ledger_that_a_shell_can_see(rig, monkeypatch):
+    (rig.home / "Local/Packages/Claude_pzs8").mkdir(parents=True)
+    monkeypatch.setenv("LOCALAPPDATA", str(rig.home / "Local"))
+    monkeypatch.setenv("ONCEWARD_LEDGER", str(rig.home / "Local/onceward/ledger.db"))
+    change(changes.install, path := sample(rig, "claude-desktop"))
+    assert entries(path)["bänk"].ledger == str(rig.home / ".onceward/ledger.db")
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_config_takes_every_clients_own_file(rig, client, monkeypatch):
+    path = sample(rig, client)
+    if client == "claude-code":  # It keeps this server for one project.
+        path.write_text(path.read_text().replace("/srv/app", str(rig.home)))
+    monkeypatch.chdir(rig.home)
+    (bank,) = [server for server in load(path).servers if server.name == "bänk"]
+    assert [bank.command, *bank.args] == rig.witness()
+
+
+def test_an_entry_with_an_unset_variable_does_not_stop_the_others(rig):
+    command, *args = rig.witness()
+    needy = {"command": "x", "env": {"KEY": "${env:NOT_SET_ANYWHERE}"}}
+    path = cursor(rig, needy=needy, bank={"command": command, "args": args})
+    client = rig.stdio(args=("serve", "--config", str(path)))
+    assert words(client.call("bank__pay", {"ref": "rent"})) == "paid rent"
+    assert "NOT_SET_ANYWHERE" in rig.stderr() and "left out" in rig.stderr()

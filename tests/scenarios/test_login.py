@@ -162,6 +162,23 @@ def test_a_missing_scope_is_named_and_can_be_asked_for(rig, quick_cli, issuer, m
     assert pay(client, "rent") == "paid rent"
 
 
+def test_a_step_up_keeps_the_earlier_scopes(issuer):
+    log_in(issuer.url)
+    log_in(issuer.url, scope="admin")
+    assert [asked.scopes for asked in issuer.asked] == [["bank"], ["bank", "admin"]]
+
+
+def test_install_logs_in_to_a_hosted_server_and_wraps_it(rig, quick_cli, issuer, monkeypatch):
+    file = rig.home / "mcp.json"
+    file.write_text(json.dumps({"mcpServers": {"bank": {"url": issuer.url}}}))
+    left = quick_cli("install", "--yes", "--file", str(file))
+    assert "install --login" in left.stdout and "wrap" not in file.read_text()
+    monkeypatch.setattr("webbrowser.open", lambda page: in_background(browse, page) or True)
+    assert quick_cli("install", "--yes", "--login", "--file", str(file)).returncode == 0
+    args = json.loads(file.read_text())["mcpServers"]["bank"]["args"]
+    assert pay(rig.stdio(args=args[args.index("wrap") :]), "rent") == "paid rent"
+
+
 def test_a_denied_login_leaves_the_last_one(issuer):
     issuer.is_open = True  # A server that asks only later can be logged in to as well.
     log_in(issuer.url)

@@ -113,6 +113,14 @@ def test_a_route_that_raised_after_its_effect_is_not_run_again(rig, framework):
     assert rig.effects() == ["a"]
 
 
+def test_a_write_whose_result_broke_its_contract_is_not_run_again(rig):
+    in_front_of(rig, start_service(rig, "flask")[1])
+    client = rig.stdio()
+    first, retry = [client.call("order", {"ref": "a", "fault": "wrong"}) for _ in range(2)]
+    assert code(first) == code(retry) == "OUTCOME_UNKNOWN"
+    assert rig.effects() == ["a"]
+
+
 def test_a_read_that_raised_is_a_plain_error(rig):
     in_front_of(rig, start_service(rig, "flask")[1])
     failed = rig.stdio().call("double", {"n": 13})

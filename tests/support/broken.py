@@ -35,11 +35,12 @@ class Site(socketserver.ThreadingTCPServer):
     def __init__(self, respond, tls=False):
         super().__init__(("127.0.0.1", 0), Handler)
         self.respond, self.port = respond, self.server_address[1]
-        self.url = f"http{'s' * tls}://127.0.0.1:{self.port}/mcp"
-        if tls:  # Signed by an authority that nobody trusts.
-            context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-            trustme.CA().issue_cert("127.0.0.1").configure_cert(context)
-            self.socket = context.wrap_socket(self.socket, server_side=True)
+        self.url = f"http{'s' * bool(tls)}://127.0.0.1:{self.port}/mcp"
+        if tls is True:  # Signed by an authority that nobody trusts.
+            tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+            trustme.CA().issue_cert("127.0.0.1").configure_cert(tls)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
     def __exit__(self, *fault):
