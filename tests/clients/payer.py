@@ -13,6 +13,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 PAID, UNFINISHED = "The rent is paid.", "The payment has not finished."
+UNSURE = "Please check whether the rent was paid."
 
 
 def is_answer(result):
@@ -47,6 +48,8 @@ class Payer:
         number = next(self._numbers)
         if is_answer(result):
             return self.api.text(number, PAID)
+        if "may or may not have happened" in result:
+            return self.api.text(number, UNSURE)
         if is_receipt(result) and not self.waits:
             return self.api.text(number, UNFINISHED)
         if not is_receipt(result):

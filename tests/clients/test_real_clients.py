@@ -6,9 +6,11 @@ import signal
 import pytest
 from applications import ClaudeCode, Codex, Gemini, OpenCode
 from desk import ASK, Desk
-from payer import PAID, is_answer
+from payer import PAID, UNFINISHED, UNSURE, is_answer, is_receipt
 from sandbox import LONG
 from waiting import let_pass, until
+
+from onceward.engine.execution import EXIT_FOLLOWS_WITHIN
 
 # The sandbox cannot reach a database, so the ledger is where a user's would be.
 pytestmark = [pytest.mark.sqlite, pytest.mark.timeout(4 * LONG)]
@@ -71,35 +73,49 @@ def test_a_write_is_recorded_although_ctrl_c_ends_its_client(rig, desk):
     desk.step()
     until(rig.effects, LONG)
     desk.sandbox.signal(signal.SIGINT)
-    let_pass(1)  # The client cancels, closes its pipes or kills the gateway, as it likes.
+    let_pass(
+        EXIT_FOLLOWS_WITHIN + 1
+    )  # The client cancels, closes its pipes or kills the gateway, as it likes.
     rig.mark("answer")
     desk.sandbox.wait()
     until(lambda: not desk.sandbox.processes(), LONG)
     assert rig.effects() == ["rent"] and desk.states() == ["succeeded"]
 
 
-def time_out_and_retry(rig, desk):
+def time_out(rig, desk):
     """The bank pays at once, but answers only when the client has given up."""
-    desk.client.set_timeout(TIMEOUT)
     desk.start(gate="answer")
     desk.step()
     timeout = desk.listen()
     assert "timed out" in timeout and rig.effects() == ["rent"]
+    let_pass(EXIT_FOLLOWS_WITHIN + 1)  # So that a cancel has had its effect.
     rig.mark("answer")
+    until(lambda: rig.events("done"))
 
 
 def test_without_onceward_a_timeout_and_a_reworded_retry_pay_twice(rig, desk):
-    time_out_and_retry(rig, desk)
+    desk.client.set_timeout(TIMEOUT)
+    time_out(rig, desk)
     assert PAID in desk.finish()
     assert rig.effects() == ["rent", "rent"]
 
 
 def test_a_timeout_and_a_reworded_retry_pay_once(rig, desk):
-    desk.install()  # The user shortens the timeout afterwards, so no receipt comes in time.
-    time_out_and_retry(rig, desk)
-    until(lambda: rig.events("done"))
-    assert PAID in desk.finish()
+    desk.install()
+    desk.client.set_timeout(TIMEOUT)  # After the install, so that no receipt comes in time.
+    time_out(rig, desk)
+    # At a time when no timeout is due, Codex's cancel passes for a person's, and goes to the bank.
+    assert (UNSURE if desk.client.name == "codex" else PAID) in desk.finish()
     assert "POSSIBLE_REPEAT" in desk.model.told[-1] and rig.effects() == ["rent"]
+
+
+@only(Codex)
+def test_a_cancel_at_the_entrys_timeout_lets_the_write_finish(rig, desk):
+    desk.client.set_timeout(TIMEOUT)
+    desk.install()
+    desk.client.file.write_text(desk.client.file.read_text().replace('"auto"', '"off"'))
+    time_out(rig, desk)
+    assert PAID in desk.finish() and rig.effects() == ["rent"]
 
 
 def kill_and_resume(rig, desk):

@@ -18,7 +18,13 @@ def kill_tree(client):
     client.process.kill()
 
 
+def cancel_and_go(client):
+    client.cancel(client.running)
+    client.process.stdin.close()
+
+
 WAYS_TO_GO = {
+    "cancels first": cancel_and_go,
     "closes input": lambda client: client.process.stdin.close(),
     "SIGINT": lambda client: client.process.send_signal(signal.SIGINT),
     "SIGTERM": lambda client: client.process.terminate(),
@@ -39,13 +45,20 @@ def start(rig):
 @pytest.mark.parametrize("way", WAYS_TO_GO)
 def test_a_sent_write_is_finished_and_kept_for_the_next_client(rig, way):
     client, gateway = start(rig)
-    start_running(rig, client, "pay", SLOW)
+    client.running = start_running(rig, client, "pay", SLOW)
     WAYS_TO_GO[way](client)
     until(lambda: rig.rows("SELECT state, delivery FROM operations") == [("running", "missed")])
     rig.mark("go")
     until(lambda: not alive(gateway) and not rig.servers_alive())
     assert rig.rows("SELECT state, delivery FROM operations") == [("succeeded", "missed")]
     assert "paid a" in words(rig.agent().call("pay", SLOW)) and rig.effects() == ["a"]
+
+
+def test_a_cancel_from_a_client_that_stays_reaches_the_server(rig):
+    client, _ = start(rig)
+    client.cancel(start_running(rig, client, "pay", SLOW))
+    until(lambda: rig.events("cancel"))
+    assert rig.reaches("unknown")
 
 
 def test_a_client_that_comes_back_at_once_joins_its_write(rig):

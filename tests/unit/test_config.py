@@ -122,7 +122,15 @@ def test_the_documented_example_means_what_it_says(tmp_path):
 
 
 def test_every_field_is_a_setting_and_every_setting_is_documented():
-    internal = {"secrets", "defaults", "limits", "name", "knows_operations", "patience"}
+    internal = {
+        "secrets",
+        "defaults",
+        "limits",
+        "name",
+        "knows_operations",
+        "patience",
+        "outlives_client",
+    }
     tables = {Settings: schema.FILE, ServerSettings: schema.SERVER, Policy: schema.TOOL}
     for struct, table in tables.items():
         assert set(struct.__struct_fields__) - internal <= table.settings.keys()

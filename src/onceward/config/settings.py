@@ -100,7 +100,8 @@ class ServedPlans(Struct, frozen=True):
 class Settings(Struct, frozen=True, kw_only=True):
     servers: tuple[ServerSettings, ...] = ()
     answer_within: AnswerWithin = 50.0
-    patience: Patience = Patience()  # From the command line, not the file.
+    patience: Patience = Patience()  # This and the next come from the command line, not the file.
+    outlives_client: bool = False
     repeat_window: float = 15 * 60.0
     retention: float = 30 * DAY
     max_ledger_size: int = 2048 * MIB

@@ -93,6 +93,7 @@ Ending = tuple[Transition, Answer | None]
 log = logging.getLogger(__name__)
 
 SAVE_PROGRESS_AFTER = 1.0  # A quick call ends before this, and so never pays for it.
+EXIT_FOLLOWS_WITHIN = 1.0  # From a client's last cancel to its exit.
 STORE_ENDING_WITHIN = 0.2  # After this, an ending that is safe to tell is told without the ledger.
 _NO_ATTEMPTS = Attempts()
 
@@ -760,14 +761,26 @@ class Execution(Struct, eq=False):
 
     def caller_left(self, waiter: Waiter) -> None:
         """Ends the call, unless someone still waits or a retry is likely to come for it."""
-        if self.is_task or any(not other.has_left for other in self.waiters):
-            return
-        is_parked = self.operation.state is State.WAITING
-        is_worth_finishing = self.operation.is_write and (self.was_sent or is_parked)
-        if waiter.has_timed_out and is_worth_finishing and self.route.policy.on_abandon == "finish":
+        if self._is_awaited:
             return
         verb = "stopped waiting" if waiter.has_timed_out else "cancelled it"
-        self.interrupt(Abort(Code.CANCELLED, f"Its caller {verb}"))
+        abort = Abort(Code.CANCELLED, f"Its caller {verb}")
+        if self.operation.is_write and self.route.policy.on_abandon == "finish":
+            if waiter.has_timed_out and (self.was_sent or self.operation.state is State.WAITING):
+                return
+            if self.was_sent and self.engine.settings.outlives_client:
+                self.engine.loop.call_later(EXIT_FOLLOWS_WITHIN, self._cancel_unless_exit, abort)
+                return
+        self.interrupt(abort)
+
+    def _cancel_unless_exit(self, abort: Abort) -> None:
+        """A client that exits may cancel its calls first. That is no wish to cut a write short."""
+        if self.ending is None and not (self.engine.is_draining or self._is_awaited):
+            self.interrupt(abort)
+
+    @property
+    def _is_awaited(self) -> bool:
+        return self.is_task or any(not other.has_left for other in self.waiters)
 
     @property
     def has_permit(self) -> bool:

@@ -18,6 +18,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+from msgspec import structs
+
 from onceward import config, system
 from onceward.cli import SERVING_COMMANDS, run_async
 from onceward.cli.logs import log_requests, log_to_stderr
@@ -105,6 +107,7 @@ def _read(command: str, options: argparse.Namespace) -> Settings:
         settings = with_operation_tool(settings, options.operation_tool)
     if not options.http:
         settings = for_stdio_client(settings, options.client_timeout)
+        settings = structs.replace(settings, outlives_client=options.outlive_client)
     return anchored(settings, options.config)
 
 
