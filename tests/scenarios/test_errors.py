@@ -132,10 +132,9 @@ def test_the_end_of_a_server_that_passed_a_write_on_proves_nothing(rig):
 
 @on_one_database
 def test_a_late_error_is_judged_like_any_other(rig):
-    client = rig.stdio()
-    client.cancel(
-        start_running(rig, client, "pay", {**FORWARDED, "gate": "go", "fault": "err_late"})
-    )
+    rig.configure(PAY + 'unknown_when = "true"', flags=["--on-cancel", "answer"])
+    client, late = rig.stdio(), {"ref": "a", "gate": "go", "fault": "err_late"}
+    client.cancel(start_running(rig, client, "pay", late))
     lost = rig.reaches("unknown")["id"]
     rig.mark("go")
     until(lambda: rig.show(lost)["kept_error"])
@@ -248,7 +247,7 @@ def test_a_person_can_give_the_lost_result(rig):
 
 
 def test_a_plan_pauses_at_a_doubtful_step(rig):
-    steps = planning.undoable("a"), {**planning.undoable("b", fault="err_after"), "after": ["a"]}
+    steps = planning.undoable("a"), {**planning.undoable("b", fault="err_after"), "needs": ["a"]}
     assert rig.cli(*planning.plan(rig, *steps)).returncode == 3
     run = planning.report(rig)
     assert (run["state"], planning.states(run)["b"]) == ("paused", "unknown")
@@ -260,7 +259,7 @@ def test_a_plans_undo_uses_a_reconciled_steps_result(rig):
     rig.configure(SETTLES + """result = "{'payment': 'p-' + args.ref}" """)
     undo = planning.call("undo-{{ steps.a.result.structuredContent.payment }}")
     first = {**planning.step("a", fault="err_after"), "undo": undo}
-    rig.cli(*planning.plan(rig, first, {**planning.step("b", fault="error"), "after": ["a"]}))
+    rig.cli(*planning.plan(rig, first, {**planning.step("b", fault="error"), "needs": ["a"]}))
     assert rig.effects() == ["a", "b", "undo-p-a"]
 
 
@@ -284,7 +283,7 @@ def test_a_killed_nodes_write_to_a_session_blocks_nobody(rig):
     first.kill()
     rig.await_leases()
     rig.mark("go")
-    assert words(rig.stdio().call("pay", {"ref": "a", "gate": "go"})) == "paid a"
+    assert words(rig.stdio().call("pay", {"ref": "b"})) == "paid b"
     assert sorted(each["state"] for each in rig.operations()) == ["failed", "succeeded"]
 
 

@@ -24,7 +24,9 @@ def impatient(rig, server="", top="", name=MODEL):
 
 
 def installed(rig, name, *flags):
-    client = rig.stdio(OLD, ("wrap", "--answer-within", "auto", *flags, "--name=bank"), name=name)
+    client = rig.stdio(
+        OLD, ("wrap", "--answer-within=auto", *flags, "--", *rig.witness()), name=name
+    )
     client.tools()
     return client
 
@@ -150,7 +152,7 @@ def test_a_wrong_flag_is_named(rig, flags):
 
 @pytest.mark.parametrize(("after", "state"), [(0, "unknown"), (3, "succeeded")])
 def test_codexs_cancel_is_a_timeout_once_its_timeout_is_due(rig, after, state):
-    flags = ("wrap", "--answer-within=off", "--client-timeout=3s", "--name=bank")
+    flags = ("wrap", "--answer-within=off", "--client-timeout=3s", "--", *rig.witness())
     client = rig.stdio(OLD, flags, name=CODEX)
     pending = start_running(rig, client, "pay", SLOW)
     time.sleep(after)

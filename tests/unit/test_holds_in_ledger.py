@@ -7,6 +7,7 @@ import pytest
 from msgspec import structs
 from test_batch import FAILED, LOCKS, LOSE, SEND, answer, request, with_ledger, write
 
+from onceward.config import Settings
 from onceward.config.secrets import credentials_in
 from onceward.core.holds import is_nonce
 from onceward.core.operation import Code, State, Transition
@@ -103,9 +104,7 @@ def test_a_failure_that_leaves_doubt_is_unheard_although_delivered(location, end
 
     program, next_write, failed = with_ledger(location, use)
     assert program.state is State.RUNNING and next_write.code is expected
-    shown = Results(has_tool=True, may_resolve=True).render(
-        outcome_of(failed, replayed=False), None
-    )
+    shown = Results(Settings()).render(outcome_of(failed, replayed=False), None)
     assert (b"may have taken effect" in encode(shown.body)) == bool(expected)
     if expected:
         assert "may have taken effect" in next_write.detail and "timed out" in next_write.detail

@@ -18,6 +18,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
+from onceward import system
 from onceward.protocol.rawjson import Fields, string
 
 if TYPE_CHECKING:
@@ -33,14 +34,16 @@ def inferred(backend: Backend, arguments: Fields) -> Iterator[tuple[str, str, st
     for argument in PATH_ARGUMENTS:
         if argument not in arguments or not (path := string(arguments[argument])):
             continue
+        host = ""
         if path.startswith("file://"):
             with contextlib.suppress(ValueError):
-                path = unquote(urlsplit(path).path)
+                parts = urlsplit(path)
+                host, path = parts.netloc, unquote(parts.path)
         if backend.folder is None:  # Another machine's links and folders cannot be seen from here.
             tidy = posixpath.normpath("/" + path.lstrip("/") if path.startswith("/") else path)
             yield argument, f"remote {backend.fingerprint} {tidy}", tidy
             continue
-        for reading in _readings(backend, path):
+        for reading in _readings(backend, system.local_path(host, path)):
             real, status = _resolve(reading)
             name = unicodedata.normalize("NFC", real)
             yield argument, f"path {name if sys.platform == 'linux' else name.casefold()}", real
@@ -63,9 +66,9 @@ def _readings(backend: Backend, path: str) -> list[str]:
 
 def _resolve(path: str) -> tuple[str, os.stat_result | None]:
     """An absolute path without its links, and the status of its file if there is one."""
-    folder, _, name = path.rpartition(os.sep)
+    folder, _, name = path.rpartition("/")
     try:
-        if name not in ("", ".", ".."):
+        if name not in ("", ".", "..") and not system.IS_WINDOWS:  # There a name has many forms.
             real = os.path.join(_real_folder(folder, os.stat(folder)[1:3], int(time.time())), name)
             status = os.lstat(real) if os.access(real, os.F_OK, follow_symlinks=False) else None
             if status is None or not stat.S_ISLNK(status.st_mode):

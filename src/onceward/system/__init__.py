@@ -28,6 +28,7 @@ has_terminal = _native.has_terminal
 is_dying = _native.is_dying
 is_foreign = _native.is_foreign
 is_open_anywhere = _native.is_open_anywhere
+local_path = _native.local_path
 on_stop_signal = _native.on_stop_signal
 run_loop = _native.run_loop
 

@@ -8,9 +8,6 @@ read once more. Between double quotes, only `%`, `"` and line breaks are special
 import re
 from collections.abc import Sequence
 
-# cmd.exe has no escape for `%` on a command line, but does not read a variable's value again.
-_PERCENT = "ONCEWARD_PERCENT"
-VARIABLES = {_PERCENT: "%"}  # What the line needs in its environment.
 _PLAIN = re.compile(r"[\w@+./:\\-]+", re.ASCII)
 
 
@@ -26,7 +23,7 @@ def command_line(shell: str, argv: Sequence[str]) -> str:
                 f"its argument {number} holds a line break, which a .cmd or .bat file cannot be "
                 "given. Put that value in `env`, or name the program that the file starts"
             )
-    words = " ".join(map(_quoted, argv)).replace("%", f"%{_PERCENT}%")
+    words = " ".join(map(_quoted, argv))
     # /d skips the user's start-up commands, /v:off keeps `!` as text, and /s takes off only the
     # outer quotes.
     return f'"{shell}" /d /v:off /s /c "{words}"'
@@ -38,4 +35,7 @@ def _quoted(argument: str) -> str:
     # A doubled quote leaves cmd.exe inside the quotes, and the program reads it as one. The program
     # also halves the backslashes before a quote.
     escaped = re.sub(r'(\\+)(?="|$)', r"\1\1", argument).replace('"', '""')
+    # There is no escape for `%`, but a name with quotes in it is no variable's, and so stays as it
+    # is. The program drops those quotes.
+    escaped = re.sub(r"(?<=%)[\w=]", r'"\g<0>"', escaped)
     return f'"{escaped}"'

@@ -49,6 +49,11 @@ def environment(inherited: Mapping[str, str], own: Mapping[str, str]) -> dict[st
     return {**inherited, **own}
 
 
+def local_path(host: str, path: str) -> str:
+    """As this system writes a path, which may be that of a file: URL with this host."""
+    return path
+
+
 def find_program(command: str, path: str, cwd: str | None) -> str | None:
     """None if it is not on `path`. A command that names its folder is not searched for."""
     return command if os.sep in command else shutil.which(command, path=path)

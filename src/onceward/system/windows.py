@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import secrets
 import signal
 import socket
@@ -54,6 +55,14 @@ def environment(inherited: Mapping[str, str], own: Mapping[str, str]) -> dict[st
     return {name.upper(): value for name, value in (*inherited.items(), *own.items())}
 
 
+def local_path(host: str, path: str) -> str:
+    path = path.replace("/", "\\")
+    if host.lower() not in ("", "localhost"):
+        path = f"{host}{path}" if host.endswith(":") else f"\\\\{host}{path}"
+    path = re.sub(r"(?i)^\\\\[?.]\\UNC\\", r"\\\\", path)
+    return re.sub(r"^(\\\\[?.])?\\(?=[A-Za-z]:)", "", path)
+
+
 def find_program(command: str, path: str, cwd: str | None) -> str | None:
     """Not `shutil.which`. That looks in our own working folder first, and in some releases takes
     the shell script `npx` for the program, rather than the `npx.cmd` beside it."""
@@ -76,7 +85,6 @@ class ProcessTree:
         if batch_files.is_batch_file(argv[0]):
             shell = Path(os.environ.get("SYSTEMROOT", r"C:\Windows"), "System32", "cmd.exe")
             command = batch_files.command_line(str(shell), argv)
-            env = {**env, **batch_files.VARIABLES}
         name, pipe = secrets.token_hex(8), subprocess.PIPE
         self._ending = threading.Lock()
         job = Job.create(name)
