@@ -72,7 +72,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--http", metavar="[HOST:]PORT", help="speak HTTP at /mcp instead of stdio")
     add("--allow-remote", action="store_true", help="listen beyond loopback even without [auth]")
-    add("--config", metavar="FILE", type=Path, help="onceward.toml, or a client's JSON file")
+    add("--config", metavar="FILE", type=Path, help="onceward.toml, or a client's own file")
     add("--ledger", metavar="PATH", help="the ledger, by default in the user's state folder")
     add("--guard", metavar="KIND", help="careful, exact, or auto: careful if a model calls")
     add("--operation-tool", metavar="NAME", help='a name for onceward_operation, or "off"')
@@ -83,11 +83,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
     if command == "wrap":
         parser.usage = "onceward wrap [OPTIONS] -- COMMAND…\n       onceward wrap [OPTIONS] URL"
         add("--name", help="the server's name in the ledger; takes the settings of [servers.NAME]")
-        add(
-            "--answer-within",
-            metavar="TIME",
-            help='when a receipt is given, "auto" or "off"',
-        )
+        add("--answer-within", metavar="TIME", help='when a receipt is given, "auto" or "off"')
         add("--deadline", metavar="TIME", help="when a call is given up")
         add("--start-within", metavar="TIME", help="how long the server may take to start")
         add("--transport", metavar="KIND", help="sse or streamable, for a URL; by default detected")
