@@ -2,15 +2,13 @@
 
 import contextlib
 import json
-import os
-import signal
 import time
 
 import planning
 import pytest
 from clients import MODEL, TIMED_OUT
 from packeting import packet, post
-from rig import NEW, OLD, RECONCILE, Rig, alive, code, operation, until, words
+from rig import NEW, OLD, RECONCILE, Rig, alive, code, kill, operation, until, words
 from turns import id_of, start_running
 
 from onceward.core.holds import HEARD_AFTER
@@ -66,7 +64,7 @@ def let_the_model_read():
 
 def kill_server(rig, client):
     pid = rig.events("boot")[-1]["pid"]
-    os.kill(pid, signal.SIGKILL)
+    kill(pid)
     until(lambda: not alive(pid))
     client.call("echo")  # A read is not held, and finds or starts the new process.
 
