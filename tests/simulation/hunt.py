@@ -1,4 +1,4 @@
-"""Prints the first seed whose history breaks the promise named, such as P1."""
+"""Prints the first seed, from the one given, whose history breaks a promise such as P1."""
 
 import logging
 import sys
@@ -6,10 +6,11 @@ import sys
 from simulation.kinds import history_of
 
 logging.getLogger("onceward").propagate = False
-for seed in range(3000):
+promise, first = sys.argv[1], int(sys.argv[2])
+for seed in range(first, first + 3000):
     try:
         history_of(seed).play()
     except AssertionError as fault:
-        if str(fault).startswith(sys.argv[1]):
+        if str(fault).startswith(promise):
             print(f"seed {seed}: {fault}")
             break

@@ -16,6 +16,7 @@ ANSWERED = ("succeeded", "failed")
 MAY_HAVE_HAPPENED = "It may have taken effect all the same"
 READING_TAKES = 2.0  # P8's own figure: a call that comes sooner after a hold has not heard it.
 WIRE = 0.05  # More than a request or an answer spends between a caller and the ledger.
+LONGEST_BACKOFF = 5.0  # Before a server that has crashed again and again is restarted.
 ABOUT = re.compile(r"That call \(([\w-]+)\) ([^.:]+)")
 
 
@@ -90,6 +91,9 @@ class ModelHistory(History):
                 connection.end_session()
             else:
                 connection.cancel(request, how)
+        elif request.tag.get("code") in HOLDS and dice.random() < 0.15:
+            self.log("timed out", params["arguments"], "as its hold was on the way")
+            connection.cancel(request, "timed out")
         return request
 
     async def _judge(self):
@@ -111,7 +115,9 @@ class ModelHistory(History):
         await asyncio.sleep(1.5)  # For the last late answer, which would be news.
         for number, tool in enumerate(self.tools):
             params = {"name": tool, "arguments": {"ref": f"last-{number}"}}
-            await self._insist(params, None)
+            if await self._insist(params, None) == "DEADLINE_EXCEEDED":
+                await asyncio.sleep(LONGEST_BACKOFF)
+                await self._insist(params, None)
             await self._calm_down()
             was_sent = any(w.arguments["ref"] == f"last-{number}" for w in self.bank.writes)
             assert was_sent, f"Through: {params} was never sent: {self.requests[-1].text}"
@@ -124,8 +130,8 @@ class ModelHistory(History):
         for _ in range(2):
             request = (connection or await self._connect(CLIENT)).call(params)
             await request.over.wait()
-            if request.tag.get("code") not in HOLDS:
-                return
+            if (code := request.tag.get("code")) not in HOLDS:
+                return code
         raise AssertionError(f"Through: {params} was held twice")
 
 
@@ -237,7 +243,9 @@ def held_only_for_a_loss(history):
             assert has_landed or fate != "succeeded", f"Held: {hold.text} is false"
             is_plain = "code" not in first.tag and MAY_HAVE_HAPPENED not in first.text
             got_answer = first.was_read and first.tag.get("state") in ANSWERED and is_plain
-            is_needless = got_answer and not _ledger_may_lag(history, first)
+            # A key that was aborted may come again, and be sent and answered only then.
+            is_earlier = first.sent_at <= hold.answered_at
+            is_needless = got_answer and is_earlier and not _ledger_may_lag(history, first)
             assert not is_needless, f"Held: nothing was lost, but {hold.text}"
             is_apart = _are_apart(first, hold) and not _is_same_call(first, hold)
             assert not is_apart, f"Held: for another conversation's call: {hold.text}"

@@ -256,3 +256,10 @@ MUTATIONS = {
         "Plans",
     ),
 }
+
+# Where to start looking for those that few histories show. Any other is looked for from seed 0.
+RARE = {
+    "measure an operation's age by the wall clock": 4722,
+    "forget that a write joined its queue late": 2482,
+    'let "not done" clear the doubt about an earlier attempt': 993,
+}

@@ -10,7 +10,7 @@ import pytest
 
 import onceward
 from simulation.kinds import history_of
-from simulation.mutations import MUTATIONS
+from simulation.mutations import MUTATIONS, RARE
 
 TESTS = Path(__file__).parents[1]
 
@@ -57,7 +57,7 @@ def test_broken_code_is_caught(name, tmp_path):
     assert source.count(right) == 1
     (copy / file).write_text(source.replace(right, wrong))
     hunt = subprocess.run(
-        [sys.executable, "-m", "simulation.hunt", promise],
+        [sys.executable, "-m", "simulation.hunt", promise, str(RARE.get(name, 0))],
         env={**os.environ, "PYTHONPATH": f"{tmp_path}{os.pathsep}{TESTS}"},
         capture_output=True,
         text=True,
