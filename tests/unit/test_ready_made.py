@@ -111,7 +111,7 @@ def test_no_error_of_a_server_with_a_preset_leaves_doubt(file, name):
 @pytest.mark.parametrize(
     ("line", "name"),
     [
-        ("npx -y @modelcontextprotocol/server-filesystem /work/mcp-server-git", "filesystem"),
+        ("npx -y @modelcontextprotocol/server-filesystem /srv/mcp-server-git", "filesystem"),
         ("cmd /c npx -y @modelcontextprotocol/server-memory@2026.8.31", "memory"),
         (r"node C:\node_modules\@modelcontextprotocol\server-memory\dist\index.js", "memory"),
         ("/usr/local/bin/mcp-server-filesystem .", "filesystem"),
@@ -123,7 +123,7 @@ def test_no_error_of_a_server_with_a_preset_leaves_doubt(file, name):
         ("npx -y @other/server-filesystem", None),
         ("npx -y @other/mcp", None),
         ("uvx mcp-server-github", None),
-        ("uvx other-server --root /work/mcp-server-git", None),
+        ("uvx other-server --root /srv/mcp-server-git", None),
         ("npx -y @executeautomation/playwright-mcp-server", None),
         ("docker run -i --rm mcp/git", None),
     ],
