@@ -338,7 +338,9 @@ def test_a_timeout_in_quotes_counts_if_it_is_the_shorter(rig, timeout, expected)
     text = f"extensions:\n  a: {{cmd: a, timeout: '{timeout}'}}\n"
     path = put(rig, ".config/goose/config.yaml", text)
     change(changes.install, path)
-    assert entries(path)["a"].wrapping.options.get("--client-timeout") == expected
+    options = entries(path)["a"].wrapping.options
+    assert options.get("--client-timeout") == expected
+    assert options.get("--start-within") == (None if expected else "900s")
 
 
 def test_the_diff_masks_secrets_in_json_and_under_short_names(rig, quick_cli):

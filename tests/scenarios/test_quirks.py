@@ -20,7 +20,8 @@ def page(*names, then=None):
 
 
 def test_a_slow_server_that_exits_at_a_probe_gets_a_start_without_one(rig):
-    rig.config.write_text(quirky_table(rig, slow=SILENCE + 0.5, strict=True) + "send_meta = false")
+    table = quirky_table(rig, slow=2 * SILENCE, strict=True)
+    rig.config.write_text(f"{table}send_meta = false\nstart_within = {4 * SILENCE}")
     assert words(rig.stdio(NEW).call("odd__pay")) == "done"
     assert rig.effects() == ["odd.pay"]
 

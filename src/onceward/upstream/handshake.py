@@ -45,15 +45,18 @@ class Dialer:
         so no server process is left behind.
         """
         links: list[Link] = []
+        limit = asyncio.timeout(self._settings.start_within)
 
         async def connect(transport: Transport) -> Link:
+            if links and not self._settings.url:  # Our probe has cost it a start, so it gets more.
+                limit.reschedule(asyncio.get_running_loop().time() + self._settings.start_within)
             links.append(Link(self._settings, transport, client, subscribers))
             await transport.open(links[-1])
             return links[-1]
 
         working = None
         try:
-            async with asyncio.timeout(self._settings.start_within):
+            async with limit:
                 working = await self._try_each_way(client, connect)
                 return working
         except TimeoutError:

@@ -54,7 +54,7 @@ class Entry(Struct, frozen=True, kw_only=True):
     @property
     def start_within(self) -> float | None:
         """The seconds that the client is told to wait for its start, if Onceward would not."""
-        seconds = self.limit(self.client.start_limits)
+        seconds = self.limit(self.client.start_limits, may_be_longer=True)
         # A project's file is shared, so nothing of this shell's goes into it.
         if self.client.start_variable and not self.file.project:
             seconds = _whole_number(os.environ.get(self.client.start_variable)) / 1000
@@ -62,15 +62,15 @@ class Entry(Struct, frozen=True, kw_only=True):
             return None
         return min(seconds, self.client.longest_limit)
 
-    def limit(self, places: Iterable[Limit]) -> float | None:
+    def limit(self, places: Iterable[Limit], *, may_be_longer: bool = False) -> float | None:
         for place in places:
             table = self.whole if place.path.startswith(".") else self.data
             value = dig(table, tuple(place.path.lstrip(".").split(".")))
             if isinstance(value, int | float) and value is not True and 0 < value < 2**53:
                 return max(round(value * place.unit, 3), 0.001)
             if seconds := round(_whole_number(value) * place.unit, 3):
-                # The client may ignore a number in quotes, so the shorter time is the safe one.
-                return seconds if seconds < self.client.habits.timeout else None
+                # The client may ignore a number in quotes, and a receipt must come in time anyway.
+                return seconds if may_be_longer or seconds < self.client.habits.timeout else None
         return None
 
     @property
