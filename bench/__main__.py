@@ -14,6 +14,7 @@ from bench.scenarios import faults, growth, locks, packets, plans, postgres, siz
 SCENARIOS = {
     "writes": speed.writes,
     "release": speed.release,
+    "floor": speed.floor,
     "real-calls": speed.real_calls,
     "reads": speed.reads,
     "new-era": speed.new_era,

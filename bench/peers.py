@@ -61,6 +61,7 @@ def command(name, port, server):
             folder / "bin/mcp-proxy",
             *("--port", port, "--log-level", "ERROR", "--", *server),
         ],
+        "bare relay": [sys.executable, BENCH / "relay.py", port, *server],
         "fastmcp": [folder / "bin/python", BENCH / "fastmcp_proxy.py", port, *server],
     }[name]
 

@@ -55,6 +55,11 @@ def release(options):
     _over_http(options, ["onceward", RELEASE], "write", OLD)
 
 
+def floor(options):
+    """The same writes, through a relay that does nothing but sync twice, against supergateway."""
+    _over_http(options, ["bare relay", "supergateway"], "write", OLD)
+
+
 def reads(options):
     """Distinct 200-byte reads over HTTP, in one 2025-11-25 session."""
     _over_http(options, options.gateways, "read", OLD)
