@@ -28,7 +28,7 @@ def main(first, count=1):
         history_of(first, echo=print).play()
         return 0
     totals, failures = collections.Counter(), 0
-    with multiprocessing.Pool() as pool:
+    with multiprocessing.get_context("fork").Pool() as pool:
         for seed, fault, counts in pool.imap(tally, range(first, first + count), chunksize=20):
             totals.update(counts)
             if fault:
