@@ -137,7 +137,9 @@ def no_doubt_is_made_up(history, operation):
         assert is_plain and len(writes) == 1, f"Errors: a plain failure: {operation}"
     elif errors[0] in ("timeout", "quoted") and not operation.is_step:
         if operation.tool == "pay_by_id":
-            assert errors[:2] != errors[:1] * 2 or len(writes) == 2, f"Errors: resent: {operation}"
+            # If its resend could not be made it became unknown, and a retry counts anew.
+            erred_twice = errors[:2] == errors[:1] * 2 and "unknown" not in states
+            assert not erred_twice or len(writes) == 2, f"Errors: resent: {operation}"
         elif not (operation.tool == "pay_checked" and history.bank.has_settle):
             assert "unknown" not in states, f"Errors: words alone left an unknown: {operation}"
 
