@@ -1,15 +1,36 @@
-"""Prints the first seed, from the one given, whose history breaks a promise such as P1."""
+"""Prints the first seed whose history shows the mutation named."""
 
+import itertools
 import logging
 import sys
 
+from simulation.errors import Erring
 from simulation.kinds import history_of
+from simulation.models import ModelHistory
+from simulation.mutations import MUTATIONS
+from simulation.plans import PlanHistory
+
+
+def can_show(history, file, right, promise):
+    """Most histories lack what a mutation needs, and playing them would only take time."""
+    if promise in ("Doubt", "Errors", "Result", "Session") or "error" in file or "erred" in right:
+        return isinstance(history, Erring)
+    if promise in ("P8", "Held", "Through"):
+        return isinstance(history, ModelHistory)
+    if promise == "Plans":
+        return isinstance(history, PlanHistory)
+    if promise == "Stale":
+        return history.is_crowded
+    return history.has_clock_steps or "clock" not in right
+
 
 logging.getLogger("onceward").propagate = False
-promise, first = sys.argv[1], int(sys.argv[2])
-for seed in range(first, first + 3000):
+file, right, _, promise = MUTATIONS[sys.argv[1]]
+histories = ((seed, history_of(seed)) for seed in itertools.count())
+suited = (each for each in histories if can_show(each[1], file, right, promise))
+for seed, history in itertools.islice(suited, 3000):
     try:
-        history_of(seed).play()
+        history.play()
     except AssertionError as fault:
         if str(fault).startswith(promise):
             print(f"seed {seed}: {fault}")

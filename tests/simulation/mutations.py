@@ -89,7 +89,7 @@ MUTATIONS = {
         "core/operation.py",
         "if self.clock == now.clock else",
         "if False else",
-        "P1",
+        "never settled",
     ),
     "wait for a delivery past the deadline": (
         "core/repeats.py",
@@ -255,11 +255,4 @@ MUTATIONS = {
         "if trace.call.operation.state in ACTIVE",
         "Plans",
     ),
-}
-
-# Where to start looking for those that few histories show. Any other is looked for from seed 0.
-RARE = {
-    "measure an operation's age by the wall clock": 4722,
-    "forget that a write joined its queue late": 2482,
-    'let "not done" clear the doubt about an earlier attempt': 993,
 }

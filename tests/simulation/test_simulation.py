@@ -10,7 +10,7 @@ import pytest
 
 import onceward
 from simulation.kinds import history_of
-from simulation.mutations import MUTATIONS, RARE
+from simulation.mutations import MUTATIONS
 
 TESTS = Path(__file__).parents[1]
 
@@ -49,15 +49,16 @@ def test_a_seed_replays_its_history():
     assert traces[:20] == traces[20:] and traces[0] != traces[1]
 
 
+@pytest.mark.timeout(600)  # The rarest takes some hundred histories, on a machine that may be busy.
 @pytest.mark.parametrize("name", MUTATIONS)
 def test_broken_code_is_caught(name, tmp_path):
-    file, right, wrong, promise = MUTATIONS[name]
+    file, right, wrong, _ = MUTATIONS[name]
     copy = shutil.copytree(Path(onceward.__file__).parent, tmp_path / "onceward")
     source = (copy / file).read_text()
     assert source.count(right) == 1
     (copy / file).write_text(source.replace(right, wrong))
     hunt = subprocess.run(
-        [sys.executable, "-m", "simulation.hunt", promise, str(RARE.get(name, 0))],
+        [sys.executable, "-m", "simulation.hunt", name],
         env={**os.environ, "PYTHONPATH": f"{tmp_path}{os.pathsep}{TESTS}"},
         capture_output=True,
         text=True,
