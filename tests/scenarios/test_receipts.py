@@ -151,9 +151,9 @@ def test_a_wrong_flag_is_named(rig, flags):
 
 
 @pytest.mark.parametrize(("after", "state"), [(0, "unknown"), (3, "succeeded")])
-def test_codexs_cancel_is_a_timeout_once_its_timeout_is_due(rig, after, state):
+def test_codexs_cancel_is_a_timeout_once_its_timeout_is_due(rig, era, after, state):
     flags = ("wrap", "--answer-within=off", "--client-timeout=3s", "--", *rig.witness())
-    client = rig.stdio(OLD, flags, name=CODEX)
+    client = rig.stdio(era, flags, name=CODEX)
     pending = start_running(rig, client, "pay", SLOW)
     time.sleep(after)
     client.cancel(pending, "MCP request cancelled by caller")

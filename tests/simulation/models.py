@@ -254,9 +254,11 @@ def held_only_for_a_loss(history):
 def held_only_once(history):
     """After a hold, the same call is held again only for something new. So is any other, once
     there was time to read."""
+    # The holds of one key share an operation, so a timeout that crosses one takes them all back.
+    crossed = {hold.tag["id"] for hold in _holds(history) if hold.is_cancelled}
     for first, again in itertools.permutations(_holds(history), 2):
         wait = 0 if _is_same_call(first, again) else READING_TAKES
-        is_after = first.was_read and first.answered_at + wait <= again.sent_at
+        is_after = first.tag["id"] not in crossed and first.answered_at + wait <= again.sent_at
         if _is_same_listener(first, again) and is_after and not _ledger_may_lag(history, first):
             told = set(ABOUT.findall(first.text)) & set(ABOUT.findall(again.text))
             assert not told, f"Through: {again.params} was held twice for {told}"

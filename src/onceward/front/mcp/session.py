@@ -102,7 +102,7 @@ class RequestContext:
             del requests[self.id]
         answered.pop(self.id, None)
         if waiter and (waiter.owes or waiter.notice) and waiter.operation_id:
-            answered[self.id] = waiter.operation_id
+            answered[self.id] = waiter.operation_id, self.origin
             if len(answered) > REMEMBERED:
                 answered.popitem(last=False)
         on_answer, self.on_answer, self.task = self.on_answer, None, None
@@ -128,7 +128,9 @@ class Session:
         self.phase = Phase.NEW
         self.origin = Origin(caller, _STRANGER, session_id)
         self.requests: dict[RequestId, list[RequestContext]] = {}
-        self.answered: OrderedDict[RequestId, str] = OrderedDict()  # Each write's operation.
+        self.answered: OrderedDict[RequestId, tuple[str, Origin]] = (
+            OrderedDict()
+        )  # Each write's operation.
         self.uris: set[str] = set()
         self.is_greeted = False  # No notification may come before the answer to `initialize`.
         self.on_change: Callable[[], Awaitable[None]] | None = None
@@ -199,14 +201,15 @@ class Session:
         timed_out = bool(_TIMEOUT.search(string(params.get("reason")) or ""))
         open_requests = self.requests.get(request_id, [])
         is_known = bool(open_requests) or request_id in self.answered
-        habits = self.origin.habits
-        may_hide_timeout = habits is not None and habits.hides_timeouts
         if len(open_requests) == 1 and open_requests[0].method != "initialize":
-            waiter = open_requests[0].waiter
-            is_due = may_hide_timeout and waiter is not None and waiter.is_past_client_timeout
-            open_requests[0].cancel(timed_out=timed_out or is_due)
-        elif not open_requests and (timed_out or may_hide_timeout) and is_known:
-            self._ledger.defer(delivery.crossed, self.answered.pop(request_id))
+            request, waiter = open_requests[0], open_requests[0].waiter
+            is_due = waiter is not None and waiter.is_past_client_timeout
+            request.cancel(timed_out=timed_out or (is_due and _hides_timeouts(request.origin)))
+        elif not open_requests and is_known:
+            operation_id, origin = self.answered[request_id]
+            if timed_out or _hides_timeouts(origin):
+                del self.answered[request_id]
+                self._ledger.defer(delivery.crossed, operation_id)
         return is_known
 
     def notify(self, method: str, params: Fields) -> None:
@@ -231,3 +234,8 @@ class Session:
             raise
         finally:
             del self._questions[request_id]
+
+
+def _hides_timeouts(origin: Origin) -> bool:
+    """Asked of a request's origin, since in the new era a session does not know its client."""
+    return origin.habits is not None and origin.habits.hides_timeouts
