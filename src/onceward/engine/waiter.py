@@ -391,7 +391,7 @@ class Waiter(Struct, eq=False):
             self.caller.notify(method, params)
         elif (token := self._progress_token) is not None:
             self.caller.notify(method, {**self._rising(params), "progressToken": token})
-            if self._extension:
+            if self._extension and self.receipt_at:  # That is 0 once it was hurried.
                 later = self._ledger.world.monotonic() + self._extension
                 self.receipt_at = max(self.receipt_at, later)
 

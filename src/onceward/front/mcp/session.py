@@ -128,9 +128,8 @@ class Session:
         self.phase = Phase.NEW
         self.origin = Origin(caller, _STRANGER, session_id)
         self.requests: dict[RequestId, list[RequestContext]] = {}
-        self.answered: OrderedDict[RequestId, tuple[str, Origin]] = (
-            OrderedDict()
-        )  # Each write's operation.
+        # Each write's operation, and who asked for it.
+        self.answered: OrderedDict[RequestId, tuple[str, Origin]] = OrderedDict()
         self.uris: set[str] = set()
         self.is_greeted = False  # No notification may come before the answer to `initialize`.
         self.on_change: Callable[[], Awaitable[None]] | None = None
