@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from bench import peers, report
-from bench.scenarios import faults, growth, locks, packets, plans, postgres, sizes, speed
+from bench.scenarios import faults, growth, locks, own_tools, packets, plans, postgres, sizes, speed
 
 SCENARIOS = {
     "writes": speed.writes,
@@ -35,6 +35,8 @@ SCENARIOS = {
     "soak": growth.soak,
     "faults": faults.faults,
     "plans": plans.plans,
+    "functions": own_tools.functions,
+    "openapi": own_tools.openapi,
 }
 GATEWAYS = ["onceward", *peers.VERSIONS]
 
@@ -85,8 +87,10 @@ def main():
         for name in options.gateways + options.stdio_peers:
             if name != "onceward":
                 peers.install(name)
-        if "plans" in options.scenarios:
+        if {"plans", "functions"} & set(options.scenarios):
             peers.install("dbos")
+        if "openapi" in options.scenarios:
+            peers.fetch_github_document()
         # supergateway listens on every interface, so give it none but loopback.
         unshare = ["unshare", "--map-root-user", "--net"]
         os.execvp("unshare", [*unshare, sys.executable, "-m", "bench", "--isolated", *sys.argv[1:]])

@@ -15,6 +15,7 @@ STDIO_VERSIONS = {"agentraas": "0.14.0"}
 SDKS = {"mcp-proxy": "mcp==1.30.0", "fastmcp": "mcp==2.4.1"}
 # Neither asks for these, but both are faster with them, and Onceward has them.
 SPEEDUPS = ["httptools", "uvloop"]
+GITHUB_DOCUMENT = "package/generated/api.github.com.json"
 RELEASE = "8550ed5"  # Of Onceward itself.
 DBOS = "3.4.0"  # No gateway, but the workflow engine that plans are compared with.
 
@@ -34,6 +35,16 @@ def install(name):
         for step in steps:
             subprocess.run(step, check=True, stdout=sys.stderr)
         stamp.write_text(repr(steps))
+
+
+def fetch_github_document():
+    """Only that one file is unpacked, since the package has 400 MB of others."""
+    folder = HOME / "github"
+    if not (folder / GITHUB_DOCUMENT).exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        pack = ["npm", "pack", "--silent", "@octokit/openapi@24.0.0"]
+        archive = subprocess.check_output(pack, cwd=folder, text=True).strip()
+        subprocess.run(["tar", "-xzf", archive, GITHUB_DOCUMENT], cwd=folder, check=True)
 
 
 def release():

@@ -11,10 +11,17 @@ else:
     def __getattr__(name: str) -> object:
         """Loads a name when it is first used. The SDK alone takes a second to import."""
         if name == "EventStore":
+            from importlib.metadata import version
+
+            from onceward.core.text import needs_new_sdk
+
+            if refusal := needs_new_sdk("EventStore", version("mcp")):
+                raise ImportError(refusal)
             from onceward.event_store import EventStore
 
             return EventStore
-        if name[:1].isupper():  # Python also asks here for modules that are not yet loaded.
+        # Python also asks here for modules that are not yet loaded.
+        if name[:1].isupper() or name == "current_operation":
             from onceward.library import public
 
             if name in public.__all__:

@@ -122,7 +122,11 @@ class Background:
 class LoopThread:
     """A loop for code that blocks. It runs between calls too, since work may outlive its caller."""
 
-    def __init__(self, on_close: Callable[[], Awaitable[None]] | None = None) -> None:
+    def __init__(
+        self,
+        on_close: Callable[[], Awaitable[None]] | None = None,
+        run: Callable[[Coroutine[Any, Any, None]], None] = asyncio.run,
+    ) -> None:
         started: Future[asyncio.AbstractEventLoop] = Future()
         self._stop = asyncio.Event()
 
@@ -132,9 +136,7 @@ class LoopThread:
             if on_close:
                 await on_close()
 
-        self._thread = threading.Thread(
-            target=lambda: asyncio.run(serve()), name="onceward", daemon=True
-        )
+        self._thread = threading.Thread(target=lambda: run(serve()), name="onceward", daemon=True)
         self._thread.start()
         self._loop = started.result()
 

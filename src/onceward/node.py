@@ -76,6 +76,16 @@ class Node:
         self._plans = self._plans or Plans(self.engine, self._step_router)
         return self._plans
 
+    def put_functions(self, settings: ServerSettings, dialer: Dialer) -> None:
+        """Adds the server of a program's own tools, or gives it more of them."""
+        engine = self.engine
+        engine.put_server(settings, dialer)
+        engine.backends[settings.name].server.forget_tools()
+        self._step_router.retarget(
+            [it for it in engine.backends.values() if it.name != PLAN_SERVER]
+        )
+        self.mcp_server.reconfigure(list(engine.backends.values()))
+
     def keep_house(self) -> None:
         """For a node that stays up: it takes over orphaned calls and plan runs, and prunes."""
         self.engine.keep_house()

@@ -46,19 +46,24 @@ def sqlite_server(database):
     return [need(PEERS / "sqlite" / "bin" / "mcp-server-sqlite"), "--db-path", str(database)]
 
 
+def offline():
+    """What stands before a command that is to have no network."""
+    words = ["unshare", "--map-root-user", "--net"]
+    trial = shutil.which("unshare") and subprocess.run([*words, "true"], capture_output=True)
+    if not trial or trial.returncode:
+        pytest.skip("a network namespace cannot be made here")
+    return words
+
+
 def browser_server(name, home):
     """It and its browser get no network and none of our variables, since both may call home."""
     program = [node(), need(PEERS / "browsers" / "node_modules" / ".bin" / name)]
     if not (chromium := shutil.which("chromium")):
         pytest.skip("chromium is missing")
-    offline = ["unshare", "--map-root-user", "--net"]
-    trial = shutil.which("unshare") and subprocess.run([*offline, "true"], capture_output=True)
-    if not trial or trial.returncode:
-        pytest.skip("a network namespace cannot be made here")
     variables = [f"HOME={home}", "PATH=/usr/bin:/bin", "CHROME_DEVTOOLS_MCP_NO_UPDATE_CHECKS=1"]
     flags = {  # In the namespace we are root, whom Chromium's sandbox refuses.
         "playwright-mcp": ["--no-sandbox"],
         "chrome-devtools-mcp": ["--chrome-arg=--no-sandbox", "--no-usage-statistics"],
     }[name]
     flags += ["--headless", "--isolated", "--executable-path", chromium]
-    return [*offline, "env", "-i", *variables, *program, *flags]
+    return [*offline(), "env", "-i", *variables, *program, *flags]

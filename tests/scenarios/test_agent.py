@@ -8,7 +8,7 @@ from pathlib import Path
 
 import planning
 import pytest
-from agents import KEY, Agent
+from agent_runs import KEY, Agent
 from models import PROVIDERS, Say
 from waiting import until
 

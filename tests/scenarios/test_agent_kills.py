@@ -5,7 +5,7 @@ import itertools
 import signal
 
 import pytest
-from agents import Agent
+from agent_runs import Agent
 from models import Say
 from rig import Rig
 from waiting import until

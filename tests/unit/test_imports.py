@@ -14,7 +14,7 @@ LAYERS = [
     {"__main__", "packets"},
     {"cli"},
     {"doctor"},
-    {"install", "agent", "console"},
+    {"install", "agent", "console", "adapters"},
     {"library"},
     {"node"},
     {"front"},
@@ -35,7 +35,7 @@ ALLOWED = {
 ALLOWED["core"].add("protocol")
 ALLOWED["cli"].add("servers")
 ALLOWED["servers"] = {"servers"}
-ALLOWED["__init__"] = {"event_store", "library"}
+ALLOWED["__init__"] = {"event_store", "library", "core"}
 
 PURE = {"core", "protocol"}
 IMPURE = {"asyncio", "socket", "time", "os", "subprocess"}

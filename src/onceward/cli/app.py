@@ -15,7 +15,7 @@ import typer
 
 from onceward import __version__
 from onceward.cli import SERVING_COMMANDS, run_async
-from onceward.cli.exits import Exit, Failure
+from onceward.cli.exits import Exit, Failure, require_new_sdk
 from onceward.cli.ui import output
 from onceward.config import ConfigError, units
 from onceward.core.operation import State
@@ -389,6 +389,7 @@ Root = Annotated[Path, typer.Option("--root", metavar="DIR", help="The folder to
 
 
 def _run_server(name: str, root: Path, **options: Any) -> None:
+    require_new_sdk(f"The {name} server")
     try:
         # Clients start us with no shell to expand `~`.
         import_module(f"onceward.servers.{name}").serve(root.expanduser(), **options)

@@ -2,6 +2,8 @@
 
 from enum import IntEnum
 
+from onceward.core.text import needs_new_sdk
+
 
 class Exit(IntEnum):
     OK = 0
@@ -16,3 +18,10 @@ class Failure(Exception):
     def __init__(self, message: str, status: Exit = Exit.FAILURE) -> None:
         super().__init__(message)
         self.status = status
+
+
+def require_new_sdk(subject: str) -> None:
+    from importlib.metadata import version
+
+    if refusal := needs_new_sdk(subject, version("mcp")):
+        raise Failure(refusal, Exit.USAGE)

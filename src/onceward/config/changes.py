@@ -10,7 +10,7 @@ from onceward.config.settings import ServerSettings, Settings
 # A running server cannot take a change of these: it is started anew.
 LAUNCH = (
     *("command", "args", "env", "cwd", "url", "headers"),
-    *("protocol", "transport", "revision", "isolate"),
+    *("protocol", "transport", "revision", "isolate", "openapi", "key_header"),
 )
 
 # The top-level settings that a reload applies. Any other needs a restart, and the reload says so.

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from onceward.config.errors import Invalid, Place, nearest
-from onceward.core.expressions import ExpressionError
+from onceward.core.expressions import Computed, ExpressionError
 
 _VARIABLE = r"\$(\$?)\{(?:(env|input|file):(?!-))?([A-Za-z_][\w]*|(?<=:)[^}]+)(?::-([^}]*))?\}"
 
@@ -19,6 +19,8 @@ class Value(Struct, frozen=True):
     expected: str
     json_schema: Mapping[str, Any]
     parse: Callable[[Any], Any]
+    # Set where a program may give a function for an expression. It makes the setting of that.
+    computed: Callable[[Computed], Any] | None = None
 
 
 class ListOf(Struct, frozen=True):
@@ -120,6 +122,8 @@ class Reader:
 
 def parse(kind: Value, value: Any, place: Place) -> Any:
     try:
+        if kind.computed and isinstance(value, Computed):
+            return kind.computed(value)
         return kind.parse(value)
     except (ValueError, ExpressionError) as error:
         raise Invalid(place, str(error) or f"expected {kind.expected}") from None

@@ -24,9 +24,10 @@ from onceward.core import model_clients
 from onceward.core.model_clients import Patience
 from onceward.core.operation import Effect
 from onceward.core.policy import Limits, Policy, Rule
-from onceward.protocol.mcp import NEW
+from onceward.protocol.mcp import NEW, OLD
 
 PLAN_SERVER = "onceward-plans"
+FUNCTION_SERVER = "python-functions"
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ def load(
     search_cwd: bool = True,
     wrapped: Container[str] = (),
     left_out: Callable[[str], None] = log.warning,
+    with_functions: bool = False,
 ) -> Settings:
     """Every configured server. With no file there are none. Raises ConfigError.
 
@@ -56,7 +58,7 @@ def load(
             except clients.OnlyInClient as fault:
                 unusable.append(fault)
                 continue
-            if name in wrapped and entry.keys().isdisjoint(("command", "url", "builtin")):
+            if name in wrapped and entry.keys().isdisjoint(_STARTS):
                 continue
             server = file.server(name, entry, {})
             own = own_command([server.command, *server.args])
@@ -66,10 +68,11 @@ def load(
             servers.append(server)
         if unusable and not servers:
             raise unusable[0]
-        plans = file.plans()
+        plans, functions = file.plans(), file.functions() if with_functions else None
     for each in unusable:
         left_out(f"{file.document.explain(each)}, so this server is left out")
-    return Settings(servers=tuple(servers), plans=plans, **pick(file.top, schema.GATEWAY))
+    gateway = pick(file.top, schema.GATEWAY)
+    return Settings(servers=tuple(servers), plans=plans, functions=functions, **gateway)
 
 
 def load_wrapped(
@@ -110,9 +113,9 @@ def load_wrapped(
             raise file.no_such_server(name or "")
         # What the target replaces is not read, so the variables in it need not be set.
         replaced = (*STDIO_ONLY, "url") if is_url(target) else (*HTTP_ONLY, "command", "args")
-        unread = (*replaced, "builtin", "root") if target else ()
+        unread = (*replaced, "builtin", "root", *REST_ONLY) if target else ()
         entry = {key: value for key, value in (entry or {}).items() if key not in unread}
-        if headers and "url" not in {**entry, **flags}:
+        if headers and {**entry, **flags}.keys().isdisjoint(("url", "openapi")):
             raise ConfigError("--header: only a server with a URL takes headers")
         if flags.get("transport") and "url" not in {**entry, **flags}:
             raise ConfigError("--transport: only a server with a URL has a choice of transport")
@@ -179,6 +182,14 @@ class _File:
         folder = self._folder.absolute()
         files = {name: str(folder / expand_home(plan["file"])) for name, plan in tables.items()}
         return ServedPlans(files, server)
+
+    def functions(self) -> ServerSettings:
+        """It has no bounds of its own, since one function may call another."""
+        if FUNCTION_SERVER in self.entries:
+            raise Invalid(self.place(FUNCTION_SERVER), "Onceward needs this name for functions")
+        fields = {"prefix": "", "revision": OLD}
+        server = build_server(FUNCTION_SERVER, fields, top=self.top, folder=Path(), substituted=())
+        return structs.replace(server, limits=Limits())
 
     def no_such_server(self, name: str) -> ConfigError:
         if self.document.path is None:
@@ -275,12 +286,21 @@ Fields = Mapping[str, Any]
 
 STDIO_ONLY = ("command", "args", "env", "cwd")
 HTTP_ONLY = ("url", "headers", "protocol", "transport")
+REST_ONLY = ("openapi", "key_header")
+_STARTS = ("command", "url", "builtin", "openapi")
 
 
 def check_transport(fields: Fields, place: Place) -> None:
-    if "command" not in fields and "url" not in fields:
-        raise Invalid(place, "a server needs `command` or `url`")
+    if fields.keys().isdisjoint(_STARTS):
+        raise Invalid(place, "a server needs `command` or `url`, or else `openapi`")
+    if "key_header" in fields and "openapi" not in fields:
+        raise Invalid((*place, "key_header"), "only a server with `openapi` has a `key_header`")
+    if fields.get("key_header") and fields.get("send_meta") is False:
+        raise Invalid((*place, "send_meta"), "`key_header` needs the operation's id to be sent")
+    foreign: tuple[str, ...]
     kind, foreign = ("url", STDIO_ONLY) if "url" in fields else ("command", HTTP_ONLY)
+    if "openapi" in fields:
+        kind, foreign = "openapi", (*STDIO_ONLY, "protocol", "transport", "revision")
     for key in foreign:
         if fields.get(key) and (key, fields[key]) != ("protocol", "mcp"):
             raise Invalid((*place, key), f"a server with `{kind}` cannot have `{key}`")
@@ -302,25 +322,36 @@ def build_server(
         own["command"] = expand_home(own["command"])
     if "cwd" in own:
         own["cwd"] = str(folder.absolute() / expand_home(own["cwd"]))
+    document = own.get("openapi", "")
+    if document and "://" not in document:
+        own["openapi"] = str(folder.absolute() / expand_home(document))
     server = ServerSettings(name=name, **own)
 
     shared = pick(top, schema.SHARED)
     for key in shared.keys() & {"allow", "deny"}:
         shared[key] = tuple(_by_own_name(shared[key], server))
     defaults = overlay(overlay(Policy(), _changes(shared)), _changes(fields))
-    tables = ready_made.tool_tables(fields)
-    tables += sorted(fields.get("tools", {}).items(), key=lambda item: _is_exact(item[0]))
+    defaults = structs.replace(defaults, knows_operations=server.key_header is not None)
+    if document and defaults.locks is None:  # An API's "path" is no file of this machine.
+        defaults = structs.replace(defaults, locks=())
     values = [*server.env.values(), *server.headers.values(), *substituted]
     return structs.replace(
         server,
         limits=structs.replace(server.limits, **pick(fields, schema.LIMITS)),
-        secrets=find_secrets(args=server.args, url=server.url, values=values),
+        secrets=find_secrets(args=(*server.args, document), url=server.url, values=values),
         defaults=defaults,
-        tools=tuple(
-            (glob, {**_changes(table), "limits": Limits(**pick(table, schema.LIMITS))})
-            for glob, table in tables
-        ),
+        tools=(*_tool_rules(ready_made.tool_tables(fields)), *tool_rules(fields.get("tools", {}))),
     )
+
+
+def tool_rules(tables: Mapping[str, Fields]) -> Iterator[tuple[str, Fields]]:
+    """Tool tables that have been read, as `ServerSettings.tools` has them."""
+    return _tool_rules(sorted(tables.items(), key=lambda item: _is_exact(item[0])))
+
+
+def _tool_rules(tables: Iterable[tuple[str, Fields]]) -> Iterator[tuple[str, Fields]]:
+    for glob, fields in tables:
+        yield glob, {**_changes(fields), "limits": Limits(**pick(fields, schema.LIMITS))}
 
 
 def pick(fields: Fields, names: Iterable[str]) -> dict[str, Any]:

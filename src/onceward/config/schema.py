@@ -110,6 +110,8 @@ CONNECTION = {
     "url": Setting(values.URL, "The address of an HTTP server."),
     "headers": Setting(MapOf(values.HEADER_NAME, values.HEADER_VALUE), "Sent with each request."),
     "protocol": Setting(values.choice("mcp", "packet"), "What the server at `url` speaks."),
+    "openapi": Setting(values.DOCUMENT, "A REST API's document: a URL, or a file beside this one."),
+    "key_header": Setting(values.HEADER_NAME, "The header by which a REST API deduplicates."),
     "transport": Setting(values.TRANSPORT, "How the MCP server at `url` is reached."),
     "prefix": Setting(values.PREFIX, "Stands before the server's tool names."),
     "trust_hints": Setting(values.BOOLEAN, "Takes each tool's effect from its hints."),

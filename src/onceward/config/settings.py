@@ -67,6 +67,8 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     url: str | None = None
     headers: Mapping[str, str] = {}
     protocol: Literal["mcp", "packet"] = "mcp"
+    openapi: str | None = None  # With this, `url` may be left to the document.
+    key_header: str | None = None
     transport: Literal["sse", "streamable"] | None = None  # None detects it.
     trust_hints: bool = True
     trust_refusals: bool = True
@@ -81,6 +83,10 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     defaults: Policy = Policy()
     # Each tool table, as a glob and the Policy fields that it sets, in the order of `overlay`.
     tools: tuple[tuple[str, Mapping[str, Any]], ...] = ()
+
+    @property
+    def is_remote(self) -> bool:
+        return bool(self.url or self.openapi)
 
     def policy(self, tool: str) -> Policy:
         policy = self.defaults
@@ -114,6 +120,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     operation_tool: bool | str = True  # Text gives it another name.
     plan_tool: bool = False
     plans: ServedPlans | None = None  # None unless there is a plan to serve, or `plan_tool`.
+    functions: ServerSettings | None = (
+        None  # In a program: the server of its own tools, as yet none.
+    )
     session_idle: float = DAY
     stream_retention: float = 3600.0
     max_stream_events: int = 1000

@@ -58,6 +58,10 @@ def _switch(value: Any) -> bool | None:
     return value if isinstance(value, bool) else None
 
 
+def _itself(value: T) -> T:
+    return value
+
+
 def _needed(value: T | None) -> T:
     if value is None:
         raise ValueError
@@ -215,7 +219,8 @@ def one_rule(*, glob: bool) -> Value:
             return (Rule(),) if switch else ()
         return (_rule(value) if glob else Rule(when=_condition(value)),)
 
-    return Value("a list of rules, a CEL condition, true or false", _SWITCH, parse)
+    expected = "a list of rules, a CEL condition, true or false"
+    return Value(expected, _SWITCH, parse, lambda function: (Rule(when=function),))
 
 
 NAME = _matching("a name, in quotes", r"[^\x00-\x1f\x7f-\x9f]+")
@@ -240,6 +245,11 @@ CONFIDENTIAL_URL = Value("an https:// URL, or http:// on loopback", _STRING, _co
 PUBLIC_URL = Value(
     'an https:// URL with no path, as "https://mcp.example.com"', _STRING, _public_url
 )
+DOCUMENT = Value(
+    "a path, or an http:// or https:// URL",
+    _STRING,
+    lambda value: _url(value) if "://" in _text(value) else PATH.parse(value),
+)
 FILE_PATH = Value(PATH.expected, _STRING, lambda value: Path(PATH.parse(value)))
 PRINCIPAL = _text_that(is_principal, '1 to 255 printable characters, other than "local"')
 SCOPE = _text_that(is_scope, "one scope, in ASCII with no space, quote or backslash")
@@ -258,12 +268,12 @@ SIZE = Value('a size, such as "500 MB" or "2GiB"', _AMOUNT, lambda v: _needed(un
 RATE = Value('a rate, such as "10/s" or "5/30s"', _STRING, lambda v: _needed(units.rate(v)))
 EVERY_CALLERS_RATE = Value(RATE.expected, _STRING, lambda v: (CallerRate(RATE.parse(v)),))
 EFFECT = choice(*Effect, build=Effect)
-CONDITION = Value("a CEL condition, in quotes", _STRING, _condition)
+CONDITION = Value("a CEL condition, in quotes", _STRING, _condition, _itself)
 RESULT_CONDITION = Value(CONDITION.expected, _STRING, lambda v: _condition(v, _AFTER_READ))
 ERROR_CONDITION = Value(CONDITION.expected, _SWITCH, _error_condition)
 RESULT = Value("a CEL expression, in quotes", _STRING, _result_expression)
-APPROVAL = Value("true, false or a CEL condition", _SWITCH, _switch_or_condition)
-LOCK = Value("a lock's name, in quotes", _STRING, lambda value: _template(PATH.parse(value)))
+APPROVAL = Value("true, false or a CEL condition", _SWITCH, _switch_or_condition, _itself)
+LOCK = Value("a lock's name, in quotes", _STRING, lambda v: _template(PATH.parse(v)), _itself)
 ARGUMENTS = Value("a table of arguments", {"type": ["object", "string"]}, _arguments)
 PRESET_NAMES = ("filesystem", "git", "memory", "sqlite", "playwright", "chrome-devtools")
 PRESET = choice(*PRESET_NAMES)

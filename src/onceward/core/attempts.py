@@ -10,6 +10,7 @@ from onceward.core.operation import AttemptResult, Operation, Pause, State
 class Failure(Enum):
     REFUSED = auto()  # Not sent.
     STALE = auto()  # Not sent, and only our own connection was at fault.
+    BUSY = auto()  # Not sent, and the server asked for it to be sent again later.
     LOST = auto()  # Maybe sent.
     UNREADABLE = auto()  # An answer came, and asking again would bring the same one.
 
@@ -61,7 +62,7 @@ class Attempts(Struct, frozen=True):
         return structs.replace(self, doubt=_NEXT_DOUBT[self.doubt][result], last=result)
 
     def failed(self, failure: Failure) -> "Attempts":
-        after = self if failure in (Failure.REFUSED, Failure.STALE) else self.ended(_MAYBE_SENT)
+        after = self.ended(_MAYBE_SENT) if failure in (Failure.LOST, Failure.UNREADABLE) else self
         return structs.replace(after, failures=self.failures + 1)
 
     def disproved(self) -> "Attempts":
@@ -74,7 +75,8 @@ class Attempts(Struct, frozen=True):
     def may_resend(self, failure: Failure, retries: int, is_safe_to_repeat: bool) -> bool:
         if failure is Failure.STALE:
             return self.may_renew(retries)
-        return failure is not Failure.UNREADABLE and is_safe_to_repeat and self.failures <= retries
+        is_safe = is_safe_to_repeat or failure is Failure.BUSY
+        return failure is not Failure.UNREADABLE and is_safe and self.failures <= retries
 
     def may_renew(self, retries: int) -> bool:
         """An attempt that is known to have had no effect earns another, even with no retries."""

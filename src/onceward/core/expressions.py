@@ -115,6 +115,33 @@ class Template(_Compiled):
         )
 
 
+class Computed(Condition, Template):
+    """A Python function in the place of an expression or a template."""
+
+    def __init__(self, name: str, function: Callable[[Variables], Any]) -> None:
+        self.source, self._function = name, function
+        self.names, self.expressions = frozenset(["args"]), []
+
+    def __repr__(self) -> str:
+        return f"Computed({self._function!r})"
+
+    def evaluate(self, variables: Variables) -> Any:
+        try:
+            return self._function(variables)
+        except Exception as fault:
+            raise ExpressionError(f"`{self.source}` raised {type(fault).__name__}") from fault
+
+    def holds(self, variables: Variables) -> bool:
+        if not isinstance(value := self.evaluate(variables), bool):
+            raise ExpressionError(f"`{self.source}` gave neither True nor False")
+        return value
+
+    def render(self, variables: Variables) -> Any:
+        if not is_json(value := self.evaluate(variables)):
+            raise ExpressionError(f"`{self.source}` gave a value that JSON cannot hold")
+        return value
+
+
 def fields_read(expression: str, variable: str) -> Iterator[str | None]:
     """The field that each use of a variable names, or None for a use that names none."""
     tokens = ["", *(t for t in re.findall(_TOKEN, expression) if not t.startswith("//"))]

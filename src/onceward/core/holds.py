@@ -43,6 +43,23 @@ class Notice(Struct, frozen=True):
         return now.uptime - self.uptime if self.clock == now.clock else now.uptime
 
 
+class History(Struct, frozen=True):
+    """What a model can read in the messages that its framework holds. These are operations' ids.
+
+    A restored checkpoint may lack an answer that was delivered, so this outranks `Delivery`.
+    """
+
+    results: frozenset[str]  # The writes whose answers it has.
+    notices: frozenset[str]  # The carriers of the notices that it has.
+    lacks: tuple[str, ...]  # The conversation's writes that have ended, of which it has no answer.
+
+    def tells_of(self, earlier: Operation, notices: Sequence[Notice]) -> bool:
+        is_unknown = earlier.state is State.UNKNOWN
+        if earlier.id in self.results and not earlier.failed_in_doubt:
+            return True
+        return any(it.carrier in self.notices and it.was_unknown == is_unknown for it in notices)
+
+
 class Standing(Enum):
     """What a caller knows of one earlier write."""
 

@@ -16,6 +16,8 @@ class Habits(Struct, frozen=True, kw_only=True):
     stops_in_silence: bool = False  # A person's stop sends no cancel.
 
 
+ADAPTER = "onceward-adapter"  # Our own name, for the calls of an agent framework.
+
 _USUAL = Habits()
 _CLAUDE_CODE = Habits()  # A minute holds for its desktop app, and over HTTP. See `_timeout_in`.
 _CODEX = Habits(timeout=300, hides_timeouts=True)
@@ -24,6 +26,7 @@ _VS_CODE = Habits(timeout=math.inf)
 
 # In lower case. A name counts only whole: "cursor-sync" may well be somebody's script.
 _HABITS = {
+    ADAPTER: Habits(timeout=math.inf),
     # Seen on the wire.
     "claude-code": _CLAUDE_CODE,
     "codex-mcp-client": _CODEX,

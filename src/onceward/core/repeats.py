@@ -9,6 +9,7 @@ from onceward.core.operation import ACTIVE, HOLDS, Delivery, Moment, Operation, 
 PARALLEL_BATCH = 2.0  # Identical calls this close together were sent together, on purpose.
 DELIVERY_TIMEOUT = 5.0  # An answer that takes longer to write out counts as missed.
 DEATH_SHOWS_WITHIN = 0.05  # Between a node's sockets closing, and others seeing it gone.
+COUNTED = "onceward:call:"
 
 
 class Verdict(IntEnum):
@@ -26,8 +27,15 @@ class Verdict(IntEnum):
 RUN: Final = Verdict.RUN  # Quicker to reach than through its class.
 
 
+def has_counted_key(call: Operation) -> bool:
+    """Whether core/conversations.py made its key, from the call and not from its caller's word."""
+    return call.key is not None and call.key.startswith(COUNTED)
+
+
 def judge_by_key(call: Operation, earlier: Operation) -> Verdict:
-    if earlier.digest != call.digest:
+    # A counted key stands for all calls that `identity`, or a function's defaults, make the same.
+    is_alike = has_counted_key(call) and (call.server, call.tool) == (earlier.server, earlier.tool)
+    if earlier.digest != call.digest and not is_alike:
         return Verdict.KEY_REUSED
     return _judge_certain_repeat(earlier)
 

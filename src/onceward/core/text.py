@@ -40,6 +40,14 @@ def seconds(duration: float) -> str:
     return f"{duration:.0f} s" if duration >= 10 else f"{duration:.2g} s"
 
 
+def needs_new_sdk(subject: str, installed: str) -> str | None:
+    """Why the release of `mcp` that is `installed` will not do. None if it will."""
+    if tuple(map(int, re.findall(r"\d+", installed)[:2])) >= (2, 3):
+        return None
+    cure = "Install Onceward in an environment of its own, or: pip install 'mcp>=2.3'"
+    return f"{subject} needs version 2.3 or later of the package `mcp`, not {installed}. {cure}"
+
+
 def needs_extra(subject: str, extra: str) -> str:
     """Onceward is on no package index, where its bare name could fetch a stranger's package."""
     return f"{subject} needs the extra `{extra}`. In Onceward's folder: pip install '.[{extra}]'"

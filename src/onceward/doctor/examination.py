@@ -61,7 +61,7 @@ async def examine(
             findings += await configuration.examine(check.settings)
         if check.ledger:
             findings += await ledgers.examine(check.ledger)
-        if (launch := check.launch) and launch.server.url:
+        if (launch := check.launch) and launch.server.is_remote:
             findings += await _examine_server(launch)
         elif launch:
             async with by_command[launch.server.command, launch.server.args], slots:

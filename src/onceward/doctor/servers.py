@@ -1,8 +1,10 @@
 """Starts one server, shakes hands with it and lists its tools."""
 
+from collections.abc import Mapping
+
 from onceward.concurrency import Background
 from onceward.doctor import local, remote, tools
-from onceward.doctor.findings import Finding, fault, ok
+from onceward.doctor.findings import Finding, Level, fault, ok
 from onceward.doctor.launches import Launch
 from onceward.engine.servers import Backend
 from onceward.protocol.jsonrpc import RpcError
@@ -23,7 +25,7 @@ class _Dialer(Dialer):
         self.recorded: local.RecordingStdio | None = None  # None for a server with a URL.
 
     def transport(self, way: str, bookmark: Fields | None = None) -> Transport:
-        if self._launch.server.url:
+        if self._launch.server.is_remote:
             return super().transport(way, bookmark)
         self.recorded = local.RecordingStdio(self._launch)
         return self.recorded
@@ -38,6 +40,8 @@ async def examine(launch: Launch) -> list[Finding]:
     try:
         link = await dialer.dial(HOUSEKEEPER.client, Subscribers(Background(), lambda: None))
     except (Unavailable, TimeoutError) as failure:
+        if server.openapi:
+            return [fault("openapi", str(failure), "Correct `openapi` or `url`")]
         if dialer.recorded is None:
             return [await remote.explain(launch, failure)]
         return _found(
@@ -45,6 +49,8 @@ async def examine(launch: Launch) -> list[Finding]:
         )
     try:
         findings = await _list_tools(launch, dialer, link)
+        if dialer.api:
+            return findings + _skipped((await dialer.api.read()).skipped)
         if dialer.recorded is None:
             return findings + _found(remote.mismatch(launch, link), await remote.buffering(link))
         return findings + _found(local.noise(launch, dialer.recorded))
@@ -63,7 +69,15 @@ async def _list_tools(launch: Launch, dialer: Dialer, link: Link) -> list[Findin
     count = f"{len(listed)} tool{'s' * (len(listed) != 1)}"
     speech = "packets" if launch.server.protocol == "packet" else f"revision {link.revision}"
     works = ok("server", f"It answers, with {speech} and {count}")
+    if launch.server.openapi:
+        works = ok("server", f"Its document describes {count}. The API itself was not called")
     return [works, *tools.judge(launch, backend, listed)]
+
+
+def _skipped(reasons: Mapping[str, str]) -> list[Finding]:
+    names = tuple(f"{name} ({reason})" for name, reason in reasons.items())
+    cause = "These operations cannot be expressed as tools, and are left out"
+    return [Finding(Level.NOTE, "skipped_operations", cause, None, names)] if names else []
 
 
 def _found(*findings: Finding | None) -> list[Finding]:

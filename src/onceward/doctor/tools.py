@@ -32,6 +32,7 @@ def judge(launch: Launch, backend: Backend, tools: Mapping[str, Tool]) -> Iterat
         for name in writes
         if effects[name] is Effect.WRITE
         and not (backend.policy(name).reconcile or backend.policy(name).key_argument)
+        and not backend.settings.key_header
     )
     if blind:
         cause = "These have no way to reconcile, so a lost answer leaves them unknown"
@@ -40,7 +41,7 @@ def judge(launch: Launch, backend: Backend, tools: Mapping[str, Tool]) -> Iterat
 
 def _rules_without_settle(backend: Backend, writes: tuple[str, ...]) -> Iterator[Finding]:
     server = backend.settings
-    if server.url:
+    if server.is_remote:
         reason = "It is remote"
     elif system.launches_elsewhere([server.command or "", *server.args]):
         reason = "Its command only launches or reaches a server elsewhere"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Raw, Struct
 
-from onceward.core.holds import listener_of
+from onceward.core.holds import History, listener_of
 from onceward.core.limits import Permit
 from onceward.core.operation import Code, Operation, Question, State
 from onceward.core.policy import Policy
@@ -46,8 +46,10 @@ class Call(Struct, frozen=True, dict=True):
     as_task: bool = False  # The caller asked for a task, in the manner of 2025-11-25.
     is_whole: bool = True  # False if it lacks some arguments or its credentials, so cannot be sent.
     parent: Parent | None = None
-    source: str | None = None  # Of the packet that asked for it.
+    source: str | None = None  # Of the packet that asked for it, or the id that a model gave it.
     conversation: str | None = None
+    history: History | None = None  # If a framework holds the conversation, and shows it to us.
+    enclosing: Parent | None = None  # The operation of the function that makes this call.
 
     @property
     def arguments(self) -> Any:

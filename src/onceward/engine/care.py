@@ -66,7 +66,7 @@ class CallCare:
 
     def __init__(self, call: Call, route: Route, tool: Tool | None) -> None:
         self._call, self._policy = call, route.policy
-        self.confirms_repeats = route.policy.repeats == "confirm"
+        self.confirms_repeats, self.history = route.policy.repeats == "confirm", call.history
         arguments, identity = members(call.arguments), route.policy.identity
         if identity is None:
             # One that the tool requires is part of what the call means, whatever its name.

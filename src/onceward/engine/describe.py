@@ -170,7 +170,7 @@ def _locks_of(call: Call, route: Route, *, redacted: bool) -> tuple[Lock, ...]:
     locks = {}
     for name, label, is_declared in wanted:
         digest = call.backend.digest(encode(name))
-        if call.parent and digest in call.parent.locks:
-            digest += f"/{call.parent.id}"  # Its run holds the lock, so its steps queue apart.
+        if (holder := call.parent or call.enclosing) and digest in holder.locks:
+            digest += f"/{holder.id}"  # That one holds the lock, so its own calls queue apart.
         locks[digest] = Lock(digest, one_line(label, 200), is_declared)
     return tuple(locks.values())

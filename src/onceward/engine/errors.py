@@ -13,6 +13,7 @@ from onceward.engine import care, rules
 from onceward.engine.call import Call
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.rawjson import plain
+from onceward.upstream.exchange import Exchange, Insight
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ def judge(
     operation: Operation,
     before: Attempts,
     answer: Answer,
-    status: int | None,
+    exchange: Exchange | None,
     *,
     is_final: bool,
 ) -> Meaning:
@@ -40,12 +41,13 @@ def judge(
         result, error = (None, body) if answer.is_error else (body, None)
         variables = {**rules.variables(call, operation), "result": result, "error": error}
         variables = {**variables, "text": text}
+    insight = (exchange and exchange.insight) or Insight()
     found = ServerError(
         text=text,
         code=code if type(code) is int else None,
-        status=status,
-        is_not_done=_holds(policy.not_done_when, variables, call) is True,
-        is_unknown=_holds(policy.unknown_when, variables, call),
+        status=exchange.status if exchange else None,
+        is_not_done=insight.had_no_effect or _holds(policy.not_done_when, variables, call) is True,
+        is_unknown=insight.leaves_doubt or _holds(policy.unknown_when, variables, call),
     )
     return error_meaning.judge(found, operation, policy, before, is_final=is_final)
 

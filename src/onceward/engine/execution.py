@@ -448,10 +448,14 @@ class Execution(Struct, eq=False):
 
     def _answered(self, answer: Answer) -> Ending:
         """For an answer that is no error."""
+        exchange = self._exchange
+        fault = exchange.insight.lost_result if exchange and exchange.insight else None
         if self.route.policy.validate and (faults := rules.result_faults(self.tool, answer)):
-            reason, code = f"Its result is invalid: {'; '.join(faults)}", Code.INVALID_RESULT
-            return Transition(State.SUCCEEDED, reason, code, AttemptResult.ANSWERED), answer
-        return batch.SUCCEEDED, answer
+            fault = fault or f"Its result is invalid: {'; '.join(faults)}"
+        if fault is None:
+            return batch.SUCCEEDED, answer
+        code = Code.INVALID_RESULT
+        return Transition(State.SUCCEEDED, fault, code, AttemptResult.ANSWERED), answer
 
     async def _finish(self, transition: Transition, answer: Answer | None) -> None:
         """Stores how the operation ended, and tells its waiters.
@@ -658,8 +662,9 @@ class Execution(Struct, eq=False):
     async def _after_error(self, error: Answer) -> Ending | None:
         """An error is not always a no. None if the write may have another attempt."""
         call, attempts = self.call, self.attempts
-        status = self._exchange.status if self._exchange else None
-        meaning = errors.judge(call, self.operation, attempts, error, status, is_final=False)
+        meaning = errors.judge(
+            call, self.operation, attempts, error, self._exchange, is_final=False
+        )
         if meaning not in (Meaning.MAYBE_SENT, Meaning.INCONCLUSIVE):
             return errors.ending(meaning, error, call)
         self._error, self.attempts = error, structs.replace(attempts, has_erred=True)
@@ -683,7 +688,11 @@ class Execution(Struct, eq=False):
         if failure.kind is Failure.STALE or (attempts.is_resend and operation.is_write):
             call.connection.forget_tools()  # The server may have been replaced.
         requeue = Transition(QUEUED, reason, attempt=attempts.last)
-        if not attempts.may_resend(failure.kind, retries, rules.is_safe_to_repeat(call, operation)):
+        insight = self._exchange.insight if self._exchange else None
+        asked_pause = (insight and insight.retry_after) or 0
+        is_safe = rules.is_safe_to_repeat(call, operation)
+        has_time = not asked_pause or self.ledger.world.monotonic() + asked_pause < self.deadline_at
+        if not (has_time and attempts.may_resend(failure.kind, retries, is_safe)):
             settled = None
             if operation.is_write and isinstance(failure, MaybeSent):
                 world, has_erred = self.ledger.world, attempts.has_erred
@@ -701,7 +710,7 @@ class Execution(Struct, eq=False):
         pause = None if self._round is None else Pause.ROUND
         await self.advance(errors.keeping(structs.replace(requeue, pause=pause), self._error, call))
         self.attempts = self.attempts.recorded()
-        await asyncio.sleep(self.ledger.world.jitter(attempts.backoff))
+        await asyncio.sleep(asked_pause + self.ledger.world.jitter(attempts.backoff))
         return None
 
     def _give_up(self, abort: Abort) -> Ending | None:
@@ -737,7 +746,7 @@ class Execution(Struct, eq=False):
         if not is_failure(answer):
             return self._answered(answer)
         call = self.call
-        meaning = errors.judge(call, self.operation, before, answer, attempt.status, is_final=True)
+        meaning = errors.judge(call, self.operation, before, answer, self._exchange, is_final=True)
         return errors.ending(meaning, answer, call)
 
     def _record_late_answer(self, attempt: Attempt, before: Attempts, answer: Answer) -> None:
@@ -752,7 +761,11 @@ class Execution(Struct, eq=False):
 
     def interrupt(self, abort: Abort) -> None:
         """Ends the call as soon as that is safe. A commit that admits or ends it is never cut."""
-        if self._abort is None:
+        if (exchange := self._exchange) and exchange.stop and exchange.outcome is None:
+            # A function that still runs keeps its operation running, and so keeps its locks.
+            exchange.on_end = lambda _: self.interrupt(abort)
+            exchange.stop()
+        elif self._abort is None:
             self._abort = abort.with_traceback(None)  # Its frames would keep the call in memory.
             if self._is_interruptible:
                 self.task.cancel()

@@ -153,6 +153,8 @@ class Recovery:
         backend = self._engine.backends.get(operation.server)
         if backend is None or backend.fingerprint != operation.server_fingerprint:
             return None
+        if not backend.server.dialer.has_tool(operation.tool, operation.definition):
+            return None
         arguments = await self._ledger.read(records.payload, operation.id, "arguments")
         params = {"name": operation.tool, "arguments": arguments or NO_ARGUMENTS}
         is_whole = arguments is not None and not operation.redacted

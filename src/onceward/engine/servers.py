@@ -33,7 +33,7 @@ _NO_LIMITS = Limits()
 def folder_of(settings: ServerSettings) -> Path | None:
     """Raises ConfigError."""
     try:
-        return None if settings.url else _resolve(Path(settings.cwd or "."))
+        return None if settings.is_remote else _resolve(Path(settings.cwd or "."))
     except (OSError, RuntimeError) as fault:  # Our own folder was deleted, or links form a loop.
         raise ConfigError(f"The working folder of {settings.name} is unusable: {fault}") from None
 
@@ -87,8 +87,11 @@ class Backend:
         self._hasher = hashlib.blake2b(key=secret, digest_size=16)
         settings = server.settings
         self.folder = folder_of(settings)
+        # A program's own functions are the same wherever it is started.
+        folder = self.folder if settings.command or settings.cwd else None
+        address = settings.url or settings.openapi
         self.fingerprint = self.digest(
-            encode([self.name, settings.command, settings.args, settings.url, str(self.folder)])
+            encode([self.name, settings.command, settings.args, address, str(folder)])
         )
         self.credentials = self.digest(canonical(_credentials_of(settings)))
         self.is_removed = False  # No server of its name is configured any more.

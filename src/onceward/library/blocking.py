@@ -4,10 +4,13 @@ import contextlib
 from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
+from onceward import system
 from onceward.concurrency import LoopThread
 from onceward.core.agent_run import Turn
+from onceward.library.client import LocalClient
 from onceward.library.context import Context
 from onceward.library.errors import UsageError
+from onceward.library.functions.decorator import OwnTools
 from onceward.library.gateway import Gateway, PathLike, PlanResult, Source
 from onceward.library.prompt import BUDGET, Prompt
 from onceward.library.results import Result, Tool
@@ -48,11 +51,12 @@ class BlockingContext:
         self._thread.run(self._context.record(turn))
 
 
-class BlockingGateway:
+class BlockingGateway(OwnTools):
     """`Gateway`, with methods that block. Use it with `with`. Threads may share it."""
 
     def __init__(self, config: PathLike | None = None, *, ledger: PathLike | None = None) -> None:
         self._gateway = Gateway(config, ledger=ledger)
+        super().__init__(self._gateway._functions)
         self._closing = contextlib.ExitStack()
         self._open: _LoopThread | None = None
 
@@ -60,7 +64,7 @@ class BlockingGateway:
         if self._open:
             raise UsageError("The gateway is already open")
         with contextlib.ExitStack() as stack:
-            thread = stack.enter_context(contextlib.closing(_LoopThread()))
+            thread = stack.enter_context(contextlib.closing(_LoopThread(run=system.run_loop)))
             stack.enter_context(thread.entered(self._gateway))
             self._open, self._closing = thread, stack.pop_all()
         return self
@@ -68,6 +72,10 @@ class BlockingGateway:
     def __exit__(self, *_: object) -> None:
         self._open = None
         self._closing.close()
+
+    @property
+    def _opened(self) -> LocalClient | None:
+        return self._gateway._opened
 
     @property
     def _thread(self) -> _LoopThread:

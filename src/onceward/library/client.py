@@ -25,10 +25,20 @@ from onceward.library.errors import (
     ToolError,
     UsageError,
 )
+from onceward.library.functions import calling
+from onceward.library.functions.running import Scope
+from onceward.library.functions.server import Functions
 from onceward.library.results import Result, Tool
 from onceward.node import Node, open_node
 from onceward.protocol import jsonrpc, mcp, rawjson
-from onceward.protocol.jsonrpc import INVALID_PARAMS, Answer, Notification, Request, Response
+from onceward.protocol.jsonrpc import (
+    INVALID_PARAMS,
+    Answer,
+    Notification,
+    Request,
+    Response,
+    RpcError,
+)
 from onceward.protocol.rawjson import Fields, items, members, plain, string
 
 OnProgress = Callable[[Fields], None]
@@ -80,7 +90,8 @@ class LocalClient:
 
     begin = None  # As an observer, it changes no call.
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, functions: Functions | None = None) -> None:
+        self._functions = functions
         self.node, self.engine, self.ledger = node, node.engine, node.ledger
         self.front, self._answering = node.mcp_server, Background()
         self.engine.observers.append(self)
@@ -90,6 +101,11 @@ class LocalClient:
         self.session.initialized()
         self.held: set[str] = set()  # The agent runs that this node is at work on.
         self._ids = itertools.count(1)
+
+    def take_functions(self) -> None:
+        """Makes sure that the node has every function that was added so far."""
+        if self._functions:
+            self._functions.install(self.node)
 
     def end(self, call: Call, waiter: Waiter, outcome: Outcome | None) -> None:
         request = waiter.caller  # The steps of a plan come here too.
@@ -111,6 +127,29 @@ class LocalClient:
         context = self.request(tool, arguments, meta, reply)
         return await self._result(context, reply, self.front.answer(context))
 
+    async def call_counted(self, tool: str, arguments: Raw, meta: Fields, scope: Scope) -> Result:
+        """For a call in a conversation. If it is a write, it takes the next key of that."""
+        router, origin = self.front.router, self.session.origin
+        meta = {**meta, "onceward/conversation": scope.conversation}
+        if meta.get("onceward/key") is not None or scope.name is None:
+            return await self.call(tool, arguments, meta)
+        try:
+            backend, name = router.known_tool(tool, origin) or await router.find_tool(tool, origin)
+        except RpcError as fault:
+            raise _rpc_error(fault.answer, None) from None
+        catalog = backend.server.connection(origin).catalog
+        if not calling.takes_key(
+            backend.effect(name, catalog.tools.get(name) if catalog else None)
+        ):
+            return await self.call(tool, arguments, meta)
+        reply = Reply(self)
+        digest = calling.digest_of(backend, scope.name, name, members(arguments), {})
+        with calling.CountedKey(scope, digest) as counted:
+            context = self.request(tool, arguments, {**meta, "onceward/key": counted.key}, reply)
+            answer = await self._answer(context, reply, self.front.answer(context))
+            counted.outcome = reply.outcome
+        return reply.result(answer)
+
     async def attend(self, operation: Operation, on_progress: OnProgress | None = None) -> Result:
         """The result of an earlier call, which needs neither its arguments nor its tool."""
         reply = Reply(self, on_progress)
@@ -129,6 +168,11 @@ class LocalClient:
     async def _result(
         self, context: RequestContext, reply: Reply, answering: Coroutine[Any, Any, Answer | None]
     ) -> Result:
+        return reply.result(await self._answer(context, reply, answering))
+
+    async def _answer(
+        self, context: RequestContext, reply: Reply, answering: Coroutine[Any, Any, Answer | None]
+    ) -> Answer:
         try:
             answer = await asyncio.shield(self._answering.start(answering))
         except asyncio.CancelledError:
@@ -141,7 +185,7 @@ class LocalClient:
                 "The gateway was closed before the answer came", operation=reply.operation_id
             )
         context.written(True)
-        return reply.result(answer)
+        return answer
 
     async def tools(self) -> tuple[list[Tool], bool]:
         """The tools, and whether every server listed its own."""
@@ -177,18 +221,22 @@ class LocalClient:
         return RequestContext(Request(next(self._ids), method, params), self.session, reply)
 
     async def aclose(self) -> None:
+        if self._functions:
+            await self._functions.finish()
         await self.engine.drain()
         await self._answering.finish(1)  # After the drain, each has its answer at hand.
         self.front.end(self.session)
 
 
 @contextlib.asynccontextmanager
-async def open_client(settings: Settings, location: str, role: str) -> AsyncIterator[LocalClient]:
+async def open_client(
+    settings: Settings, location: str, role: str, functions: Functions | None = None
+) -> AsyncIterator[LocalClient]:
     # This client does not time out in silence, so it needs no receipts, nor the tool for them.
     settings = structs.replace(settings, answer_within=None, operation_tool=False)
     async with (
         open_node(settings, location, role) as node,
-        contextlib.aclosing(LocalClient(node)) as client,
+        contextlib.aclosing(LocalClient(node, functions)) as client,
     ):
         yield client
 

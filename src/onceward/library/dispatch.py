@@ -13,7 +13,6 @@ from onceward.library import own_tools
 from onceward.library.client import LocalClient, OnProgress
 from onceward.library.errors import NotRun, OncewardError, OutcomeUnknown, ResultLost, UsageError
 from onceward.library.results import Result
-from onceward.plans.runner import POLL_INTERVAL
 
 MAX_RESULT = 1_000_000  # Characters. The operation itself keeps the whole of a longer one.
 
@@ -54,6 +53,8 @@ async def _unless_a_plan_pauses(
 
     The call itself is left running, because cancelling it would undo the plan.
     """
+    from onceward.plans.runner import POLL_INTERVAL
+
     key = call_key(run.id, call.turn, call.number)
     waiting = asyncio.create_task(_result(client, run, call, on_progress))
     waiting.add_done_callback(lambda done: done.cancelled() or done.exception())

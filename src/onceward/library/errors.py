@@ -23,6 +23,10 @@ class NotRun(OncewardError):
     """It certainly had no effect. The same key may be used to try again."""
 
 
+class NotDone(NotRun):
+    """For a tool's function to raise: it certainly had no effect, so the call may be made again."""
+
+
 class ToolError(OncewardError):
     """The server answered with an error. The call may have had an effect all the same."""
 

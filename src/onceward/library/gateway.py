@@ -5,21 +5,27 @@ import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from onceward import config as configuration
 from onceward.core.operation import Code
+from onceward.ledger.runs.plan_runs import RunState
 from onceward.library import context
 from onceward.library.arguments import from_python
 from onceward.library.client import LocalClient, open_client
 from onceward.library.context import Context, as_own_errors
 from onceward.library.errors import NotRun, OncewardError, OutcomeUnknown, UsageError
+from onceward.library.functions import running
+from onceward.library.functions.decorator import OwnTools
+from onceward.library.functions.server import Functions
 from onceward.library.prompt import BUDGET
 from onceward.library.results import Result, Tool
-from onceward.plans import PlanError, PlanFile, Plans, Refused, RunReport, RunState
 from onceward.protocol.jsonrpc import RpcError
 from onceward.protocol.rawjson import plain
 from onceward.upstream.exchange import Unavailable
+
+if TYPE_CHECKING:
+    from onceward.plans import Plans, RunReport
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -39,8 +45,10 @@ class PlanFailed(OncewardError):
 
 
 async def _run_plan(
-    plans: Plans, source: Source, inputs: Mapping[str, Any] | None, key: str | None
+    plans: "Plans", source: Source, inputs: Mapping[str, Any] | None, key: str | None
 ) -> PlanResult:
+    from onceward.plans import PlanError, PlanFile, Refused  # Most programs run no plan.
+
     try:
         with as_own_errors():
             report = await plans.run(PlanFile(source), plain(from_python(inputs)), key=key)
@@ -51,7 +59,7 @@ async def _run_plan(
     return _result_of(report)
 
 
-def _result_of(report: RunReport) -> PlanResult:
+def _result_of(report: "RunReport") -> PlanResult:
     result = PlanResult(
         id=report.id,
         state=report.state.value,
@@ -71,13 +79,14 @@ def _result_of(report: RunReport) -> PlanResult:
 PathLike = str | os.PathLike[str]
 
 
-class Gateway:
+class Gateway(OwnTools):
     """The configured servers and the ledger, in this process. Use it with `async with`.
 
     `config` and `ledger` have the same defaults as on the command line.
     """
 
     def __init__(self, config: PathLike | None = None, *, ledger: PathLike | None = None) -> None:
+        super().__init__(Functions())
         self._file = None if config is None else Path(config)
         self._location = None if ledger is None else os.fspath(ledger)
         self._closing = contextlib.AsyncExitStack()
@@ -87,33 +96,37 @@ class Gateway:
         if self._open:
             raise UsageError("The gateway is already open")
         try:
-            settings = configuration.load(self._file)
-            if not settings.servers:
-                raise UsageError("No server is configured. Add [servers.NAME] to onceward.toml")
-            opening = open_client(
-                settings, configuration.ledger_location(self._location), "library"
-            )
+            settings = configuration.load(self._file, with_functions=True)
+            location = configuration.ledger_location(self._location)
+            opening = open_client(settings, location, "library", self._functions)
             with as_own_errors():
                 self._open = await self._closing.enter_async_context(opening)
         except configuration.ConfigError as fault:
             raise UsageError(str(fault)) from None
+        self._open.take_functions()
         self._open.engine.keep_house()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        """Gives writes that were sent `stop_within` to finish, then ends the servers."""
+        """Gives writes that were sent `stop_within` to finish, then ends the servers.
+
+        A function that runs in a thread cannot be stopped, so it is waited for first.
+        """
         self._open = None
         await self._closing.aclose()
 
     @property
-    def _client(self) -> LocalClient:
-        if self._open is None:
-            raise UsageError("The gateway is not open: use it in a `with` block")
+    def _opened(self) -> LocalClient | None:
         return self._open
+
+    @property
+    def _ready(self) -> LocalClient:
+        self._client.take_functions()
+        return self._client
 
     async def tools(self) -> list[Tool]:
         """Waits for every server. One that cannot list its tools is logged and left out."""
-        return (await self._client.tools())[0]
+        return (await self._ready.tools())[0]
 
     async def call(
         self,
@@ -135,7 +148,9 @@ class Gateway:
             "onceward/locks": _names("locks", locks),
             "onceward/after": _names("after", after),
         }
-        return await self._client.call(tool, from_python(arguments), meta)
+        if scope := running.scope.get():
+            return await self._ready.call_counted(tool, from_python(arguments), meta, scope)
+        return await self._ready.call(tool, from_python(arguments), meta)
 
     async def run_plan(
         self, plan: Source, inputs: Mapping[str, Any] | None = None, *, key: str | None = None
@@ -144,7 +159,7 @@ class Gateway:
 
         Cancelling ends only the wait: the run goes on while the gateway is open.
         """
-        return await _run_plan(self._client.node.plans, plan, inputs, key)
+        return await _run_plan(self._ready.node.plans, plan, inputs, key)
 
     @contextlib.asynccontextmanager
     async def context(
@@ -154,7 +169,7 @@ class Gateway:
 
         `budget` is the size of one prompt, in tokens.
         """
-        client = self._client
+        client = self._ready
         async with context.holding(client, (await context.begin(client, goal, key)).id) as run:
             yield Context(client, run, budget)
 

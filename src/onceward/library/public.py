@@ -4,6 +4,7 @@ from onceward.core.agent_run import ToolCall, Turn
 from onceward.library.blocking import BlockingContext, BlockingGateway
 from onceward.library.context import Context
 from onceward.library.errors import (
+    NotDone,
     NotRun,
     OncewardError,
     OutcomeUnknown,
@@ -11,6 +12,7 @@ from onceward.library.errors import (
     ToolError,
     UsageError,
 )
+from onceward.library.functions.running import CurrentOperation, current_operation
 from onceward.library.gateway import Gateway, PlanFailed, PlanResult
 from onceward.library.prompt import Prompt
 from onceward.library.results import Result, Tool
@@ -19,7 +21,9 @@ __all__ = [
     "BlockingContext",
     "BlockingGateway",
     "Context",
+    "CurrentOperation",
     "Gateway",
+    "NotDone",
     "NotRun",
     "OncewardError",
     "OutcomeUnknown",
@@ -33,4 +37,5 @@ __all__ = [
     "ToolError",
     "Turn",
     "UsageError",
+    "current_operation",
 ]

@@ -56,10 +56,10 @@ class PlanFile(Document):
         )
         if self.is_json:
             return self._parse_json()
-        from onceward.plans import plain_yaml
+        from onceward.config import plain_yaml
 
         try:
-            data, self._lines = plain_yaml.load(self._text)
+            data, self._lines = plain_yaml.load(self._text, "plan")
         except plain_yaml.Unreadable as fault:
             raise self.error(fault.cause, fault.line) from None
         if not isinstance(data, dict):

@@ -74,10 +74,6 @@ class Attempt(Struct):
         return not (exchange.is_held or isinstance(exchange.outcome, NotSent))
 
     @property
-    def status(self) -> int | None:
-        return self._exchange.status if self._exchange else None
-
-    @property
     def outcome(self) -> Outcome | None:
         """The outcome, if it is already known to be final."""
         outcome = self._exchange.outcome if self._exchange and not self._task_id else None

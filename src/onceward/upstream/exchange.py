@@ -28,9 +28,12 @@ class NotSent(Struct, frozen=True):
     stale: bool = False  # Only our connection was at fault, so a new one may well work.
     status: int | None = None
     is_forbidden: bool = False  # `Exchange.may_leave` said no.
+    is_busy: bool = False  # The server asked for it to be sent again later.
 
     @property
     def kind(self) -> Failure:
+        if self.is_busy:
+            return Failure.BUSY
         return Failure.STALE if self.stale else Failure.REFUSED
 
 
@@ -96,6 +99,15 @@ class Listener(Protocol):
     async def ask(self, method: str, params: Fields) -> Answer: ...
 
 
+class Insight(Struct, frozen=True):
+    """What a transport that makes a call's answer itself knows, beyond what that answer says."""
+
+    had_no_effect: bool = False  # These two are of an error.
+    leaves_doubt: bool = False
+    lost_result: str | None = None  # The call succeeded, and this is why its result is missing.
+    retry_after: float | None = None  # The server asked for this long a pause.
+
+
 class Exchange(Struct, eq=False):
     id: int
     method: str
@@ -105,10 +117,13 @@ class Exchange(Struct, eq=False):
     ended: asyncio.Future[Outcome]
     outcome: Outcome | None = None
     status: int | None = None  # Of its HTTP response.
+    insight: Insight | None = None
     is_held: bool = False  # The transport has yet to let it go, so the server cannot act on it.
     may_leave: Callable[[], bool] | None = None  # Asked last, just before it is written.
     cancelled_at: float | None = None
     progress_token: int | None = None
     on_end: Callable[[Outcome], None] | None = None
+    # Set while this process itself runs the call. It asks the call to stop, and a thread cannot.
+    stop: Callable[[], object] | None = None
     # Told, each time it changes, how another process could pick this exchange up.
     on_bookmark: Callable[[Fields], None] | None = None

@@ -1,9 +1,12 @@
 """Opens a link, finding out on the way which transport and era the server speaks."""
 
+from __future__ import annotations
+
 import asyncio
 import itertools
 import time
 from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
 
 from msgspec import structs
 
@@ -20,6 +23,9 @@ from onceward.upstream.message_router import SubscriberSink
 from onceward.upstream.stdio import Stdio
 from onceward.upstream.transport import Transport
 
+if TYPE_CHECKING:
+    from onceward.upstream.rest.transport import ApiSource
+
 OWN_INFO = {"name": "onceward", "version": onceward.__version__}
 SILENCE = 2.0  # An old server may never answer `server/discover`.
 
@@ -34,9 +40,14 @@ class Dialer:
     def __init__(self, settings: ServerSettings, max_message: int) -> None:
         self._settings, self._max_message = settings, max_message
         self._declined: set[str] = set()
+        self.api: ApiSource | None = None  # All links to a REST API share its document.
 
     def configure(self, settings: ServerSettings) -> None:
         self._settings = settings
+
+    def has_tool(self, name: str, definition: str | None) -> bool:
+        """Whether a stored call can be made here. Only programs differ in their own tools."""
+        return True
 
     async def dial(self, client: Client, subscribers: SubscriberSink) -> Link:
         """Connects and shakes hands, trying each era and transport that the server may speak.
@@ -48,7 +59,7 @@ class Dialer:
         limit = asyncio.timeout(self._settings.start_within)
 
         async def connect(transport: Transport) -> Link:
-            if links and not self._settings.url:  # Our probe has cost it a start, so it gets more.
+            if links and self._settings.command:  # Our probe has cost it a start, so it gets more.
                 limit.reschedule(asyncio.get_running_loop().time() + self._settings.start_within)
             links.append(Link(self._settings, transport, client, subscribers))
             await transport.open(links[-1])
@@ -91,7 +102,8 @@ class Dialer:
 
     def _ways(self, client: Client) -> list[str]:
         """The caller's own era comes first, unless it is known not to work."""
-        revision = mcp.NEW if self._settings.protocol == "packet" else self._settings.revision
+        is_adapted = self._settings.protocol == "packet" or self._settings.openapi
+        revision = mcp.NEW if is_adapted else self._settings.revision
         ways = ["new", "old"] if client.is_new else ["old", "new"]
         if revision:
             ways = ["new" if revision >= mcp.NEW else "old"]
@@ -102,13 +114,17 @@ class Dialer:
         return sorted(ways, key=self._declined.__contains__)
 
     def transport(self, way: str, bookmark: Fields | None = None) -> Transport:
-        if not self._settings.url:
+        if not self._settings.is_remote:
             return Stdio(self._settings, self._max_message)
         # aiohttp takes longer to import than all the rest, and most servers are local.
         from onceward.upstream.packets import Packets
+        from onceward.upstream.rest.transport import ApiSource, Rest
         from onceward.upstream.sse import Sse
         from onceward.upstream.streamable import Streamable
 
+        if self._settings.openapi:
+            self.api = self.api or ApiSource(self._settings, self._max_message)
+            return Rest(self._settings, self._max_message, self.api)
         if self._settings.protocol == "packet":
             return Packets(self._settings, self._max_message)
         if way == "sse":
@@ -130,7 +146,7 @@ class Dialer:
         link.revision = mcp.NEW
         link.client = structs.replace(client, info=client.info or OWN_INFO)
         probe = link.send("server/discover", {})
-        if not self._settings.revision and not self._settings.url:
+        if not self._settings.revision and self._settings.command:
             await asyncio.wait([probe.ended], timeout=SILENCE)
             if probe.outcome is None:  # Old and silent, or just slow to start: ask both ways.
                 outcome = await _initialize(link, old).ended
@@ -159,7 +175,7 @@ class Dialer:
                 said = masked(outcome.error_message, self._settings.secrets)
                 raise _Declined(f"it refused {method}: {said}")
             return outcome.body
-        if self._settings.url:
+        if self._settings.is_remote:
             shows_era = not isinstance(outcome, NotSent) and 200 <= (outcome.status or 0) < 500
         else:  # Some old servers exit at any first message but `initialize`.
             shows_era = method != "initialize"

@@ -10,6 +10,7 @@ from msgspec import Struct
 from onceward import system
 from onceward.concurrency import Background
 from onceward.config import ServerSettings
+from onceward.core.callers import LOCAL_USER
 from onceward.protocol import jsonrpc, mcp
 from onceward.protocol.jsonrpc import Answer, Message, Notification, Request
 from onceward.protocol.rawjson import Fields, members, plain, string
@@ -24,20 +25,20 @@ class Invocation:
     """One attempt at one call."""
 
     def __init__(self, params: Fields, exchange: Exchange) -> None:
-        assert exchange.listener is not None
+        self.params, self.exchange = params, exchange
         self._listener, self._count = exchange.listener, itertools.count(1)
-        self.caller = exchange.listener.origin.caller
+        self.caller = self._listener.origin.caller if self._listener else LOCAL_USER
         self.operation = string(members(params.get("_meta")).get(OPERATION_ID)) or ""
         self.arguments: Fields = plain(members(params.get("arguments")))
         self.cancelled: asyncio.Future[str] = asyncio.Future()  # With the reason.
 
     def say(self, message: str) -> None:
-        if not self.cancelled.done():
+        if self._listener and not self.cancelled.done():
             self._listener.notify(mcp.PROGRESS, {"progress": next(self._count), "message": message})
 
 
 class InProcessTool(Struct, frozen=True):
-    definition: Fields
+    definition: Fields | None  # None keeps it out of the list.
     call: Callable[[Invocation], Awaitable[Outcome]]
 
 
@@ -84,7 +85,7 @@ class _InProcess(Transport):
         try:
             outcome = await self._outcome(request, exchange)
         except Exception:
-            log.exception("Internal error in a plan")
+            log.exception("Internal error in server %s", self._settings.name)
             outcome = MaybeSent("an internal error, which its log shows", unreadable=True)
         self._calls.pop(exchange.id, None)
         self._receiver.end(exchange, outcome)
@@ -97,7 +98,9 @@ class _InProcess(Transport):
             case "ping":
                 return Answer({})
             case "tools/list":
-                return Answer({"tools": [tool.definition for tool in self._tools.values()]})
+                return Answer(
+                    {"tools": [it.definition for it in list(self._tools.values()) if it.definition]}
+                )
             case "tools/call" if tool := self._tools.get(string(request.params["name"]) or ""):
                 return await tool.call(self._calls[exchange.id])
         return jsonrpc.error(jsonrpc.METHOD_NOT_FOUND, f"Method not found: {request.method}")

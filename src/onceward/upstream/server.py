@@ -65,7 +65,7 @@ class Server:
 
     def connection(self, origin: Origin) -> Connection:
         key, is_chore = self._key(origin), origin.client is HOUSEKEEPER.client
-        if is_chore and self.settings.url and self.settings.isolate != "session":
+        if is_chore and self.settings.is_remote and self.settings.isolate != "session":
             theirs = (k for k in self._connections if type(k) is tuple and k[0] == origin.principal)
             key = next(theirs, key)
         connection = self._connections.get(key)
@@ -82,6 +82,10 @@ class Server:
                 self._closing.start(self._drop_when_spent(key, connection))
         return connection
 
+    def forget_tools(self) -> None:
+        for connection in self._connections.values():
+            connection.forget_tools()
+
     def has_listed(self, tool: str, origin: Origin) -> bool:
         """Goes by the last list that this caller's connection read, and opens none."""
         connection = self._connections.get(self._key(origin))
@@ -90,7 +94,7 @@ class Server:
     def _key(self, origin: Origin) -> Hashable:
         if self.settings.isolate == "session" and origin.session:
             return origin.session
-        if self.settings.url:
+        if self.settings.is_remote:
             return origin.principal, origin.client.revision, canonical(origin.client.capabilities)
         is_shared = self.settings.isolate == "none" or origin.caller.principal == LOCAL
         return None if is_shared else (origin.principal,)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Coroutine, Mapping
+from typing import Any
 
 import aiohttp
 from aiohttp.abc import AbstractStreamWriter
@@ -57,6 +58,11 @@ class _Body(aiohttp.BytesPayload):
         super().__init__(data)
         self._data, self._exchange, self._receiver = memoryview(data), exchange, receiver
 
+    @property
+    def size(self) -> int | None:
+        """aiohttp would send a request with an empty body at once, without asking us."""
+        return len(self._data) or None
+
     async def write_with_length(self, writer: AbstractStreamWriter, _length: int | None) -> None:
         assert isinstance(writer, StreamWriter)
         data, transport = self._data, writer.transport
@@ -80,13 +86,30 @@ class _Body(aiohttp.BytesPayload):
         await writer.write(data)
 
 
+async def _without_resend(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """After these two errors aiohttp repeats a PUT or a DELETE. That is the engine's to decide."""
+    try:
+        return await send(request)
+    except _BEFORE_SENDING:
+        raise
+    except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as fault:
+        raise aiohttp.ClientConnectionError(str(fault)) from None
+
+
+_ONCE: dict[str, dict[str, Any]] = {
+    verb: {"middlewares": (_without_resend,)} for verb in ("PUT", "DELETE")
+}
+
+
 class WebTransport(Transport):
     mark = system.REMOTE
 
-    def __init__(self, settings: ServerSettings, max_message: int) -> None:
+    def __init__(self, settings: ServerSettings, max_message: int, url: str | None = None) -> None:
         """Raises Unavailable."""
         super().__init__(settings, max_message)
-        self._url = URL(settings.url or "")
+        self._url = URL(url or settings.url or "")
         self._tasks = Background()
         self._under_way: dict[Exchange, asyncio.Task[None]] = {}
         self._bearer = None if has_own_credentials(settings) else Bearer(str(self._url))
@@ -174,14 +197,16 @@ class WebTransport(Transport):
         exchange: Exchange | None,
     ) -> aiohttp.ClientResponse:
         data: bytes | _Body | None = body
-        if exchange and body:
+        if exchange and body is not None:
             if exchange.outcome is not None or exchange.cancelled_at is not None:
                 raise Withheld("it was cancelled while its login was refreshed")
             data = _Body(body, exchange, self._receiver)
         accept = "text/event-stream" if verb == "GET" else "application/json, text/event-stream"
         headers = {"Accept": accept, **headers}
-        if body is not None:
-            headers["Content-Type"] = "application/json"
+        if body:
+            headers.setdefault("Content-Type", "application/json")
+        elif isinstance(data, _Body):
+            headers["Content-Length"] = "0"
         name = self._settings.name
         if trace.is_on:
             # Whatever is configured is masked, however short it is.
@@ -193,7 +218,7 @@ class WebTransport(Transport):
             headers |= {n: text for n, text in configured_headers.items() if n.lower() not in ours}
         # A redirect would send a write a second time.
         response = await self._http.request(
-            verb, url, headers=headers, data=data, allow_redirects=False
+            verb, url, headers=headers, data=data, allow_redirects=False, **_ONCE.get(verb, {})
         )
         if trace.is_on:
             line = f"HTTP {response.status} to {verb}"

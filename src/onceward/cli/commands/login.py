@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import structs
 
 from onceward import config
-from onceward.cli.exits import Exit, Failure
+from onceward.cli.exits import Exit, Failure, require_new_sdk
 from onceward.cli.ui import output
 from onceward.config import ServerSettings
 from onceward.config.clients.entries import Entry, wrapped_servers
@@ -34,6 +34,7 @@ async def login(
     if has_own_credentials(server):
         cause = f"{server.name} has credentials of its own, so a login would not be used"
         raise Failure(f"{cause}. Remove its Authorization header, or its URL's user", Exit.USAGE)
+    require_new_sdk("`onceward login`")
     from onceward.upstream.authorization import LoginOptions, authorize  # The SDK is slow to load.
 
     def visit(page: str) -> None:

@@ -53,6 +53,8 @@ ALTER TABLE operations ADD COLUMN tool_use TEXT;
 ALTER TABLE operations ADD COLUMN bare_key TEXT;
 -- Its tool has `repeats = "confirm"`, so an identical write must find it even once it is delivered.
 ALTER TABLE operations ADD COLUMN confirms_repeats BOOLEAN NOT NULL DEFAULT FALSE;
+CREATE INDEX by_conversation ON operations (conversation, position) WHERE conversation IS NOT NULL;
+
 -- A program's write that goes well is never in any of these.
 -- The first also has what it takes to pass over an old answer without reading its row.
 CREATE INDEX maybe_unheard

@@ -167,6 +167,8 @@ def _reopen(tx: Tx, call: Operation, earlier: Operation) -> Operation:
     kept = {name: getattr(earlier, name) for name in ("id", "created_at", "version", "attempts")}
     aborted = structs.replace(call, state=earlier.state, **kept)
     records.redescribe(tx, aborted)
+    if call.digest != earlier.digest:
+        records.forget_arguments(tx, aborted)
     locks.note_late_joiner(tx, aborted)
     return transitions.step(tx, aborted, Transition(State.QUEUED, "The same key came again"))
 

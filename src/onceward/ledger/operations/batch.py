@@ -231,7 +231,7 @@ class _Group:
         expected = self._expected
         for change in self.changes[_ADMIT]:
             call = (request := change.arguments[0]).operation
-            if request.care and request.care.confirms_repeats:
+            if request.care and (request.care.confirms_repeats or request.care.history):
                 self._may_be_held.add(call.id)
             elif request.care:
                 careful[call.id] = unheard.asked(call, request.repeat_window, request.waited)

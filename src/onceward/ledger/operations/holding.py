@@ -4,9 +4,9 @@ from typing import Protocol
 
 from msgspec import Raw, structs
 
-from onceward.core import hold_wording, holds
+from onceward.core import hold_wording, holds, repeats
 from onceward.core.hold_wording import Unheard
-from onceward.core.holds import Notice, Standing
+from onceward.core.holds import History, Notice, Standing
 from onceward.core.operation import Code, Delivery, Operation, State, Transition
 from onceward.ledger.database import Tx
 from onceward.ledger.operations import delivery, notices, records, unheard
@@ -18,6 +18,7 @@ class Care(Protocol):
     arguments, which the ledger may not hold."""
 
     confirms_repeats: bool
+    history: History | None
 
     def is_like(self, earlier: Operation) -> bool:
         """Whether it differs at most in request ids, and in how its server is started."""
@@ -58,6 +59,9 @@ class Hearing:
             self._consider(answered)
         if self._call.listener is not None:
             self._consider_lost(care)
+        for operation_id in care.history.lacks if care.history else ():
+            if earlier := records.get(self._tx, operation_id):
+                self._consider(earlier)
 
     def _latest_answered(self) -> Operation | None:
         condition = """likeness = ?1 AND confirms_repeats AND state IN ('succeeded', 'failed')
@@ -75,7 +79,8 @@ class Hearing:
             if not holds.is_lost(earlier, call, tx.moment, self._window):
                 continue
             if holds.are_apart(call, earlier):
-                if call.key is None and earlier.dedup_key == call.dedup_key:
+                has_own_key = call.key is not None and not repeats.has_counted_key(call)
+                if earlier.dedup_key == call.dedup_key and not has_own_key:
                     self._consider(earlier)
             elif holds.bare_key(earlier) == holds.bare_key(call):
                 self.consider_identical(earlier)
@@ -84,6 +89,10 @@ class Hearing:
 
     def _consider(self, earlier: Operation) -> None:
         tx, call = self._tx, self._call
+        if self._care and (history := self._care.history):
+            if not history.tells_of(earlier, notices.about(tx, earlier.id)):
+                self._unheard[earlier.id] = earlier
+            return
         told = [each for each in notices.about(tx, earlier.id) if self._is_possible(each)]
         self._passes += [each for each in told if holds.is_pass(each, call, self._listener)]
         standing = holds.standing(earlier, told, call, self._listener, tx.moment, self._waited)

@@ -95,6 +95,12 @@ def undelivered(tx: Tx, dedup_key: str) -> list[Operation]:
     return select(tx, "likeness = ?1 AND delivery != 'done' ORDER BY position", dedup_key)
 
 
+def in_conversation(tx: Tx, conversation: str, principal: str, tool: str) -> list[Operation]:
+    """A conversation's writes with one tool."""
+    condition = "conversation = ?1 AND principal || '' = ?2 AND tool = ?3 AND effect != 'read'"
+    return select(tx, f"{condition} ORDER BY position", conversation, principal, tool)
+
+
 def has_old_nodes(tx: Tx) -> bool:
     return tx.row(f"SELECT 1 FROM {OLD_NODES}") is not None
 
@@ -117,6 +123,13 @@ def insert(tx: Tx, operation: Operation) -> None:
 
 def redescribe(tx: Tx, operation: Operation) -> None:
     tx.run(_REDESCRIBE, operation.id, operation.dedup_key, *to_row(operation)[_DESCRIBED:_CHANGING])
+
+
+def forget_arguments(tx: Tx, operation: Operation) -> None:
+    """For a counted key that has come again with other arguments, which are stored next."""
+    sql = "UPDATE operations SET digest = ?2, redacted = ?3, inline_arguments = NULL WHERE id = ?1"
+    tx.run(sql, operation.id, operation.digest, operation.redacted)
+    tx.run("DELETE FROM payloads WHERE operation = ?1 AND kind = 'arguments'", operation.id)
 
 
 def update(tx: Tx, operation: Operation) -> None:

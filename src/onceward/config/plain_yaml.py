@@ -33,7 +33,7 @@ class Unreadable(Exception):
         self.cause, self.line = cause, line
 
 
-def load(text: str) -> tuple[Any, dict[Place, int]]:
+def load(text: str, subject: str) -> tuple[Any, dict[Place, int]]:
     """The value, and the line on which each of its parts stands."""
     text = re.sub(r"(?m)^[ \u00a0]+", lambda found: " " * len(found[0]), text)
     if found := re.search(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ud800-\udfff]", text):
@@ -48,8 +48,8 @@ def load(text: str) -> tuple[Any, dict[Place, int]]:
     except yaml.YAMLError as fault:
         raise Unreadable(f"not valid YAML: {str(fault).splitlines()[0]}", None) from None
     if len(documents) > 1:
-        raise _at(documents[1], "a file holds one plan, but a second document begins here")
-    reader = _Reader()
+        raise _at(documents[1], f"a file holds one {subject}, but a second document begins here")
+    reader = _Reader(subject)
     return reader.read(documents[0], ()) if documents else None, reader.lines
 
 
@@ -78,7 +78,8 @@ def _at(part: Any, cause: str) -> Unreadable:
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, subject: str) -> None:
+        self._subject = subject
         self.lines: dict[Place, int] = {}
         self._values = 0
 
@@ -96,7 +97,8 @@ class _Reader:
             return node.value
         if isinstance(node.value, str) and re.fullmatch(_SCALARS.get(kind, "(?!)"), node.value):
             return None if kind == "null" else json.loads(node.value.lower())
-        raise _at(node, f"YAML takes a leading `!` for a tag, and a plan has none; {_IN_QUOTES}")
+        cause = f"YAML takes a leading `!` for a tag, and a {self._subject} has none"
+        raise _at(node, f"{cause}; {_IN_QUOTES}")
 
     def _mapping(self, node: yaml.MappingNode, place: Place) -> dict[str, Any]:
         own: dict[str, Any] = {}

@@ -1,0 +1,1 @@
+"""A REST API as a server, with a tool for each operation in its OpenAPI document."""
