@@ -1,8 +1,8 @@
 """A refunds agent that is restarted after a refund, and words it differently the second time.
 
-    pip install '.[agent]'
-    python examples/refunds_agent.py              # A scripted model, with no network.
-    python examples/refunds_agent.py openai:NAME  # Any model that Pydantic AI knows.
+pip install '.[agent]'
+python examples/refunds_agent.py              # A scripted model, with no network.
+python examples/refunds_agent.py openai:NAME  # Any model that Pydantic AI knows.
 """
 
 import sys

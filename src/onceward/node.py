@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from onceward.concurrency import Background
 from onceward.config import ConfigError, ServerSettings, Settings, changes
-from onceward.config.loading import PLAN_SERVER
+from onceward.core.operation import PLAN_SERVER
 from onceward.engine import Backend, Engine
 from onceward.engine.recovery import TICK
 from onceward.engine.servers import folder_of
@@ -23,6 +23,7 @@ from onceward.upstream import trace
 from onceward.upstream.handshake import Dialer
 
 if TYPE_CHECKING:
+    from onceward.notify.notifier import Notifier
     from onceward.plans import Plans
 
 log = logging.getLogger(__name__)
@@ -50,14 +51,38 @@ async def open_node(
     ledger = await open_ledger(ledger) if isinstance(ledger, str) else ledger
     async with (
         contextlib.aclosing(ledger),
+        contextlib.aclosing(Notifications(ledger)) as notifications,
         Engine(settings, ledger, role, dialer).running() as engine,
-        contextlib.aclosing(Node(engine, merges=merges)) as node,
+        contextlib.aclosing(Node(engine, notifications, merges=merges)) as node,
     ):
         yield node
 
 
+class Notifications:
+    """Loads the notifier only once a hook is configured."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._notifier: Notifier | None = None
+        self.console: str | None = None  # Set by a node that serves one.
+        self._public_console: str | None = None
+
+    def configure(self, settings: Settings) -> None:
+        self._public_console = settings.public_console
+        if settings.notify and self._notifier is None:
+            from onceward.notify.notifier import Notifier
+
+            self._notifier = Notifier(self._ledger, lambda: self._public_console or self.console)
+        if self._notifier:
+            self._notifier.configure(settings.notify)
+
+    async def aclose(self) -> None:
+        if self._notifier:
+            await self._notifier.aclose()
+
+
 class Node:
-    def __init__(self, engine: Engine, *, merges: bool) -> None:
+    def __init__(self, engine: Engine, notifications: Notifications, *, merges: bool) -> None:
         """Raises ConfigError if a plan that is to be served is faulty."""
         self.engine, self.ledger, self._chores = engine, engine.ledger, Background()
         # What a plan's steps may call: the configured servers, but not the served plans.
@@ -67,6 +92,8 @@ class Node:
         if merges:
             self._prepare_plans(engine.settings)()
         self.mcp_server = McpServer(engine, list(engine.backends.values()), merges=merges)
+        self.notifications = notifications
+        notifications.configure(engine.settings)
 
     @property
     def plans(self) -> "Plans":
@@ -140,6 +167,7 @@ class Node:
             trace.masker.learn(settings)  # For the trace and the JSON log.
             with self.engine.reconfiguring(settings):
                 serve_plans()
+            self.notifications.configure(settings)
             self.mcp_server.reconfigure(list(self.engine.backends.values()))
 
         return apply

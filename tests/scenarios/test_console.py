@@ -38,7 +38,7 @@ def test_data_needs_the_token_and_the_consoles_own_origin_and_host(rig):
     console = consoles.start(rig)
     lose(rig.stdio(), "rent")
     (lost,) = console.get("attention")["calls"]
-    requests = [("calls", None), (f"calls/{lost['id']}", {"action": "done", "version": 2})]
+    requests = [("calls", None), (f"v1/operations/{lost['id']}/resolve", {"outcome": "done"})]
     for status, headers in [
         (401, {"authorization": None}),
         (401, {"authorization": f"Bearer {console.token[:-1]}"}),
@@ -114,8 +114,8 @@ def test_a_decision_that_is_faulty_or_out_of_date_changes_nothing(rig):
     lose(rig.stdio(), "rent")
     with consoles.mounted(rig, "", VIEWERS) as (console, *_):
         (lost,) = console.get("attention")["calls"]
-        for body in ["{", b"\xff", "[]", {"action": "erase", "version": 2}, {"action": "done"}]:
-            assert console.ask(f"calls/{lost['id']}", body)[0] == 400, body
+        for body in ["{", b"\xff", "[]", {"outcome": "erase"}, {"version": 2}]:
+            assert console.ask(f"v1/operations/{lost['id']}/resolve", body)[0] == 400, body
         for query in ["state=lost", "before=-1", f"before={2**64}", "limit=0", "q=%00", "x=1"]:
             assert console.ask(f"calls?{query}")[0] == 400, query
         assert console.decide(lost, "done", note="x" * 70_000)[0] == 413

@@ -32,7 +32,10 @@ def test_only_an_operator_settles_anothers_call_and_the_history_says_who(rig):
     call = lose_a_call(port, ann)
     assert "#token" not in rig.stderr()
     assert [get(port, call, who).status for who in (ann, bob, olga)] == [200, 404, 200]
-    done = {"action": "done", "version": 2, "note": "seen"}
-    settled = [post(port, done, call, who).status for who in (bob, olga)]
+    done = {"outcome": "done", "note": "seen"}
+    settled = [
+        post(port, done, f"/api/v1/operations/{call[-36:]}/resolve", who).status
+        for who in (bob, olga)
+    ]
     assert settled == [404, 200]
     assert "olga" in rig.show(call[-36:])["history"][-1]["actor"]

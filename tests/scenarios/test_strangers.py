@@ -27,6 +27,7 @@ TAILS = {
     "/.well-known/": ["{done}"],
     "/schemas/": ["bank_pay_input.json"],
     "/v1/": ["bank/pay", "bank/pay/bulk", "bank/pay/{packet}"],
+    "/api/v1/": ["operations", "operations/{done}", "operations/{lost}/resolve"],
     "/console/": [
         *(f"api/calls/{{{name}}}" for name in ("done", "lost", "task", "asking")),
         *("api/plans/{run}", "api/calls?q={lost}", "api/calls?q=own-words"),
@@ -159,8 +160,8 @@ def test_on_every_route_anothers_ids_look_like_none(scene):
         seen = visit(scene, scene.bob, verb, place, scene.anns)
         assert seen == visit(scene, scene.bob, verb, place, ghosts), (verb, place)
         assert SECRET not in seen[1], (verb, place)
-    for name, action in [("lost", "done"), ("asking", "approve"), ("task", "cancel")]:
-        place, decision = f"/console/api/calls/{{{name}}}", {"action": action, "version": 2}
+    for name, action in [("lost", "resolve"), ("asking", "approve"), ("task", "cancel")]:
+        place, decision = f"/api/v1/operations/{{{name}}}/{action}", {"outcome": "done"}
         assert visit(scene, scene.bob, "POST", place, scene.anns, decision)[0] == 404
     assert_untouched(scene)
 

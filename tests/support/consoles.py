@@ -48,9 +48,10 @@ class Visitor:
         return answer
 
     def decide(self, call, action, **more):
-        return self.ask(
-            f"calls/{call['id']}", {"action": action, "version": call["version"], **more}
-        )
+        if action in ("done", "not_done"):
+            action, more = "resolve", {"outcome": action, **more}
+        body = {"version": call.get("version"), **more}
+        return self.ask(f"v1/operations/{call['id']}/{action}", body)
 
 
 async def _create(location):

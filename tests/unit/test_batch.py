@@ -67,8 +67,9 @@ async def write(ledger, admitted, body=b'{"b":2}'):
 
 
 def all_that_readers_see(tx):
-    found = reports.page(tx, reports.Wanted(), 0, 10**6)
-    while more := reports.page(tx, reports.Wanted(), found[-1].position, 10**6):
+    found, after = [], 0
+    while after < 10**6:
+        more, after = reports.page(tx, reports.Wanted(), after, 10**6)
         found += more
     ids = [each.operation.id for each in found]
     return [

@@ -28,7 +28,7 @@ from onceward.core.operation import (
 from onceward.ledger import nodes, open_ledger, retention
 from onceward.ledger.operations import admission, delivery, locks, questions, records, transitions
 from onceward.ledger.postgres import session
-from onceward.ledger.reports import overview, reports
+from onceward.ledger.reports import attention, overview, reports
 from onceward.ledger.runs import agent_runs, plan_locks, plan_runs
 from onceward.ledger.streams import sessions, streams
 
@@ -201,14 +201,19 @@ def test_every_other_query(tmp_path, database):
             (streams.read, "t", 0),
         ],
         *[(reports.find, "02"), (reports.touched, 0)],
-        (reports.span, reports.Wanted([State.UNKNOWN]), 1),
+        (reports.start_of_last, reports.Wanted([State.UNKNOWN]), 0, 10, 1),
+        *[(reports.bounds, reports.Wanted(**it)) for it in ({"key": "a"}, {"since": 1.0}, {})],
         *[(reports.for_principal, "x", ["x", "y"], 5), (reports.for_principal, "x", [], 5)],
         *[(reports.tasks, Caller("x"), before, 5) for before in (None, three)],
         *[(reports.history, two), (reports.find, two, "x", "bank")],
         *[(reports.all_nodes,), (reports.oldest, State.UNKNOWN, 5), (reports.counts,)],
         (overview.search_step, overview.Search("x", State.UNKNOWN, text='"a"'), 2**53, 5),
         (overview.search_step, overview.Search(effect=Effect.WRITE), 2**53, 2),
-        *[(overview.excerpts, one, 3), (overview.unsettled, "x"), (overview.undecided, None, 5)],
+        *[
+            (overview.excerpts, one, 3),
+            (overview.unsettled, "x"),
+            (attention.everything, Caller("x")),
+        ],
         *[(overview.sample, None), (overview.servers, "x"), (overview.agent_spending, "abc")],
         *[(nodes.take_over, "node", "It stopped"), (nodes.orphans,), (streams.adopt, "t")],
         *[(streams.expire, 1e9, 0), (sessions.expire, "/", 1e9), (streams.get, "t")],

@@ -18,7 +18,7 @@ LAYERS = [
     {"library"},
     {"node"},
     {"front"},
-    {"telemetry"},
+    {"telemetry", "notify"},
     {"plans"},
     {"engine"},
     {"ledger", "upstream"},

@@ -5,7 +5,9 @@ A command imports its code from `commands/` only when it runs, which keeps `--he
 
 import re
 import signal
+import time
 from collections.abc import Coroutine
+from datetime import datetime
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any, cast
@@ -18,6 +20,7 @@ from onceward.cli import SERVING_COMMANDS, run_async
 from onceward.cli.exits import Exit, Failure, require_new_sdk
 from onceward.cli.ui import output
 from onceward.config import ConfigError, units
+from onceward.core.matching import Phrase
 from onceward.core.operation import State
 from onceward.core.text import needs_extra
 
@@ -126,6 +129,30 @@ def status(ledger: Location = None, as_json: Json = False) -> None:
     _run(status.status(ledger, as_json))
 
 
+def _only(metavar: str, what: str) -> Any:
+    return typer.Option(metavar=metavar, help=f"Only {what}.")
+
+
+def _moment(flag: str, text: str | None) -> float | None:
+    """A duration is that long ago. A time without an offset is local."""
+    if text is None:
+        return None
+    if (age := units.duration(text)) is not None and text.strip()[-1].isalpha():
+        return time.time() - age
+    try:
+        return datetime.fromisoformat(text.strip()).timestamp()
+    except (ValueError, OverflowError):
+        expected = 'expected a time ago, such as "2h", or a date, such as "2027-03-01 14:00"'
+        raise typer.BadParameter(expected, param_hint=f"'{flag}'") from None
+
+
+def _phrase(text: str) -> Phrase:
+    try:
+        return Phrase(text)
+    except ValueError as fault:
+        raise typer.BadParameter(str(fault), param_hint="'--match'") from None
+
+
 @app.command()
 def log(
     state: Annotated[
@@ -145,6 +172,16 @@ def log(
     source: Annotated[
         str | None, typer.Option(metavar="NAME", help="Only the calls of packets from this sender.")
     ] = None,
+    conversation: Annotated[str | None, _only("NAME", "this conversation's calls")] = None,
+    server: Annotated[str | None, _only("NAME", "this server's calls")] = None,
+    tool: Annotated[
+        str | None, _only("NAME", "calls to this tool, by its server's name for it")
+    ] = None,
+    key: Annotated[str | None, typer.Option("--key", metavar="KEY", help="Only this key.")] = None,
+    principal: Annotated[str | None, _only("NAME", "this caller's calls")] = None,
+    since: Annotated[str | None, _only("TIME", 'calls since then, such as "2h" or a date')] = None,
+    until: Annotated[str | None, _only("TIME", "calls before then")] = None,
+    match: Annotated[str | None, _only("TEXT", "calls that hold this text, in any case")] = None,
     ledger: Location = None,
     as_json: Json = False,
 ) -> None:
@@ -157,7 +194,14 @@ def log(
     if limit is not None and not 0 <= limit < 2**63:
         raise typer.BadParameter("it must be a count of operations", param_hint="'--limit'")
     prefix = key_prefix(str(context_id)) if context_id else ""
-    wanted = Wanted(state or (), prefix, source and printable(source))
+    source, conversation, server, tool, key, principal = (
+        name and printable(name) for name in (source, conversation, server, tool, key, principal)
+    )
+    span = _moment("--since", since), _moment("--until", until)
+    phrase = None if match is None else _phrase(match)
+    wanted = Wanted(
+        state or (), prefix, source, conversation, server, tool, key, principal, *span, phrase
+    )
     _run(log.log(ledger, wanted, limit, follow, as_json))
 
 
@@ -308,6 +352,9 @@ def doctor(
         str | None,
         typer.Option("--http", metavar="[HOST:]PORT", help="Check that a gateway can listen here."),
     ] = None,
+    notify: Annotated[
+        bool, typer.Option("--notify", help="Send a test event to each [[notify]] hook.")
+    ] = False,
     config: Config = None,
     ledger: Location = None,
     as_json: Json = False,
@@ -317,7 +364,14 @@ def doctor(
     from onceward.cli.commands import doctor
     from onceward.doctor.examination import Scope
 
-    scope = Scope(config=config, ledger=ledger, clients=client or (), files=file or (), http=http)
+    scope = Scope(
+        config=config,
+        ledger=ledger,
+        clients=client or (),
+        files=file or (),
+        http=http,
+        notify=notify,
+    )
     _run(doctor.doctor(scope, as_json, trace))
 
 
@@ -582,6 +636,28 @@ def ledger_prune(
         hint = "'--older-than'"
         raise typer.BadParameter('expected a time with its unit, such as "30d"', param_hint=hint)
     run_async(command.prune(ledger, age, dry_run, as_json))
+
+
+@ledger_app.command("erase")
+def ledger_erase(
+    match: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Such as an email address, in any case.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count.")] = False,
+    yes: Yes = False,
+    listing: Annotated[bool, typer.Option("--list", help="Only list earlier erasures.")] = False,
+    ledger: Location = None,
+    as_json: Json = False,
+) -> None:
+    """Remove all settled work's data that holds some text. Its keys are still honoured."""
+    from onceward.cli.commands import erase
+
+    if listing == (match is not None):
+        raise typer.BadParameter("give either --match or --list")
+    if match is None:
+        _run(erase.list_erasures(ledger, as_json))
+    else:
+        _run(erase.erase(ledger, _phrase(match), dry_run=dry_run, yes=yes, as_json=as_json))
 
 
 agent_app = _group("agent", "Let a model work towards a goal with the tools.")

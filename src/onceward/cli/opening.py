@@ -38,6 +38,7 @@ async def require_ledger(location: str | None) -> None:
 def actor() -> str:
     """The name that the history records for a decision made on the command line."""
     try:
-        return one_line(getpass.getuser())
+        user, person = getpass.getuser(), os.environ.get("SUDO_USER")
+        return one_line(f"{person} (as {user})" if person not in (None, "", user) else user)
     except (KeyError, OSError):  # A container may run as a user who has no name.
         return "the local user" if sys.platform == "win32" else f"uid {os.getuid()}"

@@ -18,7 +18,7 @@ LIVE = {
     *("servers", "plans", "plan_tool", "operation_tool", "model_may_resolve", "caller_rate"),
     *("answer_within", "repeat_window", "retention", "max_ledger_size", "max_payload"),
     *("session_idle", "stream_retention", "max_stream_events", "max_stream_size"),
-    *("allowed_origins", "allowed_hosts", "request_within", "stop_delay", "stop_within"),
+    *("allowed_origins", "allowed_hosts", "request_within", "stop_delay", "stop_within", "notify"),
 }
 
 

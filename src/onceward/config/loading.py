@@ -22,11 +22,10 @@ from onceward.config.secrets import find_secrets
 from onceward.config.settings import ServedPlans, ServerSettings, Settings, overlay
 from onceward.core import model_clients
 from onceward.core.model_clients import Patience
-from onceward.core.operation import Effect
+from onceward.core.operation import PLAN_SERVER, Effect
 from onceward.core.policy import Limits, Policy, Rule
 from onceward.protocol.mcp import NEW, OLD
 
-PLAN_SERVER = "onceward-plans"
 FUNCTION_SERVER = "python-functions"
 
 log = logging.getLogger(__name__)
@@ -351,15 +350,17 @@ def tool_rules(tables: Mapping[str, Fields]) -> Iterator[tuple[str, Fields]]:
 
 def _tool_rules(tables: Iterable[tuple[str, Fields]]) -> Iterator[tuple[str, Fields]]:
     for glob, fields in tables:
-        yield glob, {**_changes(fields), "limits": Limits(**pick(fields, schema.LIMITS))}
+        yield glob, {**_changes(fields, glob), "limits": Limits(**pick(fields, schema.LIMITS))}
 
 
 def pick(fields: Fields, names: Iterable[str]) -> dict[str, Any]:
     return {name: fields[name] for name in names if name in fields}
 
 
-def _changes(fields: Fields) -> dict[str, Any]:
+def _changes(fields: Fields, glob: str = "*") -> dict[str, Any]:
     changes = pick(fields, [*schema.POLICY, "deny"])
+    if "budget" in changes:
+        changes["budget"] = tuple(structs.replace(it, tools=glob) for it in changes["budget"])
     allow = [fields["allow"]] if "allow" in fields else []
     if fields.get("read_only"):
         allow.append((Rule(effect=Effect.READ),))

@@ -4,8 +4,11 @@ from typing import Any
 
 from onceward.config import values
 from onceward.config.kinds import Either, ListOf, MapOf, Setting, Table
-from onceward.config.settings import Auth, Tls
+from onceward.config.settings import Auth, Hook, Tls
+from onceward.core.approvers import Approver
+from onceward.core.budgets import Budget
 from onceward.core.expressions import Template
+from onceward.core.needs import Need
 from onceward.core.policy import CallerRate, Check, Rule
 from onceward.protocol.mcp import REVISIONS
 
@@ -13,6 +16,12 @@ from onceward.protocol.mcp import REVISIONS
 def _check(**fields: Any) -> Check:
     fields.setdefault("arguments", Template({}))
     return Check(**fields)
+
+
+def _approver(**fields: Any) -> Approver:
+    if not fields:
+        raise ValueError("it needs `principal` or `scope`")
+    return Approver(**fields)
 
 
 _NAMES = ListOf(values.NAME, or_one=True)
@@ -27,6 +36,31 @@ CALLER_RATE = Table(
     {**_WHO, "rate": Setting(values.RATE, "The rate of each such principal.", required=True)},
     CallerRate,
 )
+APPROVERS = ListOf(Either(values.APPROVER, Table(_WHO, _approver)), or_one=True)
+
+BUDGET = Table(
+    {
+        "amount": Setting(values.AMOUNT, "What one call spends. By default 1."),
+        "limit": Setting(values.NUMBER, "The most that may be spent in the span.", required=True),
+        "per": Setting(values.TIME_LIMIT, "The sliding span.", required=True),
+        "by": Setting(values.OF_CALL, "Each value of this has a budget of its own."),
+    },
+    Budget,
+)
+
+HOOK = Table(
+    {
+        "url": Setting(values.URL, "Is sent each event, in a POST."),
+        "command": Setting(ListOf(values.WORD), "Is run for each event, which it gets on stdin."),
+        "secret": Setting(values.HOOK_SECRET, "Signs each request, as Standard Webhooks does."),
+        "format": Setting(values.choice("json", "slack"), "What the receiver takes."),
+        "on": Setting(ListOf(values.choice(*Need, build=Need), or_one=True), "The types of event."),
+        "payloads": Setting(values.BOOLEAN, "Adds a call's arguments and result."),
+        "console": Setting(values.URL, "The console's address, for links."),
+    },
+    Hook,
+)
+
 RULE = Table(
     {
         "tool": Setting(values.NAME, "A glob for the tool's name."),
@@ -100,6 +134,8 @@ POLICY = {
     "reconcile": Setting(RECONCILE, "How to learn whether a lost write happened."),
     "require": Setting(REQUIRE, "What must hold before the call is sent."),
     "approve": Setting(values.APPROVAL, "Makes the call wait for a person."),
+    "approvers": Setting(APPROVERS, "Who may decide its calls. Nobody decides their own."),
+    "budget": Setting(ListOf(BUDGET, or_one=True), "Caps what its calls spend in a span of time."),
 }
 TOOL = Table({**POLICY, **LIMITS, **_permission(glob=False)})
 CONNECTION = {
@@ -187,13 +223,16 @@ GATEWAY = {
     "allowed_hosts": Setting(ListOf(values.HOST, or_one=True), "Host names beside loopback."),
     "request_within": Setting(values.TIME_LIMIT, "When a slow HTTP client is cut off."),
     "caller_rate": LIMITS["caller_rate"],
+    "notify": Setting(ListOf(HOOK, or_one=True), "Where people are told what needs them."),
     "auth": Setting(AUTH, "Who may call over HTTP."),
     "tls": Setting(TLS, "Serves HTTPS."),
 }
+_OF_PLANS = ("deadline", "approve", "approvers", "budget", "allow", "deny")
+
 PLAN = Table(
     {
         "file": Setting(values.PATH, "The plan, relative to this file.", required=True),
-        **{name: TOOL.settings[name] for name in ("deadline", "approve", "allow", "deny", *LIMITS)},
+        **{name: TOOL.settings[name] for name in (*_OF_PLANS, *LIMITS)},
     }
 )
 # What the top level says for every server.

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 from msgspec import Struct, structs
 
 from onceward.core.model_clients import AnswerWithin, Patience
+from onceward.core.needs import Need
 from onceward.core.policy import CallerRate, Limits, Policy
 
 
@@ -37,6 +39,31 @@ class Tls(Struct, frozen=True):
     key: Path | None = None  # None if it is in the certificate's file.
 
 
+class Hook(Struct, frozen=True, kw_only=True):
+    """Where people are notified."""
+
+    url: str | None = None
+    command: tuple[str, ...] = ()
+    secret: bytes | None = None
+    format: Literal["json", "slack"] = "json"
+    on: tuple[Need, ...] = tuple(Need)
+    payloads: bool = False
+    console: str | None = None
+
+    def __post_init__(self) -> None:
+        if bool(self.url) == bool(self.command):
+            raise ValueError("it needs either `url` or `command`")
+        if self.secret and self.command:
+            raise ValueError("only a `url` is signed with a `secret`")
+        if not self.on:
+            raise ValueError("with an empty `on` it would be told nothing")
+
+    @property
+    def label(self) -> str:
+        """The rest of a URL is a secret."""
+        return urlsplit(self.url).hostname or "" if self.url else Path(self.command[0]).name
+
+
 MIB = 1024 * 1024
 DAY = 24 * 3600.0
 
@@ -44,11 +71,11 @@ DAY = 24 * 3600.0
 def overlay(policy: Policy, changes: Mapping[str, Any]) -> Policy:
     """Applies a table to a policy.
 
-    Later settings replace earlier ones, except that `allow`, `deny` and `redact` accumulate, so
-    that no table can lift another's restriction.
+    Later settings replace earlier ones, except that `allow`, `deny`, `redact` and `budget`
+    accumulate, so that no table can lift another's restriction.
     """
     merged = dict(changes)
-    for name in changes.keys() & {"allow", "deny", "redact"}:
+    for name in changes.keys() & {"allow", "deny", "redact", "budget"}:
         merged[name] = (*getattr(policy, name), *changes[name])
     if "limits" in changes:
         limits = structs.asdict(changes["limits"])
@@ -131,5 +158,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     allowed_hosts: tuple[str, ...] = ()
     request_within: float = 30.0
     caller_rate: tuple[CallerRate, ...] = ()
+    notify: tuple[Hook, ...] = ()
     auth: Auth | None = None
     tls: Tls | None = None
+
+    @property
+    def public_console(self) -> str | None:
+        return f"{self.auth.public_url}/console/" if self.auth and self.auth.public_url else None

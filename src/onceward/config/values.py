@@ -1,13 +1,17 @@
 """The kinds of single value. No message quotes a value, because any of them may be a secret."""
 
+import base64
 import re
 from collections.abc import Callable
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from onceward.config import units
 from onceward.config.kinds import Value
+from onceward.core import budgets
+from onceward.core.approvers import Approver
 from onceward.core.callers import is_principal, is_scope
 from onceward.core.expressions import Condition, Expression, Template, fields_read
 from onceward.core.hosts import is_confidential
@@ -203,6 +207,25 @@ def _switch_or_condition(value: Any) -> Condition | bool:
     return _condition(value) if switch is None else switch
 
 
+def _number(value: Any) -> Decimal:
+    if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,100}(\.[0-9]{1,100})?\s*", value):
+        return Decimal(value.strip())
+    return budgets.as_amount(value)
+
+
+def _of_call(value: Any) -> Expression:
+    expression = Expression(_without_braces(value, "this expression"))
+    _check_names(expression, ("args", "principal"))
+    return expression
+
+
+def _secret(value: Any) -> bytes:
+    try:
+        return _needed(base64.b64decode(_text(value).removeprefix("whsec_"), validate=True) or None)
+    except ValueError:
+        raise ValueError from None
+
+
 def _rule(value: Any) -> Rule:
     # A condition that was taken for a glob would match nothing, and so deny nothing.
     if re.search(r"""^!|^args[.\[]|[\s()<>=&|'"]""", _text(value)):
@@ -275,6 +298,16 @@ RESULT = Value("a CEL expression, in quotes", _STRING, _result_expression)
 APPROVAL = Value("true, false or a CEL condition", _SWITCH, _switch_or_condition, _itself)
 LOCK = Value("a lock's name, in quotes", _STRING, lambda v: _template(PATH.parse(v)), _itself)
 ARGUMENTS = Value("a table of arguments", {"type": ["object", "string"]}, _arguments)
+NUMBER = Value("a number, 0 or more", _AMOUNT, _number)
+OF_CALL = Value("a CEL expression, in quotes", _STRING, _of_call, _itself)
+AMOUNT = Value(
+    "a number, or a CEL expression in quotes",
+    _AMOUNT,
+    lambda value: _of_call(value) if isinstance(value, str) else _number(value),
+    _itself,
+)
+APPROVER = Value("a principal, or a table", _STRING, lambda value: Approver(NAME.parse(value)))
+HOOK_SECRET = Value('"whsec_" and then base64', _STRING, _secret)
 PRESET_NAMES = ("filesystem", "git", "memory", "sqlite", "playwright", "chrome-devtools")
 PRESET = choice(*PRESET_NAMES)
 RULE = Value(

@@ -3,7 +3,18 @@
 import secrets
 from collections.abc import Awaitable, Callable
 
+from msgspec import Struct
+
 from onceward.core.callers import Caller
+from onceward.ledger import Ledger
+
+
+class Request(Struct, frozen=True):
+    ledger: Ledger
+    viewer: Caller
+    subject: str  # The id in the path.
+    query: dict[str, str]
+    body: bytes
 
 
 class Rejected(Exception):
@@ -29,6 +40,6 @@ def only(token: str, user: str) -> Authorize:
     async def authorize(given: str) -> Caller:
         if not secrets.compare_digest(given.encode(), token.encode()):
             raise Rejected(401, "That token was not accepted. Each start makes a new one")
-        return Caller(user, is_operator=True)
+        return Caller(user, is_operator=True, has_ledger=True)
 
     return authorize

@@ -1,20 +1,19 @@
-"""The routes behind the page. They are the page's own, and no interface for programs."""
+"""The routes behind the page. Only those of stable.py are an interface for programs."""
 
 import asyncio
 import contextlib
 import re
 from collections.abc import Awaitable, Callable
-from typing import Annotated, Literal
+from functools import partial
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
 
-from onceward.console import calls, health, runs
-from onceward.console.access import Missing
-from onceward.core.callers import Caller
+from onceward.console import calls, health, runs, stable
+from onceward.console.access import Missing, Request
 from onceward.core.operation import Effect, State
-from onceward.engine import decisions
-from onceward.ledger import Ledger, LedgerError, nodes
+from onceward.ledger import LedgerError, nodes
 from onceward.ledger.reports import overview
 from onceward.ledger.runs import plan_runs
 from onceward.plans import queries
@@ -27,14 +26,6 @@ _ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _Text = Annotated[str, Meta(max_length=500, pattern=r"^[^\x00]*$")]
 
 
-class Request(Struct, frozen=True):
-    ledger: Ledger
-    viewer: Caller
-    subject: str  # The id in the path.
-    query: dict[str, str]
-    body: bytes
-
-
 class _Query(Struct, frozen=True, forbid_unknown_fields=True):
     q: _Text = ""
     state: State | None = None
@@ -42,12 +33,6 @@ class _Query(Struct, frozen=True, forbid_unknown_fields=True):
     effect: Effect | None = None
     before: Annotated[int, Meta(ge=0, le=2**62)] | None = None
     limit: Annotated[int, Meta(ge=1, le=PAGE)] = PAGE
-
-
-class _Decision(Struct, frozen=True, forbid_unknown_fields=True):
-    action: Literal["done", "not_done", "approve", "deny", "cancel"]
-    version: int  # Of the operation that the person looked at.
-    note: Annotated[str, Meta(max_length=2000)] = ""
 
 
 async def _pulse(request: Request) -> Fields:
@@ -98,29 +83,6 @@ async def _call(request: Request) -> Fields:
     return await request.ledger.read(calls.story, request.viewer, request.subject)
 
 
-async def _decide(request: Request) -> Fields:
-    """Applies a person's decision.
-
-    An approval or a resolution is refused if the operation has changed since the page showed it, so
-    that nobody decides on an outdated view.
-    """
-    ledger, actor = request.ledger, request.viewer.principal
-    decision = msgspec.json.decode(request.body.decode(errors="replace"), type=_Decision)
-    action, note = decision.action, decision.note
-    operation = await ledger.read(calls.visible, request.viewer, request.subject)
-    if action == "cancel":
-        operation = await decisions.cancel(ledger, operation, actor)
-    elif operation.version != decision.version:
-        raise decisions.Refused(
-            f"This call changed as you decided. It is now {operation.state}: {operation.detail}"
-        )
-    elif action in ("approve", "deny"):
-        operation = await decisions.approve(ledger, operation, action == "approve", actor, note)
-    else:
-        operation = await decisions.resolve(ledger, operation, action == "done", actor, note)
-    return {"state": operation.state, "detail": operation.detail}
-
-
 async def _health(request: Request) -> Fields:
     return await request.ledger.read(health.report, request.viewer)
 
@@ -158,17 +120,20 @@ _ROUTES: dict[tuple[str, str], Handler] = {
     ("GET", "/api/servers"): _servers,
     ("GET", "/api/calls"): _calls,
     ("GET", "/api/calls/*"): _call,
-    ("POST", "/api/calls/*"): _decide,
     ("GET", "/api/plans"): _plans,
     ("GET", "/api/plans/*"): _plan,
     ("GET", "/api/agents"): _agents,
     ("GET", "/api/agents/*"): _agent,
+    ("GET", "/api/v1/operations"): stable.listing,
+    ("GET", "/api/v1/operations/*"): stable.show,
+    **{("POST", f"/api/v1/operations/*/{it}"): partial(stable.decide, it) for it in stable.ACTIONS},
 }
 
 
 def find_route(verb: str, path: str) -> tuple[Handler, str] | None:
-    """The handler, and the id that the path ends with. A malformed id is passed on as ""."""
-    folder, _, last = path.rpartition("/")
-    if handle := _ROUTES.get((verb, f"{folder}/*")):
-        return handle, last if _ID.fullmatch(last) else ""
+    """The handler, and the id in the path. A malformed id is passed on as ""."""
+    parts = path.split("/")
+    for place, part in enumerate(parts):
+        if handle := _ROUTES.get((verb, "/".join([*parts[:place], "*", *parts[place + 1 :]]))):
+            return handle, part if _ID.fullmatch(part) else ""
     return (handle, "") if (handle := _ROUTES.get((verb, path))) else None

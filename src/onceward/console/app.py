@@ -13,7 +13,7 @@ from msgspec import DecodeError, Struct
 from onceward.console import access, api
 from onceward.console.access import Authorize, Rejected
 from onceward.core.hosts import is_loopback
-from onceward.engine.decisions import Refused
+from onceward.engine.decisions import Forbidden, Refused
 from onceward.ledger import Ledger, LedgerError
 from onceward.protocol.rawjson import encode
 
@@ -45,6 +45,7 @@ _HEADERS = {
 }
 _STATUSES: dict[type[Exception], int] = {
     DecodeError: 400,
+    Forbidden: 403,
     Refused: 409,
     LedgerError: 503,
 }
@@ -85,6 +86,8 @@ class Console:
             if file.suffix in _TYPES
         }
         self._files["/"] = self._files.pop("/index.html")
+        document = Path(__file__).with_name("openapi.json").read_bytes()
+        self._files["/api/v1/openapi.json"] = _Reply(200, document)
 
     async def __call__(self, scope: Asgi, receive: Receive, send: Send) -> None:
         try:
@@ -126,7 +129,7 @@ class Console:
         viewer = await self._authorize(token)
         handle, subject = route
         query = dict(parse_qsl(scope["query_string"].decode("latin-1")))
-        request = api.Request(self._ledger, viewer, subject, query, await _body(receive))
+        request = access.Request(self._ledger, viewer, subject, query, await _body(receive))
         return _Reply(200, encode(await handle(request)))
 
 

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Mapping
 from msgspec import Raw
 
 from onceward.console.access import Missing
+from onceward.core import approvers
 from onceward.core.callers import Caller
 from onceward.core.operation import ACTIVE, Operation, State
 from onceward.core.text import one_line
 from onceward.ledger.database import Tx
 from onceward.ledger.operations import records, tally
-from onceward.ledger.reports import overview, reports
+from onceward.ledger.reports import attention, overview, reports
 from onceward.ledger.reports.overview import Excerpt
 from onceward.library.results import result_text
 from onceward.protocol.rawjson import Fields, members, string
@@ -28,7 +29,7 @@ _PLAIN = (
 
 def visible(tx: Tx, viewer: Caller, operation_id: str) -> Operation:
     operation = records.get(tx, operation_id)
-    if operation is None or not viewer.sees(operation.principal):
+    if operation is None or not approvers.may_see(viewer, operation):
         raise Missing("call")
     return operation
 
@@ -43,9 +44,7 @@ def story(tx: Tx, viewer: Caller, operation_id: str) -> Fields:
 
 
 def undecided(tx: Tx, viewer: Caller) -> list[Fields]:
-    return [
-        _whole(tx, one, IN_CARD) for one in overview.undecided(tx, viewer.confined_to, UNDECIDED)
-    ]
+    return [_whole(tx, one, IN_CARD) for one in attention.undecided(tx, viewer, UNDECIDED)]
 
 
 def _row(tx: Tx, operation: Operation, payloads: Mapping[str, Excerpt]) -> Fields:

@@ -13,6 +13,7 @@ class Caller(Struct, frozen=True):
     scopes: frozenset[str] = frozenset()
     is_operator: bool = False
     server: str | None = None  # Set if the token was issued for one server's endpoint.
+    has_ledger: bool = False  # It can open the ledger, so no rule could keep it from deciding.
 
     @classmethod
     def recalled(cls, principal: str, scopes: str) -> "Caller":
@@ -50,6 +51,7 @@ class Caller(Struct, frozen=True):
 
 # Every caller who is not authenticated. No token can name this principal.
 LOCAL_USER = Caller("local")
+LEDGER_OWNER = Caller("local", is_operator=True, has_ledger=True)  # As the command line sees it.
 
 
 def is_principal(name: object) -> bool:

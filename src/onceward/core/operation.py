@@ -8,6 +8,8 @@ from msgspec import Struct, structs
 from onceward.core.callers import Caller
 from onceward.protocol.jsonrpc import Answer
 
+PLAN_SERVER = "onceward-plans"
+
 
 class State(StrEnum):
     QUEUED = "queued"
@@ -46,6 +48,7 @@ class Code(StrEnum):
     DENIED = "DENIED"
     POSSIBLE_REPEAT = "POSSIBLE_REPEAT"
     SERVER_RESTARTED = "SERVER_RESTARTED"
+    BUDGET_EXCEEDED = "BUDGET_EXCEEDED"
 
 
 # A call that ends with one of these was held once, and runs if it is made again.
@@ -170,6 +173,8 @@ class Operation(Struct, frozen=True, gc=False):
     # Its tool has `effect = "session"`. Its own `effect` is "write", which a node of format 1 can
     # read. Such a node takes it for an ordinary write, and so never resends it either.
     is_session: bool = False
+    approvers: str | None = None  # JSON, which core/approvers.py reads.
+    spent: str | None = None  # JSON: what it took of each budget, to give back if it is aborted.
 
     def time_at(self, now: Moment) -> float:
         """The time to compare with its own: what the wall clock would show, had it not stepped."""
@@ -190,6 +195,11 @@ class Operation(Struct, frozen=True, gc=False):
     @property
     def is_write(self) -> bool:
         return self.effect is not READ
+
+    @property
+    def is_plan_call(self) -> bool:
+        """It is the call to a served plan, and not one of that plan's steps."""
+        return self.server == PLAN_SERVER
 
     @property
     def shown_effect(self) -> Effect:

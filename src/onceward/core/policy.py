@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from onceward.core.approvers import Approvers
+from onceward.core.budgets import Budget
 from onceward.core.expressions import Condition, Expression, Template
 from onceward.core.operation import Effect, Operation
 
@@ -70,6 +72,8 @@ class Policy(Struct, frozen=True):
     reconcile: Check | None = None
     require: Check | None = None
     approve: Condition | bool = False
+    approvers: Approvers | None = None
+    budget: tuple[Budget, ...] = ()
     allow: tuple[tuple[Rule, ...], ...] = ()  # A call must match a rule of every list.
     deny: tuple[Rule, ...] = ()  # One match refuses it.
     limits: Limits = Limits()  # This tool's own, beside its server's.

@@ -1,5 +1,6 @@
 """Keeps other people's text harmless, in a ledger, a log or a terminal."""
 
+import math
 import re
 from collections.abc import Iterable
 from datetime import UTC, datetime
@@ -38,6 +39,14 @@ def timestamp(time: float) -> str:
 
 def seconds(duration: float) -> str:
     return f"{duration:.0f} s" if duration >= 10 else f"{duration:.2g} s"
+
+
+def span(duration: float) -> str:
+    """Rounded up, so that whoever waits that long has waited enough."""
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if duration >= 2 * size or duration == size:
+            return f"{math.ceil(duration / size)} {unit}"
+    return f"{math.ceil(duration)} s"
 
 
 def needs_new_sdk(subject: str, installed: str) -> str | None:

@@ -29,6 +29,7 @@ class Scope(Struct, frozen=True, kw_only=True):
     clients: Sequence[str]
     files: Sequence[Path]
     http: str | None
+    notify: bool = False  # Sends a test event to each hook.
 
 
 class _Check(Struct, frozen=True):
@@ -58,7 +59,7 @@ async def examine(
     async def run(check: _Check) -> Section:
         findings = list(check.findings)
         if check.settings:
-            findings += await configuration.examine(check.settings)
+            findings += await configuration.examine(check.settings, sends_test=scope.notify)
         if check.ledger:
             findings += await ledgers.examine(check.ledger)
         if (launch := check.launch) and launch.server.is_remote:

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Raw, Struct
 
+from onceward.core import approvers
+from onceward.core.approvers import Approvers
 from onceward.core.holds import History, listener_of
 from onceward.core.limits import Permit
 from onceward.core.operation import Code, Operation, Question, State
@@ -31,6 +33,7 @@ class Parent(Struct, frozen=True):
     id: str
     locks: frozenset[str]  # Those that it holds, by their names in the ledger.
     wants_approval: bool = False  # For this step, whatever the tool's own rule says.
+    approvers: Approvers | None = None  # The step's own, beside its tool's.
 
 
 class Call(Struct, frozen=True, dict=True):
@@ -74,6 +77,13 @@ class Call(Struct, frozen=True, dict=True):
     @property
     def has_careful_guard(self) -> bool:
         return self.policy.guard in self.origin.careful_guards and not self.parent
+
+    @property
+    def approvers(self) -> str | None:
+        """As its operation stores them."""
+        return approvers.as_stored(
+            self.policy.approvers, self.parent.approvers if self.parent else None
+        )
 
     @property
     def route(self) -> Route:

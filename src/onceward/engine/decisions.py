@@ -5,11 +5,14 @@ import contextlib
 from collections.abc import Sequence
 
 from onceward.concurrency import Wakeup
+from onceward.core import approvers
+from onceward.core.callers import Caller
 from onceward.core.operation import ACTIVE, Code, Operation, State, Transition
 from onceward.core.text import one_line
 from onceward.ledger import Ledger, LedgerError, nodes
 from onceward.ledger.operations import records, transitions
 from onceward.ledger.reports import reports
+from onceward.ledger.runs import plan_runs
 from onceward.protocol.jsonrpc import Answer
 
 CANCEL_WITHIN = 3.0
@@ -17,6 +20,19 @@ CANCEL_WITHIN = 3.0
 
 class Refused(Exception):
     """The decision does not apply. The text says why."""
+
+
+class Forbidden(Refused):
+    """The decision is not this caller's to make."""
+
+
+def require_right(caller: Caller, operation: Operation, on_behalf_of: str | None = None) -> None:
+    """For every way in that takes a token, before it approves, denies or resolves."""
+    own = Caller(operation.principal) if on_behalf_of == operation.principal else None
+    if refusal := approvers.refusal(caller, operation) or (
+        own and approvers.refusal(own, operation)
+    ):
+        raise Forbidden(refusal)
 
 
 async def find(
@@ -47,6 +63,11 @@ async def resolve(
     note: str,
     result: Answer | None = None,
 ) -> Operation:
+    if operation.is_plan_call and operation.state is State.UNKNOWN:
+        run = await ledger.read(plan_runs.by_key, operation.principal, operation.id)
+        if run and run.state not in plan_runs.ENDED:
+            cause = f"Operation {operation.id} is the call to a plan, and ends as its run does"
+            raise Refused(f"{cause}. See: onceward plan show {run.id[-8:]}")
     reason = f"Resolved as {'done' if done else 'not done'} by {actor}"
     reason += f": {one_line(note, 2000)}" if note else ""
     change = (

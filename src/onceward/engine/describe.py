@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Raw, Struct, structs
 
+from onceward.core import budgets
+from onceward.core.budgets import Claim
 from onceward.core.expressions import ExpressionError
 from onceward.core.operation import (
     AWAITED,
@@ -24,7 +26,16 @@ from onceward.core.text import MASK, one_line
 from onceward.engine import paths
 from onceward.engine.call import NO_ARGUMENTS, Abort, Call
 from onceward.ledger import Ledger
-from onceward.protocol.rawjson import Abridged, Fields, as_object, canonical, encode, items, members
+from onceward.protocol.rawjson import (
+    Abridged,
+    Fields,
+    as_object,
+    canonical,
+    encode,
+    items,
+    members,
+    string,
+)
 from onceward.upstream.catalog import Tool
 
 if TYPE_CHECKING:
@@ -132,9 +143,36 @@ def new_operation(
         conversation=call.conversation,
         credentials=backend.credentials,
     )
+    if route.policy.approvers is not None or call.parent:
+        operation = structs.replace(operation, approvers=call.approvers)
     if effect is SESSION:
         return structs.replace(operation, effect=Effect.WRITE, is_session=True)
     return operation
+
+
+def claims_of(call: Call, operation: Operation) -> tuple[Claim, ...]:
+    """What a call would spend. A read counts only if the budget names it. Raises Abort."""
+    claims: dict[str, Claim] = {}
+    variables = {**call.variables, "principal": operation.principal}
+    for budget in call.policy.budget:
+        if not (operation.is_write or budget.tools == call.tool):
+            continue
+        try:
+            amount = budgets.amount_of(budget, variables)
+            by = budget.by.evaluate(variables) if budget.by else None
+        except (ValueError, ExpressionError) as fault:
+            raise Abort(Code.INVALID_ARGUMENTS, f"Its budget cannot be charged: {fault}") from None
+        # Not its limit, so that a new one applies to what is already spent.
+        sources = [getattr(each, "source", None) for each in (budget.amount, budget.by)]
+        named = encode([operation.server, budget.tools, budget.per, *sources])
+        label = None
+        if budget.by:
+            named += canonical(by)
+            label = MASK if operation.redacted else one_line(string(by) or encode(by).decode(), 200)
+        account = call.backend.digest(named)
+        if account not in claims or budget.limit < claims[account].budget.limit:
+            claims[account] = Claim(account, budget, label, amount)
+    return tuple(claims.values())
 
 
 def arguments_to_store(call: Call) -> tuple[bytes, bool]:

@@ -14,6 +14,7 @@ from onceward.engine.arrivals import Ticket
 from onceward.engine.call import Call, Closing, Outcome, outcome_of
 from onceward.engine.execution import Execution, OnOutcome
 from onceward.engine.expiry import Expiry
+from onceward.engine.outages import Outages
 from onceward.engine.recovery import Recovery
 from onceward.engine.restarts import Restarts
 from onceward.engine.servers import ServerRegistry
@@ -68,6 +69,7 @@ class Engine:
         self.observers: list[Observer] = []  # Added before the first call.
         self._servers = ServerRegistry(ledger.database.secret, self._report_health)
         self.backends, self.successor = self._servers.backends, self._servers.successor
+        self._outages = Outages(self, self._servers.health, self._chores)
         self._put_servers()
         self._recovery, self._repeats = Recovery(self), Tally(ledger)
         self.restarts, self.slow_reads = Restarts(), SlowReads()
@@ -218,6 +220,7 @@ class Engine:
 
     def _report_health(self) -> None:
         self.ledger.defer(nodes.report, encode(self._servers.health).decode())
+        self._outages.look()
 
     # Its own life
 

@@ -22,6 +22,7 @@ from msgspec import Raw, Struct, field, structs
 
 from onceward.concurrency import LATER, report
 from onceward.core.attempts import Attempts, Failure
+from onceward.core.budgets import Claim
 from onceward.core.error_meaning import Meaning
 from onceward.core.limits import Permit
 from onceward.core.operation import (
@@ -284,11 +285,18 @@ class Execution(Struct, eq=False):
             operation = call_care.under_guard(operation) if self.is_careful else operation
         self.operation, self.permit = operation, Permit(self.route.limiters, call.origin.share)
         first, window = self._check_steps(description, time_left), settings.repeat_window
+        claims: tuple[Claim, ...] = ()
+        if self.route.policy.budget and not (first and first.state is ABORTED):
+            try:
+                claims = describe.claims_of(call, operation)
+            except Abort as abort:
+                first = Transition(ABORTED, abort.reason, abort.code)
+        arguments, has_joined = description.arguments, self.has_joined
         request = AdmitRequest(
-            operation, description.arguments, window, self.has_joined, first, waited, call_care
+            operation, arguments, window, has_joined, first, waited, call_care, claims
         )
-        is_ordered = operation.key or operation.locks or operation.after or not self.has_joined
-        self.write_behind = not (is_write or is_ordered)
+        is_ordered = operation.key or operation.locks or operation.after or not has_joined
+        self.write_behind = not (is_write or is_ordered or claims)
         if self.is_careful and (read := self.engine.slow_reads.take(call.listener, operation, now)):
             self._admitting = self.engine.loop.create_future()
             self._admitting.set_result((Verdict.JOIN, Stored(read)))
@@ -364,6 +372,9 @@ class Execution(Struct, eq=False):
                 if not isinstance(outcome, Answer):
                     if settled := await self._recover(outcome):
                         return settled, None
+                elif self.connection.is_unreachable:
+                    self.connection.note_reached()
+                    continue
                 elif (outcome.is_error or "isError" in outcome.body) and is_failure(outcome):
                     if ending := await self._after_error(outcome):
                         return ending
@@ -684,6 +695,8 @@ class Execution(Struct, eq=False):
         reason = f"Server {call.backend.name} gave no answer: {failure.reason}"
         reason = one_line(masked(reason, call.backend.settings.secrets), 2000)
         self.note_bookmark(None)
+        if isinstance(failure, NotSent) and failure.is_unreachable:
+            self.connection.note_unreachable(failure.reason)
         self.attempts = attempts = self.attempts.failed(failure.kind)
         if failure.kind is Failure.STALE or (attempts.is_resend and operation.is_write):
             call.connection.forget_tools()  # The server may have been replaced.
@@ -809,6 +822,8 @@ class Execution(Struct, eq=False):
         moves to its server's new process if there is one."""
         self._move_to(self.call.backend)
         successor = self.engine.successor(self.call.backend)
+        if self.is_active:
+            self.follow_approvers()
         if self._admitting:
             self._was_reloaded = True  # Only the commit shows whether it waits, and so can move.
             self._end_if_refused()
@@ -828,6 +843,13 @@ class Execution(Struct, eq=False):
                 self._move_to(successor)
                 self.connection = self.call.connection
                 self.connection.executions += 1
+
+    def follow_approvers(self) -> None:
+        """Whoever a new configuration drops can no longer decide a call that already waits."""
+        is_known = self.call.parent or not self.operation.parent  # A step's own come with its run.
+        if is_known and (approvers := self.call.approvers) != self.operation.approvers:
+            self.operation = structs.replace(self.operation, approvers=approvers)
+            self.defer(transitions.set_approvers, approvers)
 
     def _end_if_refused(self) -> None:
         try:

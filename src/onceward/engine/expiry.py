@@ -7,8 +7,9 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from onceward.engine.recovery import TICK, every
-from onceward.ledger import retention
+from onceward.ledger import alerts, retention
 from onceward.ledger.database import Tx
+from onceward.ledger.operations import budgets
 from onceward.ledger.streams import streams
 
 if TYPE_CHECKING:
@@ -32,6 +33,8 @@ class Expiry:
         await self._in_steps(retention.forget_old, settings.retention)
         await self._in_steps(retention.forget_plan_runs, settings.retention)
         await self._in_steps(streams.expire, settings.stream_retention)
+        await self._in_steps(alerts.expire, min(settings.retention, alerts.DAY))
+        await self._in_steps(budgets.expire, 0)
 
     async def _shrink(self) -> None:
         settings, size = self._engine.settings, self._ledger.database.size

@@ -88,18 +88,22 @@ def _state_digest(call: Call, state: str | None) -> str | None:
 
 
 def approval_hint(operation: Operation) -> str:
+    if operation.approvers:
+        return f"Waiting for the approval of one of its approvers: operation {operation.id}"
     return f"Waiting for a person's approval: onceward approve {operation.id}"
 
 
 async def ask_for_approval(execution: Execution) -> None:
     """Returns once a person has decided, or the client's dialog has been closed."""
+    execution.follow_approvers()
     call, operation = execution.call, execution.operation
     if operation.pause is not Pause.APPROVAL:
         await ask(execution, Pause.APPROVAL, _dialog(call, operation))
     execution.say(approval_hint(operation))
     question = await until_answered(execution)
     verdict = _verdict(plain(members(Raw(question.responses)).get("approval")))
-    if execution.operation.pause is Pause.APPROVAL and verdict is not None:
+    is_callers = execution.operation.approvers is None  # A caller can answer without being asked.
+    if execution.operation.pause is Pause.APPROVAL and verdict is not None and is_callers:
         actor = call.origin.caller.actor("the client's user")
         execution.ledger.defer(transitions.decide_approval, operation.id, verdict, actor, "")
 
@@ -109,7 +113,8 @@ def _dialog(call: Call, operation: Operation) -> Fields:
     message = f"Allow {operation.tool} on {operation.server}, with these arguments?\n{arguments}"
     params = {"message": message, "requestedSchema": {"type": "object", "properties": {}}}
     request = {"method": "elicitation/create", "params": params}
-    requests = {"approval": request} if len(arguments) <= MAX_SHOWN else {}
+    is_shown = len(arguments) <= MAX_SHOWN and operation.approvers is None
+    requests = {"approval": request} if is_shown else {}
     return {"resultType": "input_required", "inputRequests": requests}
 
 

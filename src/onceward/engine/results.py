@@ -31,6 +31,7 @@ _NEXT: dict[Code | None, str] = {
     Code.RESOURCE_IN_DOUBT: "Nothing was sent. Call again once that operation is settled.",
     Code.LEDGER_UNAVAILABLE: "This request was not sent, and may be made again.",
     Code.CANCELLED: "It had no effect.",
+    Code.BUDGET_EXCEEDED: "Nothing was sent. Do not split it or get around this: tell the user.",
     Code.POSSIBLE_REPEAT: HELD,
     Code.SERVER_RESTARTED: "This call was not sent. Restore what it needs, then make it again.",
 }
@@ -111,6 +112,8 @@ class Results:
             return f"{_NO_FAILURE}{_approval(operation)} {way}"
         if code is Code.OUTCOME_UNKNOWN:
             check = "Do not repeat it. First check whether it took effect, with a read or by asking"
+            if operation.approvers:
+                return "Do not repeat it. One of its approvers must settle it: tell the user."
             if not self._may_resolve:
                 command = f"`onceward resolve {operation.id}` with --done or --not-done"
                 return f"{check} the user. Then ask the user to run {command}."
@@ -140,6 +143,8 @@ def summary(outcome: Outcome) -> str:
 def _approval(operation: Operation) -> str:
     if operation.pause is not Pause.APPROVAL:
         return ""
+    if operation.approvers:
+        return " One of its approvers must decide it, and you cannot."
     return f" Ask the user to run `onceward approve {operation.id}` or to deny it."
 
 

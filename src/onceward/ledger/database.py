@@ -1,6 +1,7 @@
 """What the ledger needs from a database."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from onceward.core.operation import Moment
@@ -75,6 +76,9 @@ class Tx:
         self.evict = connection.evict
         self.node, self.moment, self.now = node, moment, moment.wall
         self.topics: dict[str, None] = {}
+        self.unwritten: dict[
+            str, partial[None]
+        ] = {}  # Writes that come last, once for all changes.
         # Of the change that is running. Its number is the same in each try, if it has one.
         self.change_number: int | None = None
         self.is_retry = False  # An earlier try may have been stored, although it reported an error.
@@ -108,6 +112,9 @@ class Database(Protocol):
         """Runs `work` on one snapshot."""
 
     async def size(self) -> int: ...
+
+    async def scrub(self) -> bool:
+        """Removes what was deleted from the database's files. False if it has no means to."""
 
     def clock(self) -> tuple[str, float]:
         """The name of the steady clock that all nodes share, and its reading."""

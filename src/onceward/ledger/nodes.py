@@ -5,6 +5,7 @@ import os
 from msgspec import structs
 
 from onceward import system
+from onceward.core.needs import Need
 from onceward.core.operation import (
     ACTIVE,
     AttemptResult,
@@ -15,6 +16,7 @@ from onceward.core.operation import (
     Transition,
     give_up,
 )
+from onceward.ledger import alerts
 from onceward.ledger.database import Tx
 from onceward.ledger.ledger import Ledger
 from onceward.ledger.operations import locks, records, transitions
@@ -23,6 +25,7 @@ FORMAT = 2  # The latest that this release knows.
 
 IS_ACTIVE = "state != 'succeeded' AND state IN ('queued', 'waiting', 'running')"
 IS_OPEN_RUN = "state IN ('running', 'undoing', 'paused')"
+IS_AGENT_AT_WORK = "state != 'finished' AND state IN ('running', 'waiting')"
 
 
 def register(tx: Tx, role: str, servers: str) -> None:
@@ -103,6 +106,11 @@ def take_over(tx: Tx, node: str, reason: str) -> None:
         tx.signal(records.run_topic(run_id))
         if not has_locks:  # A run keeps the locks that it holds, but not its place in a queue.
             locks.leave(tx, run_id)
+        alerts.add_for_plan(tx, Need.PLAN_ORPHANED, run_id)
+    for run_id in tx.column(
+        f"SELECT id FROM agent_runs WHERE {IS_AGENT_AT_WORK} AND owner = ?1", node
+    ):
+        alerts.add_for_agent(tx, Need.AGENT_ORPHANED, run_id)
     tx.run("DELETE FROM nodes WHERE id = ?1", node)
 
 

@@ -3,9 +3,8 @@
 import asyncio
 import contextlib
 
-from onceward.config.loading import PLAN_SERVER
 from onceward.core.agent_run import AgentRun, Due, call_key
-from onceward.core.operation import Code, Operation, State
+from onceward.core.operation import PLAN_SERVER, Code, Operation, State
 from onceward.engine.results import HELD
 from onceward.ledger.operations import records
 from onceward.ledger.runs import plan_runs

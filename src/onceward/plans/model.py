@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import UNSET, Struct
 
+from onceward.core.approvers import Approvers
 from onceward.core.expressions import Condition, Template, fields_read
 from onceward.ledger.runs.plan_runs import RunState
 
@@ -39,6 +40,7 @@ class Step(Struct, frozen=True):
     undo: Undo | None = None
     deadline: float | None = None
     approve: Condition | bool = False
+    approvers: Approvers | None = None
     until: Condition | None = None
     every: float = 5.0
 

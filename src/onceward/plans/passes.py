@@ -14,6 +14,7 @@ from typing import Any, TypeVar, TypeVarTuple
 from msgspec import structs
 
 from onceward.concurrency import Background, Wakeup
+from onceward.core.approvers import Approvers
 from onceward.core.callers import Caller
 from onceward.core.expressions import ExpressionError
 from onceward.core.operation import ACTIVE, Code, Operation, State
@@ -166,7 +167,7 @@ class Pass:
         step, run, now = start.step, self._run, self._ledger.world.monotonic
         key = plan_runs.step_key(run.id, step.id, start.polls)
         call = self._calls.prepare(
-            step.tool, start.arguments, key, wants_approval=start.wants_approval
+            step.tool, start.arguments, key, step.approvers, wants_approval=start.wants_approval
         )
         assert call is not None  # Only a node that has its servers takes a run forwards.
         if run.is_amendable and not await self._write(plan_runs.note_start, run, step.id):
@@ -309,14 +310,20 @@ class Calls:
         self.is_stopping = False  # If so, calls that are not yet sent are also withdrawn.
 
     def prepare(
-        self, tool: str, arguments: dict[str, Any], key: str, *, wants_approval: bool = False
+        self,
+        tool: str,
+        arguments: dict[str, Any],
+        key: str,
+        approvers: Approvers | None = None,
+        *,
+        wants_approval: bool = False,
     ) -> Call | None:
         # If a reload has set a server up differently, the run finishes on the one it began on.
         backend = backend_of(self._engine, self._run, tool) or self._began_on.get(tool)
         if backend is None or backend.is_removed:
             return None
         name = self._run.tools[tool].tool
-        parent = Parent(self._run.id, self._held, wants_approval)
+        parent = Parent(self._run.id, self._held, wants_approval, approvers)
         params = {"name": name, "arguments": arguments}
         return Call(backend, name, params, self._origin, key=key, parent=parent)
 

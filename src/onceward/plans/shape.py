@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from onceward.config import values
+from onceward.config import schema, values
 from onceward.config.errors import Invalid, Place, nearest
 from onceward.config.kinds import Either, Kind, ListOf, MapOf, Setting, Table, Value, parse
 from onceward.core.expressions import Condition, Template, is_json
@@ -11,6 +11,7 @@ from onceward.plans.model import Input, Step, Undo
 
 TYPES = ("string", "integer", "number", "boolean", "array", "object")
 _ID = "[A-Za-z0-9_-]{1,64}"
+_NEVER_EMPTY = ("when", "approve", "approvers", "expect", "until", "needs")  # Too risky to guess.
 
 
 def _id(value: Any) -> str:
@@ -88,6 +89,7 @@ STEP = Table(
             Value("true, false or a CEL condition", CONDITION.json_schema, _approval),
             "Makes the step wait for a person.",
         ),
+        "approvers": Setting(schema.APPROVERS, "Who may decide the step, beside its tool's rule."),
         "until": Setting(CONDITION, "Calls a read tool again until this holds of its `result`."),
         "every": Setting(values.TIME_LIMIT, "The pause between those calls."),
     },
@@ -111,6 +113,9 @@ def read(kind: Kind, value: Any, place: Place, faults: list[Invalid]) -> Any:
         match kind:
             case Value():
                 return parse(kind, value, place)
+            case Either():
+                chosen = kind.nested if isinstance(value, list | dict) else kind.plain
+                return read(chosen, value, place, faults)
             case ListOf() if isinstance(value, list | tuple):
                 return tuple(read(kind.item, v, (*place, i), faults) for i, v in enumerate(value))
             case ListOf(or_one=True):
@@ -140,12 +145,15 @@ def _read_table(kind: Table, given: dict[Any, Any], place: Place, faults: list[I
             fields[name] = read(kind.settings[name].kind, value, (*place, name), faults)
         elif name == "default":
             fields[name] = None
-        elif name in ("when", "approve", "expect", "until", "needs"):  # Too risky to guess at.
+        elif name in _NEVER_EMPTY:
             faults.append(Invalid((*place, name), "it is empty: give it a value, or remove it"))
     for name, setting in kind.settings.items():
         if setting.required and name not in fields:
             faults.append(Invalid(place, f"`{name}` is missing"))
-    return kind.build(**{n: v for n, v in fields.items() if v is not None or n == "default"})
+    try:
+        return kind.build(**{n: v for n, v in fields.items() if v is not None or n == "default"})
+    except ValueError as fault:
+        raise Invalid(place, str(fault)) from None
 
 
 def json_schema() -> dict[str, Any]:

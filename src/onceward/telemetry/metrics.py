@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
+from msgspec import Struct
 from prometheus_client import PROCESS_COLLECTOR, generate_latest
 from prometheus_client.core import CounterMetricFamily as Counts
 from prometheus_client.core import GaugeMetricFamily as Gauge
@@ -13,14 +14,18 @@ from prometheus_client.core import Metric
 from prometheus_client.utils import floatToGoString
 
 import onceward
+from onceward.core.budgets import Account
 from onceward.core.operation import State
 from onceward.engine import Engine
-from onceward.ledger import Ledger, LedgerError
+from onceward.ledger import Ledger, LedgerError, alerts
+from onceward.ledger.database import Tx
+from onceward.ledger.operations import budgets
 from onceward.ledger.reports.reports import Unsettled, unsettled
 from onceward.telemetry.histogram import Histogram
 from onceward.telemetry.tally import Tally
 
 MEDIA_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
+MOST_ACCOUNTS = 200
 LEDGER_TIMEOUT = 2.0  # For the ledger. The other figures matter most when it hangs.
 
 
@@ -30,15 +35,25 @@ async def scrape(engine: Engine, tally: Tally) -> bytes:
     return generate_latest(_Scrape(engine, tally, reading.result() if reading.done() else None))
 
 
-async def _read(ledger: Ledger) -> Unsettled | None:
+class _Found(Struct, frozen=True):
+    unsettled: Unsettled
+    accounts: list[Account]
+    backlogs: list[tuple[str, int]]
+
+
+async def _read(ledger: Ledger) -> _Found | None:
+    def read(tx: Tx) -> _Found:
+        backlogs = [(hook.label, alerts.backlog(tx, hook)) for hook in alerts.hooks(tx)]
+        return _Found(unsettled(tx), budgets.accounts(tx, MOST_ACCOUNTS), backlogs)
+
     try:
-        return await ledger.read(unsettled)
+        return await ledger.read(read)
     except LedgerError:
         return None
 
 
 class _Scrape:
-    def __init__(self, engine: Engine, tally: Tally, found: Unsettled | None) -> None:
+    def __init__(self, engine: Engine, tally: Tally, found: _Found | None) -> None:
         self._engine, self._tally, self._found = engine, tally, found
 
     def collect(self) -> Iterator[Metric]:
@@ -88,7 +103,7 @@ def _node(engine: Engine, tally: Tally) -> Iterator[Metric]:
     yield build
 
 
-def _ledger(found: Unsettled | None) -> Iterator[Metric]:
+def _ledger(found: _Found | None) -> Iterator[Metric]:
     """What cannot be read is left out, since a zero would say that all is well."""
     yield Gauge("onceward_ledger_up", "Whether the ledger could be read.", int(found is not None))
     if found is None:
@@ -96,11 +111,32 @@ def _ledger(found: Unsettled | None) -> Iterator[Metric]:
     counts = Gauge(
         "onceward_unsettled_operations", "In the whole ledger, by state.", labels=["state"]
     )
-    for state, count in found.counts.items():
+    for state, count in found.unsettled.counts.items():
         counts.add_metric([state], count)
     yield counts
     about = "Since the oldest unknown operation arrived. 0 if there is none."
-    yield Gauge("onceward_oldest_unknown_age_seconds", about, found.oldest_unknown_age)
+    yield Gauge("onceward_oldest_unknown_age_seconds", about, found.unsettled.oldest_unknown_age)
+    yield from _budgets(found.accounts)
+    about = "Events that a hook has yet to take."
+    backlog = Gauge("onceward_notifications_pending", about, labels=["hook"])
+    for label, count in dict(sorted(found.backlogs)).items():
+        backlog.add_metric([label], count)
+    yield backlog
+
+
+def _budgets(accounts: Sequence[Account]) -> Sequence[Metric]:
+    """The values of a `by` may be many, and may name people. So only the fullest is shown."""
+    labels = ["server", "tools", "per", "by"]
+    spent = Gauge("onceward_budget_spent", "In its present span.", labels=labels)
+    limit = Gauge("onceward_budget_limit", "The most that may be spent in it.", labels=labels)
+    fullest = {
+        (it.server, it.tools, f"{it.per:g}", "fullest" if it.by else ""): it
+        for it in sorted(accounts, key=lambda it: -it.left)
+    }
+    for names, account in fullest.items():
+        spent.add_metric(names, float(account.spent))
+        limit.add_metric(names, float(account.limit))
+    return spent, limit
 
 
 def _add(family: Durations, labels: Sequence[str], histogram: Histogram) -> None:

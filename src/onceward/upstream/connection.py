@@ -42,6 +42,7 @@ class Connection:
         self.link: Link | None = None
         self.catalog: Catalog | None = None  # The last known, which may be out of date.
         self.is_missed = False  # A client was given a list without this server.
+        self.is_unreachable = False  # Its link stands, since HTTP has no connection to lose.
         self.used_at = self._loop.time()
         self.executions = 0  # Operations that count on it, even between their requests.
         self._catalog_until = 0.0
@@ -189,6 +190,21 @@ class Connection:
                 self._start()
 
         self._loop.call_later(delay, revive)
+
+    def note_unreachable(self, cause: str) -> None:
+        self.is_unreachable = True
+        self._report(f"down: {cause}")
+
+    def note_reached(self) -> None:
+        self.is_unreachable = False
+        if self.link:
+            self._report(f"up, revision {self.link.revision}")
+
+    async def probe(self) -> None:
+        """For a server that is down and that nobody calls, whose health would never change."""
+        is_local_list = self.settings.openapi and self.link
+        if not is_local_list and (await asyncio.shield(self.list_tools({}))).fault is None:
+            self.note_reached()
 
     def forget_tools(self) -> None:
         self._catalog_until = 0

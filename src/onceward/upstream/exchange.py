@@ -28,6 +28,7 @@ class NotSent(Struct, frozen=True):
     stale: bool = False  # Only our connection was at fault, so a new one may well work.
     status: int | None = None
     is_forbidden: bool = False  # `Exchange.may_leave` said no.
+    is_unreachable: bool = False  # No connection to it could be made.
     is_busy: bool = False  # The server asked for it to be sent again later.
 
     @property

@@ -82,6 +82,12 @@ class Server:
                 self._closing.start(self._drop_when_spent(key, connection))
         return connection
 
+    async def probe(self) -> None:
+        connections = self._connections.values()
+        await asyncio.gather(
+            *(it.probe() for it in connections if it.is_unreachable or not it.link)
+        )
+
     def forget_tools(self) -> None:
         for connection in self._connections.values():
             connection.forget_tools()

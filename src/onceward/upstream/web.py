@@ -272,7 +272,7 @@ class WebTransport(Transport):
         text = fault.message if isinstance(fault, aiohttp.ClientResponseError) else str(fault)
         cause = one_line(masked(text, self._settings.secrets)) or type(fault).__name__
         if isinstance(fault, _BEFORE_SENDING):
-            return NotSent(f"no connection could be made: {cause}")
+            return NotSent(f"no connection could be made: {cause}", is_unreachable=True)
         return MaybeSent(f"the connection broke: {cause}")
 
     def _judge_status(

@@ -16,14 +16,14 @@ from onceward.front.http.app import App
 from onceward.front.http.exchange import HttpError
 from onceward.front.http.mount import Application, Mount
 from onceward.front.http.routes import Route
-from onceward.ledger import Ledger
+from onceward.node import Node
 
 log = logging.getLogger(__name__)
 
 PREFIX = "/console"
 
 
-def mount_console(ledger: Ledger, app: App, address: str) -> None:
+def mount_console(node: Node, app: App, address: str) -> None:
     """It takes the callers' tokens. Where there are none, it gets one of its own."""
     authenticator, own_token = app.authenticator, secrets.token_urlsafe(32)
 
@@ -34,14 +34,16 @@ def mount_console(ledger: Ledger, app: App, address: str) -> None:
             # Another token mends a missing scope, so the page is to ask for one.
             raise Rejected(401 if fault.status == 403 else fault.status, str(fault)) from None
 
-    def load() -> Application:
+    def load(prefix: str) -> Application:
         from onceward.console.app import Console
 
         authorize = as_caller if authenticator.is_on else access.only(own_token, actor())
         # The gateway has checked the Host by then.
-        return Console(ledger, authorize, prefix=PREFIX, allows_host=lambda _: True)
+        return Console(node.ledger, authorize, prefix=prefix, allows_host=lambda _: True)
 
-    app.routes.add_prefix(PREFIX, Route(Mount(load), is_public=True))
+    app.routes.add_prefix(PREFIX, Route(Mount(lambda: load(PREFIX)), is_public=True))
+    app.routes.add_prefix("/api/v1", Route(Mount(lambda: load("")), is_public=True))
+    node.notifications.console = f"{address}{PREFIX}/"
     fragment = "" if authenticator.is_on else f"#token={own_token}"
     log.info("The console is at %s%s/%s", address, PREFIX, fragment)
 

@@ -14,6 +14,7 @@ from rich.text import Text
 from onceward.cli import run_async
 from onceward.cli.exits import Exit, Failure
 from onceward.cli.ui import output, screen
+from onceward.cli.ui.asking import agrees
 from onceward.cli.ui.wording import counted
 from onceward.config import ConfigError
 from onceward.config.clients.entries import Entry
@@ -71,7 +72,7 @@ def run(
     if dry_run:
         _say(f"This would {work}. Nothing was changed.")
         return status
-    if not (yes or _agrees(f"{work.capitalize()}?")):
+    if not (yes or agrees(f"{work.capitalize()}?")):
         _say("Nothing was changed.")
         return Exit.FAILURE
     written = [change for change in pending if _write(change)]
@@ -87,7 +88,7 @@ def _log_in(entries: list[Entry], *, asks: bool) -> bool:
     has_failed = False
     for url, entry in {e.filled().url or "": e for e in entries if e.is_enabled}.items():
         where = f"{entry.label} of {entry.file.title}, at {urlsplit(url).hostname},"
-        if asks and not _agrees(printable(f"{where} may need a login. Log in, to wrap it?")):
+        if asks and not agrees(printable(f"{where} may need a login. Log in, to wrap it?")):
             continue
         from onceward.cli.commands.login import login
 
@@ -170,16 +171,6 @@ def _secrets(data: Any, shown: str) -> list[str]:
 
 def _spellings(text: str) -> tuple[str, str]:
     return text, json.dumps(text)[1:-1]
-
-
-def _agrees(question: str) -> bool:
-    output.write(f"{question} [y/N] ")
-    answer = sys.stdin.readline() if sys.stdin else ""
-    if not (answer and sys.stdin.isatty()):
-        output.write("\n")
-    if not answer:
-        raise Failure("Nobody answered, so nothing was changed. Give --yes", Exit.USAGE)
-    return answer.strip().lower() in ("y", "yes")
 
 
 def _write(change: Change) -> bool:

@@ -8,13 +8,15 @@ from rich.text import Text
 
 from onceward.cli.exits import Exit
 from onceward.cli.opening import ledger_at
-from onceward.cli.ui import fields, output, screen, wording
+from onceward.cli.ui import output, screen, wording
 from onceward.ledger import Ledger, LedgerError, nodes
-from onceward.ledger.reports import reports
+from onceward.ledger.database import Tx
+from onceward.ledger.reports import fields, reports
 from onceward.ledger.reports.reports import Report, Wanted
 
 TABLE_ROWS = 50
 POLL = 0.1
+SEARCH_STEP = 5000  # Operations, from the newest back.
 REMEMBERED = 50_000  # Operations whose last printed version is kept, so that it is not repeated.
 
 
@@ -25,21 +27,23 @@ async def log(
     printer = _Printer(as_json)
     async with ledger_at(location) as ledger:
         changes = _Changes(ledger, wanted, await ledger.read(reports.last_signal))
-        start, end = await ledger.read(reports.span, wanted, rows)
-        if start and limit is None:
+        last = await ledger.read(reports.last_position)
+        start, end = await ledger.read(reports.bounds, wanted)
+        cut = None if rows is None else await _start_of_last(ledger, wanted, start, end, rows)
+        if cut and limit is None:
             output.remark(f"These are the last {rows}. --limit shows more")
-        async for page in _pages(ledger, wanted, start, end):
+        async for page in _pages(ledger, wanted, cut or start, end):
             printer.print(page)
         if follow:
-            async for page in changes.after(end):
+            async for page in changes.after(last):
                 printer.print(page)
-    if not (printer.has_printed or as_json or start):
+    if not (printer.has_printed or as_json or cut):
         output.remark(_none_found(wanted))
     return Exit.OK
 
 
 def _none_found(wanted: Wanted) -> str:
-    if wanted.key_prefix or wanted.source is not None:
+    if wanted != Wanted(wanted.states):
         return "No operation matches"
     return f"No operation is {' or '.join(wanted.states) or 'in the ledger yet'}"
 
@@ -48,9 +52,23 @@ async def _pages(
     ledger: Ledger, wanted: Wanted, start: int, end: int, changed_since: float = 0
 ) -> AsyncIterator[list[Report]]:
     """Each page is its own short read, since printing it may wait on a full pipe for ever."""
-    while page := await ledger.read(reports.page, wanted, start, end, changed_since):
+    while start < end:
+        page, start = await ledger.read(reports.page, wanted, start, end, changed_since)
         yield page
-        start = page[-1].position
+
+
+async def _start_of_last(
+    ledger: Ledger, wanted: Wanted, start: int, end: int, count: int
+) -> int | None:
+    if wanted.phrase is None:
+        return await ledger.read(reports.start_of_last, wanted, start, end, count)
+    while end > start:
+        floor = max(end - SEARCH_STEP, start)
+        found = [it.position async for page in _pages(ledger, wanted, floor, end) for it in page]
+        if len(found) > count:
+            return found[-count - 1]
+        end, count = floor, count - len(found)
+    return None
 
 
 class _Changes:
@@ -69,7 +87,7 @@ class _Changes:
                 await nodes.reap(ledger)
             now = ledger.world.now()
             self._signal, touched = await ledger.read(reports.touched, self._signal)
-            _, end = await ledger.read(reports.span, Wanted(), None)
+            end = await ledger.read(reports.last_position)
             # Too far behind for the signals, so search by time. The extra second covers a change
             # that was stamped before the last look, and committed after it.
             if touched is None:
@@ -77,16 +95,17 @@ class _Changes:
                 async for page in _pages(ledger, self._wanted, 0, position, since):
                     yield page
             for operation_id in touched or ():
-                report = await ledger.read(reports.report, operation_id)
-                if report and report.position <= position and self._is_news(report):
-                    yield [report]
+                yield await ledger.read(self._if_news, operation_id, position)
             async for page in _pages(ledger, self._wanted, position, end):
                 yield page
             position, looked_at = end, now
 
-    def _is_news(self, report: Report) -> bool:
-        operation = report.operation
-        return operation.updated_at >= self._began_at and self._wanted.matches(operation)
+    def _if_news(self, tx: Tx, operation_id: str, last: int) -> list[Report]:
+        for position in tx.column("SELECT position FROM operations WHERE id = ?1", operation_id):
+            return reports.page(
+                tx, self._wanted, position - 1, min(position, last), self._began_at
+            )[0]
+        return []
 
 
 class _Printer:

@@ -6,11 +6,12 @@ from rich.text import Text
 from onceward.cli.commands import show
 from onceward.cli.exits import Exit, Failure
 from onceward.cli.opening import actor, ledger_at
-from onceward.cli.ui import fields, output, screen, wording
+from onceward.cli.ui import output, screen, wording
 from onceward.core import recovered
 from onceward.core.operation import ACTIVE, ANSWERED, Operation, State
 from onceward.engine import decisions
 from onceward.ledger import Ledger
+from onceward.ledger.reports import fields
 from onceward.ledger.reports.reports import Report
 from onceward.protocol import rawjson
 from onceward.protocol.jsonrpc import MAX_DEPTH, Answer

@@ -7,13 +7,14 @@ from rich.text import Text
 
 from onceward.cli.exits import Exit, Failure
 from onceward.cli.opening import ledger_at
-from onceward.cli.ui import fields, output, screen, wording
-from onceward.core.operation import Operation, Pause, State
+from onceward.cli.ui import output, screen, wording
+from onceward.core.needs import Need
+from onceward.core.operation import Operation
 from onceward.engine import decisions
 from onceward.ledger import Ledger
 from onceward.ledger.database import Tx
 from onceward.ledger.operations.records import KEPT_ERROR, RECOVERED_RESULT
-from onceward.ledger.reports import reports
+from onceward.ledger.reports import attention, fields, reports
 from onceward.ledger.reports.reports import Attempt, Entry, Report
 
 Story = tuple[Report, list[Entry], list[Attempt]]
@@ -54,12 +55,10 @@ async def story(ledger: Ledger, operation: Operation) -> Story:
 
 
 def next_step(operation: Operation) -> str | None:
-    short = wording.short(operation.id)
-    if operation.state is State.UNKNOWN:
-        return wording.how_to_resolve(operation.id)
-    if operation.pause is Pause.APPROVAL:
-        return f"To decide: onceward approve {short}, or onceward deny {short}"
-    return None
+    if (item := attention.of_operation(operation)) is None:
+        return None
+    first = item.detail if item.need is Need.APPROVAL else "Check whether it happened"
+    return "\n".join(filter(None, [first, *wording.choices(item.choices)]))
 
 
 def draw_payload(report: Report, kind: str) -> None:

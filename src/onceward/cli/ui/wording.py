@@ -1,12 +1,14 @@
 """Puts ids, times, calls and answers into plain words."""
 
 import re
+from collections.abc import Iterable
 from datetime import date, datetime
 from typing import Any
 
 from onceward.cli.ui.output import json_text
 from onceward.core.operation import Operation, State
 from onceward.core.text import one_line
+from onceward.ledger.reports.attention import Choice, resolving
 from onceward.ledger.reports.reports import Report
 from onceward.library.results import block_text
 from onceward.protocol.rawjson import items, members, string
@@ -24,8 +26,11 @@ def with_short_ids(reason: str) -> str:
 
 
 def how_to_resolve(operation_id: str) -> str:
-    command = f"onceward resolve {short(operation_id)} --done|--not-done"
-    return f"Check whether it happened, then: {command}"
+    return "Check whether it happened. " + " ; ".join(choices(resolving(operation_id)))
+
+
+def choices(offered: Iterable[Choice]) -> list[str]:
+    return [f"{choice.when}: {choice.command}" for choice in offered]
 
 
 def clock(time: float) -> str:

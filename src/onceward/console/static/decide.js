@@ -9,12 +9,14 @@ import { ago, duration, isActive, now, sentence, short } from "./words.js";
 const ACTIONS = {
   done: {
     label: "It happened",
+    outcome: "done",
     confirm: "Settle as done",
     effect: "The call is recorded as succeeded. A retry with its key is not sent again.",
     hint: "What did you check?",
   },
   not_done: {
     label: "It did not happen",
+    outcome: "not_done",
     confirm: "Settle as not done",
     effect: "Nothing is sent now, but a retry will be. If this call did happen, it happens twice.",
     hint: "What did you check?",
@@ -77,7 +79,7 @@ export function situation(call) {
 }
 
 function confirm(call, action) {
-  const { confirm: title, effect, hint } = ACTIONS[action];
+  const { confirm: title, effect, hint, outcome } = ACTIONS[action];
   const note = h("input", {
     maxlength: 2000,
     placeholder: hint,
@@ -91,8 +93,8 @@ function confirm(call, action) {
     event.preventDefault();
     submit.disabled = true;
     try {
-      const body = { action, version: call.version, note: note.value };
-      const after = await ask(`calls/${call.id}`, { body });
+      const body = { outcome, version: call.version, note: note.value };
+      const after = await ask(`v1/operations/${call.id}/${outcome ? "resolve" : action}`, { body });
       dialog.close();
       toast(action === "cancel" ? cancelled(after) : after.detail);
     } catch (error) {

@@ -79,6 +79,7 @@ class OperationTool:
                     within = min(decisions.CANCEL_WITHIN, waiter.patience(0))
                     operation = await decisions.cancel(self._ledger, operation, actor, within)
                 else:
+                    decisions.require_right(caller, operation)
                     operation = await self._resolve(operation, arguments, actor)
             if operation.is_write and operation.state not in (*ACTIVE, State.ABORTED):
                 waiter.will_tell_of(operation)

@@ -88,3 +88,49 @@ CREATE TABLE node_formats (
     format INTEGER NOT NULL
 ) WITHOUT ROWID;
 INSERT INTO node_formats SELECT id, 1 FROM nodes;
+
+-- Who may decide it, and what it has spent. core/operation.py describes them.
+ALTER TABLE operations ADD COLUMN approvers TEXT;
+ALTER TABLE operations ADD COLUMN spent TEXT;
+
+-- core/budgets.py describes an account, which is JSON. The other columns order a listing.
+CREATE TABLE budgets (
+    id       TEXT PRIMARY KEY,
+    account  TEXT NOT NULL,
+    used_at  REAL NOT NULL,
+    is_short BOOLEAN NOT NULL
+);
+
+-- The events that people are notified of. ledger/alerts.py describes these two tables.
+CREATE TABLE alerts (
+    position INTEGER PRIMARY KEY,
+    id       TEXT NOT NULL,
+    type     TEXT NOT NULL,
+    subject  TEXT NOT NULL,
+    at       REAL NOT NULL,
+    data     BLOB NOT NULL
+);
+CREATE INDEX alerts_by_type ON alerts (type, at);
+
+CREATE TABLE hooks (
+    id           TEXT PRIMARY KEY,
+    label        TEXT NOT NULL,
+    types        TEXT NOT NULL,
+    cursor       INTEGER NOT NULL,
+    dropped      INTEGER NOT NULL,
+    failures     INTEGER NOT NULL,
+    error        TEXT NOT NULL,
+    next_at      REAL NOT NULL,
+    owner        TEXT,
+    leased_until REAL NOT NULL,
+    seen_at      REAL NOT NULL
+) WITHOUT ROWID;
+
+CREATE INDEX unfinished_agent_runs ON agent_runs (owner) WHERE state != 'finished';
+
+-- Each use of `onceward ledger erase`, without the text that it looked for.
+CREATE TABLE erasures (
+    at     REAL NOT NULL,
+    actor  TEXT NOT NULL,
+    counts TEXT NOT NULL
+);

@@ -5,10 +5,19 @@ from functools import partial
 from msgspec import Struct, structs
 
 from onceward.core import holds, repeats
+from onceward.core.budgets import Claim
 from onceward.core.operation import HOLDS, Code, Operation, State, Transition, apply
 from onceward.core.repeats import Verdict
 from onceward.ledger.database import Tx
-from onceward.ledger.operations import delivery, holding, locks, notices, records, transitions
+from onceward.ledger.operations import (
+    budgets,
+    delivery,
+    holding,
+    locks,
+    notices,
+    records,
+    transitions,
+)
 from onceward.ledger.operations.holding import Care, Hearing
 from onceward.ledger.operations.records import Stored
 
@@ -26,6 +35,7 @@ class AdmitRequest(Struct, frozen=True, gc=False):
     first: Transition | None
     waited: float = 0.0  # Since the call arrived.
     care: Care | None = None
+    claims: tuple[Claim, ...] = ()  # On its budgets.
 
 
 def admit(tx: Tx, request: AdmitRequest) -> tuple[Verdict, Stored]:
@@ -151,6 +161,11 @@ def record(tx: Tx, request: AdmitRequest, earlier: Operation) -> Operation:
     if is_new or records.payload(tx, operation.id, "arguments") is None:
         records.add_payload(tx, operation.id, "arguments", request.arguments)
     first = _first_step(tx, operation, request)
+    if request.claims and not (first and first.state is State.ABORTED):
+        paid = budgets.spend(tx, operation, request.claims)
+        operation, first = (operation, paid) if isinstance(paid, Transition) else (paid, first)
+        if not is_new:
+            records.update(tx, operation)
     if not is_new:
         return transitions.step(tx, operation, first) if first else operation
     operation = (

@@ -34,7 +34,7 @@ from onceward.core.operation import (
 )
 from onceward.core.repeats import RUN
 from onceward.ledger.database import BatchSql, Connection, LedgerError, Row, Tx
-from onceward.ledger.operations import admission, delivery, records, transitions, unheard
+from onceward.ledger.operations import admission, budgets, delivery, records, transitions, unheard
 from onceward.ledger.operations.records import Stored
 from onceward.ledger.streams import streams
 from onceward.protocol import rawjson
@@ -173,6 +173,8 @@ def run(changes: list[Change], connection: Connection, begin: Callable[[], Tx]) 
     tx = begin()
     for step in steps:
         _blame(step, step.run, tx)
+    for write in tx.unwritten.values():
+        write()
     return tx
 
 
@@ -314,7 +316,13 @@ class _Group:
                 change.result = RUN, Stored(admission.record(tx, request, call))
                 continue
 
-            operation = apply(call, first, tx.moment)
+            paid = budgets.spend(tx, call, request.claims) if request.claims else call
+            if isinstance(paid, Transition):
+                refused = structs.replace(request, first=paid)
+                _insert(tx, rows, lock_rows)
+                change.result = RUN, Stored(admission.record(tx, refused, call))
+                continue
+            operation = apply(paid, first, tx.moment)
             change.result = RUN, Stored(operation)
             sent_at = sent_by = arguments = None
             if first.reason == SENT_AT_ONCE and not has_old_nodes:

@@ -56,7 +56,7 @@ class Hearing:
         if (care := self._care) is None:
             return
         if care.confirms_repeats and (answered := self._latest_answered()):
-            self._consider(answered)
+            self._consider(answered, even_if_read=True)
         if self._call.listener is not None:
             self._consider_lost(care)
         for operation_id in care.history.lacks if care.history else ():
@@ -87,9 +87,10 @@ class Hearing:
             elif earlier.server_fingerprint == call.server_fingerprint or care.is_like(earlier):
                 self._consider(earlier)
 
-    def _consider(self, earlier: Operation) -> None:
+    def _consider(self, earlier: Operation, *, even_if_read: bool = False) -> None:
         tx, call = self._tx, self._call
         if self._care and (history := self._care.history):
+            history = structs.replace(history, results=frozenset()) if even_if_read else history
             if not history.tells_of(earlier, notices.about(tx, earlier.id)):
                 self._unheard[earlier.id] = earlier
             return

@@ -4,7 +4,7 @@ from msgspec import structs
 
 from onceward.core.operation import Delivery, Operation, Transition
 from onceward.ledger.database import Tx
-from onceward.ledger.operations import locks, records
+from onceward.ledger.operations import budgets, locks, records
 
 _PUT_BACK = "The ledger lost its record, and its node put it back"
 
@@ -39,6 +39,7 @@ def put_back(tx: Tx, known: Operation) -> Operation | None:
         if known.key is not None and records.by_key(tx, known.principal, known.key):
             operation = structs.replace(operation, key=None)
         records.insert(tx, operation)
+        budgets.spend_again(tx, operation)
     for number in range(kept + 1, version):  # Fill the gap, since every version must have an entry.
         entry = structs.replace(operation, version=number)
         records.add_history(tx, entry, Transition(known.state, "This entry was lost"), None)

@@ -7,8 +7,11 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct, structs
 
+from onceward.core.needs import Need
 from onceward.core.operation import HOLDS, Code, Lock, Operation, State, Transition
+from onceward.ledger import alerts
 from onceward.ledger.database import Row, Tx
+from onceward.ledger.operations import public
 from onceward.protocol import rawjson
 from onceward.protocol.jsonrpc import Answer
 
@@ -17,6 +20,7 @@ RUN_TOPIC = "run:"
 KEPT_ERROR, RECOVERED_RESULT = "kept error", "recovered result"
 PART = 1 << 20  # A database copies a value twice as it stores it, so large ones go in parts.
 
+_NEWER_CODES = frozenset({*HOLDS, Code.BUDGET_EXCEEDED})
 _FIELDS = Operation.__struct_fields__
 # These columns keep their first names, because nodes of an earlier release may share the ledger.
 _COLUMN_OF = {
@@ -112,7 +116,7 @@ def _readable_by_all(tx: Tx, operation: Operation) -> Operation:
     """
     if operation.state is State.FAILED and not operation.answered and has_old_nodes(tx):
         return structs.replace(operation, code=Code.OUTCOME_UNKNOWN)
-    if operation.code in HOLDS and has_old_nodes(tx):
+    if operation.code in _NEWER_CODES and has_old_nodes(tx):
         return structs.replace(operation, code=Code.PRECONDITION_FAILED)
     return operation
 
@@ -157,6 +161,9 @@ def add_history(
         transition.attempt,
         conflict,
     )
+    if conflict:
+        data = public.of_operation(operation) | {"detail": transition.reason}
+        alerts.add(tx, Need.CONFLICT, operation.id, data)
     if operation.key is not None:
         tx.signal(key_topic(operation.principal, operation.key))
 

@@ -3,6 +3,7 @@
 from msgspec import Raw, structs
 
 from onceward import system
+from onceward.core import needs
 from onceward.core.operation import (
     ACTIVE,
     ANSWERED,
@@ -17,8 +18,9 @@ from onceward.core.operation import (
     as_it_ends,
     give_up,
 )
+from onceward.ledger import alerts
 from onceward.ledger.database import Tx
-from onceward.ledger.operations import locks, losses, records
+from onceward.ledger.operations import budgets, locks, losses, public, records
 from onceward.protocol import rawjson
 from onceward.protocol.jsonrpc import Answer
 
@@ -36,6 +38,10 @@ def step(tx: Tx, before: Operation, transition: Transition, actor: str | None = 
     records.add_history(tx, after, transition, actor)
     if after.locks:
         _settle_locks(tx, before, after)
+    if after.spent and after.state is State.ABORTED:
+        budgets.give_back(tx, after)
+    if need := needs.of_operation(after):
+        alerts.add(tx, need, after.id, public.of_operation(after))
     return after
 
 
@@ -169,6 +175,8 @@ def _record_late_answer(
         tx, after, structs.replace(transition, reason=reason), None, conflict=conflict
     )
     _settle_locks(tx, before, after)
+    if before.state is State.ABORTED:
+        budgets.spend_again(tx, after)
     tx.signal(records.run_topic(before.id))
     return after
 
@@ -242,6 +250,11 @@ def checkpoint(
 ) -> None:
     sql = "UPDATE operations SET resume = ?3, progress = ?4 WHERE id = ?1 AND run = ?2"
     tx.run(sql, operation_id, fencing_token, resume, progress)
+
+
+def set_approvers(tx: Tx, operation_id: str, fencing_token: str, approvers: str | None) -> None:
+    sql = "UPDATE operations SET approvers = ?3 WHERE id = ?1 AND run = ?2"
+    tx.run(sql, operation_id, fencing_token, approvers)
 
 
 def make_task(tx: Tx, operation_id: str) -> None:

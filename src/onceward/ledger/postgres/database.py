@@ -214,6 +214,9 @@ class Postgres:
     async def size(self) -> int:
         return await self.read(_size)
 
+    async def scrub(self) -> bool:
+        return False
+
     def clock(self) -> tuple[str, float]:
         return self._clock_name, time.monotonic() + self._clock_offset
 

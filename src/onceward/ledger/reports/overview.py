@@ -9,9 +9,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from onceward.core.operation import Effect, Operation, State
+from onceward.core.operation import Effect, State
 from onceward.ledger.database import Tx
-from onceward.ledger.operations import records
 
 STEP, TEXT_STEP = 5000, 250  # Operations to one step of a search.
 SEARCHED_BYTES = 8192  # Of each payload.
@@ -137,18 +136,6 @@ def unsettled(tx: Tx, principal: str | None) -> dict[str, int]:
         *values,
     )
     return dict.fromkeys(("queued", "waiting", "running", "unknown", "approval"), 0) | dict(rows)
-
-
-def undecided(tx: Tx, principal: str | None, limit: int) -> list[Operation]:
-    """The oldest that are unknown, then the oldest that wait for approval."""
-    mine, values = _equal(principal=principal)
-    return [
-        operation
-        for kind in (_indexed(State.UNKNOWN), f"{_indexed(State.WAITING)} AND pause = 'approval'")
-        for operation in records.select(
-            tx, f"{kind} AND {mine} ORDER BY position LIMIT {limit:d}", *values
-        )
-    ]
 
 
 def sample(tx: Tx, principal: str | None) -> list[Sample]:

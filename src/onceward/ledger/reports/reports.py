@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from onceward.core.callers import Caller
+from onceward.core.matching import Phrase
 from onceward.core.operation import AttemptResult, Operation, Pause, State
 from onceward.ledger import signals
 from onceward.ledger.database import Tx
@@ -98,50 +99,95 @@ class Wanted(Struct, frozen=True):
     states: Sequence[State] = ()
     key_prefix: str = ""
     source: str | None = None
-
-    def matches(self, operation: Operation) -> bool:
-        return (
-            operation.state in (self.states or State)
-            and (operation.key or "").startswith(self.key_prefix)
-            and self.source in (None, operation.source)
-        )
+    conversation: str | None = None
+    server: str | None = None
+    tool: str | None = None
+    key: str | None = None
+    principal: str | None = None
+    since: float | None = None
+    until: float | None = None
+    phrase: Phrase | None = None  # No query can look for it, so `where` leaves it out.
 
     def where(self, *earlier: object) -> tuple[str, list[object]]:
         """The condition, and its parameters after those that the query has already."""
         conditions, parameters = [_in_states(self.states)], list(earlier)
-        prefix = f"substr(key, 1, {len(self.key_prefix)})"
-        for column, value in [(prefix, self.key_prefix or None), ("source", self.source)]:
+        for test, value in [
+            (f"substr(key, 1, {len(self.key_prefix)}) =", self.key_prefix or None),
+            *((f"{column} =", getattr(self, column)) for column in _EQUAL),
+            ("created_at >=", self.since),
+            ("created_at <", self.until),
+        ]:
             if value is not None:
                 parameters.append(value)
-                conditions.append(f"{column} = ?{len(parameters)}")
+                conditions.append(f"{test} ?{len(parameters)}")
         return " AND ".join(conditions), parameters
 
 
-def span(tx: Tx, wanted: Wanted, limit: int | None) -> tuple[int, int]:
-    """Two positions: the last `limit` matches come after the first, and up to the second."""
-    end = tx.column("SELECT coalesce(max(position), 0) FROM operations")[0]
-    if limit is None:
-        return 0, end
-    condition, parameters = wanted.where(limit)
-    sql = f"""SELECT position FROM operations WHERE {condition}
+_EQUAL = "source", "conversation", "server", "tool", "key", "principal"
+# The index of keys begins with the principal, so this hops from each principal to the next.
+_WITH_KEY = """WITH RECURSIVE callers (name) AS (
+        SELECT min(principal) FROM operations WHERE key IS NOT NULL
+        UNION ALL
+        SELECT (SELECT min(principal) FROM operations WHERE key IS NOT NULL AND principal > name)
+        FROM callers WHERE name IS NOT NULL)
+    SELECT (SELECT position FROM operations WHERE principal = name AND key = ?1) FROM callers"""
+
+
+def bounds(tx: Tx, wanted: Wanted) -> tuple[int, int]:
+    """Two positions: every match comes after the first, and up to the second."""
+    if wanted.key is not None:
+        found = list(filter(None, tx.column(_WITH_KEY, wanted.key)))
+        return min(found, default=1) - 1, max(found, default=0)
+    if wanted.conversation is not None or (wanted.since is None and wanted.until is None):
+        return 0, last_position(tx)
+    # An id begins with its time, to within a second, so its index finds a span of time.
+    times = (wanted.since or 1) - 1, (2**47 / 1000 if wanted.until is None else wanted.until) + 1
+    stamps = [f"{int(max(time, 0) * 1000):012x}" for time in times]
+    sql = "SELECT min(position + 0), max(position + 0) FROM operations WHERE id >= ?1 AND id < ?2"
+    first, last = tx.rows(sql, *(f"{stamp[:8]}-{stamp[8:]}" for stamp in stamps))[0]
+    return (first or 1) - 1, last or 0
+
+
+def last_position(tx: Tx) -> int:
+    return int(tx.column("SELECT coalesce(max(position), 0) FROM operations")[0])
+
+
+def start_of_last(tx: Tx, wanted: Wanted, after: int, end: int, limit: int) -> int | None:
+    """The position after which the last `limit` matches come. None if there are no others."""
+    condition, parameters = wanted.where(limit, after, end)
+    sql = f"""SELECT position FROM operations WHERE {condition} AND position > ?2 AND position <= ?3
               ORDER BY position DESC LIMIT 1 OFFSET ?1"""
-    return next(iter(tx.column(sql, *parameters)), 0), end
+    return next(iter(tx.column(sql, *parameters)), None)
 
 
-def page(tx: Tx, wanted: Wanted, after: int, end: int, changed_since: float = 0) -> list[Report]:
-    """The next matches after a position. Large payloads make for a short page."""
+def page(
+    tx: Tx, wanted: Wanted, after: int, end: int, changed_since: float = 0
+) -> tuple[list[Report], int]:
+    """The next matches, and the position to go on from. Large payloads make for a short page."""
     found: list[Report] = []
-    size = 0
-    condition, parameters = wanted.where(after, end, changed_since)
-    for operation_id in tx.column(
-        f"""SELECT id FROM operations WHERE {condition} AND position > ?1
+    size, (condition, parameters) = 0, wanted.where(after, end, changed_since)
+    texts = f", {_SEARCHED}" if wanted.phrase else ""
+    rows = tx.rows(
+        f"""SELECT position, id{texts} FROM operations WHERE {condition} AND position > ?1
             AND position <= ?2 AND updated_at >= ?3 ORDER BY position LIMIT {PAGE}""",
         *parameters,
-    ):
-        if size < PAGE_BYTES and (one := report(tx, operation_id)):
+    )
+    for position, operation_id, *searched in rows:
+        # Most operations have no payload but in their row.
+        if wanted.phrase and not (searched[0] or wanted.phrase.is_in(*searched[1:])):
+            continue
+        one = report(tx, operation_id)
+        assert one is not None
+        stored = map(bytes, one.payloads.values())
+        if wanted.phrase is None or wanted.phrase.is_in(*searched[1:], *stored):
             found.append(one)
-            size += sum(map(len, one.payloads.values()))
-    return found
+        if (size := size + sum(map(len, one.payloads.values()))) >= PAGE_BYTES:
+            return found, position
+    return found, rows[-1][0] if len(rows) == PAGE else end
+
+
+_SEARCHED = """EXISTS (SELECT 1 FROM payloads WHERE operation = id),
+    inline_arguments, inline_result, detail, key, conversation"""
 
 
 def last_signal(tx: Tx) -> int:

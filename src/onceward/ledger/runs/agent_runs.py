@@ -9,8 +9,10 @@ import msgspec
 from msgspec import structs
 
 from onceward.core.agent_run import AT_WORK, NEXT_STATES, AgentRun, AgentState, Due, ToolCall, Turn
-from onceward.ledger import retention
+from onceward.core.needs import Need
+from onceward.ledger import alerts, retention
 from onceward.ledger.database import Tx
+from onceward.ledger.nodes import IS_AGENT_AT_WORK
 
 _FIELDS = AgentRun.__struct_fields__
 _PLACES = ", ".join(f"?{number}" for number, _ in enumerate(_FIELDS, 1))
@@ -64,6 +66,18 @@ def by_key(tx: Tx, principal: str, key: str | None) -> AgentRun | None:
 
 def latest(tx: Tx, principal: str, limit: int) -> list[AgentRun]:
     return _select(tx, "principal = ?1 ORDER BY created_at DESC LIMIT ?2", principal, limit)[::-1]
+
+
+def stopped(tx: Tx, limit: int) -> list[AgentRun]:
+    """The unfinished runs that no node is at work on, unless a person stopped them."""
+    condition = "state != 'finished' AND state != 'idle' ORDER BY updated_at DESC LIMIT ?1"
+    return [run for run in _select(tx, condition, limit) if run.state not in AT_WORK]
+
+
+def is_orphaned(tx: Tx, run_id: str) -> bool:
+    """Its node died at work on it. A node that merely stops leaves it idle."""
+    row = tx.row(f"SELECT owner FROM agent_runs WHERE id = ?1 AND {IS_AGENT_AT_WORK}", run_id)
+    return row is not None and row[0] != tx.node and not tx.is_alive(row[0] or "")
 
 
 def turns(tx: Tx, run_id: str) -> list[Turn]:
@@ -143,6 +157,8 @@ def enter(tx: Tx, run_id: str, state: AgentState, detail: str) -> None:
     if run.owner != tx.node:
         raise Conflict(f"Run {run.id} is not open here")
     _update(tx, structs.replace(_clocked(tx, run), state=state, detail=detail))
+    if state is AgentState.PAUSED and (run.state, run.detail) != (state, detail):
+        alerts.add_for_agent(tx, Need.AGENT_PAUSED, run.id)
 
 
 def add_turn(tx: Tx, run_id: str, number: int, turn: Turn, redacted: Container[int]) -> None:

@@ -7,8 +7,9 @@ import msgspec
 from msgspec import Struct, structs
 
 from onceward.core.callers import Caller
+from onceward.core.needs import Need
 from onceward.core.operation import ACTIVE, Lock, Operation
-from onceward.ledger import nodes
+from onceward.ledger import alerts, nodes
 from onceward.ledger.database import Row, Tx
 from onceward.ledger.nodes import IS_OPEN_RUN
 from onceward.ledger.operations import locks, records, transitions
@@ -291,6 +292,7 @@ def pause(tx: Tx, seen: PlanRun, reason: str, blocker: str | None, stuck: str | 
     if run := _unchanged(tx, seen):
         paused = RunState.PAUSED
         change(tx, run, state=paused, owner=None, pause=reason, blocker=blocker, stuck=stuck)
+        alerts.add_for_plan(tx, Need.PLAN_PAUSED, run.id)
         if not run.has_locks:
             locks.leave(tx, run.id)
 

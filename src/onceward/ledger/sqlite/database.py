@@ -35,7 +35,7 @@ from onceward.ledger.database import (
     Unstored,
 )
 from onceward.ledger.operations import batch
-from onceward.ledger.sqlite import open_files, presence
+from onceward.ledger.sqlite import open_files, presence, scrubbing
 
 log = logging.getLogger(__name__)
 
@@ -320,6 +320,10 @@ class Sqlite:
         sql = """SELECT (page_count - freelist_count) * page_size
                  FROM pragma_page_count, pragma_freelist_count, pragma_page_size"""
         return int(await self.read(lambda connection: connection.rows(sql)[0][0]))
+
+    async def scrub(self) -> bool:
+        await asyncio.to_thread(scrubbing.scrub, self.path)
+        return True
 
     def clock(self) -> tuple[str, float]:
         return system.boot_name(), time.monotonic()

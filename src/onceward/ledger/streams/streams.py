@@ -115,11 +115,11 @@ def _trim(tx: Tx, stream_id: str, last: int, extra_events: int, extra_size: int)
         sql = """SELECT number, length(body) FROM events
                  WHERE stream = ?1 AND kind = ?2 AND number < ?3 ORDER BY number LIMIT 1"""
         while (extra_events > 0 or extra_size > 0) and (row := tx.row(sql, stream_id, kind, last)):
-            _drop(tx, stream_id, kind, *row)
+            drop(tx, stream_id, kind, *row)
             extra_events, extra_size = extra_events - 1, extra_size - row[1]
 
 
-def _drop(tx: Tx, stream_id: str, kind: str, number: int, size: int) -> None:
+def drop(tx: Tx, stream_id: str, kind: str, number: int, size: int) -> None:
     tx.run("DELETE FROM events WHERE stream = ?1 AND number = ?2", stream_id, number)
     tx.run(
         """UPDATE streams SET events = events - 1, size = size - ?2,
@@ -164,5 +164,5 @@ def expire(tx: Tx, before: float, position: int) -> int | None:
         before,
     )
     for event in old:
-        _drop(tx, *event)
+        drop(tx, *event)
     return position if ended or old else None

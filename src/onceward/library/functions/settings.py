@@ -5,6 +5,7 @@ import inspect
 import logging
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 from msgspec import Raw
@@ -109,6 +110,8 @@ def _as_data(setting: str, value: Any, tool: Signature | None) -> Any:
         return [_as_data(setting, item, tool) for item in value]
     if isinstance(value, datetime.timedelta):
         return value.total_seconds()
+    if isinstance(value, Decimal):
+        return f"{value:f}"
     if not callable(value):
         return value
     rule = _at_once(Rule(setting, value, tool))

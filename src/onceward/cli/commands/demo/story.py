@@ -81,8 +81,8 @@ def _draw_books(books: Path) -> int:
 
 async def _draw_ledger(location: Path) -> None:
     async with ledger_at(str(location)) as ledger:
-        span = await ledger.read(reports.span, everything := reports.Wanted(), None)
-        page = await ledger.read(reports.page, everything, *span)
+        end = await ledger.read(reports.last_position)
+        page, _ = await ledger.read(reports.page, reports.Wanted(), 0, end)
     screen.draw(screen.heading("And it is on record"))
     for report in page:
         operation = report.operation

@@ -1,41 +1,24 @@
-"""What --json prints. Programs depend on these names."""
+"""What --json prints, and the API gives. Programs depend on these names."""
 
 from collections.abc import Sequence
 
-from onceward.core.envelope import context_id_in
-from onceward.core.operation import Operation, State
+from onceward.core.operation import State
 from onceward.core.text import timestamp
+from onceward.ledger.operations.public import of_operation as of_operation
 from onceward.ledger.operations.records import KEPT_ERROR, RECOVERED_RESULT
 from onceward.ledger.reports.reports import Attempt, Entry, Node, Report
 from onceward.protocol.rawjson import Fields
 
 
-def of_operation(operation: Operation) -> Fields:
-    return {
-        "id": operation.id,
-        "state": operation.state,
-        "server": operation.server,
-        "tool": operation.tool,
-        "key": operation.key,
-        "context_id": context_id_in(operation.key),
-        "source": operation.source,
-        "effect": operation.shown_effect,
-        "principal": operation.principal,
-        "conversation": operation.conversation,
-        "created_at": timestamp(operation.created_at),
-        "updated_at": timestamp(operation.updated_at),
-        "node": operation.owner,
-        "code": operation.code,
-        "detail": operation.detail,
-        "redacted": operation.redacted,
-    }
-
-
 def of_report(report: Report) -> Fields:
+    return of_operation(report.operation) | payloads_of(report)
+
+
+def payloads_of(report: Report) -> Fields:
     payloads = {kind: report.payloads.get(kind) for kind in ("arguments", "result", "error")}
     if report.operation.state is State.SUCCEEDED and not report.operation.answered:
         payloads["result"] = report.payloads.get(RECOVERED_RESULT)
-    return of_operation(report.operation) | payloads
+    return payloads
 
 
 def of_story(report: Report, history: Sequence[Entry], attempts: Sequence[Attempt]) -> Fields:
