@@ -1,5 +1,6 @@
-"""How quickly the console answers on a large ledger: `python -m bench.console [OPERATIONS]`."""
+"""How quickly the console and `log` answer on a large ledger: `python -m bench.console [OPERATIONS]`."""
 
+import contextlib
 import json
 import statistics
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import time
 from urllib.request import ProxyHandler, Request, build_opener
 
+import apsw
 import psutil
 
 from bench import ledgers
@@ -35,6 +37,17 @@ def measure(ask, process, operations):
     for name, query in (("filter by server", "server=none"), ("search", "q=nowhere")):
         took = timed(lambda query=query: search_all(ask, query, operations), process, 1)
         yield f"A {name} that matches nothing, to the end", *took
+
+
+def measure_log(ledger):
+    """A whole command, with its start. Each filter finds the one real write."""
+    with contextlib.closing(apsw.Connection(str(ledger))) as db:
+        db.execute("UPDATE operations SET conversation = 'c', key = 'k' WHERE position = 1")
+    for flags in (["--conversation", "c"], ["--key", "k"], ["--since", "1h"], ["--match", "none"]):
+        command, began = [ONCEWARD, "log", "--json", "--ledger", ledger, *flags], time.monotonic()
+        found = subprocess.run(command, capture_output=True, check=True).stdout.splitlines()
+        check(len(found) == (flags[0] != "--match"), f"{flags[0]} found {len(found)}")
+        yield f"log {flags[0]}", 1000 * (time.monotonic() - began)
 
 
 def search_all(ask, query, operations):
@@ -75,6 +88,7 @@ def main(operations):
                 table([f"On {operations:,} operations", "Wait, ms", "Processor, ms"], rows)
             finally:
                 console.terminate()
+        table(["", "Wait, ms"], measure_log(folder / "ledger.db"))
 
 
 if __name__ == "__main__":

@@ -81,11 +81,13 @@ def real_calls(options):
         "With a progress token and a client's _meta": (OLD, {"meta": editors}),
         "With a path argument": (OLD, {"path": "{folder}/@REF@"}),
         "A read": (OLD, {"tool": "read"}),
+        "With a budget": (OLD, {}),
     }
+    budget = '[servers.bench]\nbudget = { amount = "size(args)", limit = 1e12, per = "1d" }'
 
     def measure(kind):
         revision, call = kinds[kind]
-        with new_rig() as rig:
+        with new_rig(budget if kind == "With a budget" else "") as rig:
             if "path" in call:
                 call = {"path": call["path"].format(folder=rig.folder)}
             client = Http(rig.http(), revision)

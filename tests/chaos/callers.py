@@ -15,6 +15,7 @@ AT_ONCE = 48  # First tries in flight. Retries go on beside them.
 FAULTS_PASS_WITHIN = 60
 TOOLS = ["pay", "send"]  # Only `pay` has a reconcile rule.
 PREFIXES = ["", "", "", "", "old__", "new__"]  # The stdio server, and the HTTP one in each era.
+OUTCOMES = None, "OUTCOME_UNKNOWN", "RESOURCE_IN_DOUBT", "BUDGET_EXCEEDED"
 
 
 class Habits(NamedTuple):
@@ -45,7 +46,7 @@ class Callers:
             chance = random.Random(f"{self._seed} {self.begun}")
             params = _compose(self.begun, chance, self._habits)
             ref, locks = _ref(params), params["_meta"].get("onceward/locks", ())
-            self.writes[ref] = Write(_has_key(params), frozenset(locks))
+            self.writes[ref] = Write(_has_key(params), frozenset(locks), account=_account(params))
             if _has_key(params):
                 self._keyed.append(params)
             self._unfinished[ref] = self._tasks.create_task(self._write(params, chance))
@@ -105,7 +106,8 @@ class Callers:
                 for ref in evidence.read_refs_in_doubt(self._fleet.ledger):
                     self._locks_in_doubt |= self.writes[ref].locks
             return bool(locks & self._locks_in_doubt)
-        return told.code is None and told.state in evidence.ANSWERED
+        is_answered = told.code is None and told.state in evidence.ANSWERED
+        return is_answered or told.code == "BUDGET_EXCEEDED"
 
     async def _write(self, params, chance):
         if _has_key(params):
@@ -120,7 +122,7 @@ class Callers:
         while True:
             wait = time.monotonic() - waiting_since
             self.longest_wait = max(self.longest_wait, (wait, _ref(params)))
-            if told and told.code in (None, "OUTCOME_UNKNOWN", "RESOURCE_IN_DOUBT"):
+            if told and told.code in OUTCOMES:
                 waiting_since = time.monotonic()
             if told and is_content(told, chance):
                 break
@@ -177,7 +179,14 @@ def _compose(number, chance, habits):
         accounts = chance.sample(range(6), chance.randint(1, 2))
         meta["onceward/locks"] = [f"account:{number // 100}:{account}" for account in accounts]
     name = chance.choice(PREFIXES) + TOOLS[number % 2]
+    arguments |= {"account": number // 40, "cost": int("onceward/key" in meta)}
     return {"name": name, "arguments": arguments, "_meta": meta}
+
+
+def _account(params):
+    """Many of the keyed calls to the stdio server's `send` find the budget spent."""
+    arguments = params["arguments"]
+    return arguments["account"] if params["name"] == "send" and arguments["cost"] else None
 
 
 def _ref(params):
@@ -197,7 +206,7 @@ def _is_content_without_key(told, chance):
 
 def _is_content(told, chance):
     """Some ask again although they know, and some let an abort stand."""
-    if told.code == "RESOURCE_IN_DOUBT":
+    if told.code in ("RESOURCE_IN_DOUBT", "BUDGET_EXCEEDED"):
         return chance.random() < 0.4
     if told.code == "LEDGER_UNAVAILABLE":
         return chance.random() < 0.1

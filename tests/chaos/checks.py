@@ -3,7 +3,7 @@
 import collections
 import itertools
 
-from chaos.evidence import ANSWERED
+from chaos.evidence import ANSWERED, BUDGET
 
 
 def _effects_by_ref(evidence):
@@ -116,6 +116,17 @@ def needless_unknowns(evidence):
         yield from (str(claim) for claim in claims if claim.state == "unknown")
 
 
+def passed_budgets(evidence):
+    spent = collections.Counter(evidence.writes[effect.ref].account for effect in evidence.effects)
+    for account, count in spent.items():
+        if account is not None and count > BUDGET:
+            yield f"account {account} has {count} effects"
+
+
+def unreported_unknowns(evidence):
+    return sorted(evidence.ever_unknown - evidence.reported)
+
+
 def things_left_behind(evidence):
     return evidence.leftovers
 
@@ -139,6 +150,8 @@ CHECKS = [
     false_aborts,
     false_successes,
     needless_unknowns,
+    passed_budgets,
+    unreported_unknowns,
     things_left_behind,
     writes_that_never_ended,
     internal_errors,

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ledger_sql import is_postgres, rows
 
 ANSWERED = ("succeeded", "failed")
+BUDGET = 5  # For each account.
 
 
 class Write(NamedTuple):
@@ -17,6 +18,7 @@ class Write(NamedTuple):
     has_key: bool
     locks: frozenset[str] = frozenset()
     http_broke_at: float = 0  # When an HTTP connection last broke while it awaited this answer.
+    account: int | None = None  # The budget that it spends one of.
 
 
 class Effect(NamedTuple):
@@ -61,6 +63,8 @@ class Evidence:
     log: list[str]
     unended: list[str]
     crashes: list[str]
+    ever_unknown: frozenset[str] = frozenset()  # Operations.
+    reported: frozenset[str] = frozenset()  # Those that the receiver heard were unknown.
     is_orderly: bool = False  # Nothing was killed, so nothing may be unknown or repeated.
 
 
@@ -119,6 +123,11 @@ def read_entries(ledger):
 def _sent_at(history):
     since_last_abort = itertools.takewhile(lambda step: step[0] != "aborted", reversed(history))
     return min((at for state, at in since_last_abort if state == "running"), default=None)
+
+
+def read_ever_unknown(ledger):
+    sql = "SELECT operation FROM all_history WHERE state = 'unknown'"
+    return frozenset(operation for (operation,) in rows(ledger, sql))
 
 
 def read_refs_in_doubt(ledger):

@@ -12,14 +12,19 @@ import subprocess
 import sys
 from pathlib import Path
 
+from receiving import Receiver
 from rig import NEW, OLD, ONCEWARD, RECONCILE
 
 from chaos import processes, wires
+from chaos.evidence import BUDGET
 from chaos.remote import Remote
 
 SERVER = Path(__file__).with_name("server.py")
 SETTLE = 5  # By then a node that was taken over has thawed, and a server has done its work.
 SETTLING = f'{RECONCILE}settle = "{SETTLE}s"\n'
+BUDGETED = f"""[servers.bank.tools.send]
+budget = {{ amount = "args.cost", by = "args.account", limit = {BUDGET}, per = "1d" }}
+"""
 
 
 class Node:
@@ -82,9 +87,13 @@ class Fleet:
             + SETTLING.replace("bank", era)
             for era in ("old", "new")
         )
+        statuses = itertools.cycle([204] * 9 + [503])
+        self.receiver = Receiver(lambda: next(statuses))
         (home / "onceward.toml").write_text(
             f"{top}\n[servers.bank]\ncommand = {json.dumps(sys.executable)}\n"
             f'args = {json.dumps(arguments)}\nprefix = ""\n{rule}{remotes}'
+            + BUDGETED
+            + self.receiver.settings()
         )
 
     async def start(self, tasks):
@@ -121,6 +130,10 @@ class Fleet:
         for task in [*self._keepers, self._reaper]:
             task.cancel()
         self.remote.close()
+        self.receiver.close()
+
+    def reported(self):
+        return frozenset(data["id"] for data in self.receiver.events("operation.unknown"))
 
     async def _reap(self):
         while True:

@@ -10,6 +10,8 @@ import ledger_sql
 from chaos import checks, evidence, processes
 from chaos.callers import FAULTS_PASS_WITHIN, Callers
 
+GATHERING = 30  # After a flood, events wait to be sent as one summary.
+
 
 async def within(seconds, condition, pause=0.01):
     """Whether the condition came true in time."""
@@ -51,6 +53,8 @@ async def run(fleet, faults, writes, seed, bound):
         log=[*fleet.log, *callers.errors],
         unended=callers.unended,
         crashes=fleet.crashes,
+        ever_unknown=evidence.read_ever_unknown(fleet.ledger),
+        reported=fleet.reported(),
         is_orderly=faults.is_orderly,
     )
     return found, _figures(found, callers, faults) | fleet.figures()
@@ -69,6 +73,8 @@ async def _settle(fleet, bound):
 
     await within(bound, lambda: len(unsettled(evidence.NODES)) <= len(fleet.ports), pause=0.25)
     await within(bound, lambda: not unsettled(evidence.OPEN, evidence.UNRECONCILED), pause=0.25)
+    unknown = evidence.read_ever_unknown(fleet.ledger)
+    await within(bound + GATHERING, lambda: unknown <= fleet.reported(), pause=0.25)
     # Stopping would tidy these away, so they are looked for first.
     left = [f"before the stop: {row}" for row in unsettled(evidence.OPEN, evidence.QUEUED)]
     for node in fleet.up():
@@ -93,6 +99,7 @@ def _figures(found, callers, faults):
         **dict(sorted(faults.counts.items())),
         "unknown with a reconcile rule": unknown["pay"],
         "unknown without": unknown["send"],
+        "unknowns reported": len(found.reported),
         "final states": _spell(collections.Counter(entry.state for entry in entries)),
         "callers heard": _spell(callers.heard),
         "answers by way": _spell(callers.ways),

@@ -91,6 +91,8 @@ BROKEN = [
     ("lost or changed outcomes", {"entries": {"op": ENTRY._replace(serial=None)}}),
     ("needless unknowns", {"is_orderly": True, **unheard(state="unknown", serial=None)}),
     ("needless unknowns", {"is_orderly": True, "told": [ABORT._replace(state="unknown")]}),
+    ("passed budgets", {"writes": {"rent": Write(True, account=0)}, "effects": [EFFECT] * 6}),
+    ("unreported unknowns", {"ever_unknown": {"op"}}),
     ("things left behind", {"leftovers": ["a process"]}),
     ("writes that never ended", {"unended": ["rent"]}),
     ("internal errors", {"log": ["onceward: Internal error in tools/call"]}),
