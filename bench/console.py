@@ -1,4 +1,4 @@
-"""How quickly the console and `log` answer on a large ledger: `python -m bench.console [OPERATIONS]`."""
+"""The console and `log` on a large ledger: `python -m bench.console [OPERATIONS]`."""
 
 import contextlib
 import json

@@ -1,6 +1,7 @@
 """Stands before a stdio server, and dies with it when a mark says so.
 
 With `before.mark` the next call never reaches the server. With `after.mark` its answer is lost.
+A mark that holds a tool's name waits for that tool.
 Each call that does reach the server is noted in `sent.txt`.
 """
 
@@ -16,9 +17,9 @@ server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE
 doomed = set()
 
 
-def take(mark):
+def take(mark, tool):
     path = Path(home, f"{mark}.mark")
-    return path.exists() and not path.unlink()
+    return path.exists() and path.read_text() in ("", tool) and not path.unlink()
 
 
 def die():
@@ -39,12 +40,13 @@ threading.Thread(target=answers, daemon=True).start()
 for line in sys.stdin.buffer:
     message = json.loads(line)
     if message.get("method") == "tools/call":
-        if take("before"):
+        tool = message["params"]["name"]
+        if take("before", tool):
             die()
-        if take("after"):
+        if take("after", tool):
             doomed.add(message["id"])
         with Path(home, "sent.txt").open("a") as sent:
-            print(message["params"]["name"], file=sent)
+            print(tool, file=sent)
     server.stdin.write(line)
     server.stdin.flush()
 die()

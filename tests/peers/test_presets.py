@@ -64,7 +64,7 @@ class Served:
 
     def call_and_lose(self, when, tool, arguments):
         (self.rig.home / "sent.txt").write_text("")
-        self.rig.mark(when)
+        (self.rig.home / f"{when}.mark").write_text(tool)
         return self.client.call(tool, arguments)
 
     def lose(self, when, tool, arguments):
@@ -72,7 +72,7 @@ class Served:
         result = self.call_and_lose(when, tool, arguments)
         assert (operation(result)["state"], code(result)) == ("succeeded", None)
         reader = self.settings.policy(tool).reconcile.tool
-        calls = self.sent()
+        calls = self.sent()[len(self.settings.policy(tool).reads_before) :]
         assert calls.count(tool) == 1 and calls[0] == (tool if when == "after" else reader)
         assert reader in calls
 

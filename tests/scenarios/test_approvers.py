@@ -152,7 +152,7 @@ def test_a_steps_approvers_narrow_those_of_its_tool(rig, person, status):
     (rig.home / "rent.json").write_text(json.dumps({"name": "rent", "steps": [guarded]}))
     team = Team(rig, f'{GUARDED}[plans.rent]\nfile = "rent.json"')
     agent = team.agent()
-    agent.start("rent")
+    agent.watch(agent.start("rent"))
     call = team.waiting()
     assert team.decide("eve", call, "approve").status == 404
     assert team.decide(person, call, "approve").status == status

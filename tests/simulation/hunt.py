@@ -9,6 +9,7 @@ from simulation.kinds import history_of
 from simulation.models import ModelHistory
 from simulation.mutations import MUTATIONS
 from simulation.plans import PlanHistory
+from simulation.undoing import UndoHistory
 
 
 def can_show(history, file, right, promise):
@@ -19,6 +20,8 @@ def can_show(history, file, right, promise):
         return isinstance(history, ModelHistory)
     if promise == "Plans":
         return isinstance(history, PlanHistory)
+    if promise == "Undo":
+        return isinstance(history, UndoHistory)
     if promise == "Stale":
         return history.is_crowded
     return history.has_clock_steps or "clock" not in right

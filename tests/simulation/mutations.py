@@ -249,6 +249,18 @@ MUTATIONS = {
         "self._traces.items()",
         "Plans",
     ),
+    "admit a second undo of one write": (
+        "ledger/operations/admission.py",
+        "if call.undoes and (earlier := undos.of(tx, call.undoes)):",
+        "if earlier := None:",
+        "Undo",
+    ),
+    "undo the earliest write first": (
+        "plans/undoing.py",
+        "undos.turn(tx, each.id), reverse=True)",
+        "undos.turn(tx, each.id))",
+        "Undo",
+    ),
     "undo past an unknown step": (
         "plans/passes.py",
         "if trace.call.operation.state in (*ACTIVE, State.UNKNOWN)",

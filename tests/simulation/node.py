@@ -71,18 +71,18 @@ class Node(Host):
             history.settings, self.ledger, "simulated", merges=merges, dialer=history.bank.dialer
         )
         with contextlib.suppress(LedgerError):
-            async with opening as self._node:
-                self._node.keep_house()
-                self.gateway = self._node.mcp_server
+            async with opening as self.whole:
+                self.whole.keep_house()
+                self.gateway = self.whole.mcp_server
                 await self.stop.wait()
-                await self._node.engine.drain()
+                await self.whole.engine.drain()
                 for connection in self.connections:
                     await connection.duplex.close(within=1)
 
     def reload(self, settings):
         def reload():
             self.settings = settings
-            self._node.reload(lambda: settings)
+            self.whole.reload(lambda: settings)
 
         self.loop.after(0, reload, host=self)
 

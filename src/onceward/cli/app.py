@@ -273,6 +273,47 @@ Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 
 
 @app.command()
+def undo(
+    ids: Annotated[
+        list[str] | None, typer.Argument(metavar="[ID]...", help="Operations, or plans' runs.")
+    ] = None,
+    conversation: Annotated[str | None, _only("NAME", "this conversation's writes")] = None,
+    since: Annotated[str | None, _only("TIME", 'writes since then, such as "2h" or a date')] = None,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    config: Config = None,
+    ledger: Location = None,
+    as_json: Json = False,
+) -> None:
+    """Take writes back by their tools' rules, the latest first."""
+    from onceward.cli.commands import undo
+    from onceward.core.text import printable
+    from onceward.plans.undoing import Selection
+
+    if bool(ids) == (conversation is not None or since is not None):
+        raise typer.BadParameter("give either ids, or --conversation or --since")
+    if as_json and not (yes or dry_run):
+        raise typer.BadParameter("--json goes with --yes or --dry-run")
+    name = conversation and printable(conversation)
+    selection = Selection(ids or (), name, _moment("--since", since))
+    _run(undo.undo(config, ledger, selection, dry_run=dry_run, yes=yes, as_json=as_json))
+
+
+@app.command()
+def drill(
+    tool: Annotated[str, typer.Argument(metavar="TOOL", help="A name from `onceward tools`.")],
+    arguments: Annotated[str, typer.Argument(metavar="JSON", help="Its arguments.")],
+    yes: Yes = False,
+    config: Config = None,
+    ledger: Location = None,
+) -> None:
+    """Try a tool's reconcile and undo rules, with one real write."""
+    from onceward.cli.commands import drill
+
+    _run(drill.drill(config, ledger, tool, arguments, yes))
+
+
+@app.command()
 def install(
     client: Clients = None,
     file: Files = None,

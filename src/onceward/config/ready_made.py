@@ -56,6 +56,13 @@ def preset(name: str) -> dict[str, Any]:
     return tomllib.loads((_PRESETS / f"{name}.toml").read_text(encoding="utf-8"))
 
 
+def keeps_contents(name: str) -> bool:
+    """Whether it reads before a write, to be able to undo it."""
+    return any(
+        "before" in rule for table in preset(name).values() for rule in table.get("undo", ())
+    )
+
+
 def preset_for(tools: Collection[str]) -> str | None:
     """The preset of the server that has these tools."""
     for name in values.PRESET_NAMES:

@@ -9,7 +9,7 @@ from onceward.core.approvers import Approver
 from onceward.core.budgets import Budget
 from onceward.core.expressions import Template
 from onceward.core.needs import Need
-from onceward.core.policy import CallerRate, Check, Rule
+from onceward.core.policy import CallerRate, Check, Read, Rule, UndoRule
 from onceward.protocol.mcp import REVISIONS
 
 
@@ -70,10 +70,16 @@ RULE = Table(
     },
     Rule,
 )
-REQUIRE = Table(
+READ = Table(
     {
         "tool": Setting(values.NAME, "The read tool to call.", required=True),
         "arguments": Setting(values.ARGUMENTS, "Its arguments, which may hold `{{ … }}`."),
+    },
+    Read,
+)
+REQUIRE = Table(
+    {
+        **READ.settings,
         "done": Setting(values.RESULT_CONDITION, "A condition on its `result`.", required=True),
     },
     _check,
@@ -85,6 +91,24 @@ RECONCILE = Table(
         "result": Setting(values.RESULT, "Gives the lost write's result, from the read's."),
     },
     _check,
+)
+UNDO_REQUIRE = Table(
+    {
+        **READ.settings,
+        "arguments": Setting(values.UNDO_CHECK_ARGUMENTS, READ.settings["arguments"].about),
+        "done": Setting(values.UNDO_CHECK, "A condition on its `result`.", required=True),
+    },
+    _check,
+)
+UNDO = Table(
+    {
+        "before": Setting(READ, "Is read under the write's locks, and stored with it."),
+        "when": Setting(values.UNDO_CONDITION, "Whether this rule applies to a write."),
+        "tool": Setting(values.NAME, "Takes the write back. Without it, there is nothing to undo."),
+        "arguments": Setting(values.UNDO_ARGUMENTS, "They may read `args`, `result` and `before`."),
+        "require": Setting(UNDO_REQUIRE, "Shows that nothing has changed since the write."),
+    },
+    UndoRule,
 )
 
 
@@ -133,6 +157,7 @@ POLICY = {
     "locks": Setting(ListOf(values.LOCK, or_one=True), "The locks that a call takes."),
     "reconcile": Setting(RECONCILE, "How to learn whether a lost write happened."),
     "require": Setting(REQUIRE, "What must hold before the call is sent."),
+    "undo": Setting(ListOf(UNDO, or_one=True), "How to take a write back."),
     "approve": Setting(values.APPROVAL, "Makes the call wait for a person."),
     "approvers": Setting(APPROVERS, "Who may decide its calls. Nobody decides their own."),
     "budget": Setting(ListOf(BUDGET, or_one=True), "Caps what its calls spend in a span of time."),

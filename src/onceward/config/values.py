@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+from msgspec import structs
+
 from onceward.config import units
 from onceward.config.kinds import Value
 from onceward.core import budgets
@@ -196,10 +198,10 @@ def _template(value: Any, known: tuple[str, ...] = ("args",)) -> Template:
     return template
 
 
-def _arguments(value: Any) -> Template:
+def _arguments(value: Any, known: tuple[str, ...] = ("args", "operation")) -> Template:
     if not isinstance(value, dict) and not _text(value).startswith("{{"):
         raise ValueError
-    return _template(value, ("args", "operation"))
+    return _template(value, known)
 
 
 def _switch_or_condition(value: Any) -> Condition | bool:
@@ -298,6 +300,13 @@ RESULT = Value("a CEL expression, in quotes", _STRING, _result_expression)
 APPROVAL = Value("true, false or a CEL condition", _SWITCH, _switch_or_condition, _itself)
 LOCK = Value("a lock's name, in quotes", _STRING, lambda v: _template(PATH.parse(v)), _itself)
 ARGUMENTS = Value("a table of arguments", {"type": ["object", "string"]}, _arguments)
+_IN_UNDO = (*_AFTER_READ, "before")
+UNDO_CONDITION = Value(CONDITION.expected, _STRING, lambda v: _condition(v, _IN_UNDO))
+UNDO_ARGUMENTS = structs.replace(ARGUMENTS, parse=lambda v: _arguments(v, _IN_UNDO))
+UNDO_CHECK = Value(CONDITION.expected, _STRING, lambda v: _condition(v, (*_IN_UNDO, "undo")))
+UNDO_CHECK_ARGUMENTS = structs.replace(
+    ARGUMENTS, parse=lambda v: _arguments(v, (*_IN_UNDO, "undo"))
+)
 NUMBER = Value("a number, 0 or more", _AMOUNT, _number)
 OF_CALL = Value("a CEL expression, in quotes", _STRING, _of_call, _itself)
 AMOUNT = Value(

@@ -76,7 +76,7 @@ async def listing(request: Request) -> Fields:
 
 async def show(request: Request) -> Fields:
     def read(tx: Tx) -> Fields:
-        report = reports.report(tx, calls.visible(tx, request.viewer, request.subject).id)
+        report = reports.with_undo(tx, calls.visible(tx, request.viewer, request.subject).id)
         assert report is not None
         return fields.of_story(report, *reports.history(tx, request.subject))
 

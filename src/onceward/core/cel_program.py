@@ -5,7 +5,7 @@ The library raises Python's own errors, and their texts may quote values.
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import cel
@@ -17,13 +17,31 @@ _TYPES = {"bool", "bytes", "double", "int", "list", "map", "null_type", "string"
 _LOOP_VARIABLE = re.compile(r"\.\s*(?:all|exists|exists_one|existsOne|filter|map)\s*\(\s*(\w+)")
 
 
-class Program:
-    """`source` may call `length`, which unlike the library's `size` counts characters."""
+def _replace_each(text: str, old: list[str], new: list[str]) -> str | None:
+    """Replaces the first occurrence of each, in turn. None if one is not found."""
+    for sought, replacement in zip(old, new, strict=True):
+        if sought not in text:
+            return None
+        text = text.replace(sought, replacement, 1)
+    return text
 
+
+# Unlike the library's `size`, `length` counts characters. The next two are CEL's string extension.
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "length": len,
+    "replace": str.replace,
+    "split": lambda text, separator: str.split(text, separator),
+    "replaceEach": _replace_each,
+}
+
+
+class Program:
     def __init__(self, source: str) -> None:
         self._program = cel.compile(source)
         self._used = {name for name in self._program.variables() if name.isidentifier()}
-        self._functions = {"length": len} if "length" in self._program.functions() else {}
+        self._functions = {
+            it: _FUNCTIONS[it] for it in self._program.functions() if it in _FUNCTIONS
+        }
         self.names = frozenset(self._used - _TYPES - set(_LOOP_VARIABLE.findall(source)))
 
     def run(self, variables: Mapping[str, Any]) -> Any:

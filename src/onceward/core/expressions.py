@@ -20,7 +20,7 @@ _STRING = (
 _TOKEN = rf"(?s){_STRING}|//[^\n]*|\w+|\S"
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _STEP = rf"""\.({_NAME})|\[(0|[1-9][0-9]{{0,8}})\]|\[(?:'([\w ./-]+)'|"([\w ./-]+)")\]"""
-_PATH = rf"(args|result|operation|inputs|steps)((?:{_STEP})*)"
+_PATH = rf"(args|result|operation|inputs|steps|before|item)((?:{_STEP})*)"
 _CONSTANTS = {"true": True, "false": False}
 _KEYWORDS = {"true", "false", "null", "in"}
 
@@ -156,6 +156,33 @@ def fields_read(expression: str, variable: str) -> Iterator[str | None]:
                     yield None
 
 
+def paths_read(expression: str, variable: str) -> Iterator[tuple[str, ...]]:
+    """The fields that follow each use of a variable, as far as they are named with dots."""
+    tokens = [t for t in re.findall(_TOKEN, expression) if not t.startswith("//")]
+    for index, token in enumerate(tokens):
+        if token != variable or (index > 1 and _is_field(tokens[index - 2 : index])):
+            continue
+        path, rest = [], tokens[index + 1 :]
+        while len(rest) > 1 and rest[0] == "." and rest[1].isidentifier() and rest[2:3] != ["("]:
+            path.append(rest[1])
+            rest = rest[2:]
+        yield tuple(path)
+
+
+def _is_field(before: list[str]) -> bool:
+    """A dot may also lead a variable's name."""
+    owner, dot = before
+    return dot == "." and owner != "in" and (owner.isidentifier() or owner in ")]}")
+
+
+def _only(value: Any, paths: list[tuple[str, ...]]) -> Any:
+    """The parts of a value that these paths lead to. The library copies all that it is given."""
+    if not isinstance(value, dict) or not all(paths):
+        return value
+    names = {path[0] for path in paths} & value.keys()
+    return {it: _only(value[it], [path[1:] for path in paths if path[0] == it]) for it in names}
+
+
 class _Expression:
     def __init__(self, source: str) -> None:
         self.source = source.strip()
@@ -179,6 +206,7 @@ class _Expression:
             )
             raise self.error(f"not valid CEL: {found[1]}" if found else "not valid CEL") from None
         self.names = self._program.names
+        self._paths = {name: list(paths_read(self.source, name)) or [()] for name in self.names}
 
     def evaluate(self, variables: Variables) -> Any:
         try:
@@ -186,7 +214,10 @@ class _Expression:
                 return _follow(self._steps, variables)
             if self.source in _CONSTANTS:
                 return _CONSTANTS[self.source]
-            value = self._program.run(variables)
+            used = {
+                it: _only(variables[it], on) for it, on in self._paths.items() if it in variables
+            }
+            value = self._program.run({**variables, **used})
             if is_json(value):
                 return value
         except BaseException as error:

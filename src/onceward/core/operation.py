@@ -175,6 +175,7 @@ class Operation(Struct, frozen=True, gc=False):
     is_session: bool = False
     approvers: str | None = None  # JSON, which core/approvers.py reads.
     spent: str | None = None  # JSON: what it took of each budget, to give back if it is aborted.
+    undoes: str | None = None  # The write that it takes back.
 
     def time_at(self, now: Moment) -> float:
         """The time to compare with its own: what the wall clock would show, had it not stepped."""

@@ -1,5 +1,7 @@
 """The rules that govern one tool. Times are in seconds."""
 
+import json
+from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct
@@ -8,8 +10,14 @@ from onceward.core.approvers import Approvers
 from onceward.core.budgets import Budget
 from onceward.core.expressions import Condition, Expression, Template
 from onceward.core.operation import Effect, Operation
+from onceward.core.text import timestamp
 
 OPERATION_FIELDS = ("id", "key", "created_at")  # What a rule sees of `operation`.
+
+
+def operation_fields(operation: Operation) -> dict[str, str | None]:
+    facts = operation.id, operation.key, timestamp(operation.created_at)
+    return dict(zip(OPERATION_FIELDS, facts, strict=True))
 
 
 class Check(Struct, frozen=True):
@@ -20,6 +28,32 @@ class Check(Struct, frozen=True):
     done: Condition
     settle: float | None = None
     result: Expression | None = None  # Gives the lost write's result.
+
+
+class Read(Struct, frozen=True):
+    tool: str
+    arguments: Template = Template({})
+
+    @property
+    def name(self) -> str:
+        """Its result is stored under this, so that a changed rule cannot take it for its own."""
+        return f"{self.tool} {json.dumps(self.arguments.source, sort_keys=True)}"
+
+
+class UndoRule(Struct, frozen=True):
+    tool: str | None = None  # None says that there is nothing to undo.
+    arguments: Template = Template({})
+    when: Condition | None = None
+    before: Read | None = None
+    require: Check | None = None
+
+    def __post_init__(self) -> None:
+        if self.tool is None and (self.when is None or self.arguments.source or self.require):
+            raise ValueError("`tool` is missing")
+
+    def expressions(self) -> Iterator[Expression | Template]:
+        check = (self.require.arguments, self.require.done) if self.require else ()
+        return filter(None, (self.when, self.arguments, *check))
 
 
 class Rule(Struct, frozen=True):
@@ -71,12 +105,17 @@ class Policy(Struct, frozen=True):
     locks: tuple[Template, ...] | None = None  # None infers them from path arguments.
     reconcile: Check | None = None
     require: Check | None = None
+    undo: tuple[UndoRule, ...] = ()  # The first whose `when` holds applies.
     approve: Condition | bool = False
     approvers: Approvers | None = None
     budget: tuple[Budget, ...] = ()
     allow: tuple[tuple[Rule, ...], ...] = ()  # A call must match a rule of every list.
     deny: tuple[Rule, ...] = ()  # One match refuses it.
     limits: Limits = Limits()  # This tool's own, beside its server's.
+
+    @property
+    def reads_before(self) -> list[Read]:
+        return list({rule.before.name: rule.before for rule in self.undo if rule.before}.values())
 
     def deduplicates(self, write: Operation) -> bool:
         """Whether the server takes a second attempt for the first. Both must name one argument."""

@@ -37,15 +37,15 @@ def judge_by_key(call: Operation, earlier: Operation) -> Verdict:
     is_alike = has_counted_key(call) and (call.server, call.tool) == (earlier.server, earlier.tool)
     if earlier.digest != call.digest and not is_alike:
         return Verdict.KEY_REUSED
-    return _judge_certain_repeat(earlier)
+    return judge_certain_repeat(earlier)
 
 
 def judge_by_tool_use(earlier: Operation) -> Verdict:
     """The client sent one call of the model's twice, so its hold has not been read in between."""
-    return Verdict.REPLAY if earlier.code in HOLDS else _judge_certain_repeat(earlier)
+    return Verdict.REPLAY if earlier.code in HOLDS else judge_certain_repeat(earlier)
 
 
-def _judge_certain_repeat(earlier: Operation) -> Verdict:
+def judge_certain_repeat(earlier: Operation) -> Verdict:
     if earlier.state in ACTIVE:
         return Verdict.JOIN
     if earlier.state is State.ABORTED:

@@ -7,7 +7,8 @@ from onceward import system
 from onceward.config.errors import dotted, nearest
 from onceward.config.ready_made import preset, preset_for
 from onceward.core.operation import Effect
-from onceward.doctor.findings import Finding, Level, fault, warning
+from onceward.doctor import rules
+from onceward.doctor.findings import Finding, Level, warning
 from onceward.doctor.launches import Launch
 from onceward.engine.servers import Backend
 from onceward.front.mcp.names import MAX_LENGTH, public_name
@@ -17,6 +18,7 @@ from onceward.upstream.catalog import Tool
 def judge(launch: Launch, backend: Backend, tools: Mapping[str, Tool]) -> Iterator[Finding]:
     yield from _long_names(launch, tools)
     yield from _idle_rules(backend, tools)
+    yield from rules.judge(backend, tools)
     effects = {name: backend.effect(name, tool) for name, tool in tools.items()}
     writes = tuple(name for name, effect in effects.items() if effect is not Effect.READ)
     if not writes:
@@ -90,8 +92,3 @@ def _idle_rules(backend: Backend, tools: Mapping[str, Tool]) -> Iterator[Finding
         if not any(name == glob or fnmatchcase(name, glob) for name in tools):
             cause = f"The settings for `{glob}` match none of its tools, so they protect nothing"
             yield warning("unknown_tool", cause, f"Correct the name. {correction(glob)}")
-    policies = [backend.policy(name) for name in tools]
-    read = {check.tool for each in policies for check in (each.reconcile, each.require) if check}
-    for name in sorted(read - tools.keys()):
-        cause = f"A `reconcile` or `require` rule reads `{name}`, which it does not have"
-        yield fault("unknown_tool", cause, f"Correct the name. {correction(name)}")

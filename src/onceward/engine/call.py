@@ -34,6 +34,8 @@ class Parent(Struct, frozen=True):
     locks: frozenset[str]  # Those that it holds, by their names in the ledger.
     wants_approval: bool = False  # For this step, whatever the tool's own rule says.
     approvers: Approvers | None = None  # The step's own, beside its tool's.
+    undoes: str | None = None  # The write that this step takes back.
+    requirement: bytes | None = None  # What must hold for that, as JSON.
 
 
 class Call(Struct, frozen=True, dict=True):

@@ -144,7 +144,8 @@ def new_operation(
         credentials=backend.credentials,
     )
     if route.policy.approvers is not None or call.parent:
-        operation = structs.replace(operation, approvers=call.approvers)
+        undoes = call.parent.undoes if call.parent else None
+        operation = structs.replace(operation, approvers=call.approvers, undoes=undoes)
     if effect is SESSION:
         return structs.replace(operation, effect=Effect.WRITE, is_session=True)
     return operation

@@ -1,4 +1,4 @@
-"""A tool's rules that look at its server: preconditions, reconciling, and the check of results."""
+"""A tool's rules that look at its server: preconditions, reconciling, and reads for an undo."""
 
 import asyncio
 import logging
@@ -7,10 +7,11 @@ from typing import Any
 from onceward import system
 from onceward.core import recovered, schemas
 from onceward.core.attempts import judge_reconcile
-from onceward.core.expressions import ExpressionError, Variables
+from onceward.core.expressions import Condition, ExpressionError, Template, Variables
 from onceward.core.operation import Code, Effect, Operation, State, Transition
-from onceward.core.policy import OPERATION_FIELDS, Check
-from onceward.core.text import one_line, timestamp
+from onceward.core.policy import Check, operation_fields
+from onceward.core.text import one_line
+from onceward.core.undo import Requirement
 from onceward.engine.call import Abort, Call
 from onceward.protocol import mcp
 from onceward.protocol.jsonrpc import Answer
@@ -41,6 +42,8 @@ def result_faults(tool: Tool | None, answer: Answer) -> list[str]:
 def is_safe_to_repeat(call: Call, operation: Operation) -> bool:
     """It must have been so when it was sent, and today's settings must still agree."""
     policy = call.policy
+    if operation.undoes and policy.reconcile:
+        return False  # Its `require` could not tell its own first attempt from a later change.
     hinted = operation.effect if call.backend.settings.trust_hints else Effect.WRITE
     is_harmless = {operation.effect, policy.effect or hinted} <= {Effect.READ, Effect.IDEMPOTENT}
     return call.is_whole and (is_harmless or policy.deduplicates(operation))
@@ -48,14 +51,38 @@ def is_safe_to_repeat(call: Call, operation: Operation) -> bool:
 
 def variables(call: Call, operation: Operation) -> dict[str, Any]:
     """What the rules of an admitted call see."""
-    facts = operation.id, operation.key, timestamp(operation.created_at)
-    return {**call.variables, "operation": dict(zip(OPERATION_FIELDS, facts, strict=True))}
+    return {**call.variables, "operation": operation_fields(operation)}
 
 
 async def require(call: Call, operation: Operation, check: Check) -> None:
+    refusal = f"Its precondition is false: {check.done.source}"
+    await _insist(call, check, variables(call, operation), refusal)
+
+
+async def require_unchanged(call: Call, wanted: Requirement) -> None:
+    check = Check(wanted.tool, Template(wanted.arguments), Condition(wanted.done))
+    refusal = f"{check.tool} shows a change since the write that it would undo"
+    await _insist(call, check, wanted.variables, refusal)
+
+
+async def read_before(call: Call, operation: Operation) -> dict[str, Any]:
+    """By the read's name. One that fails gives an error, for the rule's `when` to judge."""
+    results = {}
+    for read in call.policy.reads_before:
+        try:
+            answer = await _read(call, read.tool, read.arguments.render(variables(call, operation)))
+            if answer.is_error:
+                raise Undecided(answer.error_message)
+            results[read.name] = {"isError": False, **answer.body}
+        except (Undecided, ExpressionError) as fault:
+            results[read.name] = {"isError": True, "content": [mcp.text_block(str(fault))]}
+    return results
+
+
+async def _insist(call: Call, check: Check, seen: Variables, refusal: str) -> None:
     try:
-        if await _look(call, operation, check) is None:
-            raise Abort(Code.PRECONDITION_FAILED, f"Its precondition is false: {check.done.source}")
+        if await look(call, check, seen) is None:
+            raise Abort(Code.PRECONDITION_FAILED, refusal)
     except Undecided as fault:
         reason = f"Its precondition could not be checked: {fault}"
         raise Abort(Code.PRECONDITION_FAILED, reason) from None
@@ -85,7 +112,7 @@ async def reconcile(
         remaining = settled_at - world.monotonic()
         can_still_land = remaining > 0 if check.settle else not all(map(world.has_ended, marks))
         try:
-            seen = await _look(call, operation, check)
+            seen = await look(call, check, variables(call, operation))
             found = seen is not None
         except Undecided as fault:
             log.warning("Cannot reconcile %s of %s: %s", call.tool, call.backend.name, fault)
@@ -112,9 +139,9 @@ def _result(call: Call, check: Check, seen: Variables | None) -> Answer | None:
         return None
 
 
-async def _look(call: Call, operation: Operation, check: Check) -> Variables | None:
+async def look(call: Call, check: Check, given: Variables) -> Variables | None:
     """Reads once. Gives what the condition saw if it holds, and None if it does not."""
-    seen = variables(call, operation)
+    seen = dict(given)
     try:
         answer = await _read(call, check.tool, check.arguments.render(seen))
         seen["result"] = result = {"isError": False, **plain(answer.body)}

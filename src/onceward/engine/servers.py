@@ -48,6 +48,15 @@ def _resolve(folder: Path) -> Path:
     return folder.resolve()  # A missing folder may exist by the time its server starts.
 
 
+def fingerprint_of(settings: ServerSettings, secret: bytes) -> str:
+    """Tells apart servers that share a name. Raises ConfigError."""
+    # A program's own functions are the same wherever it is started.
+    folder = folder_of(settings) if settings.command or settings.cwd else None
+    address = settings.url or settings.openapi
+    setup = encode([settings.name, settings.command, settings.args, address, str(folder)])
+    return hashlib.blake2b(setup, key=secret, digest_size=16).hexdigest()
+
+
 def _credentials_of(settings: ServerSettings) -> dict[str, str]:
     if settings.command:
         return {**credentials_in(os.environ), **settings.env}
@@ -87,12 +96,7 @@ class Backend:
         self._hasher = hashlib.blake2b(key=secret, digest_size=16)
         settings = server.settings
         self.folder = folder_of(settings)
-        # A program's own functions are the same wherever it is started.
-        folder = self.folder if settings.command or settings.cwd else None
-        address = settings.url or settings.openapi
-        self.fingerprint = self.digest(
-            encode([self.name, settings.command, settings.args, address, str(folder)])
-        )
+        self.fingerprint = fingerprint_of(settings, secret)
         self.credentials = self.digest(canonical(_credentials_of(settings)))
         self.is_removed = False  # No server of its name is configured any more.
         self.predecessors: list[Backend] = []  # Its set-ups before a reload, the latest first.

@@ -10,14 +10,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from onceward.concurrency import Wakeup
 from onceward.core import hold_wording, permission, schemas
 from onceward.core.operation import Code, Effect, Operation, Pause
 from onceward.core.text import seconds
+from onceward.core.undo import Requirement
 from onceward.engine import questions, rules
 from onceward.engine.call import Abort, Overloaded, Removed
 from onceward.ledger.database import Tx
-from onceward.ledger.operations import locks, records, transitions
+from onceward.ledger.operations import locks, records, transitions, undos
+from onceward.protocol.rawjson import encode, plain
 from onceward.upstream.exchange import Unavailable
 
 if TYPE_CHECKING:
@@ -245,6 +249,38 @@ class Precondition(Step):
             await rules.require(execution.call, execution.operation, rule)
 
 
+class Unchanged(Step):
+    """An undo's `require`. It is in the ledger, so a node that picks the undo up checks it too."""
+
+    def check(self, execution: Execution) -> bool:
+        parent = execution.call.parent
+        has_none = execution.operation.undoes is None or (parent and parent.requirement is None)
+        return bool(has_none) or execution.is_continuing
+
+    async def wait(self, execution: Execution) -> None:
+        stored = await execution.read(records.payload, execution.operation.id, undos.REQUIREMENT)
+        if stored is not None:
+            wanted = msgspec.convert(plain(stored), Requirement)
+            await rules.require_unchanged(execution.call, wanted)
+
+
+class ReadBefore(Step):
+    """The sync before the send covers this too. Once the write may have landed, it is too late."""
+
+    def applies(self, route: Route) -> bool:
+        return bool(route.policy.reads_before)
+
+    def check(self, execution: Execution) -> bool:
+        policy, operation = execution.route.policy, execution.operation
+        if not (policy.undo and operation.is_write) or operation.undoes:
+            return True
+        return execution.was_sent or execution.is_continuing or not policy.reads_before
+
+    async def wait(self, execution: Execution) -> None:
+        results = await rules.read_before(execution.call, execution.operation)
+        await execution.change(undos.keep_before, encode(results))
+
+
 STEPS = (
     STILL_CONFIGURED := StillConfigured(),
     PERMISSION := Permission(),
@@ -259,6 +295,8 @@ STEPS = (
     PermissionAgain(),
     SameProcess(),
     Precondition(),
+    Unchanged(),
+    ReadBefore(),
 )
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Coroutine, Iterator, Mapping, Sequence
+from datetime import datetime
 from typing import Any, Self, TypeVar
 
 from onceward import system
@@ -11,7 +12,7 @@ from onceward.library.client import LocalClient
 from onceward.library.context import Context
 from onceward.library.errors import UsageError
 from onceward.library.functions.decorator import OwnTools
-from onceward.library.gateway import Gateway, PathLike, PlanResult, Source
+from onceward.library.gateway import Gateway, PathLike, PlanResult, Source, UndoResult
 from onceward.library.prompt import BUDGET, Prompt
 from onceward.library.results import Result, Tool
 
@@ -106,6 +107,16 @@ class BlockingGateway(OwnTools):
         self, plan: Source, inputs: Mapping[str, Any] | None = None, *, key: str | None = None
     ) -> PlanResult:
         return self._thread.run(self._gateway.run_plan(plan, inputs, key=key))
+
+    def undo(
+        self,
+        *ids: str,
+        conversation: str | None = None,
+        since: datetime | None = None,
+        dry_run: bool = False,
+    ) -> UndoResult:
+        undoing = self._gateway.undo(*ids, conversation=conversation, since=since, dry_run=dry_run)
+        return self._thread.run(undoing)
 
     @contextlib.contextmanager
     def context(

@@ -1,9 +1,10 @@
-"""`onceward.Gateway`, and what its `run_plan` returns or raises."""
+"""`onceward.Gateway`, and what its `run_plan` and `undo` return or raise."""
 
 import contextlib
 import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -20,12 +21,14 @@ from onceward.library.functions.decorator import OwnTools
 from onceward.library.functions.server import Functions
 from onceward.library.prompt import BUDGET
 from onceward.library.results import Result, Tool
+from onceward.node import Node
 from onceward.protocol.jsonrpc import RpcError
 from onceward.protocol.rawjson import plain
 from onceward.upstream.exchange import Unavailable
 
 if TYPE_CHECKING:
     from onceward.plans import Plans, RunReport
+    from onceward.plans.undoing import Selection
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -42,6 +45,38 @@ class PlanFailed(OncewardError):
     """A run did not reach its end. `run` says which steps were undone, and which are left."""
 
     run: PlanResult
+
+
+@dataclass(frozen=True, kw_only=True)
+class UndoResult:
+    """Writes by their operations' ids, the latest first."""
+
+    undone: list[str]  # In a dry run, also those that would be.
+    left: dict[str, str]  # Each with the reason why it still stands.
+
+
+async def _undo(node: Node, selection: "Selection", *, dry_run: bool) -> UndoResult:
+    from onceward.plans import Refused, undoing
+    from onceward.plans.undoing import Verdict
+
+    try:
+        with as_own_errors():
+            writes = await undoing.select(node.ledger, selection)
+            entries = await undoing.preview(node.ledger, node.engine.backends, writes)
+            if not dry_run and undoing.has_work(entries):
+                run = await node.plans.store_undo(entries)
+                entries = undoing.after(entries, await node.plans.attend(run, {}, None))
+    except Refused as fault:
+        raise UsageError(str(fault)) from None
+    for entry in (it for it in entries if it.verdict is Verdict.UNSETTLED):
+        said = f"Nothing more is undone until operation {entry.operation.id} is settled"
+        code = Code.OUTCOME_UNKNOWN.value
+        raise OutcomeUnknown(f"{said}. {entry.reason}", code=code, operation=entry.operation.id)
+    gone = Verdict.UNDO, Verdict.UNDONE, Verdict.NOTHING
+    return UndoResult(
+        undone=[it.operation.id for it in entries if it.verdict in gone[:2]],
+        left={it.operation.id: it.reason for it in entries if it.verdict not in gone},
+    )
 
 
 async def _run_plan(
@@ -160,6 +195,26 @@ class Gateway(OwnTools):
         Cancelling ends only the wait: the run goes on while the gateway is open.
         """
         return await _run_plan(self._ready.node.plans, plan, inputs, key)
+
+    async def undo(
+        self,
+        *ids: str,
+        conversation: str | None = None,
+        since: datetime | None = None,
+        dry_run: bool = False,
+    ) -> UndoResult:
+        """Takes writes back by their tools' rules, the latest first, and none of them twice.
+
+        `ids` are of operations or of plans' runs. It raises OutcomeUnknown at an unsettled write.
+        """
+        from onceward.plans.undoing import Selection
+
+        if bool(ids) == (conversation is not None or since is not None):
+            raise UsageError("Give either ids, or `conversation` or `since`")
+        if not all(isinstance(each, str) for each in ids):
+            raise UsageError("Each id must be a string, and an argument of its own")
+        selection = Selection(ids, conversation, since.timestamp() if since else None)
+        return await _undo(self._ready.node, selection, dry_run=dry_run)
 
     @contextlib.asynccontextmanager
     async def context(

@@ -13,7 +13,7 @@ from onceward.library.errors import (
     UsageError,
 )
 from onceward.library.functions.running import CurrentOperation, current_operation
-from onceward.library.gateway import Gateway, PlanFailed, PlanResult
+from onceward.library.gateway import Gateway, PlanFailed, PlanResult, UndoResult
 from onceward.library.prompt import Prompt
 from onceward.library.results import Result, Tool
 
@@ -36,6 +36,7 @@ __all__ = [
     "ToolCall",
     "ToolError",
     "Turn",
+    "UndoResult",
     "UsageError",
     "current_operation",
 ]

@@ -88,6 +88,8 @@ def _rule_faults(
         yield Invalid((*place, "tool"), f"the configuration does not allow `{use.tool}`")
     if isinstance(use, Step) and use.until and effect is not Effect.READ:
         yield Invalid((*place, "until"), f"only a read can be polled, and `{use.tool}` is not one")
+    if isinstance(use, Step) and use.undo and not (use.undo.tool or policy.undo):
+        yield Invalid((*place, "undo"), f"`{use.tool}` has no `undo` rule in the configuration")
 
 
 def _redaction_faults(

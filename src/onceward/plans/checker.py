@@ -7,12 +7,17 @@ from typing import Any
 from msgspec import UNSET, structs
 
 from onceward.config.errors import Invalid, Place, nearest
+from onceward.core.expressions import ExpressionError, Template, Variables
 from onceward.plans import shape
 from onceward.plans.inputs import mismatch
-from onceward.plans.model import Expression, Plan, Step, fields
+from onceward.plans.model import ITEM_NAMES, Expression, Plan, Step, fields, group_of
 
 MAX_STEPS = 10_000
 _SECRET_TYPES = (None, "string")
+_OF_CALLS = (
+    *("tool", "arguments", "for_each", "expect", "undo"),
+    *("deadline", "approve", "approvers", "until"),
+)
 _SEES_RESULT = ("expect", "until", "undo")
 
 
@@ -26,11 +31,10 @@ def compile_plan(data: Mapping[str, Any]) -> tuple[Plan, list[Invalid]]:
     steps: list[Step] = []
     for index, step in enumerate(read.get("steps", ())):
         written = data["steps"][index] if step else {}
-        step = step or Step()
+        step, is_read = step or Step(), step is not None
         needs = step.needs if "needs" in written else [earlier.id for earlier in steps[-1:]]
         steps.append(structs.replace(step, needs=tuple(dict.fromkeys(filter(None, needs)))))
-        if "every" in written and "until" not in written:
-            faults.append(Invalid(("steps", index, "every"), "it needs an `until` beside it"))
+        faults += _mixture_faults(written, ("steps", index)) if is_read else ()
     plan = Plan(
         read.get("name", ""),
         read.get("description", ""),
@@ -39,6 +43,37 @@ def compile_plan(data: Mapping[str, Any]) -> tuple[Plan, list[Invalid]]:
         tuple(steps),
     )
     return plan, [*faults, *_input_faults(plan), *_graph_faults(plan), *_reference_faults(plan)]
+
+
+def _mixture_faults(written: Mapping[str, Any], place: Place) -> Iterator[Invalid]:
+    if "every" in written and "until" not in written:
+        yield Invalid((*place, "every"), "it needs an `until` beside it")
+    if written.get("sleep") is not None:
+        for name in (name for name in written if name in _OF_CALLS):
+            yield Invalid((*place, name), "a step with `sleep` makes no call")
+    elif written.get("tool") is None:
+        yield Invalid(place, "`tool` is missing")
+
+
+def items_of(for_each: Template, variables: Variables) -> list[Any]:
+    """Raises ExpressionError."""
+    if not isinstance(items := for_each.render(variables), list):
+        raise ExpressionError("its `for_each` must come out as a list")
+    if len(items) > MAX_STEPS:
+        raise ExpressionError(
+            f"its `for_each` has {len(items):,} items, and {MAX_STEPS:,} is the most"
+        )
+    return items
+
+
+def item_faults(plan: Plan, inputs: Mapping[str, Any]) -> Iterator[Invalid]:
+    """A list that the inputs alone decide is refused before the plan's first call."""
+    for index, step in enumerate(plan.steps):
+        try:
+            if step.for_each and not step.when and step.for_each.names <= {"inputs"}:
+                items_of(step.for_each, {"inputs": inputs})
+        except ExpressionError as fault:
+            yield Invalid(("steps", index, "for_each"), str(fault))
 
 
 def suggestion(name: str, known: Collection[str]) -> str:
@@ -109,7 +144,8 @@ def _reference_faults(plan: Plan) -> Iterator[Invalid]:
         for part, expression in step.expressions():
             place: Place = ("steps", index, *part)
             sees_result = part[0] in _SEES_RESULT
-            known = ("inputs", "steps", "result") if sees_result else ("inputs", "steps")
+            known: tuple[str, ...] = ("inputs", "steps", *["result"] * sees_result)
+            known += ITEM_NAMES if step.for_each and part[0] != "for_each" else ()
             yield from _variable_faults(plan, expression, place, known)
             for name in fields(expression, "steps"):
                 if name is None:
@@ -138,6 +174,7 @@ def _variable_faults(
 
 def amendment_faults(old: Plan, new: Plan, started: Collection[str]) -> Iterator[Invalid]:
     """A step that has started is fixed, and so is every step before it, even a skipped one."""
+    started = set(map(group_of, started))
     ancestry, after = Ancestry(old), {step.id: step for step in new.steps}
     for step in old.steps:
         is_fixed = step.id in started or any(ancestry.precedes(step.id, one) for one in started)

@@ -12,6 +12,8 @@ from onceward.ledger.runs.plan_runs import RunState
 
 Expression = Condition | Template
 
+ITEM_NAMES = ("item", "index")  # What a step with `for_each` also sees.
+
 NO_ARGUMENTS = Template({})
 
 
@@ -24,6 +26,8 @@ class Input(Struct, frozen=True):
 
 
 class Undo(Struct, frozen=True):
+    """Without a tool, it stands for the `undo` rule of the step's own tool."""
+
     tool: str = ""
     arguments: Template = NO_ARGUMENTS
     when: Condition | None = None
@@ -43,10 +47,16 @@ class Step(Struct, frozen=True):
     approvers: Approvers | None = None
     until: Condition | None = None
     every: float = 5.0
+    for_each: Template | None = None
+    sleep: float | None = None
+    # A run makes a step of each item. Its id is that of its group, a dot and its index.
+    group: str | None = None
+    index: int = 0
+    item: list[Any] = []  # The item alone, or nothing if it is not known.
 
     def expressions(self) -> Iterator[tuple[tuple[str, ...], Expression]]:
         """Each with its place in the step."""
-        for name in ("arguments", "when", "approve", "expect", "until"):
+        for name in ("arguments", "when", "approve", "expect", "until", "for_each"):
             if isinstance(value := getattr(self, name), Expression):
                 yield (name,), value
         for name in ("arguments", "when") if self.undo else ():
@@ -60,6 +70,15 @@ class Plan(Struct, frozen=True):
     inputs: dict[str, Input] = {}
     locks: tuple[Template, ...] = ()
     steps: tuple[Step, ...] = ()
+
+    @property
+    def needs_format_2(self) -> bool:
+        own_rule = Undo()
+        return any(it.for_each or it.sleep or it.undo == own_rule for it in self.steps)
+
+
+def group_of(step_id: str) -> str:
+    return step_id.partition(".")[0]
 
 
 def fields(expression: Expression, variable: str) -> list[str | None]:
@@ -79,6 +98,7 @@ class StepState(StrEnum):
     UNDOING = "undoing"
     UNDONE = "undone"
     NOT_UNDONE = "not undone"
+    UNDO_UNKNOWN = "undo unknown"
 
 
 class StepReport(Struct, frozen=True):

@@ -14,25 +14,35 @@ from typing import Any, TypeVar, TypeVarTuple
 from msgspec import structs
 
 from onceward.concurrency import Background, Wakeup
-from onceward.core.approvers import Approvers
+from onceward.core import undo
 from onceward.core.callers import Caller
 from onceward.core.expressions import ExpressionError
 from onceward.core.operation import ACTIVE, Code, Operation, State
-from onceward.core.text import one_line, seconds
+from onceward.core.text import one_line, seconds, timestamp
 from onceward.engine import Backend, Call, Engine, Outcome, Waiter
 from onceward.engine.call import Parent
 from onceward.ledger import LedgerError
 from onceward.ledger.database import Tx
-from onceward.ledger.operations import locks, transitions
+from onceward.ledger.operations import locks, transitions, undos
 from onceward.ledger.operations.records import Stored
 from onceward.ledger.runs import plan_locks, plan_runs
 from onceward.ledger.runs.plan_runs import PlanRun, RunState, Trace
 from onceward.plans import queries
 from onceward.plans.model import Plan, Step, StepReport, StepState
-from onceward.plans.schedule import Action, Fail, Pause, Schedule, Skip, Start, explain, pause_for
+from onceward.plans.schedule import (
+    Action,
+    Fail,
+    Pause,
+    Schedule,
+    Skip,
+    Sleep,
+    Start,
+    explain,
+    pause_for,
+)
 from onceward.protocol import jsonrpc, mcp
 from onceward.protocol.jsonrpc import Answer
-from onceward.protocol.rawjson import Fields, string
+from onceward.protocol.rawjson import Fields, encode, string
 from onceward.upstream.exchange import Origin
 from onceward.upstream.handshake import OWN_INFO
 
@@ -54,11 +64,12 @@ class Pass:
         tell: Callable[[StepReport], None],
     ) -> None:
         self._engine, self._ledger, self._run, self._plan = engine, engine.ledger, run, plan
-        self._traces, self._tell = traces, tell
+        self._inputs, self._traces, self._tell = inputs, traces, tell
         self._schedule = Schedule(plan, inputs, traces)
         self._calls = Calls(engine, run)
         self._wakeup = Wakeup()
-        self._began_at = {step: trace.began_at for step, trace in traces.items() if trace.call}
+        offset = self._ledger.world.monotonic() - self._ledger.world.now()
+        self._began_at = {step: it.began_at + offset for step, it in traces.items() if it.call}
 
     async def make(self) -> None:
         """Runs the steps that are left or, if the run has been stopped, undoes those that are done.
@@ -109,11 +120,11 @@ class Pass:
         It returns only when no step is under way, so the next pass never overlaps a call of this
         one.
         """
-        for report in self._schedule.reports.values():
+        for report in self._schedule.in_order():
             self._tell(report)
         if self._run.locks and not self._run.has_locks and not await self._take_locks():
             return
-        actions, starts = deque(first), deque[Start]()
+        actions, starts = deque(first), deque[Start | Sleep]()
         ended: deque[asyncio.Task[list[Action]]] = deque()
         under_way, pause = 0, None
         while True:
@@ -121,7 +132,7 @@ class Pass:
                 if ended:
                     under_way -= 1
                     actions += ended.popleft().result()
-                elif isinstance(action := actions.popleft(), Start):
+                elif isinstance(action := actions.popleft(), Start | Sleep):
                     starts.append(action)
                 else:
                     pause = pause or (action if isinstance(action, Pause) else None)
@@ -163,16 +174,34 @@ class Pass:
                 await self._wakeup.wait(5 * TICK)
         return False
 
-    async def _perform(self, start: Start) -> list[Action]:
-        step, run, now = start.step, self._run, self._ledger.world.monotonic
-        key = plan_runs.step_key(run.id, step.id, start.polls)
-        call = self._calls.prepare(
-            step.tool, start.arguments, key, step.approvers, wants_approval=start.wants_approval
-        )
-        assert call is not None  # Only a node that has its servers takes a run forwards.
+    async def _perform(self, action: Start | Sleep) -> list[Action]:
+        step, run = action.step, self._run
         if run.is_amendable and not await self._write(plan_runs.note_start, run, step.id):
             self._halt(is_stopping=False)
             return []
+        actions = await (self._call(action) if isinstance(action, Start) else self._sleep(step))
+        for each in filter(None, (step.id, step.group)):
+            self._tell(self._schedule.reports[each])
+        return actions
+
+    async def _sleep(self, step: Step) -> list[Action]:
+        """Its end is in the ledger, so a restart neither shortens it nor begins it again."""
+        run_id, now = self._run.id, self._ledger.world.now
+        if wakes_at := await self._write(plan_runs.note_sleep, run_id, step.id, step.sleep):
+            self._say(step, StepState.RUNNING, f"It sleeps until {timestamp(wakes_at)}")
+            if not await self._calls.sleep(min(wakes_at - now(), step.sleep or 0)):
+                return []
+        await self._write(plan_runs.note_sleep, run_id, step.id, None)
+        return self._schedule.after_sleep(step)
+
+    async def _call(self, start: Start) -> list[Action]:
+        step, run, now = start.step, self._run, self._ledger.world.monotonic
+        key = plan_runs.step_key(run.id, step.id, start.polls)
+        parent = self._calls.parent(wants_approval=start.wants_approval, approvers=step.approvers)
+        if run.is_undo:
+            parent = _undoing(parent, step.id, self._inputs[step.id]["require"])
+        call = self._calls.prepare(step.tool, start.arguments, key, parent)
+        assert call is not None  # Only a node that has its servers takes a run forwards.
         began_at = self._began_at.setdefault(step.id, now())
         limit = step.deadline or call.policy.deadline
         if start.polls:
@@ -183,13 +212,14 @@ class Pass:
         stored = await self._calls.make(call, limit, partial(self._say, step, StepState.RUNNING))
         if stored is None or self._engine.is_draining:  # A shutdown must not fail the step.
             return []
+        if start.polls:
+            await self._write(plan_runs.forget_poll, run, step.id, start.polls)
         actions = self._schedule.after(start, stored)
         is_polling = any(isinstance(one, Start) and one.step is step for one in actions)
         if is_polling and now() >= began_at + limit:
             cause = f"{self._schedule.reports[step.id].detail} after {seconds(limit)}"
             self._schedule.note(step, StepState.FAILED, cause)
             return [Fail(step, f"Step {step.id} failed: {cause}")]
-        self._tell(self._schedule.reports[step.id])
         return actions
 
     async def _backwards(self) -> None:
@@ -201,8 +231,8 @@ class Pass:
         run, schedule = self._run, self._schedule
         if unsettled := [
             (step, trace.call.operation)
-            for step in self._plan.steps
-            if (trace := self._traces.get(step.id)) and trace.call
+            for step_id, trace in self._traces.items()
+            if trace.call and (step := schedule.step(step_id))
             if trace.call.operation.state in (*ACTIVE, State.UNKNOWN)
         ]:
             await self._write(plan_runs.withdraw_steps, run)
@@ -230,8 +260,11 @@ class Pass:
         key = plan_runs.undo_key(self._run.id, step.id, trace.undo_retries)
         call, obstacle = None, "needs a server that is not configured here"
         try:
-            call = self._calls.prepare(step.undo.tool, self._schedule.undo_arguments(step), key)
-        except ExpressionError as fault:
+            call = await self._undo_call(step, trace, key)
+        except _NothingToUndo:
+            self._say(step, StepState.UNDONE, "There was nothing to undo")
+            return None
+        except (ExpressionError, undo.CannotUndo) as fault:
             obstacle = f"failed: {fault}"
         say = partial(self._say, step, StepState.UNDOING)
         # An earlier undo whose outcome is unknown must be settled, and not retried.
@@ -246,6 +279,23 @@ class Pass:
             return None
         failure = Pause(f"{subject} failed: {explain(stored)}", stuck=step.id)
         return pause_for(subject, stored) or failure
+
+    async def _undo_call(self, step: Step, trace: Trace, key: str) -> Call | None:
+        """None if its server is not configured here."""
+        assert step.undo and trace.call
+        write, tool = trace.call.operation, step.undo.tool or step.tool
+        if (backend := self._calls.backend(tool)) is None:
+            return None
+        if step.undo.tool:
+            found = self._schedule.compensation(step)
+        else:
+            facts = await self._write(undos.write, write)
+            found = undo.compensation(backend.policy(write.tool).undo, facts)
+        if found is None:
+            raise _NothingToUndo
+        parent = _undoing(self._calls.parent(), write.id, found.require)
+        own_name = None if step.undo.tool else found.tool
+        return self._calls.prepare(tool, found.arguments, key, parent, own_name)
 
     def _say(self, step: Step, state: StepState, words: str) -> None:
         self._tell(self._schedule.note(step, state, one_line(words)))
@@ -263,12 +313,21 @@ class Pass:
         await self._write(record)
 
     async def _finish(self, state: RunState) -> None:
-        ledger, summary = self._ledger, queries.summary(self._schedule.reports.values())
+        ledger, summary = self._ledger, queries.summary(self._schedule.in_order())
         await ledger.commit_with_retry(plan_runs.finish, self._run, state, summary, durable=True)
 
     def _write(self, change: Callable[[Tx, *Args], T], *arguments: *Args) -> Coroutine[Any, Any, T]:
         """Commits without a sync. The sync before the next write is sent covers this change."""
         return self._ledger.commit_with_retry(change, *arguments)
+
+
+class _NothingToUndo(Exception):
+    pass
+
+
+def _undoing(parent: Parent, write_id: str, requirement: object) -> Parent:
+    stored = encode(requirement) if requirement else None
+    return structs.replace(parent, undoes=write_id, requirement=stored)
 
 
 CLIENT = mcp.Client(mcp.OLD, {}, OWN_INFO)
@@ -309,21 +368,21 @@ class Calls:
         self.halted = asyncio.Event()  # Once set, no further call starts.
         self.is_stopping = False  # If so, calls that are not yet sent are also withdrawn.
 
-    def prepare(
-        self,
-        tool: str,
-        arguments: dict[str, Any],
-        key: str,
-        approvers: Approvers | None = None,
-        *,
-        wants_approval: bool = False,
-    ) -> Call | None:
+    def parent(self, **more: Any) -> Parent:
+        return Parent(self._run.id, self._held, **more)
+
+    def backend(self, tool: str) -> Backend | None:
         # If a reload has set a server up differently, the run finishes on the one it began on.
         backend = backend_of(self._engine, self._run, tool) or self._began_on.get(tool)
-        if backend is None or backend.is_removed:
+        return None if backend is None or backend.is_removed else backend
+
+    def prepare(
+        self, tool: str, arguments: Fields, key: str, parent: Parent, sibling: str | None = None
+    ) -> Call | None:
+        """`sibling` is another tool of the same server, to be called in its place."""
+        if (backend := self.backend(tool)) is None:
             return None
-        name = self._run.tools[tool].tool
-        parent = Parent(self._run.id, self._held, wants_approval, approvers)
+        name = sibling or self._run.tools[tool].tool
         params = {"name": name, "arguments": arguments}
         return Call(backend, name, params, self._origin, key=key, parent=parent)
 

@@ -13,7 +13,7 @@ from onceward.ledger import Ledger, nodes
 from onceward.ledger.runs import plan_runs
 from onceward.ledger.runs.plan_runs import PlanRun, Trace
 from onceward.plans.checker import compile_plan
-from onceward.plans.model import Plan, RunReport, StepReport, StepState
+from onceward.plans.model import Plan, RunReport, StepReport, StepState, group_of
 from onceward.plans.schedule import Schedule, result_of
 from onceward.protocol.rawjson import encode, plain
 
@@ -24,6 +24,13 @@ def plan_of(run: PlanRun) -> Plan:
 
 def inputs_of(run: PlanRun) -> dict[str, Any]:
     return dict(plain(Raw(run.inputs)))
+
+
+def schedule_of(run: PlanRun, traces: Mapping[str, Trace]) -> Schedule:
+    """As far as the run has come."""
+    schedule = Schedule(plan_of(run), inputs_of(run), traces)
+    schedule.begin()
+    return schedule
 
 
 async def find(ledger: Ledger, name: str, principal: str | None = None) -> PlanRun:
@@ -42,18 +49,24 @@ async def report(ledger: Ledger, run_id: str) -> RunReport:
         raise Refused(f"Plan run {run_id} is past its retention")
     run, traces = loaded
     if run.summary is None:
-        schedule = Schedule(plan_of(run), inputs_of(run), traces)
-        schedule.begin()
+        schedule = schedule_of(run, traces)
         if run.cause:
             note_stop(schedule, run, traces)
             schedule.to_undo()
-        return describe(run, schedule.reports.values())
-    calls = {step: trace.call for step, trace in traces.items() if trace.call}
+        return describe(run, schedule.in_order())
+    results = {step: result_of(trace.call) for step, trace in traces.items() if trace.call}
     steps = msgspec.json.decode(run.summary, type=list[StepReport])
-    return describe(
-        run,
-        (structs.replace(s, result=result_of(calls[s.id])) if s.id in calls else s for s in steps),
-    )
+    for item in (step.id for step in steps if "." in step.id):
+        results.setdefault(group_of(item), []).append(results.get(item))
+    undos = await ledger.read(plan_runs.undos, run)
+    undone = {each.undoes for each in undos if each.state is State.SUCCEEDED}
+
+    def as_it_is(step: StepReport) -> StepReport:
+        """It may have been undone since the run ended."""
+        state = StepState.UNDONE if step.operation in undone else step.state
+        return structs.replace(step, state=state, result=results.get(step.id))
+
+    return describe(run, map(as_it_is, steps))
 
 
 def note_stop(schedule: Schedule, run: PlanRun, traces: Mapping[str, Trace]) -> None:
@@ -63,8 +76,8 @@ def note_stop(schedule: Schedule, run: PlanRun, traces: Mapping[str, Trace]) -> 
         state = step.state
         if step_id == run.culprit:
             state = StepState.FAILED
-        elif call and state is StepState.RUNNING and call.operation.state not in ACTIVE:
-            state = StepState.ABORTED  # It was between two polls.
+        elif state is StepState.RUNNING and not (call and call.operation.state in ACTIVE):
+            state = StepState.ABORTED  # It slept, or was between two polls or two items.
         elif call and call.operation.state is State.ABORTED:
             state = StepState.ABORTED
         schedule.reports[step_id] = structs.replace(step, state=state)

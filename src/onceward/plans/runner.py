@@ -19,7 +19,7 @@ from onceward.ledger.database import Tx
 from onceward.ledger.operations import records
 from onceward.ledger.runs import plan_runs
 from onceward.ledger.runs.plan_runs import ENDED, Binding, PlanRun, RunState
-from onceward.plans import binding, checker, queries
+from onceward.plans import binding, checker, queries, undoing
 from onceward.plans import inputs as input_rules
 from onceward.plans.files import PlanError, PlanFile
 from onceward.plans.model import Plan, RunReport, StepReport
@@ -30,6 +30,10 @@ from onceward.upstream.exchange import Origin
 Observer = Callable[[StepReport], None]
 
 POLL_INTERVAL = 0.5  # How often the state of a run on another node is read.
+
+
+# A node of format 1 would misread newer steps. It leaves alone a run that has a server it lacks.
+_ONLY_FORMAT_2 = {"": Binding("of a newer Onceward", "", "")}
 
 
 class Plans:
@@ -99,7 +103,8 @@ class Plans:
         """Stops a run, whichever node has it, and waits until its steps are undone."""
         run = await queries.find(self._ledger, name, principal)
         if run.state in ENDED:
-            raise Refused(f"Plan run {run.id} has already ended: it is {run.state}")
+            undo = ". To take it back, use `undo`" if run.state is RunState.SUCCEEDED else ""
+            raise Refused(f"Plan run {run.id} has already ended: it is {run.state}{undo}")
         await self.stop(run.id, f"Cancelled by {actor}")
         return await self.resume(run.id, secrets, on_step=on_step)
 
@@ -137,34 +142,58 @@ class Plans:
                 raise file.refusal([*faults, *more])
         else:
             plan, values, bindings = await self._check(file, given, caller)
-            now = self._ledger.world.now()
-            names, _ = input_rules.lock_names(plan, values)
-            new = PlanRun(
-                id=self._ledger.world.uuid(),
-                principal=caller.principal,
-                scopes=caller.scope_text,
-                key=key,
-                name=plan.name,
-                digest=self._digest(canonical([file.data, values])),
-                is_whole=not any(declared.secret for declared in plan.inputs.values()),
-                is_amendable=is_amendable,
-                created_at=now,
-                updated_at=now,
-                keep_for=self._engine.settings.retention,
-                locks=tuple(
-                    Lock(self._digest(encode(f"lock {name}")), one_line(name, 200), True)
-                    for name in names
-                ),
-                tools=bindings,
-                inputs=encode(input_rules.masked(plan, values)).decode(),
-                plan=encode(file.data).decode(),
+            locks = tuple(
+                Lock(self._digest(encode(f"lock {name}")), one_line(name, 200), True)
+                for name in input_rules.lock_names(plan, values)[0]
             )
-            await nodes.reap(self._ledger)
-            run = await self._ledger.commit(plan_runs.create, new)
+            run = await self._create(
+                file.data,
+                plan,
+                values,
+                caller,
+                key=key,
+                is_amendable=is_amendable,
+                locks=locks,
+                tools=bindings,
+            )
         if run.digest != self._digest(canonical([file.data, values])):
             cause = f"belongs to plan run {run.id}, which has another plan or other inputs"
             raise PlanError([f"KEY_REUSED: the key {key!r} {cause}. Use a new key for a new run"])
         return run
+
+    async def store_undo(self, entries: undoing.Preview, caller: Caller = LOCAL_USER) -> PlanRun:
+        """Records the run that undoes these writes, or gives the one that a crash cut short."""
+        data, values, tools = undoing.as_plan(entries)
+        locks = tuple({lock.name: lock for it in entries if it.call for lock in it.locks}.values())
+        plan, tools = checker.compile_plan(data)[0], tools | _ONLY_FORMAT_2
+        own = {"key": None, "is_amendable": False, "is_undo": True, "locks": locks, "tools": tools}
+        return await self._create(data, plan, values, caller, **own)
+
+    async def _create(
+        self,
+        data: Mapping[str, Any],
+        plan: Plan,
+        values: dict[str, Any],
+        caller: Caller,
+        **own: Any,
+    ) -> PlanRun:
+        now = self._ledger.world.now()
+        new = PlanRun(
+            id=self._ledger.world.uuid(),
+            principal=caller.principal,
+            scopes=caller.scope_text,
+            name=plan.name,
+            digest=self._digest(canonical([data, values])),
+            is_whole=not any(declared.secret for declared in plan.inputs.values()),
+            created_at=now,
+            updated_at=now,
+            keep_for=self._engine.settings.retention,
+            inputs=encode(input_rules.masked(plan, values)).decode(),
+            plan=encode(data).decode(),
+            **own,
+        )
+        await nodes.reap(self._ledger)
+        return await self._ledger.commit(plan_runs.create, new)
 
     async def amend(self, run: PlanRun, revision: int, steps: Any) -> PlanRun:
         """Replaces the list of steps. Those that have started must be in it, unchanged."""
@@ -264,13 +293,14 @@ class Plans:
         if inputs is not None:
             values, more = input_rules.bind(plan, inputs)
             faults += more or ([] if faults else input_rules.lock_names(plan, values)[1])
+            faults += [] if faults else checker.item_faults(plan, values)
         origin = Origin(caller, CLIENT)
         bindings, more, refusal = await binding.bind(plan, values, self._router, origin)
         if faults or more:
             raise file.refusal([*faults, *more])
         if refusal:
             raise refusal
-        return plan, values, bindings
+        return plan, values, bindings | (_ONLY_FORMAT_2 if plan.needs_format_2 else {})
 
     def _digest(self, data: bytes) -> str:
         """The same hash as `Backend.digest`, so that a run's locks and a tool's can be equal."""
@@ -281,7 +311,9 @@ class Plans:
         return hasher.hexdigest()
 
     def _missing_server(self, run: PlanRun) -> str | None:
-        missing = (name for name in run.tools if backend_of(self._engine, run, name) is None)
+        missing = (
+            name for name in run.tools if name and backend_of(self._engine, run, name) is None
+        )
         return next((run.tools[name].server for name in missing), None)
 
     def _values(self, run: PlanRun, secrets: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,17 +4,28 @@ Each decision touches only a step and those that need it, so its cost is the sam
 """
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from msgspec import Struct, structs
 
 from onceward.core.expressions import Condition, ExpressionError, Template
 from onceward.core.operation import ACTIVE, Code, Lock, State
-from onceward.core.text import MASK, one_line
+from onceward.core.text import MASK, one_line, timestamp
+from onceward.core.undo import Compensation
 from onceward.ledger.operations.records import Stored
 from onceward.ledger.runs.plan_runs import Trace
-from onceward.plans.model import Expression, Plan, Step, StepReport, StepState, fields
+from onceward.plans.checker import items_of
+from onceward.plans.model import (
+    ITEM_NAMES,
+    Expression,
+    Plan,
+    Step,
+    StepReport,
+    StepState,
+    fields,
+    group_of,
+)
 from onceward.protocol.rawjson import items, members, plain, string
 
 
@@ -25,6 +36,10 @@ class Start(Struct, frozen=True):
     arguments: dict[str, Any]
     wants_approval: bool = False
     polls: int = 0  # How many times the step has been polled before this call.
+
+
+class Sleep(Struct, frozen=True):
+    step: Step
 
 
 class Skip(Struct, frozen=True):
@@ -43,13 +58,21 @@ class Pause(Struct, frozen=True):
     stuck: str | None = None  # Or a step whose undo failed.
 
 
-Action = Start | Skip | Fail | Pause
+Action = Start | Sleep | Skip | Fail | Pause
+
+# A step with `for_each` has the first of these states that any of its items has.
+_TELLING = (
+    *(StepState.UNKNOWN, StepState.UNDO_UNKNOWN, StepState.NOT_UNDONE, StepState.UNDOING),
+    *(StepState.FAILED, StepState.RUNNING, StepState.UNDONE),
+)
 
 
 class Schedule:
     def __init__(self, plan: Plan, inputs: Mapping[str, Any], traces: Mapping[str, Trace]) -> None:
         self._plan, self._inputs, self._traces = plan, inputs, traces
         self.reports = {step.id: StepReport(step.id, step.tool, step.needs) for step in plan.steps}
+        self._steps = {step.id: step for step in plan.steps}
+        self._items: dict[str, list[Any]] = {}  # Of each step with `for_each` that has begun.
         self._unmet = {step.id: len(step.needs) for step in plan.steps}
         self._dependents: dict[str, list[Step]] = {step.id: [] for step in plan.steps}
         for step in plan.steps:
@@ -67,11 +90,37 @@ class Schedule:
             return [action]
         return self._enter(ready)
 
+    def after_sleep(self, step: Step) -> list[Action]:
+        self.note(step, StepState.SUCCEEDED)
+        self._release(step, ready := deque[Step]())
+        return self._enter(ready)
+
+    def step(self, step_id: str) -> Step | None:
+        """Also an item that `begin` did not reach, as when a late answer failed an earlier step."""
+        group = self._steps.get(group_of(step_id))
+        if step_id not in self._steps and group:
+            return self._add_item(group, int(step_id.partition(".")[2]))
+        return self._steps.get(step_id)
+
+    def in_order(self) -> Iterator[StepReport]:
+        """Every report, with each step's items after it."""
+        by_group: dict[str, list[StepReport]] = {}
+        for report in self.reports.values():
+            by_group.setdefault(group_of(report.id), []).append(report)
+        for group, *its_items in by_group.values():
+            states = {item.state for item in its_items}
+            state = next((each for each in _TELLING if each in states), group.state)
+            yield from (structs.replace(group, state=state), *its_items)
+
     def _enter(self, ready: deque[Step]) -> list[Action]:
         actions = []
         while ready:
             step = ready.popleft()
             trace = self._traces.get(step.id) or Trace()
+            if trace.has_slept:
+                self.note(step, StepState.SUCCEEDED)
+                self._release(step, ready)
+                continue
             if trace.call and _is_final(trace.call):
                 action = self._judge(step, trace.call, trace.polls, ready)
             else:
@@ -79,19 +128,55 @@ class Schedule:
             actions += [action] if action else []
         return actions
 
-    def _start(self, step: Step, trace: Trace, ready: deque[Step]) -> Action:
+    def _start(self, step: Step, trace: Trace, ready: deque[Step]) -> Action | None:
         try:
             if trace.call:
                 self._note_call(step, trace.call)
-            elif step.when and not self._holds(step.when):
+            elif trace.wakes_at is not None:
+                self.note(step, StepState.RUNNING, f"It sleeps until {timestamp(trace.wakes_at)}")
+            elif step.when and not _is_for_items(step) and not self._holds(step.when, step):
                 self.note(step, StepState.SKIPPED, f"`{step.when.source}` is false")
                 self._release(step, ready)
                 return Skip(step)
-            approve = step.approve if isinstance(step.approve, bool) else self._holds(step.approve)
-            arguments = self._arguments(step.arguments)
+            if step.sleep:
+                return Sleep(step)
+            if step.for_each:
+                self._items[step.id] = items_of(step.for_each, self._variables(step.for_each, step))
+                self._enter_item(step, 0, ready)
+                return None
+            approve = step.approve
+            approve = approve if isinstance(approve, bool) else self._holds(approve, step)
+            arguments = self._arguments(step.arguments, step)
             return Start(step, arguments, approve and not trace.polls, trace.polls)
         except ExpressionError as fault:
             return self._fail(step, str(fault))
+
+    def _enter_item(self, group: Step, index: int, ready: deque[Step]) -> None:
+        """The next item or, after the last, the steps that follow."""
+        count = len(self._items[group.id])
+        if index < count:
+            self.note(group, StepState.RUNNING, f"At item {index + 1} of {count}")
+            ready.append(self._add_item(group, index))
+        else:
+            results = [self.reports[f"{group.id}.{each}"].result for each in range(count)]
+            self.note(
+                group, StepState.SUCCEEDED, f"{count} item{'s' * (count != 1)}", result=results
+            )
+            self._release(group, ready)
+
+    def _add_item(self, group: Step, index: int) -> Step:
+        step = self._steps[f"{group.id}.{index}"] = structs.replace(
+            group,
+            id=f"{group.id}.{index}",
+            needs=(f"{group.id}.{index - 1}" if index else group.id,),
+            when=group.when if _is_for_items(group) else None,
+            for_each=None,
+            group=group.id,
+            index=index,
+            item=self._items.get(group.id, [])[index : index + 1],
+        )
+        self.reports[step.id] = StepReport(step.id, step.tool, step.needs)
+        return step
 
     def _judge(self, step: Step, stored: Stored, polls: int, ready: deque[Step]) -> Action | None:
         report, operation = self._note_call(step, stored), stored.operation
@@ -102,7 +187,7 @@ class Schedule:
         try:
             if step.until and not self._holds(step.until, step):
                 self.note(step, StepState.RUNNING, f"`{step.until.source}` is still false")
-                return Start(step, self._arguments(step.arguments), polls=polls + 1)
+                return Start(step, self._arguments(step.arguments, step), polls=polls + 1)
             if step.expect and not self._holds(step.expect, step):
                 return self._fail(step, f"`{step.expect.source}` is false")
         except ExpressionError as fault:
@@ -112,7 +197,9 @@ class Schedule:
         return None
 
     def _release(self, step: Step, ready: deque[Step]) -> None:
-        for dependent in self._dependents[step.id]:
+        if step.group:
+            self._enter_item(self._steps[step.group], step.index + 1, ready)
+        for dependent in self._dependents.get(step.id, ()):
             self._unmet[dependent.id] -= 1
             if not self._unmet[dependent.id]:
                 ready.append(dependent)
@@ -133,20 +220,20 @@ class Schedule:
             step, state, explain(stored), operation=operation.id, result=result_of(stored)
         )
 
-    def _variables(self, expression: Expression, own: Step | None) -> dict[str, Any]:
+    def _variables(self, expression: Expression, own: Step) -> dict[str, Any]:
         """Only the steps that it names, since CEL copies all that it is given."""
         reports = (self.reports[name] for name in fields(expression, "steps") if name)
         steps = {
             report.id: {"result": report.result, "skipped": report.state is StepState.SKIPPED}
             for report in reports
         }
-        result = self.reports[own.id].result if own else None
-        return {"inputs": self._inputs, "steps": steps, "result": result}
+        seen = {"inputs": self._inputs, "steps": steps, "result": self.reports[own.id].result}
+        return seen | {"item": own.item[0], "index": own.index} if own.item else seen
 
-    def _holds(self, condition: Condition, own: Step | None = None) -> bool:
+    def _holds(self, condition: Condition, own: Step) -> bool:
         return condition.holds(self._variables(condition, own))
 
-    def _arguments(self, template: Template, own: Step | None = None) -> dict[str, Any]:
+    def _arguments(self, template: Template, own: Step) -> dict[str, Any]:
         arguments = template.render(self._variables(template, own))
         if not isinstance(arguments, dict):
             raise ExpressionError("its arguments must come out as a mapping")
@@ -154,10 +241,13 @@ class Schedule:
 
     def to_undo(self) -> list[Step]:
         """After `begin`: the steps whose effect still stands and has an undo, the latest first."""
-        steps, left = {step.id: step for step in self._plan.steps}, []
+        left = []
         for step_id, trace in reversed(list(self._traces.items())):
-            step = steps[step_id]
-            if not (step.undo and trace.call and trace.call.operation.state is State.SUCCEEDED):
+            step, has_succeeded = (
+                self.step(step_id),
+                trace.call and trace.call.operation.state is State.SUCCEEDED,
+            )
+            if not (step and step.undo and has_succeeded):
                 continue
             if trace.undo_skipped:
                 self.note(step, StepState.NOT_UNDONE, "Its undo was skipped")
@@ -172,25 +262,31 @@ class Schedule:
         try:
             return not (step.undo and step.undo.when) or self._holds(step.undo.when, step)
         except ExpressionError:
-            return True  # `undo_arguments` then says why a person is needed.
+            return True  # `compensation` then says why a person is needed.
 
-    def undo_arguments(self, step: Step) -> dict[str, Any]:
-        """Raises ExpressionError."""
+    def compensation(self, step: Step) -> Compensation | None:
+        """By the step's own `undo`. None if there is nothing to undo. Raises ExpressionError."""
         assert step.undo is not None
-        if step.undo.when:
-            self._holds(step.undo.when, step)
+        if step.undo.when and not self._holds(step.undo.when, step):
+            return None
         read = fields(step.undo.arguments, "inputs")
         for name, declared in self._plan.inputs.items():
             if declared.secret and self._inputs[name] == MASK and (name in read or None in read):
                 raise ExpressionError(f"it needs the secret input {name} again")
-        return self._arguments(step.undo.arguments, step)
+        return Compensation(step.undo.tool, self._arguments(step.undo.arguments, step))
 
     def note_undo(self, step: Step, stored: Stored) -> StepReport:
         state = stored.operation.state
         if state is State.SUCCEEDED:
             return self.note(step, StepState.UNDONE)
         shown = StepState.UNDOING if state in ACTIVE else StepState.NOT_UNDONE
+        shown = StepState.UNDO_UNKNOWN if state is State.UNKNOWN else shown
         return self.note(step, shown, f"Its undo is {state}: {explain(stored)}")
+
+
+def _is_for_items(step: Step) -> bool:
+    """Whether its `when` is asked of each item, and not once of the whole step."""
+    return bool(step.for_each and step.when and step.when.names.intersection(ITEM_NAMES))
 
 
 def _is_final(stored: Stored) -> bool:

@@ -97,6 +97,9 @@ async def _call(engine: Engine, plans: Plans, file: PlanFile, call: Invocation) 
     try:
         run = await engine.ledger.read(plan_runs.by_key, call.caller.principal, call.operation)
         run = run or await plans.store(file, call.arguments, key=call.operation, caller=call.caller)
+        own = engine.by_id[call.operation].operation.locks if call.operation in engine.by_id else ()
+        for lock in (it for it in run.locks if it.name in {each.name for each in own}):
+            raise Refused(f"The plan takes the lock {lock.label} itself, so its call must not")
         # The call stays open through a pause. An answer would let its repeat start a second run.
         with answers.following(engine, call, run.id) as on_step:
             report = await plans.wait_until_ended(run, call.arguments, on_step, on_pause)

@@ -11,7 +11,15 @@ from onceward.plans.model import Input, Step, Undo
 
 TYPES = ("string", "integer", "number", "boolean", "array", "object")
 _ID = "[A-Za-z0-9_-]{1,64}"
-_NEVER_EMPTY = ("when", "approve", "approvers", "expect", "until", "needs")  # Too risky to guess.
+_NEVER_EMPTY = (
+    "when",
+    "approve",
+    "approvers",
+    "expect",
+    "until",
+    "needs",
+    "for_each",
+)  # Too risky to guess.
 
 
 def _id(value: Any) -> str:
@@ -30,6 +38,10 @@ def _arguments(value: Any) -> Template:
     if not isinstance(value, dict) and not (isinstance(value, str) and value.startswith("{{")):
         raise ValueError
     return Template(value)
+
+
+def _items(value: Any) -> Template:
+    return Template(value if isinstance(value, list) else f"{{{{ {_condition(value).source} }}}}")
 
 
 def _json(value: Any) -> Any:
@@ -56,6 +68,14 @@ def _approval(value: Any) -> Condition | bool:
     return value if isinstance(value, bool) else _condition(value)
 
 
+def _own_rule(value: Any) -> Undo | None:
+    if not isinstance(value, bool):
+        raise ValueError
+    return Undo() if value else None
+
+
+ITEMS = Value("a list, or a CEL expression that gives one", {"type": ["string", "array"]}, _items)
+OWN_RULE = Value("a mapping, or true for the tool's own rule", {"type": "boolean"}, _own_rule)
 INPUT = Table(
     {
         "type": Setting(values.choice(*TYPES), "Its JSON type."),
@@ -77,13 +97,15 @@ UNDO = Table(
 STEP = Table(
     {
         "id": Setting(ID, "Its name in this plan.", required=True),
-        "tool": Setting(values.NAME, "A name from `onceward tools`.", required=True),
+        "tool": Setting(values.NAME, "A name from `onceward tools`."),
+        "sleep": Setting(values.TIME_LIMIT, "In place of a tool: how long to wait."),
+        "for_each": Setting(ITEMS, "Makes the call for each `item`, in order."),
         "description": Setting(TEXT, "What it is for."),
         "arguments": Setting(ARGUMENTS, "The tool's arguments, which may hold `{{ … }}`."),
         "needs": Setting(ListOf(ID, or_one=True), "Steps to follow. By default the one before."),
         "when": Setting(CONDITION, "False skips the step."),
         "expect": Setting(CONDITION, "A condition on its `result`. False fails the step."),
-        "undo": Setting(UNDO, "Takes the step back if the run fails."),
+        "undo": Setting(Either(OWN_RULE, UNDO), "Takes the step back if the run fails."),
         "deadline": Setting(values.TIME_LIMIT, "How long the step may take."),
         "approve": Setting(
             Value("true, false or a CEL condition", CONDITION.json_schema, _approval),

@@ -21,6 +21,7 @@ from onceward.config.clients.entries import Entry
 from onceward.config.clients.files import ClientFile, find_files, identify
 from onceward.config.clients.known import CLIENTS
 from onceward.config.errors import nearest
+from onceward.config.ready_made import keeps_contents
 from onceward.config.secrets import find_secrets
 from onceward.core.text import masked, printable
 from onceward.install import changes
@@ -125,6 +126,9 @@ def _describe(change: Change) -> Iterator[Text]:
         preset = None if entry.is_wrapped else preset_of(entry)
         with_preset = f", with the preset `{preset}`" if preset else ""
         yield screen.text(f"  {_verb(change, entry)} {entry.label}{with_preset}")
+        if preset and keeps_contents(preset):
+            kept = "what a write replaces is then kept in the ledger, for `onceward undo`"
+            yield screen.text(f"    {kept}", "yellow")
     for entry, reason in change.left:
         yield screen.text(f"  leave {entry.label}: {reason}", "yellow")
     if not (change.changed or change.left):

@@ -122,20 +122,28 @@ async def cancel(
 
 
 async def _attend(node: Node, stored: PlanRun, secrets: dict[str, Any], as_json: bool) -> RunReport:
+    report = await attend(node, stored, secrets, is_quiet=as_json)
+    if as_json:
+        output.write_json(_fields(report))
+    return report
+
+
+async def attend(
+    node: Node, stored: PlanRun, secrets: dict[str, Any], *, is_quiet: bool
+) -> RunReport:
     tasks = Background()
 
     def on_signal(number: int) -> None:
         if number == signal.SIGTERM:
             tasks.start(node.engine.drain())
             return
-        output.remark("Cancelling, and undoing what was done. Ctrl-C again leaves it to resume")
+        what = "Stopping" if stored.is_undo else "Cancelling, and undoing what was done"
+        output.remark(f"{what}. Ctrl-C again leaves it to resume")
         tasks.start(node.plans.stop(stored.id, f"Cancelled by {actor()}"))
 
-    with handling_signals(on_signal, once=True), Board(is_quiet=as_json) as board:
+    with handling_signals(on_signal, once=True), Board(is_quiet=is_quiet) as board:
         report = await node.plans.attend(stored, secrets, board.note)
         board.close(report)
-    if as_json:
-        output.write_json(_fields(report))
     return report
 
 
@@ -158,6 +166,7 @@ _STYLES = {
     "failed": "red",
     "not undone": "bold red",
     "unknown": "bold yellow",
+    "undo unknown": "bold yellow",
     "paused": "bold yellow",
 }
 _FILLS = {
@@ -166,6 +175,7 @@ _FILLS = {
     StepState.FAILED: "#ffd6d6",
     StepState.NOT_UNDONE: "#ffd6d6",
     StepState.UNKNOWN: "#fff2b3",
+    StepState.UNDO_UNKNOWN: "#fff2b3",
     StepState.UNDOING: "#ead9ff",
     StepState.UNDONE: "#ead9ff",
 }

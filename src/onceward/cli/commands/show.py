@@ -13,6 +13,7 @@ from onceward.core.operation import Operation
 from onceward.engine import decisions
 from onceward.ledger import Ledger
 from onceward.ledger.database import Tx
+from onceward.ledger.operations import undos
 from onceward.ledger.operations.records import KEPT_ERROR, RECOVERED_RESULT
 from onceward.ledger.reports import attention, fields, reports
 from onceward.ledger.reports.reports import Attempt, Entry, Report
@@ -20,6 +21,7 @@ from onceward.ledger.reports.reports import Attempt, Entry, Report
 Story = tuple[Report, list[Entry], list[Attempt]]
 _PAYLOADS = (
     "arguments",
+    undos.BEFORE,
     "result",
     "error",
     RECOVERED_RESULT,
@@ -35,7 +37,7 @@ async def show(location: str | None, part: str, as_json: bool) -> Exit:
     if as_json:
         output.write_json(fields.of_story(report, history, attempts))
         return Exit.OK
-    _draw_facts(report.operation, history)
+    _draw_facts(report, history)
     for kind in _PAYLOADS:
         draw_payload(report, kind)
     _draw_attempts(attempts)
@@ -47,7 +49,7 @@ async def show(location: str | None, part: str, as_json: bool) -> Exit:
 
 async def story(ledger: Ledger, operation: Operation) -> Story:
     def read(tx: Tx) -> Story:
-        if (report := reports.report(tx, operation.id)) is None:
+        if (report := reports.with_undo(tx, operation.id)) is None:
             raise Failure(f"Operation {operation.id} has just passed its retention")
         return report, *reports.history(tx, operation.id)
 
@@ -81,7 +83,8 @@ def draw_payload(report: Report, kind: str) -> None:
     output.write("  " + shown.replace("\n", "\n  ") + "\n")
 
 
-def _draw_facts(operation: Operation, history: Sequence[Entry]) -> None:
+def _draw_facts(report: Report, history: Sequence[Entry]) -> None:
+    operation, undo = report.operation, report.undo
     code = f" ({operation.code})" if operation.code else ""
     began = datetime.fromtimestamp(operation.created_at).astimezone()
     facts = [
@@ -92,6 +95,9 @@ def _draw_facts(operation: Operation, history: Sequence[Entry]) -> None:
         ("Called", screen.text(f"{began:%Y-%m-%d %H:%M:%S %Z} by {operation.principal}")),
         ("Key", screen.text(operation.key or "")),
         ("Conversation", screen.text(operation.conversation or "")),
+        ("Source", screen.text(operation.source or "")),
+        ("Undoes", Text(operation.undoes or "")),
+        ("Undo", Text.assemble(f"{undo.id} ", screen.state(undo.state)) if undo else Text()),
         ("Locks", screen.text(", ".join(lock.label for lock in operation.locks))),
         ("After", screen.text(", ".join(operation.after))),
     ]

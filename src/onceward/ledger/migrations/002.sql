@@ -134,3 +134,11 @@ CREATE TABLE erasures (
     actor  TEXT NOT NULL,
     counts TEXT NOT NULL
 );
+
+-- The write that an operation takes back.
+ALTER TABLE operations ADD COLUMN undoes TEXT;
+CREATE INDEX undos ON operations (undoes) WHERE undoes IS NOT NULL;
+
+-- ledger/runs/plan_runs.py describes these.
+ALTER TABLE plan_runs ADD COLUMN is_undo BOOLEAN NOT NULL DEFAULT FALSE;
+ALTER TABLE plan_runs ADD COLUMN sleeps TEXT NOT NULL DEFAULT '{}';

@@ -17,10 +17,14 @@ from onceward.ledger.operations import (
     notices,
     records,
     transitions,
+    undos,
 )
 from onceward.ledger.operations.holding import Care, Hearing
 from onceward.ledger.operations.records import Stored
 
+STEP_KEY = "plan/"  # The run's id follows.
+
+_NOT_ITS_KEY = Transition(State.ABORTED, "Its key is that of a plan's step", Code.INVALID_ARGUMENTS)
 _STALE_STEP = Transition(State.ABORTED, "Its plan's run was taken over", Code.CANCELLED)
 # A node in one of these roles has a single caller, on its own stdin, and servers of its own.
 _ON_STDIO = "SELECT count(*) FROM nodes WHERE id IN (?1, ?2) AND role IN ('serve', 'wrap')"
@@ -36,6 +40,7 @@ class AdmitRequest(Struct, frozen=True, gc=False):
     waited: float = 0.0  # Since the call arrived.
     care: Care | None = None
     claims: tuple[Claim, ...] = ()  # On its budgets.
+    requirement: bytes | None = None  # An undo's, as JSON.
 
 
 def admit(tx: Tx, request: AdmitRequest) -> tuple[Verdict, Stored]:
@@ -49,6 +54,8 @@ def admit(tx: Tx, request: AdmitRequest) -> tuple[Verdict, Stored]:
     verdict, earlier = _judge(tx, call, duplicates, request.repeat_window, request.waited)
     if verdict is Verdict.RUN and call.parent and not _has_plan_run(tx, call.parent):
         return verdict, Stored(apply(call, _STALE_STEP, tx.moment))  # The key stays the owner's.
+    if verdict is Verdict.RUN and not call.parent and _is_key_of_a_step(tx, call):
+        return verdict, Stored(apply(call, _NOT_ITS_KEY, tx.moment))
     if verdict is Verdict.RUN and (duplicates or request.care):
         return _hold_or_record(tx, request, duplicates, earlier)
     if verdict is Verdict.RUN:
@@ -112,9 +119,19 @@ def _has_plan_run(tx: Tx, run_id: str) -> bool:
     return tx.row(sql, run_id, tx.node) is not None
 
 
+def _is_key_of_a_step(tx: Tx, call: Operation) -> bool:
+    """Only under a run that exists, so a program's own keys may still start with `plan/`."""
+    if call.key is None or not call.key.startswith(STEP_KEY):
+        return False
+    sql = "SELECT 1 FROM plan_runs WHERE id = ?1 AND principal = ?2"
+    return tx.row(sql, call.key.split("/")[1], call.principal) is not None
+
+
 def _judge(
     tx: Tx, call: Operation, duplicates: list[Operation], repeat_window: float, waited: float = 0.0
 ) -> tuple[Verdict, Operation]:
+    if call.undoes and (earlier := undos.of(tx, call.undoes)):
+        return repeats.judge_certain_repeat(earlier), earlier
     if call.key is not None:
         earlier = records.by_key(tx, call.principal, call.key)
         return (repeats.judge_by_key(call, earlier), earlier) if earlier else (Verdict.RUN, call)
@@ -160,6 +177,11 @@ def record(tx: Tx, request: AdmitRequest, earlier: Operation) -> Operation:
         operation = _reopen(tx, operation, earlier)
     if is_new or records.payload(tx, operation.id, "arguments") is None:
         records.add_payload(tx, operation.id, "arguments", request.arguments)
+    if request.requirement:
+        records.replace_payload(tx, operation.id, undos.REQUIREMENT, request.requirement)
+    if is_new and (undone := operation.undoes and records.get(tx, operation.undoes)):
+        # If the undo were forgotten first, its write could be undone again.
+        operation = structs.replace(operation, keep_for=max(operation.keep_for, undone.keep_for))
     first = _first_step(tx, operation, request)
     if request.claims and not (first and first.state is State.ABORTED):
         paid = budgets.spend(tx, operation, request.claims)

@@ -56,7 +56,7 @@ _SAME_IN_ALL = {
 }
 _UNSET_IN_ALL = (
     *("code", "pause", "lost_at", "stopped_by", "resume", "progress"),
-    *("parent", "is_session"),
+    *("parent", "is_session", "undoes"),
 )
 _ITS_OWN = {
     field: column
@@ -297,7 +297,7 @@ class _Group:
             if call.key is None:
                 has_earlier = is_write and call.dedup_key in contested
             else:
-                has_earlier = call.key in contested
+                has_earlier = call.key in contested or call.key[:5] == admission.STEP_KEY
                 contested.add(call.key)
             if is_write:
                 contested.add(call.dedup_key)

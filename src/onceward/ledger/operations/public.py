@@ -20,6 +20,7 @@ def of_operation(operation: Operation) -> Fields:
         "effect": operation.shown_effect,
         "principal": operation.principal,
         "conversation": operation.conversation,
+        "undoes": operation.undoes,
         "created_at": timestamp(operation.created_at),
         "updated_at": timestamp(operation.updated_at),
         "node": operation.owner,

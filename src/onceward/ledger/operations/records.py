@@ -181,9 +181,9 @@ def add_payload(tx: Tx, operation_id: str, kind: str, body: bytes) -> None:
         )
 
 
-def replace_payload(tx: Tx, operation_id: str, kind: str, answer: Answer) -> None:
+def replace_payload(tx: Tx, operation_id: str, kind: str, body: bytes) -> None:
     tx.run("DELETE FROM payloads WHERE operation = ?1 AND kind = ?2", operation_id, kind)
-    add_payload(tx, operation_id, kind, rawjson.encode(answer.body))
+    add_payload(tx, operation_id, kind, body)
 
 
 def payload(tx: Tx, operation_id: str, kind: str) -> Raw | None:

@@ -23,6 +23,7 @@ from onceward.ledger.database import Tx
 from onceward.ledger.operations import budgets, locks, losses, public, records
 from onceward.protocol import rawjson
 from onceward.protocol.jsonrpc import Answer
+from onceward.protocol.rawjson import encode
 
 
 def step(tx: Tx, before: Operation, transition: Transition, actor: str | None = None) -> Operation:
@@ -33,7 +34,9 @@ def step(tx: Tx, before: Operation, transition: Transition, actor: str | None = 
     transition = as_it_ends(before, transition)
     after = apply(before, transition, tx.moment)
     if transition.result:
-        records.replace_payload(tx, after.id, records.RECOVERED_RESULT, transition.result)
+        records.replace_payload(
+            tx, after.id, records.RECOVERED_RESULT, encode(transition.result.body)
+        )
     records.update(tx, after)
     records.add_history(tx, after, transition, actor)
     if after.locks:
@@ -95,7 +98,7 @@ def advance(
 
 def _keep_error(tx: Tx, operation: Operation, error: Answer) -> Operation:
     """The server may have passed the write on, so from now on its own end proves nothing."""
-    records.replace_payload(tx, operation.id, records.KEPT_ERROR, error)
+    records.replace_payload(tx, operation.id, records.KEPT_ERROR, encode(error.body))
     if system.REMOTE not in operation.processes.split():
         operation = structs.replace(operation, processes=f"{operation.processes} {system.REMOTE}")
         records.update(tx, operation)

@@ -6,6 +6,7 @@ from onceward.core.operation import State
 from onceward.core.text import timestamp
 from onceward.ledger.operations.public import of_operation as of_operation
 from onceward.ledger.operations.records import KEPT_ERROR, RECOVERED_RESULT
+from onceward.ledger.operations.undos import BEFORE
 from onceward.ledger.reports.reports import Attempt, Entry, Node, Report
 from onceward.protocol.rawjson import Fields
 
@@ -26,6 +27,8 @@ def of_story(report: Report, history: Sequence[Entry], attempts: Sequence[Attemp
         "late_result": report.payloads.get("late result"),
         "late_error": report.payloads.get("late error"),
         "kept_error": report.payloads.get(KEPT_ERROR),
+        "before": report.payloads.get(BEFORE),
+        "undo": report.undo and {"id": report.undo.id, "state": report.undo.state},
         "locks": [lock.label for lock in report.operation.locks],
         "after": report.operation.after,
         "attempts": [_of_attempt(attempt) for attempt in attempts],

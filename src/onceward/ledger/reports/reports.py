@@ -4,14 +4,14 @@ import re
 from collections.abc import Sequence
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, structs
 
 from onceward.core.callers import Caller
 from onceward.core.matching import Phrase
 from onceward.core.operation import AttemptResult, Operation, Pause, State
 from onceward.ledger import signals
 from onceward.ledger.database import Tx
-from onceward.ledger.operations import locks, records
+from onceward.ledger.operations import locks, records, undos
 
 PAGE = 200
 PAGE_BYTES = 4 * 2**20
@@ -39,6 +39,7 @@ class Report(Struct, frozen=True):
     position: int
     operation: Operation
     payloads: dict[str, Raw]  # By kind, such as arguments, result, error or late result.
+    undo: Operation | None = None  # Only `with_undo` looks for it.
 
 
 class Node(Struct, frozen=True):
@@ -83,6 +84,11 @@ def report(tx: Tx, operation_id: str) -> Report | None:
         parts.setdefault(kind, []).append(body)
     payloads = {kind: Raw(b"".join(bodies)) for kind, bodies in parts.items()}
     return Report(position, operation, payloads)
+
+
+def with_undo(tx: Tx, operation_id: str) -> Report | None:
+    found = report(tx, operation_id)
+    return found and structs.replace(found, undo=undos.of(tx, operation_id))
 
 
 def _in_states(states: Sequence[State]) -> str:

@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 from onceward.core.callers import Caller
 from onceward.core.needs import Need
 from onceward.core.operation import ACTIVE, Lock, Operation
-from onceward.ledger import alerts, nodes
+from onceward.ledger import alerts, nodes, retention
 from onceward.ledger.database import Row, Tx
 from onceward.ledger.nodes import IS_OPEN_RUN
 from onceward.ledger.operations import locks, records, transitions
@@ -65,6 +65,8 @@ class PlanRun(Struct, frozen=True, kw_only=True):
     inputs: str  # JSON, as are the next two.
     plan: str
     summary: str | None = None  # How each step ended. It outlives their operations.
+    is_undo: bool = False  # Each step takes back the operation whose id it has.
+    sleeps: dict[str, float | None] = {}  # When each step that sleeps wakes. None once it has.
 
     @property
     def caller(self) -> Caller:
@@ -88,11 +90,13 @@ class Trace(Struct):
     undo: Stored | None = None  # The call of its current try at undoing.
     undo_retries: int = 0
     undo_skipped: bool = False
+    wakes_at: float | None = None
+    has_slept: bool = False
 
 
 _FIELDS = PlanRun.__struct_fields__
 COLUMNS = ", ".join(_FIELDS)
-_NESTED = ("locks", "tools")
+_NESTED = ("locks", "tools", "sleeps")
 
 
 def step_key(run_id: str, step: str, polls: int = 0) -> str:
@@ -101,6 +105,10 @@ def step_key(run_id: str, step: str, polls: int = 0) -> str:
 
 def undo_key(run_id: str, step: str, retries: int) -> str:
     return f"plan/{run_id}/{step}/undo/{retries}"
+
+
+def step_of(operation: Operation) -> str:
+    return (operation.key or "").split("/")[2]
 
 
 def from_row(row: Row) -> PlanRun:
@@ -140,6 +148,10 @@ def latest(tx: Tx, principal: str | None, limit: int) -> list[PlanRun]:
     recent = f"SELECT position FROM plan_runs WHERE {mine} ORDER BY position DESC LIMIT ?2"
     is_shown = f"{IS_OPEN_RUN} OR position IN ({recent})"
     return select(tx, f"{mine} AND ({is_shown}) ORDER BY position", principal, limit)
+
+
+def is_open(tx: Tx, run_id: str | None) -> bool:
+    return tx.row(f"SELECT 1 FROM plan_runs WHERE id = ?1 AND {IS_OPEN_RUN}", run_id) is not None
 
 
 def is_held_up(tx: Tx, run_id: str) -> bool:
@@ -187,7 +199,16 @@ def traces(tx: Tx, run: PlanRun) -> dict[str, Trace]:
             trace.undo = records.with_answer(tx, operation)
     for trace in found.values():
         trace.call = trace.call and records.with_answer(tx, trace.call.operation)
+    for step, wakes_at in run.sleeps.items():
+        noted[step] = Trace(wakes_at=wakes_at, has_slept=wakes_at is None)
     return found | noted
+
+
+def undos(tx: Tx, run: PlanRun) -> list[Operation]:
+    """Every try at undoing a step, by this run or by another."""
+    steps = "SELECT id FROM operations WHERE principal = ?1 AND key > ?2 AND key < ?3"
+    bounds = f"plan/{run.id}/", f"plan/{run.id}0"
+    return records.select(tx, f"undoes IN ({steps}) ORDER BY position", run.principal, *bounds)
 
 
 def load(tx: Tx, run_id: str) -> tuple[PlanRun, dict[str, Trace]] | None:
@@ -250,6 +271,25 @@ def note_start(tx: Tx, seen: PlanRun, step: str) -> bool:
         "INSERT INTO plan_steps (run, step) VALUES (?1, ?2) ON CONFLICT DO NOTHING", seen.id, step
     )
     return True
+
+
+def note_sleep(tx: Tx, run_id: str, step: str, seconds: float | None) -> float | None:
+    """Starts a step's sleep, unless it has begun, or with None ends it. Gives when it wakes."""
+    run = get(tx, run_id)
+    if run is None or run.owner != tx.node:
+        return None
+    wakes_at = None if seconds is None else run.sleeps.get(step, tx.now + seconds)
+    change(tx, run, sleeps=run.sleeps | {step: wakes_at})
+    return wakes_at
+
+
+def forget_poll(tx: Tx, run: PlanRun, step: str, polls: int) -> None:
+    """The latest poll takes the place of the one before, and its time of beginning."""
+    keys = (step_key(run.id, step, number) for number in (polls - 1, polls))
+    earlier, latest = (records.by_key(tx, run.principal, key) for key in keys)
+    if earlier and latest and earlier.state not in ACTIVE:
+        tx.run("UPDATE operations SET created_at = ?2 WHERE id = ?1", latest.id, earlier.created_at)
+        retention.delete(tx, earlier.id)
 
 
 def stop(tx: Tx, run_id: str, cause: str, culprit: str | None, is_cancel: bool) -> None:

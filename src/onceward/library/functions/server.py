@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property, partial
 from typing import Any
 
-from msgspec import structs
+from msgspec import Raw, structs
 
 from onceward.config.loading import tool_rules
 from onceward.core.operation import Operation
@@ -20,12 +20,12 @@ from onceward.engine.call import Parent
 from onceward.library.errors import NotDone, UsageError
 from onceward.library.functions import faults, values
 from onceward.library.functions.running import CurrentOperation, Ending, Run, Scope
-from onceward.library.functions.settings import Rule, ToolSettings, operation_in
+from onceward.library.functions.settings import UNDO, Rule, ToolSettings, for_undo, operation_in
 from onceward.library.functions.values import Signature, Unstorable
 from onceward.node import Node
 from onceward.protocol import mcp
 from onceward.protocol.jsonrpc import Answer
-from onceward.protocol.rawjson import Fields, encode
+from onceward.protocol.rawjson import Fields, encode, members
 from onceward.upstream.catalog import read_tool
 from onceward.upstream.exchange import Insight, MaybeSent, NotSent, Outcome
 from onceward.upstream.in_process import InProcessDialer, InProcessTool, Invocation
@@ -111,6 +111,9 @@ class Functions:
         with self._lock:
             self._installed_on = node
             tables = {glob: each.table for glob, each in self._settings.items()}
+            for name in (name for name, each in self._settings.items() if each.undo):
+                tables[own := name + UNDO] = for_undo(tables[name])
+                self._tools[own] = InProcessTool(None, partial(self._call, engine, own))
             rules = (*self._adapted.items(), *tool_rules(tables))
             for name in {**self._adapted, **self.decorated}:
                 definition = it.definition if (it := self.decorated.get(name)) else None
@@ -166,10 +169,22 @@ class Functions:
             return _error(f"{name} gave no result: {fault}")
 
     def _run_from_json(self, name: str, arguments: Fields) -> Run:
+        if name.endswith(UNDO):
+            return self._undo_run(name.removesuffix(UNDO), arguments)
         if (function := self.decorated.get(name)) is None:
             raise ValueError("only its own agent can call it")
         bound = function.signature.bind_stored(arguments)
         return Run(partial(function.call, bound), is_async=function.is_async)
+
+    def _undo_run(self, name: str, seen: Fields) -> Run:
+        if (rule := self._settings[name].undo) is None:
+            raise ValueError("it no longer has an undo")
+        offered: dict[str, Any] = {"operation": operation_in(seen)}
+        if "result" in seen:
+            offered["result"] = self.decorated[name].signature.result(
+                members(Raw(encode(seen["result"])))
+            )
+        return Run(lambda _: rule(seen["args"], **offered), is_async=rule.is_async)
 
     def _judge(
         self, engine: Engine, name: str, arguments: Fields, ending: Ending

@@ -13,13 +13,15 @@ from msgspec import Raw
 from onceward.config import schema
 from onceward.config.errors import Invalid, dotted
 from onceward.config.kinds import Reader
-from onceward.core.expressions import Computed, Variables
+from onceward.core.expressions import Computed, Template, Variables
 from onceward.library.errors import UsageError
 from onceward.library.functions.running import CurrentOperation
 from onceward.library.functions.values import Signature, as_json
 from onceward.protocol.rawjson import plain
 
 log = logging.getLogger(__name__)
+
+UNDO = ":undo"  # Follows a function's name.
 
 _ON_ERRORS = ("not_done_when", "unknown_when")
 _READS = ("reconcile", "require")
@@ -47,6 +49,10 @@ class Rule:
                 names = ", ".join(f"`{each}`" for each in known)
                 raise UsageError(f"`{setting}` takes `{name}`, but can be given only {names}")
 
+    def takes(self, name: str) -> bool:
+        """Whether it is offered this, and not an argument of the same name."""
+        return name in self._wanted and not (self._tool and name in self._tool.stored)
+
     def __call__(self, arguments: Mapping[str, Any], **offered: Any) -> Any:
         given = {name: value for name, value in offered.items() if name in self._wanted}
         tool = self._tool
@@ -64,6 +70,7 @@ class ToolSettings:
     table: Mapping[str, Any]  # As the file's reader gives a tool's table.
     reads: Mapping[str, Rule]  # Each is served as an unlisted tool of this name.
     on_errors: Mapping[str, Rule]
+    undo: Rule | None = None  # It is served as the unlisted tool `NAME:undo`.
 
 
 def read(name: str, given: Mapping[str, Any], tool: Signature | None) -> ToolSettings:
@@ -79,9 +86,15 @@ def read(name: str, given: Mapping[str, Any], tool: Signature | None) -> ToolSet
         written["reconcile"] = {**written["reconcile"], "settle": settle}
     for setting in filter(lambda it: callable(written.get(it)), _ON_ERRORS):
         on_errors[setting] = _at_once(Rule(setting, written.pop(setting), tool, ["error"]))
+    undo = None
+    if callable(written.get("undo")):
+        if tool is None:
+            raise UsageError(f"{name}: only a decorated function takes a function for `undo`")
+        undo = Rule("undo", written["undo"], tool, ["result", "operation"])
+        written["undo"] = _undo_rule(name, undo)
     try:
         data = {setting: _as_data(setting, value, tool) for setting, value in written.items()}
-        return ToolSettings(Reader().read(schema.TOOL, data, ()), reads, on_errors)
+        return ToolSettings(Reader().read(schema.TOOL, data, ()), reads, on_errors, undo)
     except Invalid as fault:
         raise UsageError(f"{name}: {dotted(fault.place)}: {fault.cause}") from None
 
@@ -95,6 +108,23 @@ def _check(tool: str, setting: str) -> dict[str, Any]:
     arguments = {"args": "{{ args }}", "operation": "{{ operation }}"}
     check = {"tool": tool, "arguments": arguments, "done": "result.structuredContent.holds"}
     return check | ({"result": "result.structuredContent.answer"} if setting == "reconcile" else {})
+
+
+def _undo_rule(name: str, rule: Rule) -> dict[str, Any]:
+    arguments = {"args": "{{ args }}", "operation": "{{ operation }}"}
+    if not rule.takes("result"):
+        return {"tool": name + UNDO, "arguments": arguments}
+    arguments["result"] = "{{ result }}"
+    return {"tool": name + UNDO, "arguments": arguments, "when": "result != null"}
+
+
+def for_undo(table: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of a function's undo. It takes the locks that the function took."""
+
+    def of_write(lock: Template) -> Computed:
+        return Computed(str(lock.source), lambda variables: lock.render(variables["args"]))
+
+    return {"locks": tuple(map(of_write, table.get("locks") or ()))}
 
 
 def _at_once(rule: Rule) -> Rule:
