@@ -35,6 +35,7 @@ SCENARIOS = {
     "soak": growth.soak,
     "faults": faults.faults,
     "plans": plans.plans,
+    "items": plans.items,
     "functions": own_tools.functions,
     "openapi": own_tools.openapi,
 }

@@ -25,6 +25,16 @@ def plans(options):
     compare(["onceward", DBOS], by_engine, options.rounds)
 
 
+def items(options):
+    """A step with `for_each`, at two lengths."""
+
+    def measure(name):
+        return {"Cost of an item, ms": 1000 / _rate(_for_each, lengths[name])}
+
+    lengths = {"10,000 items": 10_000, "500 items": 500}
+    compare(list(lengths), measure, options.rounds)
+
+
 def _rate(command, steps):
     """By the server's clock, from its first effect to its last. So start-up counts for neither."""
     with new_rig() as rig:
@@ -40,20 +50,23 @@ def _onceward(rig, steps):
         after = f"{{{{ steps.s{ref - 1}.result.content[0].text }}}}" if ref else ""
         return {"id": f"s{ref}", "tool": "bench__write", "arguments": {"ref": ref, "after": after}}
 
+    return _running(rig, {"steps": [step(ref) for ref in range(steps)]})
+
+
+def _for_each(rig, count):
+    """Its expression is more than a path, and reads the input that holds the list."""
+    arguments = {"ref": "{{ item + inputs.job.offset }}"}
+    step = {"id": "each", "for_each": "inputs.job.refs", "tool": "bench__write"}
+    inputs = {"job": {"default": {"refs": list(range(count)), "offset": 0}}}
+    return _running(rig, {"inputs": inputs, "steps": [{**step, "arguments": arguments}]})
+
+
+def _running(rig, plan):
     server = {"command": rig.server[0], "args": rig.server[1:]}
     (rig.folder / "servers.json").write_text(json.dumps({"mcpServers": {"bench": server}}))
-    plan = {"name": "chain", "steps": [step(ref) for ref in range(steps)]}
-    (rig.folder / "chain.json").write_text(json.dumps(plan))
-    return [
-        ONCEWARD,
-        "plan",
-        "run",
-        "chain.json",
-        "--config",
-        "servers.json",
-        "--ledger",
-        rig.ledger,
-    ]
+    (rig.folder / "plan.json").write_text(json.dumps({"name": "bench", **plan}))
+    files = "--config", "servers.json", "--ledger", rig.ledger
+    return [ONCEWARD, "plan", "run", "plan.json", *files]
 
 
 def _dbos(rig, steps):

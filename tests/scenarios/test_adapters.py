@@ -138,6 +138,11 @@ def test_a_decorated_function_is_one_operation_under_its_own_rules(home, gateway
     assert [each["state"] for each in home.operations()] == ["succeeded"] * 2
 
 
+def test_a_model_that_repeats_an_answered_write_is_held_once_if_its_tool_confirms(gateway, agent):
+    told = run(agent(gateway.tool(repeats="confirm")(refund)), call(), call(), call())
+    assert codes(told)[1] == "POSSIBLE_REPEAT" and refunds() == ["ch_1", "ch_1"]
+
+
 def test_an_approval_outlasts_the_tools_timeout_and_a_denial_reaches_the_model(home, agent):
     refunder = agent(tools={"ref*": {"approve": lambda charge: charge != "small"}})
     refunder.options = {"timeout": 0.2}  # Of the frameworks, only OpenAI's has one around the call.

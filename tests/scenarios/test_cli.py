@@ -22,7 +22,7 @@ PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 APPROVAL = "[servers.bank.tools.pay]\napprove = true"
 BIG = "123456789012345678901234567890.10"
 HOSTILE = "\x1b]0;x\x07\x9b2J\u202e\u200f\r[/bold][red]:smile:"
-COMMANDS = "demo wrap serve call tools status log show resolve cancel approve deny"
+COMMANDS = "demo wrap serve call tools status log show resolve cancel approve deny undo drill"
 
 
 def pay(rig, *flags, **arguments):
@@ -371,7 +371,8 @@ def test_the_demo_pays_twice_without_and_once_with_and_leaves_nothing(rig):
     rig.env |= {"TMPDIR": str(rig.home / "tmp"), "ONCEWARD_CONFIG": str(rig.config)}
     run = rig.cli("demo")
     assert (run.returncode, run.stderr) == (0, "")
-    assert re.findall(r"books: (\d+) payment", run.stdout) == ["2", "1"]
+    assert re.findall(r"books: (\d+) payment", run.stdout) == ["2", "1", "1"]
+    assert "POSSIBLE_REPEAT" in run.stdout
     assert not list((rig.home / "tmp").iterdir()) and not rig.ledger_files()
     rows = run.stdout.splitlines()
     assert len(rows) < 24 and max(map(len, rows)) <= 80
@@ -384,4 +385,4 @@ def test_the_demo_fails_if_the_bank_counts_otherwise(rig):
     bank.write_text(bank.read_text().replace(entry, f"({entry}) * 2"))
     rig.env["PYTHONPATH"] = str(copy.parent)
     run = rig.run([sys.executable, "-m", "onceward", "demo"])
-    assert run.returncode == 1 and "counted 4 and 2" in run.stderr
+    assert run.returncode == 1 and "counted [4, 2, 2]" in run.stderr

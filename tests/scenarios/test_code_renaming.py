@@ -111,7 +111,9 @@ def test_a_rename_keeps_encodings_marks_and_line_ends(code):
         }
 
     write(code.root, files("old"))
-    assert "latin-1" in code.refusal("rename_symbol", name="old", new_name="名字")
+    assert "cannot be written in latin.py" in code.refusal(
+        "rename_symbol", name="old", new_name="名字"
+    )
     shown = code.ask("rename_symbol", name="old", new_name="newer")
     code.ask("rename_symbol", name="old", new_name="newer", confirm=shown["confirm"])
     assert files("newer").items() <= contents(code.root).items()

@@ -1,6 +1,8 @@
 """The code server, through the official client."""
 
+import asyncio
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -285,3 +287,20 @@ def test_a_bad_language_server_setting_is_a_usage_error(rig):
             commands([setting])
     run = rig.cli("server", "code", "--root", ".", "--language-server", "go=no-such")
     assert run.returncode == 2 and "not found" in run.stderr and "Traceback" not in run.stderr
+
+
+def test_references_that_may_be_incomplete_are_not_exact_and_list_the_likely_ones(tmp_path):
+    package = Path(asyncio.__file__).parent
+    root = shutil.copytree(package, tmp_path / "copy", ignore=shutil.ignore_patterns("*.pyc"))
+    call = re.compile(r"tasks\.wait_for\(")
+    real = {
+        f"{file.name}:{number}"
+        for file in root.glob("*.py")
+        for number, line in enumerate(file.read_text().splitlines(), 1)
+        if call.search(line)
+    }
+    with coder(Rig(tmp_path), root) as code:
+        write(root, {"vague.py": "def use(tasks):\n    return tasks.wait_for(1, 2)\n"})
+        found = code.ask("find_references", name="wait_for", path="tasks.py")
+    assert not found["exact"] and real <= set(places(found))
+    assert [it["likely"] for it in found["results"] if it["path"] == "vague.py"] == [True]

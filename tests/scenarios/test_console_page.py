@@ -1,44 +1,17 @@
 """The console's page, in Chromium."""
 
 import concurrent.futures
-import shutil
 
 import consoles
 import pytest
+from browsing import expect, press
 from callers import STATIC, Bearer, grant
 from rig import code, operation, words
 from turns import start_running, start_waiting
-from waiting import PATIENCE
 
 from onceward.core.callers import Caller
 
-playwright = pytest.importorskip("playwright.sync_api", reason="playwright is missing")
-expect = playwright.expect
-expect.set_options(timeout=1000 * PATIENCE)
-
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 MARKUP = "<img src=x onerror=\"document.title='taken'\"><script>alert(1)</script></pre><b>&amp;"
-
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is missing")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=CHROMIUM)
-
-
-@pytest.fixture
-def page(browser):
-    """A page that must not throw, break its content policy or ask another host for anything."""
-    faults = []
-    with browser.new_context() as context:
-        context.set_default_timeout(1000 * PATIENCE)
-        context.on("weberror", lambda event: faults.append(event.error))
-        context.on("console", lambda line: "Failed to load" in line.text or faults.append(line))
-        context.on("request", lambda sent: "//127.0.0.1:" in sent.url or faults.append(sent))
-        yield context.new_page()
-    assert faults == []
 
 
 @pytest.fixture
@@ -46,10 +19,6 @@ def console(rig):
     viewers = {"token": Caller("on-call", is_operator=True)}
     with consoles.mounted(rig, "/console", viewers) as (visitor,):
         yield visitor
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
 
 
 def test_a_person_settles_an_unknown_write_and_the_retry_then_pays_once(rig, page):

@@ -37,7 +37,7 @@ def test_importing_the_package_loads_nothing_else(rig):
 
 def test_the_public_names_are_those_of_the_reference():
     reference = (ROOT / "docs" / "library.md").read_text().partition("## Public names")[2]
-    assert set(re.findall(r"`([A-Z]\w+)`", reference)) == set(public.__all__)
+    assert set(re.findall(r"`([A-Z]\w+|current_\w+)`", reference)) == set(public.__all__)
     assert all(getattr(onceward, name).__name__ == name for name in public.__all__)
     assert not hasattr(onceward, "Node")
 

@@ -217,6 +217,21 @@ def test_an_issuer_that_registers_nobody_takes_a_client_id(issuer):
     assert file.refresh(file.read()).grant.access_token in issuer.access
 
 
+@pytest.mark.parametrize("issuer", [{"reads_documents": True}], indirect=True)
+def test_a_metadata_document_takes_the_place_of_registering(issuer):
+    url, port = "https://team.example/onceward.json", free_port()
+    issuer.clients[url] = OAuthClientInformationFull(  # As if the issuer had fetched it.
+        client_id=url,
+        scope="bank",
+        token_endpoint_auth_method="none",
+        redirect_uris=[f"http://127.0.0.1:{port}/callback"],
+    )
+    log_in(issuer.url, client_metadata=url, port=port)
+    file = LoginFile(issuer.url)
+    assert file.refresh(file.read()).grant.access_token in issuer.access
+    assert list(issuer.clients) == [url]
+
+
 def test_what_has_no_login_is_refused_with_the_cause(rig, quick_cli, issuer):
     with pytest.raises(LoginError, match="names no OAuth issuer"):
         log_in(rig.remote("--name", "plain"))

@@ -126,7 +126,7 @@ def test_slack_gets_a_link_to_the_call_and_no_markup_of_a_tools(rig, receiver):
     rig.configure(APPROVE + receiver.settings(more))
     rig.stdio().start("pay", {"ref": "<!channel> @here <https://evil.example|Open it> `*x*"})
     (message,) = until(lambda: receiver.taken)
-    link = f"<https://mcp.example/console/#/calls/{rig.reaches('waiting')['id']}|Open it>"
+    link = f"<https://mcp.example/console/#/approvals/{rig.reaches('waiting')['id']}|Open it>"
     heading, *others = (block["text"] for block in message["blocks"])
     assert link in heading["text"] and {it["type"] for it in others} == {"plain_text"}
     rest = message["text"].replace(link, "") + "".join(it["text"] for it in others)

@@ -5,8 +5,9 @@ import random
 import time
 
 import pytest
+import shells
 
-from onceward.servers.shell import output
+from onceward.servers.shell import output, receipts
 from onceward.servers.shell.shapes import ReadOutput
 
 ID = "0" * 32
@@ -54,3 +55,33 @@ def test_the_oldest_output_makes_room(outputs, tmp_path, days, left):
         os.utime(tmp_path / f"{number}.stdout", (0, time.time() - age * 86_400))
     outputs.prune()
     assert sorted(int(file.stem) for file in tmp_path.iterdir()) == left
+
+
+def test_a_secret_is_masked_on_disk_however_it_is_split(outputs, tmp_path):
+    printed = b"key=hunter2!" * 9
+    for step in range(1, 20):
+        capture = outputs.capture(ID, "stdout", [b"hunter2"])
+        for start in range(0, len(printed), step):
+            capture.add(printed[start : start + step])
+        capture.close()
+        assert outputs.page(ReadOutput(output_id=ID, limit=36)).text == "key=*******!" * 3
+        assert not any(b"hunter2" in file.read_bytes() for file in tmp_path.iterdir())
+        assert capture.ends().head == b"key=hunt"
+
+
+def test_an_old_receipt_is_removed_unless_its_command_still_runs(tmp_path):
+    old, running, new = (receipts.Receipt(tmp_path, name, "request") for name in "abc")
+    for each in (old, running):
+        each.begin()
+        os.utime(tmp_path / each.name, (0, time.time() - receipts.KEPT_SECONDS - 60))
+    assert running.try_lock()
+    receipts.prune(tmp_path)
+    assert {file.name for file in tmp_path.iterdir()} == {running.name, new.name}
+    assert not old.try_lock() and old.try_lock() and (tmp_path / old.name).exists()
+
+
+def test_a_stored_output_lacks_the_credentials_of_its_command(rig):
+    secret, client = "hunter2-hunter2", shells.start(rig)
+    asked = {"command": "echo $API_TOKEN $PLAIN", "env": {"API_TOKEN": secret, "PLAIN": "visible"}}
+    assert shells.run(client, **asked, request_id="r")["stdout"] == f"{secret} visible\n"
+    assert shells.run(client, **asked, request_id="r")["stdout"] == f"{'*' * 15} visible\n"

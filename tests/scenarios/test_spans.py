@@ -110,7 +110,7 @@ def test_a_span_stands_between_the_callers_and_the_servers(rig, collector):
         "onceward.replayed": False,
     }
     assert attributes(replay) == attributes(continued[0]) | {"onceward.replayed": True}
-    for span, error in [(failed, "tool_error"), (lost, "OUTCOME_UNKNOWN")]:
+    for span, error in [(failed, "-32050"), (lost, "OUTCOME_UNKNOWN")]:
         assert not span.parent_span_id and span.trace_id.hex() != TRACE_ID
         assert (span.status.code, attributes(span)["error.type"]) == (2, error)
     *_, unrecorded, last = (trace_in(call["meta"]) for call in rig.calls())

@@ -20,7 +20,7 @@ from packeting import packet, post
 from planning import step
 from rig import NEW, OLD, free_port, operation, until, words
 
-PUBLIC = {"/healthz", "/readyz", "/.well-known/", "/console/"}
+PUBLIC = {"/healthz", "/readyz", "/.well-known/", "/console/", "/api/v1/"}
 # What follows each prefix, with the names of ann's things in braces. A new prefix must be added.
 TAILS = {
     "/": ["{done}"],
@@ -31,6 +31,8 @@ TAILS = {
     "/console/": [
         *(f"api/calls/{{{name}}}" for name in ("done", "lost", "task", "asking")),
         *("api/plans/{run}", "api/calls?q={lost}", "api/calls?q=own-words"),
+        *("api/plans/{run}/resume", "api/plans/{run}/cancel", "api/undo?id={done}"),
+        *("api/undo?id={run}", "api/approvals", "api/budgets", "api/conversations"),
         *(f"api/{name}" for name in ("attention", "calls", "plans", "agents", "servers")),
     ],
 }
@@ -145,9 +147,10 @@ def test_only_the_listed_routes_are_public(scene):
 @pytest.mark.parametrize("token", [None, "onceward_made-up"])
 def test_every_route_with_data_refuses_nobody(scene, token):
     for place, verb in itertools.product(places(scene), VERBS):
-        if place.startswith("/console/api/"):
+        if place.startswith(("/console/api/", "/api/v1/")):  # These check the token themselves.
             status = visit(scene, token, verb, place, scene.anns)[0]
-            assert status == 401 or (status == 404 and verb != "GET"), (verb, place)
+            its_verb = "POST" if place.endswith(("resolve", "resume", "cancel")) else "GET"
+            assert status == 401 or (status == 404 and verb != its_verb), (verb, place)
         elif not place.startswith(tuple(PUBLIC)):
             status, _, challenge = visit(scene, token, verb, place, scene.anns)
             assert (status, challenge[:7]) == (401, "Bearer "), (verb, place)
@@ -168,6 +171,7 @@ def test_on_every_route_anothers_ids_look_like_none(scene):
 
 def test_those_ids_are_good_in_their_owners_hands(scene):
     named = [place for place in places(scene) if "{" in place and place.startswith(("/v1", "/con"))]
+    named = [place for place in named if not place.endswith(("resume", "cancel"))]
     for verb, place in [("POST", "/mcp"), ("POST", "/messages"), *(("GET", p) for p in named)]:
         assert visit(scene, scene.ann.token, verb, place, scene.anns)[0] in (200, 202), place
 

@@ -17,6 +17,7 @@ from waiting import PATIENCE
 
 import onceward
 from onceward.console.app import Console
+from onceward.console.jobs import Jobs
 from onceward.ledger import open_ledger
 
 
@@ -77,7 +78,7 @@ def mounted(rig, prefix, viewers):
 
     async def serve():
         async with contextlib.aclosing(await open_ledger(rig.ledger)) as ledger:
-            server.config.app = Console(ledger, authorize, prefix=prefix)
+            server.config.app = Console(ledger, authorize, Jobs(None), prefix=prefix)
             await server.serve([listener])
 
     server = uvicorn.Server(uvicorn.Config(None, lifespan="off", log_config=None))

@@ -22,7 +22,7 @@ from waiting import until
 
 
 class Issuer:
-    def __init__(self, behind, registers=True):
+    def __init__(self, behind, registers=True, reads_documents=False):
         self.behind, self.clients, self.codes = behind, {}, {}
         self.access, self.refresh, self.spent = {}, {}, set()
         self.life, self.needed, self.is_open, self.denies = 3600, "bank", False, False
@@ -34,8 +34,12 @@ class Issuer:
         self.origin = f"http://127.0.0.1:{listener.getsockname()[1]}"
         self.url, origin = f"{self.origin}/mcp", AnyHttpUrl(self.origin)
         options = ClientRegistrationOptions(enabled=registers), RevocationOptions(enabled=True)
+        metadata = routes.build_metadata(origin, None, *options)
+        metadata.client_id_metadata_document_supported = reads_documents
+        described = Response(metadata.model_dump_json(exclude_none=True))
         app = Starlette(
             routes=[
+                Route("/.well-known/oauth-authorization-server", lambda _: described),
                 *routes.create_auth_routes(self, origin, None, *options),
                 *routes.create_protected_resource_routes(AnyHttpUrl(self.url), [origin], ["bank"]),
                 Route("/mcp", self.door, methods=["POST"]),

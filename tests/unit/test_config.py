@@ -130,6 +130,7 @@ def test_every_field_is_a_setting_and_every_setting_is_documented():
         "knows_operations",
         "patience",
         "outlives_client",
+        "functions",
     }
     tables = {Settings: schema.FILE, ServerSettings: schema.SERVER, Policy: schema.TOOL}
     for struct, table in tables.items():

@@ -237,3 +237,22 @@ def test_any_text_gives_a_value_or_an_expression_error(text, args):
             Template(source).render({"args": args})
     with contextlib.suppress(ExpressionError):
         assert Condition(text).holds({"args": args}) in (True, False)
+
+
+@pytest.mark.parametrize(
+    ("source", "value"),
+    [
+        ("args.a.b + size(args.list)", 3),
+        ("has(args.a.c) || has(args.none)", False),
+        ("size(args.a) + size(args)", 4),
+        ("args.list.map(args, args + 1)", [2, 3]),
+        ("{'args': args.a}.args.b + 0", 1),
+        ("'b' in args.a && args['text'] != ''", True),
+        ("args.text.replace('a', 'o').split(' ')", ["o", "b", "o"]),
+        ("args.text.replaceEach(['a', 'a'], ['x', 'y'])", "x b y"),
+        ("args.text.replaceEach(['z'], [''])", None),
+    ],
+)
+def test_an_expression_gets_all_that_it_reads(source, value):
+    args = {"a": {"b": 1}, "list": [1, 2], "text": "a b a"}
+    assert Template(f"{{{{ {source} }}}}").render({"args": args}) == value

@@ -24,7 +24,7 @@ TIMED_OUT = b'{"content":[{"type":"text","text":"The bank timed out"}],"isError"
 class PlainCare:
     """For calls with nothing to redact."""
 
-    confirms_repeats = False
+    confirms_repeats, history = False, None
 
     def mask_arguments(self, arguments):
         return members(arguments)

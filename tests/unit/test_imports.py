@@ -34,7 +34,7 @@ ALLOWED = {
 }
 ALLOWED["core"].add("protocol")
 ALLOWED["cli"].add("servers")
-ALLOWED["servers"] = {"servers"}
+ALLOWED["servers"] = {"servers", "config"}  # For the one rule of what is a secret.
 ALLOWED["__init__"] = {"event_store", "library", "core"}
 
 PURE = {"core", "protocol"}

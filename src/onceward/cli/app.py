@@ -427,6 +427,10 @@ def login(
         str | None,
         typer.Option(metavar="ID", help="A client that you registered with the issuer."),
     ] = None,
+    client_metadata: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="A Client ID Metadata Document that you publish."),
+    ] = None,
     port: Annotated[
         int | None,
         typer.Option("--port", metavar="PORT", help="Where the browser comes back, on 127.0.0.1."),
@@ -443,11 +447,14 @@ def login(
         raise typer.BadParameter("give names with spaces between them", param_hint="'--scope'")
     if port is not None and not 0 < port < 65536:
         raise typer.BadParameter("it must be from 1 to 65535", param_hint="'--port'")
+    if client_metadata is not None and not re.fullmatch(r"https://[^/\s]+/\S+", client_metadata):
+        raise typer.BadParameter("give an https URL with a path", param_hint="'--client-metadata'")
     work = login.login(
         config,
         server,
         scope=scope,
         client_id=client_id,
+        client_metadata=client_metadata,
         port=port or 0,
         opens_browser=not no_browser,
     )
@@ -470,12 +477,13 @@ def console(
             "--port", metavar="PORT", min=0, max=65535, help="On loopback. By default a free one."
         ),
     ] = 0,
+    config: Config = None,
     ledger: Location = None,
 ) -> None:
     """Serve a web page that shows what ran, and what needs a person."""
     from onceward.cli.commands import console
 
-    console.serve(ledger, port)
+    console.serve(config, ledger, port)
 
 
 server_app = _group("server", "Run a bundled MCP server on stdio.")

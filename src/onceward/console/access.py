@@ -15,6 +15,7 @@ class Request(Struct, frozen=True):
     subject: str  # The id in the path.
     query: dict[str, str]
     body: bytes
+    flags: str  # What a command needs at its end to find this ledger.
 
 
 class Rejected(Exception):

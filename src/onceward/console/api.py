@@ -10,12 +10,14 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from onceward.console import calls, health, runs, stable
-from onceward.console.access import Missing, Request
+from onceward.console import calls, conversations, health, runs, stable
+from onceward.console.access import Request
+from onceward.console.jobs import Jobs
+from onceward.core.callers import Caller
 from onceward.core.operation import Effect, State
 from onceward.ledger import LedgerError, nodes
-from onceward.ledger.reports import overview
-from onceward.ledger.runs import plan_runs
+from onceward.ledger.database import Tx
+from onceward.ledger.reports import attention, overview
 from onceward.plans import queries
 from onceward.protocol.rawjson import Fields
 
@@ -40,16 +42,39 @@ async def _pulse(request: Request) -> Fields:
     ledger, viewer = request.ledger, request.viewer
     with contextlib.suppress(LedgerError):  # A ledger that takes no writes can still be read.
         await nodes.reap(ledger)
-    counts = await ledger.read(overview.unsettled, viewer.confined_to)
-    shown = {"name": viewer.principal, "is_operator": viewer.is_operator}
+    counts = await ledger.read(_counts, viewer)
+    shown = {"name": viewer.principal, "is_operator": viewer.is_operator, "flags": request.flags}
     return {"viewer": shown, "counts": counts, "now": ledger.world.now()}
+
+
+def _counts(tx: Tx, viewer: Caller) -> dict[str, int]:
+    counts = overview.unsettled(tx, viewer.confined_to)
+    for operation in [] if viewer.is_operator else attention.undecided(tx, viewer, attention.MOST):
+        if operation.principal != viewer.principal:  # It is seen as its approver.
+            counts["unknown" if operation.state is State.UNKNOWN else "approval"] += 1
+    return counts | {"others": len(attention.others(tx, viewer))}
+
+
+async def _approvals(request: Request) -> Fields:
+    return {"calls": await request.ledger.read(calls.approvals, request.viewer)}
+
+
+async def _budgets(request: Request) -> Fields:
+    return {"budgets": await request.ledger.read(health.budgets, request.viewer)}
+
+
+async def _conversations(request: Request) -> Fields:
+    ledger, viewer = request.ledger, request.viewer
+    if (name := request.query.get("name")) is None:
+        return {"conversations": await ledger.read(conversations.latest, viewer)}
+    return await ledger.read(conversations.one, viewer, msgspec.convert(name, _Text))
 
 
 async def _attention(request: Request) -> Fields:
     ledger, viewer = request.ledger, request.viewer
     return {
         "calls": await ledger.read(calls.undecided, viewer),
-        "plans": await ledger.read(runs.paused_plans, viewer),
+        "others": list(map(calls.need, (await ledger.read(attention.others, viewer))[:PAGE])),
     }
 
 
@@ -97,9 +122,7 @@ async def _plans(request: Request) -> Fields:
 
 async def _plan(request: Request) -> Fields:
     ledger = request.ledger
-    run = await ledger.read(plan_runs.get, request.subject)
-    if run is None or not request.viewer.sees(run.principal):
-        raise Missing("plan run")
+    run = await ledger.read(runs.visible_plan, request.viewer, request.subject)
     return await ledger.read(runs.plan, run, await queries.report(ledger, run.id))
 
 
@@ -113,7 +136,12 @@ async def _agent(request: Request) -> Fields:
 
 Handler = Callable[[Request], Awaitable[Fields]]
 
-_ROUTES: dict[tuple[str, str], Handler] = {
+Routes = dict[tuple[str, str], Handler]
+
+_ROUTES: Routes = {
+    ("GET", "/api/approvals"): _approvals,
+    ("GET", "/api/budgets"): _budgets,
+    ("GET", "/api/conversations"): _conversations,
     ("GET", "/api/pulse"): _pulse,
     ("GET", "/api/attention"): _attention,
     ("GET", "/api/health"): _health,
@@ -130,10 +158,19 @@ _ROUTES: dict[tuple[str, str], Handler] = {
 }
 
 
-def find_route(verb: str, path: str) -> tuple[Handler, str] | None:
+def routes(jobs: Jobs) -> Routes:
+    return _ROUTES | {
+        ("GET", "/api/undo"): jobs.preview,
+        ("POST", "/api/undo"): jobs.undo,
+        ("POST", "/api/plans/*/resume"): jobs.resume,
+        ("POST", "/api/plans/*/cancel"): jobs.cancel,
+    }
+
+
+def find_route(known: Routes, verb: str, path: str) -> tuple[Handler, str] | None:
     """The handler, and the id in the path. A malformed id is passed on as ""."""
     parts = path.split("/")
     for place, part in enumerate(parts):
-        if handle := _ROUTES.get((verb, "/".join([*parts[:place], "*", *parts[place + 1 :]]))):
+        if handle := known.get((verb, "/".join([*parts[:place], "*", *parts[place + 1 :]]))):
             return handle, part if _ID.fullmatch(part) else ""
-    return (handle, "") if (handle := _ROUTES.get((verb, path))) else None
+    return (handle, "") if (handle := known.get((verb, path))) else None

@@ -1,6 +1,5 @@
 """The ASGI application: checks who is asking, and serves the page's files and its data."""
 
-import secrets
 import socket
 from collections.abc import Awaitable, Callable, Mapping, MutableMapping
 from pathlib import Path
@@ -10,8 +9,10 @@ from urllib.parse import parse_qsl, urlsplit
 import uvicorn
 from msgspec import DecodeError, Struct
 
+from onceward.config import ConfigError
 from onceward.console import access, api
 from onceward.console.access import Authorize, Rejected
+from onceward.console.jobs import Jobs
 from onceward.core.hosts import is_loopback
 from onceward.engine.decisions import Forbidden, Refused
 from onceward.ledger import Ledger, LedgerError
@@ -47,6 +48,7 @@ _STATUSES: dict[type[Exception], int] = {
     DecodeError: 400,
     Forbidden: 403,
     Refused: 409,
+    ConfigError: 409,
     LedgerError: 503,
 }
 
@@ -59,7 +61,7 @@ class _Reply(Struct, frozen=True):
 
 
 def _refusal(status: int, fault: Exception) -> _Reply:
-    challenge = {"www-authenticate": "Bearer"} if status == 401 else {}
+    challenge = {"www-authenticate": 'Bearer realm="onceward"'} if status == 401 else {}
     return _Reply(status, encode({"error": str(fault)}), headers=challenge)
 
 
@@ -74,11 +76,14 @@ class Console:
         self,
         ledger: Ledger,
         authorize: Authorize,
+        jobs: Jobs,
         *,
+        flags: str = "",
         prefix: str = "",
         allows_host: Callable[[str], bool] = is_loopback,
     ) -> None:
         self._ledger, self._authorize = ledger, authorize
+        self._routes, self._flags = api.routes(jobs), flags
         self._prefix, self._allows_host = prefix, allows_host
         self._files = {
             f"/{file.name}": _Reply(200, file.read_bytes(), _TYPES[file.suffix])
@@ -119,7 +124,7 @@ class Console:
             return _Reply(308, b"", "text/plain", {"location": f"./{folder}/"})
         if path in self._files and scope["method"] in ("GET", "HEAD"):
             return self._files[path]
-        if (route := api.find_route(scope["method"], path)) is None:
+        if (route := api.find_route(self._routes, scope["method"], path)) is None:
             raise Rejected(404, "There is nothing at this path")
         if not _is_same_origin(headers):
             raise Rejected(403, "Only the console's own page may ask this")
@@ -129,7 +134,8 @@ class Console:
         viewer = await self._authorize(token)
         handle, subject = route
         query = dict(parse_qsl(scope["query_string"].decode("latin-1")))
-        request = access.Request(self._ledger, viewer, subject, query, await _body(receive))
+        flags = self._flags if viewer.is_operator else ""
+        request = access.Request(self._ledger, viewer, subject, query, await _body(receive), flags)
         return _Reply(200, encode(await handle(request)))
 
 
@@ -159,13 +165,10 @@ async def _body(receive: Receive) -> bytes:
     raise Rejected(400, "The request was cut short")
 
 
-async def serve(
-    ledger: Ledger, listener: socket.socket, user: str, announce: Callable[[str], None]
-) -> None:
-    """Serves the console on its own until a signal comes. `announce` is given its address."""
-    token = secrets.token_urlsafe(32)
+async def serve(console: Console, listener: socket.socket, announce: Callable[[], None]) -> None:
+    """Serves the console on its own until a signal comes."""
     settings = uvicorn.Config(
-        Console(ledger, access.only(token, user)),
+        console,
         interface="asgi3",
         ws="none",
         lifespan="off",
@@ -176,6 +179,5 @@ async def serve(
         server_header=False,
         timeout_graceful_shutdown=5,
     )
-    host, port = listener.getsockname()
-    announce(f"http://{host}:{port}/#token={token}")  # A browser sends no fragment to anyone.
+    announce()
     await uvicorn.Server(settings).serve([listener])

@@ -2,21 +2,25 @@
 
 from collections.abc import Iterable, Mapping
 
-from msgspec import Raw
+from msgspec import Raw, structs
 
 from onceward.console.access import Missing
-from onceward.core import approvers
+from onceward.core import approvers, needs
 from onceward.core.callers import Caller
+from onceward.core.needs import HEADLINES, Need
 from onceward.core.operation import ACTIVE, Operation, State
 from onceward.core.text import one_line
 from onceward.ledger.database import Tx
-from onceward.ledger.operations import records, tally
+from onceward.ledger.operations import records, tally, undos
 from onceward.ledger.reports import attention, overview, reports
+from onceward.ledger.reports.attention import Item
 from onceward.ledger.reports.overview import Excerpt
+from onceward.ledger.runs import plan_runs
 from onceward.library.results import result_text
 from onceward.protocol.rawjson import Fields, members, string
 
 UNDECIDED = 20  # Of each kind.
+QUEUE = 50
 # How many bytes of a payload are read for a row, for a card and for a call's own page.
 IN_ROW, IN_CARD, IN_FULL = 1 << 14, 1 << 14, 1 << 18
 PREVIEW = 200
@@ -24,7 +28,12 @@ PREVIEW = 200
 _PLAIN = (
     *("id", "principal", "server", "tool", "key", "effect", "state", "pause", "code", "detail"),
     *("version", "redacted", "parent", "created_at", "updated_at", "deadline_at"),
+    *("conversation", "source", "undoes"),
 )
+_DECISIONS: dict[Need | None, list[str]] = {
+    Need.UNKNOWN: ["not_done", "done"],
+    Need.APPROVAL: ["deny", "approve"],
+}
 
 
 def visible(tx: Tx, viewer: Caller, operation_id: str) -> Operation:
@@ -40,11 +49,49 @@ def rows(tx: Tx, ids: Iterable[str]) -> list[Fields]:
 
 
 def story(tx: Tx, viewer: Caller, operation_id: str) -> Fields:
-    return _whole(tx, visible(tx, viewer, operation_id), IN_FULL)
+    operation = visible(tx, viewer, operation_id)
+    run = plan_runs.by_key(tx, operation.principal, operation.id)
+
+    def related(other: str, own: str) -> list[Fields]:
+        sql = f"SELECT DISTINCT {other} FROM notices WHERE {own} = ?1 AND held IS NOT NULL LIMIT 5"
+        found = filter(None, (records.get(tx, it) for it in tx.column(sql, operation.id)))
+        return [_whole(tx, viewer, it, IN_CARD) for it in found if approvers.may_see(viewer, it)]
+
+    return _whole(tx, viewer, operation, IN_FULL) | {
+        "run": run.id if run and operation.is_plan_call else None,
+        "held_by": related("operation", "carrier"),
+        "held": related("carrier", "operation"),
+    }
+
+
+def need(item: Item | None) -> Fields | None:
+    if item is None:
+        return None
+    kind = item.need
+    shown = {
+        "standing": kind.standing,
+        "headline": HEADLINES[kind],
+        "page": kind.page(item.subject),
+    }
+    return structs.asdict(item) | shown | {"type": kind}
+
+
+def approvals(tx: Tx, viewer: Caller) -> list[Fields]:
+    found = attention.undecided(tx, viewer, attention.MOST)
+    theirs = [it for it in found if "approve" in _actions(viewer, it)]
+    return [_whole(tx, viewer, it, IN_CARD) for it in theirs[:QUEUE]]
+
+
+def _actions(viewer: Caller, operation: Operation) -> list[str]:
+    """Only those that would be allowed."""
+    offered = _DECISIONS.get(needs.of_operation(operation))
+    if offered and approvers.refusal(viewer, operation) is None:
+        return offered
+    return ["cancel"] if operation.state in ACTIVE else []
 
 
 def undecided(tx: Tx, viewer: Caller) -> list[Fields]:
-    return [_whole(tx, one, IN_CARD) for one in attention.undecided(tx, viewer, UNDECIDED)]
+    return [_whole(tx, viewer, one, IN_CARD) for one in attention.undecided(tx, viewer, UNDECIDED)]
 
 
 def _row(tx: Tx, operation: Operation, payloads: Mapping[str, Excerpt]) -> Fields:
@@ -55,6 +102,7 @@ def _row(tx: Tx, operation: Operation, payloads: Mapping[str, Excerpt]) -> Field
         "effect": operation.shown_effect,
         "preview": _text(arguments)[: 2 * PREVIEW] if arguments else "",
         "outcome": one_line(_outcome(operation, payloads), PREVIEW),
+        "undo": (undo := undos.of(tx, operation.id)) and {"id": undo.id, "state": undo.state},
         "history": history,
         "attempts": attempts,
         "repeats": repeats,
@@ -62,10 +110,13 @@ def _row(tx: Tx, operation: Operation, payloads: Mapping[str, Excerpt]) -> Field
     }
 
 
-def _whole(tx: Tx, operation: Operation, length: int) -> Fields:
+def _whole(tx: Tx, viewer: Caller, operation: Operation, length: int) -> Fields:
     payloads = overview.excerpts(tx, operation.id, length)
     return _row(tx, operation, payloads) | {
         "payloads": {kind: _payload(kind, excerpt) for kind, excerpt in payloads.items()},
+        "need": need(attention.of_operation(operation)),
+        "actions": _actions(viewer, operation),
+        "refusal": approvers.refusal(viewer, operation),
         "answered": operation.answered,
         "locks": [{"label": lock.label, "declared": lock.declared} for lock in operation.locks],
         "after": operation.after,

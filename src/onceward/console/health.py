@@ -1,16 +1,20 @@
-"""How the servers are doing, going by the latest calls and by what their nodes report."""
+"""How the servers are doing, by the latest calls and their nodes' reports, and the budgets."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from onceward.core.budgets import plain
 from onceward.core.callers import Caller
 from onceward.core.operation import State
+from onceward.core.text import span
 from onceward.ledger.database import Tx
+from onceward.ledger.operations.budgets import accounts
 from onceward.ledger.reports import overview, reports
 from onceward.ledger.reports.overview import Sample
 from onceward.protocol.rawjson import Fields
 
+BUDGETS = 200
 TREND = 40  # Calls in a server's small chart.
 
 
@@ -29,6 +33,15 @@ def report(tx: Tx, viewer: Caller) -> Fields:
         "servers": servers,
         "nodes": nodes if viewer.is_operator else None,
     }
+
+
+def budgets(tx: Tx, viewer: Caller) -> list[Fields]:
+    """The amounts go as text, since a browser's parser would round them."""
+    return [
+        {name: getattr(account, name) for name in ("id", "server", "tools", "by", "is_spent")}
+        | {"spent": plain(account.spent), "limit": plain(account.limit), "per": span(account.per)}
+        for account in (accounts(tx, BUDGETS) if viewer.is_operator else ())
+    ]
 
 
 def _reported_health(server: str, nodes: Sequence[reports.Node], viewer: Caller) -> list[str]:
@@ -57,7 +70,8 @@ def _figures(calls: Sequence[Sample]) -> Fields:
     latencies = sorted(call.latency for call in calls if call.latency is not None)
     return {
         "calls": len(calls),
-        "failed": sum(call.state is State.FAILED for call in calls),
+        "failed": sum(call.state is State.FAILED or call.was_unavailable for call in calls),
+        "unreached": sum(call.was_unavailable for call in calls),
         "repeats": sum(call.repeats for call in calls),
         "p50": _percentile(latencies, 0.5),
         "p95": _percentile(latencies, 0.95),

@@ -9,7 +9,7 @@ from onceward.core.callers import Caller
 from onceward.core.text import one_line
 from onceward.ledger.database import Tx
 from onceward.ledger.operations import records
-from onceward.ledger.reports import overview
+from onceward.ledger.reports import attention, overview
 from onceward.ledger.runs import agent_runs, plan_runs
 from onceward.ledger.runs.plan_runs import PlanRun
 from onceward.library import own_tools
@@ -20,30 +20,37 @@ LISTED = 100
 EXCERPT = 2000  # Characters of an agent's arguments and results. The call's own page has the rest.
 
 
+def visible_plan(tx: Tx, viewer: Caller, run_id: str) -> PlanRun:
+    run = plan_runs.get(tx, run_id)
+    if run is None or not viewer.sees(run.principal):
+        raise Missing("plan run")
+    return run
+
+
 def latest_plans(tx: Tx, viewer: Caller) -> list[Fields]:
-    return _plans(tx, overview.plan_run_ids(tx, viewer.confined_to, LISTED, paused=False))
-
-
-def paused_plans(tx: Tx, viewer: Caller) -> list[Fields]:
-    return _plans(tx, overview.plan_run_ids(tx, viewer.confined_to, LISTED, paused=True))
-
-
-def _plans(tx: Tx, ids: list[str]) -> list[Fields]:
+    ids = overview.plan_run_ids(tx, viewer.confined_to, LISTED)
     found = filter(None, (plan_runs.get(tx, run_id) for run_id in ids))
-    return [_plan(tx, run, queries.describe(run)) for run in found]
+    return [_plan(run, queries.describe(tx, run)) for run in found]
 
 
-def _plan(tx: Tx, run: PlanRun, report: RunReport) -> Fields:
-    if report.blocker and not plan_runs.is_held_up(tx, run.id):  # Settled, but nobody resumed it.
-        report = structs.replace(report, blocker=None)
-    steps = [structs.replace(step, result=None) for step in report.steps]
-    return structs.asdict(report) | {"principal": run.principal, "steps": steps}
+def _plan(run: PlanRun, report: RunReport) -> Fields:
+    steps = [
+        structs.asdict(step) | {"result": None, "state": report.standing_of(step)}
+        for step in report.steps
+    ]
+    return structs.asdict(report) | {
+        "state": report.standing,
+        "need": calls.need(report.need),
+        "is_open": run.state not in plan_runs.ENDED,
+        "is_undo": run.is_undo,
+        "principal": run.principal,
+        "steps": steps,
+    }
 
 
 def plan(tx: Tx, run: PlanRun, report: RunReport) -> Fields:
-    traces = plan_runs.traces(tx, run).values()
-    ids = [stored.operation.id for t in traces for stored in (t.call, t.undo) if stored]
-    return _plan(tx, run, report) | {"calls": calls.rows(tx, sorted(ids)[-LISTED:])}
+    ids = [operation.id for operation in plan_runs.operations(tx, run)]
+    return _plan(run, report) | {"calls": calls.rows(tx, ids[-LISTED:])}
 
 
 def latest_agents(tx: Tx, viewer: Caller) -> list[Fields]:
@@ -53,8 +60,14 @@ def latest_agents(tx: Tx, viewer: Caller) -> list[Fields]:
 
 def _agent(tx: Tx, run: AgentRun) -> Fields:
     turns, tokens = overview.agent_spending(tx, run.id)
-    plain = ("id", "principal", "key", "state", "detail", "created_at", "seconds")
+    plain, need = (
+        ("id", "principal", "key", "created_at", "seconds"),
+        attention.of_agent_run(tx, run),
+    )
     return {name: getattr(run, name) for name in plain} | {
+        "state": need.need.standing if need else run.state,
+        "detail": need.detail if need else run.detail,
+        "need": calls.need(need),
         "goal": one_line(run.goal, 300),
         "turn_count": turns,
         "tokens": tokens,

@@ -5,6 +5,8 @@ import re
 import unicodedata
 
 _ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
+# What every result has around its words. With it, "error" or "text" would match every call.
+_FRAME = re.compile(r'"(?:iserror": ?false|type": ?"text"|(?:content|structuredcontent|text)":)')
 _LEVELS = 4  # A result's text is often JSON itself, and so is escaped again.
 
 
@@ -22,6 +24,17 @@ def readings(stored: str | bytes | None) -> str:
             break
         found.append(text)
     return fold("\0".join(found))
+
+
+class Words:
+    """A search in which every word must be found, in any part."""
+
+    def __init__(self, text: str) -> None:
+        self._words = fold(text).split()
+
+    def are_in(self, *stored: str | bytes | None) -> bool:
+        text = _FRAME.sub(" ", "\0".join(readings(each) for each in stored if each))
+        return all(word in text for word in self._words)
 
 
 class Phrase:

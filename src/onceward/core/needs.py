@@ -24,6 +24,19 @@ class Need(StrEnum):
     def subject(self) -> str:
         return self.partition(".")[0]
 
+    @property
+    def standing(self) -> str:
+        """A word for its subject's state. An orphan is on record as running, which it is not."""
+        word = self.partition(".")[2]
+        return "interrupted" if word == "orphaned" else word
+
+    def page(self, subject: str) -> str:
+        """Where the console shows it."""
+        if self is Need.APPROVAL:
+            return f"approvals/{subject}"
+        section = "calls" if self.subject == "operation" else f"{self.subject}s"
+        return section if self.subject in ("budget", "server") else f"{section}/{subject}"
+
 
 HEADLINES = {
     Need.APPROVAL: "A call waits for approval",

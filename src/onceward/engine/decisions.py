@@ -12,7 +12,6 @@ from onceward.core.text import one_line
 from onceward.ledger import Ledger, LedgerError, nodes
 from onceward.ledger.operations import records, transitions
 from onceward.ledger.reports import reports
-from onceward.ledger.runs import plan_runs
 from onceward.protocol.jsonrpc import Answer
 
 CANCEL_WITHIN = 3.0
@@ -64,10 +63,9 @@ async def resolve(
     result: Answer | None = None,
 ) -> Operation:
     if operation.is_plan_call and operation.state is State.UNKNOWN:
-        run = await ledger.read(plan_runs.by_key, operation.principal, operation.id)
-        if run and run.state not in plan_runs.ENDED:
+        for run_id in await ledger.read(nodes.open_runs_called_by, operation):
             cause = f"Operation {operation.id} is the call to a plan, and ends as its run does"
-            raise Refused(f"{cause}. See: onceward plan show {run.id[-8:]}")
+            raise Refused(f"{cause}. See: onceward plan show {run_id[-8:]}")
     reason = f"Resolved as {'done' if done else 'not done'} by {actor}"
     reason += f": {one_line(note, 2000)}" if note else ""
     change = (

@@ -126,6 +126,12 @@ def orphans(tx: Tx) -> list[Operation]:
     return records.select(tx, f"{IS_ACTIVE} AND owner IS NULL ORDER BY position")
 
 
+def open_runs_called_by(tx: Tx, call: Operation) -> list[str]:
+    """A served plan's run has the id of its call for its key."""
+    sql = f"SELECT id FROM plan_runs WHERE principal = ?1 AND key = ?2 AND {IS_OPEN_RUN}"
+    return tx.column(sql, call.principal, call.id)
+
+
 def orphaned_runs(tx: Tx) -> list[str]:
     """The runs of plans that could go on, and that no node is at work on."""
     return tx.column(

@@ -16,14 +16,6 @@ from onceward.protocol.rawjson import Fields, encode, members, plain, string
 
 SUMMARY, TEST = "summary", "test"  # The types of message that are no single need.
 
-_PAGES = {
-    "operation": "calls/{}",
-    "plan": "plans/{}",
-    "agent": "agents/{}",
-    "budget": "budgets",
-    "server": "servers",
-}
-
 
 class Message(Struct, frozen=True):
     id: str  # The same in each try.
@@ -39,7 +31,7 @@ class Message(Struct, frozen=True):
 
 def of_event(event: Event, payloads: Fields) -> Message:
     need, data = Need(event.type), members(Raw(event.data)) | payloads
-    page = _PAGES[need.subject].format(event.subject)
+    page = need.page(event.subject)
     return Message(event.id, _as_json(event, data), HEADLINES[need], _lines(need, data), page)
 
 

@@ -8,6 +8,7 @@ from msgspec import UNSET, Struct
 
 from onceward.core.approvers import Approvers
 from onceward.core.expressions import Condition, Template, fields_read
+from onceward.ledger.reports.attention import Item
 from onceward.ledger.runs.plan_runs import RunState
 
 Expression = Condition | Template
@@ -123,3 +124,14 @@ class RunReport(Struct, frozen=True):
     created_at: float
     updated_at: float
     steps: tuple[StepReport, ...]
+    culprit: str | None = None  # The step whose failure stopped it.
+    is_stopped: bool = False
+    need: Item | None = None  # What it needs of a person now.
+
+    @property
+    def standing(self) -> str:
+        """Its state as a person is told it, by the console and the commands alike."""
+        return self.need.need.standing if self.need else self.state
+
+    def standing_of(self, step: StepReport) -> str:
+        return "not run" if self.is_stopped and step.state is StepState.PENDING else step.state

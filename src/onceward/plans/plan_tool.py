@@ -4,7 +4,6 @@ from typing import Any
 
 from msgspec import Raw
 
-from onceward.core.callers import Caller
 from onceward.engine import Engine
 from onceward.engine.decisions import Refused
 from onceward.ledger import LedgerError
@@ -13,7 +12,7 @@ from onceward.ledger.runs.plan_runs import ENDED, PlanRun, RunState
 from onceward.plans import answers, queries
 from onceward.plans.files import PlanError, PlanFile
 from onceward.plans.model import RunReport
-from onceward.plans.runner import Plans
+from onceward.plans.runner import Plans, check_may_drive
 from onceward.protocol.rawjson import Fields, plain
 from onceward.upstream.exchange import MaybeSent, Outcome
 from onceward.upstream.in_process import InProcessTool, Invocation
@@ -98,7 +97,7 @@ class PlanTool:
         if not run.is_amendable:
             raise Refused(f"Plan run {run.id} was not stored with this tool, so it is only shown")
         if action != "cancel":
-            _check_may_drive(caller, run)
+            check_may_drive(caller, run)
         if action == "amend":
             if type(revision := given.get("revision")) is not int:
                 raise Refused('amend needs the "revision" that you last saw, and all the "steps"')
@@ -113,14 +112,6 @@ class PlanTool:
         if report.state is RunState.CANCELLED and action == "cancel":
             return answers.structured(answers.of_run(report))
         return answers.ending(report) if report.state in ENDED else answers.INTERRUPTED
-
-
-def _check_may_drive(caller: Caller, run: PlanRun) -> None:
-    """A run's steps are called with the rights that it was stored with."""
-    if caller.principal != run.principal:
-        raise Refused(f"Plan run {run.id} is another's, so it is only shown or cancelled")
-    if missing := " ".join(sorted(run.caller.scopes - caller.scopes)):
-        raise Refused(f"Plan run {run.id} was stored with scopes that this token lacks: {missing}")
 
 
 def _stored(run: PlanRun, note: str) -> Outcome:

@@ -10,6 +10,8 @@ from onceward.core.operation import ACTIVE, State
 from onceward.core.text import one_line
 from onceward.engine.decisions import Refused
 from onceward.ledger import Ledger, nodes
+from onceward.ledger.database import Tx
+from onceward.ledger.reports import attention
 from onceward.ledger.runs import plan_runs
 from onceward.ledger.runs.plan_runs import PlanRun, Trace
 from onceward.plans.checker import compile_plan
@@ -53,7 +55,7 @@ async def report(ledger: Ledger, run_id: str) -> RunReport:
         if run.cause:
             note_stop(schedule, run, traces)
             schedule.to_undo()
-        return describe(run, schedule.in_order())
+        return await ledger.read(describe, run, list(schedule.in_order()))
     results = {step: result_of(trace.call) for step, trace in traces.items() if trace.call}
     steps = msgspec.json.decode(run.summary, type=list[StepReport])
     for item in (step.id for step in steps if "." in step.id):
@@ -66,7 +68,7 @@ async def report(ledger: Ledger, run_id: str) -> RunReport:
         state = StepState.UNDONE if step.operation in undone else step.state
         return structs.replace(step, state=state, result=results.get(step.id))
 
-    return describe(run, map(as_it_is, steps))
+    return await ledger.read(describe, run, list(map(as_it_is, steps)))
 
 
 def note_stop(schedule: Schedule, run: PlanRun, traces: Mapping[str, Trace]) -> None:
@@ -87,9 +89,16 @@ def summary(steps: Iterable[StepReport]) -> str:
     return encode([structs.replace(step, result=None) for step in steps]).decode()
 
 
-def describe(run: PlanRun, steps: Iterable[StepReport] = ()) -> RunReport:
-    detail = ". ".join(part.removesuffix(".") for part in (run.cause, run.pause) if part)
+def describe(tx: Tx, run: PlanRun, steps: Iterable[StepReport] = ()) -> RunReport:
+    """What a paused run needs is worked out anew, since it may have been done by now."""
+    need = attention.of_plan_run(tx, run)
+    said = (part.removesuffix(".") for part in (run.cause, need and need.detail) if part)
+    blocker = run.blocker if run.blocker and plan_runs.is_held_up(tx, run.id) else None
     return RunReport(
-        *(run.id, run.key, run.name, run.state, detail, run.revision, run.blocker, run.stuck),
-        *(run.created_at, run.updated_at, tuple(steps)),
+        *(run.id, run.key, run.name, run.state, ". ".join(said), run.revision, blocker, run.stuck),
+        *(run.created_at, run.updated_at, tuple(steps), run.culprit, run.cause is not None, need),
     )
+
+
+def latest(tx: Tx, limit: int) -> list[RunReport]:
+    return [describe(tx, run) for run in plan_runs.latest(tx, None, limit)]

@@ -36,6 +36,14 @@ POLL_INTERVAL = 0.5  # How often the state of a run on another node is read.
 _ONLY_FORMAT_2 = {"": Binding("of a newer Onceward", "", "")}
 
 
+def check_may_drive(caller: Caller, run: PlanRun) -> None:
+    """A run's steps are called with the rights that it was stored with."""
+    if caller.principal != run.principal:
+        raise Refused(f"Plan run {run.id} is another's, so it is only shown or cancelled")
+    if missing := " ".join(sorted(run.caller.scopes - caller.scopes)):
+        raise Refused(f"Plan run {run.id} was stored with scopes that this token lacks: {missing}")
+
+
 class Plans:
     """A run belongs to the node, and callers only watch it: cancelling a wait stops nothing.
 
@@ -121,6 +129,10 @@ class Plans:
         run = await queries.find(self._ledger, name, principal)
         if not await self._ledger.commit(plan_runs.decide_undo, run.id, skip, durable=True):
             raise Refused(f"Plan run {run.id} is not paused on an undo that failed")
+
+    def check_resumable(self, run: PlanRun) -> None:
+        """Raises Refused if this node lacks its servers, or if it needs its secret inputs."""
+        self._values(run, {})
 
     async def store(
         self,

@@ -91,7 +91,7 @@ def _redacted_anywhere(engine: Engine) -> tuple[str, ...]:
 
 async def _call(engine: Engine, plans: Plans, file: PlanFile, call: Invocation) -> Outcome:
     def on_pause(report: RunReport) -> None:
-        call.say(f"Paused. {report.detail if report.stuck else _needs_settling(report)}")
+        call.say(f"Paused. {_needs_settling(report) if report.blocker else report.detail}")
 
     run = None
     try:

@@ -72,6 +72,12 @@ read line; kill -TERM 0; /bin/sleep 1; kill -KILL 0
 """
 
 
+def _encoded(text: str) -> bytes:
+    """An ASCII locale has no way of its own to spell an accent, so there it is UTF-8."""
+    is_ascii = sys.getfilesystemencoding() == "ascii"
+    return text.encode(errors="surrogateescape") if is_ascii else os.fsencode(text)
+
+
 class ProcessTree:
     """A command and its descendants, none of which outlives this process."""
 
@@ -93,7 +99,14 @@ class ProcessTree:
             assert self._watchdog.stdout is not None
             self._watchdog.stdout.readline()  # Its traps are set.
             self.process = subprocess.Popen(
-                argv, 0, stdin=pipe, stdout=pipe, stderr=pipe, env=env, cwd=cwd, process_group=group
+                list(map(_encoded, argv)),
+                bufsize=0,
+                stdin=pipe,
+                stdout=pipe,
+                stderr=pipe,
+                env={_encoded(name): _encoded(value) for name, value in env.items()},
+                cwd=cwd,
+                process_group=group,
             )
         except BaseException:
             self._end_group()

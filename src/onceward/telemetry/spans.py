@@ -64,7 +64,10 @@ class Spans:
             span.set_attribute("onceward.operation.id", operation_id)
         if code:
             span.set_attribute("onceward.code", str(code))
-        if error := _error_type(state, code):
+        answer, rpc_code = outcome and outcome.answer, None
+        if answer and answer.is_error and not code:
+            span.set_attribute("rpc.response.status_code", rpc_code := str(answer.error_code))
+        if error := rpc_code or _error_type(state, code):
             span.set_attribute("error.type", error)
             span.set_status(StatusCode.ERROR)
         span.end()

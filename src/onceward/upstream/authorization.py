@@ -47,6 +47,7 @@ class LoginOptions(Struct, frozen=True, kw_only=True):
     scope: str | None = None
     client_id: str | None = None
     client_secret: str | None = None
+    client_metadata: str | None = None  # The URL of a Client ID Metadata Document.
     port: int = 0
 
 
@@ -67,7 +68,14 @@ async def authorize(
     async with _listening(options.port) as callback:
         ours = {"client_name": "Onceward", "redirect_uris": [callback.url]}
         metadata = OAuthClientMetadata.model_validate(ours)
-        provider = OAuthClientProvider(url, metadata, _NoStorage(options), redirect, callback.wait)
+        provider = OAuthClientProvider(
+            url,
+            metadata,
+            _NoStorage(options),
+            redirect,
+            callback.wait,
+            client_metadata_url=options.client_metadata,
+        )
         try:
             await _drive(provider, server, options.scope)
             return _login_from(provider.context)

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from msgspec import Raw
+from msgspec import Raw, structs
 from rich.text import Text
 
 from onceward.agent import loop, options
@@ -22,6 +22,7 @@ from onceward.core.agent_run import AgentRun, AgentState, Due, ToolCall, Turn, c
 from onceward.core.text import masked, needs_extra, one_line, printable, timestamp
 from onceward.ledger import Ledger
 from onceward.ledger.database import Tx
+from onceward.ledger.reports import attention
 from onceward.ledger.runs import agent_runs
 from onceward.library import context, own_tools
 from onceward.library.client import LocalClient
@@ -146,7 +147,8 @@ _COLOURS = {
 async def show(location: str | None, name: str | None, as_json: bool) -> Exit:
     async with ledger_at(location) as ledger:
         if name is None:
-            _list(await ledger.read(agent_runs.latest, LOCAL, LISTED), as_json)
+            runs = await ledger.read(agent_runs.latest, LOCAL, LISTED)
+            _list([await ledger.read(_as_it_stands, run) for run in runs], as_json)
             return Exit.OK
         run, turns = await ledger.read(_story, (await _find(ledger, name)).id)
     if as_json:
@@ -166,7 +168,13 @@ async def _find(ledger: Ledger, name: str) -> AgentRun:
 
 
 def _story(tx: Tx, run_id: str) -> tuple[AgentRun, list[Turn]]:
-    return agent_runs.get(tx, run_id), agent_runs.turns(tx, run_id)
+    return _as_it_stands(tx, agent_runs.get(tx, run_id)), agent_runs.turns(tx, run_id)
+
+
+def _as_it_stands(tx: Tx, run: AgentRun) -> AgentRun:
+    """What it paused for may have been settled since, or its process may have died."""
+    need = attention.of_agent_run(tx, run)
+    return structs.replace(run, detail=need.detail) if need else run
 
 
 def _summary(run: AgentRun) -> Fields:

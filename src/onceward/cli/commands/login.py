@@ -29,6 +29,7 @@ async def login(
     client_id: str | None,
     port: int,
     opens_browser: bool,
+    client_metadata: str | None = None,
 ) -> Exit:
     server = _remote_server(file, named)
     if has_own_credentials(server):
@@ -43,7 +44,13 @@ async def login(
             threading.Thread(target=webbrowser.open, args=[page], daemon=True).start()
 
     secret = os.environ.get("ONCEWARD_CLIENT_SECRET") or None
-    options = LoginOptions(scope=scope, client_id=client_id, client_secret=secret, port=port)
+    options = LoginOptions(
+        scope=scope,
+        client_id=client_id,
+        client_secret=secret,
+        client_metadata=client_metadata,
+        port=port,
+    )
     try:
         granted = await authorize(server, options, visit)
         await asyncio.to_thread(LoginFile(server.url or "").save, granted)

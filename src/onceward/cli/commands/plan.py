@@ -5,7 +5,7 @@ import itertools
 import logging
 import os
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -151,7 +151,7 @@ def _judge(report: RunReport, wanted: RunState) -> Exit:
     if report.state is wanted:
         return Exit.OK
     parts = (f"Plan run {wording.short(report.id)}: {report.state}", report.detail)
-    said = ". ".join(filter(None, (*parts, _next_step(report))))
+    said = ". ".join(filter(None, (*parts, *_next_steps(report))))
     status = Exit.NEEDS_DECISION if report.state is RunState.PAUSED else Exit.FAILURE
     raise Failure(wording.with_short_ids(said), status)
 
@@ -168,6 +168,7 @@ _STYLES = {
     "unknown": "bold yellow",
     "undo unknown": "bold yellow",
     "paused": "bold yellow",
+    "interrupted": "bold yellow",
 }
 _FILLS = {
     StepState.RUNNING: "#cfe8ff",
@@ -183,7 +184,7 @@ _FILLS = {
 
 async def list_runs(location: str | None, as_json: bool) -> Exit:
     async with ledger_at(location) as ledger:
-        reports = list(map(queries.describe, await ledger.read(plan_runs.latest, None, LISTED)))
+        reports = await ledger.read(queries.latest, LISTED)
     if as_json:
         for report in reports:
             output.write_json({n: value for n, value in _fields(report).items() if n != "steps"})
@@ -195,7 +196,7 @@ async def list_runs(location: str | None, as_json: bool) -> Exit:
             words = (report.name, report.key or "", wording.with_short_ids(report.detail))
             cells = (screen.text(one_line(text, 200)) for text in words)
             began = wording.clock(report.created_at)
-            table.add_row(wording.short(report.id), began, _state(report.state), *cells)
+            table.add_row(wording.short(report.id), began, _state(report), *cells)
         screen.draw(table)
     return Exit.OK
 
@@ -209,8 +210,8 @@ async def show(location: str | None, name: str, as_mermaid: bool, as_json: bool)
         output.write("".join(f"{line}\n" for line in _mermaid(report.steps)))
     else:
         screen.draw(_title(report))
-        _draw_steps(report.steps)
-        for words in filter(None, (report.detail, _next_step(report))):
+        _draw_steps(report)
+        for words in filter(None, (report.detail, *_next_steps(report))):
             screen.draw(screen.text(wording.with_short_ids(words), "yellow"), wrap=False)
     return Exit.OK
 
@@ -218,30 +219,27 @@ async def show(location: str | None, name: str, as_mermaid: bool, as_json: bool)
 def _fields(report: RunReport) -> dict[str, Any]:
     times = {name: timestamp(getattr(report, name)) for name in ("created_at", "updated_at")}
     steps = [structs.asdict(step) for step in report.steps]
-    return {**structs.asdict(report), **times, "steps": steps}
+    own = {name: it for name, it in structs.asdict(report).items() if name != "is_stopped"}
+    return {**own, **times, "steps": steps, "need": report.need and report.need.need}
 
 
 def _title(report: RunReport) -> Text:
     name = screen.text(one_line(report.name), "bold")
-    return Text.assemble((wording.short(report.id), "dim"), " ", name, " ", _state(report.state))
+    return Text.assemble((wording.short(report.id), "dim"), " ", name, " ", _state(report))
 
 
-def _next_step(report: RunReport) -> str:
-    resume = f"onceward plan resume {wording.short(report.id)}"
-    if report.blocker:
-        return f"{wording.how_to_resolve(report.blocker)}, and then: {resume}"
-    if report.stuck:
-        return f"Put it right, then: {resume} --retry-undo|--skip-undo"
-    if report.state in (RunState.RUNNING, RunState.UNDOING, RunState.PAUSED, RunState.STORED):
-        return f"To go on with it, or follow it: {resume}"
-    return ""
+def _next_steps(report: RunReport) -> list[str]:
+    if report.need:
+        return wording.choices(report.need.choices)
+    resume = f"To go on with it, or follow it: onceward plan resume {wording.short(report.id)}"
+    return [] if report.state in plan_runs.ENDED else [resume]
 
 
-def _draw_steps(steps: Sequence[StepReport]) -> None:
-    screen.draw(Text("\n").join(_rows(steps)), wrap=False)
+def _draw_steps(report: RunReport) -> None:
+    screen.draw(Text("\n").join(_rows(report.steps, report.standing_of)), wrap=False)
 
 
-def _rows(steps: Sequence[StepReport]) -> Iterator[Text]:
+def _rows(steps: Sequence[StepReport], standing: Callable[[StepReport], str]) -> Iterator[Text]:
     ids = max((len(step.id) for step in steps), default=0)
     tools = max((len(step.tool) for step in steps), default=0)
     width = screen.row_width()
@@ -249,7 +247,7 @@ def _rows(steps: Sequence[StepReport]) -> Iterator[Text]:
         said = wording.with_short_ids(step.detail) or wording.result_text(step.result)
         row = Text.assemble(
             (f"{wording.short(step.operation or ''):8}  ", "dim"),
-            (f"{step.state:10}  ", _STYLES.get(step.state, "dim")),
+            (f"{standing(step):12}  ", _STYLES.get(step.state, "dim")),
             (f"{step.id:{ids}}  ", "bold"),
             f"{one_line(step.tool):{tools}}  {one_line(said)}",
         )
@@ -257,8 +255,8 @@ def _rows(steps: Sequence[StepReport]) -> Iterator[Text]:
         yield row
 
 
-def _state(state: RunState) -> Text:
-    return Text(state, _STYLES.get(state, "dim"))
+def _state(report: RunReport) -> Text:
+    return Text(report.standing, _STYLES.get(report.standing, "dim"))
 
 
 def _mermaid(steps: Sequence[StepReport]) -> Iterator[str]:
@@ -311,7 +309,7 @@ class Board:
         if not self._is_quiet:
             # The exit status must still report the run.
             with contextlib.suppress(output.ReaderLeft):
-                _draw_steps(report.steps)
+                _draw_steps(report)
                 if report.state in (RunState.SUCCEEDED, RunState.CANCELLED):
                     screen.draw(_title(report))
 
@@ -323,4 +321,4 @@ class Board:
         first = next(itertools.chain(busy, ahead), len(steps))
         start = max(min(first - 2, len(steps) - room), 0)
         count = Text(f"{sum(step.state in _PAST for step in steps)} of {len(steps)} steps", "dim")
-        return Group(*_rows(steps[start : start + room]), count)
+        return Group(*_rows(steps[start : start + room], lambda step: step.state), count)

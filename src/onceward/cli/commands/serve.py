@@ -186,7 +186,7 @@ async def _serve(
             from onceward.front.http.server import serve_http
 
             _tune_interpreter()
-            mount = partial(mount_console, node)
+            mount = partial(mount_console, node, options.ledger)
             await serve_http(node.mcp_server, listener, stop, mount, node.on_reload)
         else:
             from onceward.front.stdio import serve_stdio

@@ -1,5 +1,6 @@
 // The runs of agents, and one run turn by turn, each call beside its result.
 
+import { choices } from "./cards.js";
 import { h } from "./dom.js";
 import { back, badge, empty, facts, heading, panel, table, time, tone } from "./parts.js";
 import { code, json } from "./payload.js";
@@ -73,7 +74,13 @@ export const agent = {
   render: (run) => [
     back("#/agents", "Agents"),
     heading(["Agent run", badge(run.state)], h("code", run.id)),
-    run.detail && h("p.notice", { "data-tone": tone(run.state) }, run.detail),
+    run.detail &&
+      h(
+        "div.notice",
+        { "data-tone": tone(run.state) },
+        h("p", run.detail),
+        run.need && choices(run.need),
+      ),
     facts(
       ["Began", time(run.created_at)],
       ["At work for", duration(run.seconds)],

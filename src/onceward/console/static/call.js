@@ -1,10 +1,23 @@
 // One call beside its result, with its attempts and its history.
 
+import { lastList } from "./calls.js";
 import { buttons, situation } from "./decide.js";
 import { h } from "./dom.js";
-import { back, badge, callBadge, facts, heading, panel, time, tone, toolName } from "./parts.js";
+import {
+  back,
+  badge,
+  callBadge,
+  conversationLink,
+  facts,
+  heading,
+  panel,
+  time,
+  tone,
+  toolName,
+} from "./parts.js";
 import { payload } from "./payload.js";
 import { timeline } from "./timeline.js";
+import { undoButton } from "./undo.js";
 import { capital, clock, count, duration, isActive, repeats, took, withShortIds } from "./words.js";
 
 const notice = (shade, title, text) =>
@@ -14,9 +27,13 @@ function notices(call) {
   const conflicts = call.history.filter((entry) => entry.conflict);
   return [
     conflicts.map((entry) => notice("bad", "Conflict.", entry.reason)),
-    call.state === "unknown" &&
+    call.run &&
+      notice("quiet", "This is the call to a plan, and ends as its run does.", [
+        h("a", { href: `#/plans/${call.run}` }, "Go to the run →"),
+      ]),
+    call.need?.type === "operation.unknown" &&
       notice("doubt", "This may or may not have happened.", situation(call)),
-    call.pause === "approval" && notice("wait", "This call needs your approval.", situation(call)),
+    call.pause === "approval" && notice("wait", "This call needs approval.", situation(call)),
   ];
 }
 
@@ -71,12 +88,29 @@ function attempts(call) {
   return h("ol.attempts", call.attempts.map(attempt));
 }
 
+const callLink = (id, words) => h("a", { href: `#/calls/${id}` }, words);
+
+/** A call that was held, or the one that it was held for. */
+const related = (title) => (other) =>
+  panel(
+    title,
+    h("span.tagged", callLink(other.id, toolName(other)), callBadge(other)),
+    payload(other, "arguments"),
+  );
+
+const mayUndo = (call) =>
+  call.state === "succeeded" && call.effect !== "read" && !call.undo && !call.undoes;
+
 export const call = {
   title: "Call",
   load: (get, { id }) => get(`calls/${id}`),
   render: (call) => [
-    back("#/calls", "Calls"),
-    heading([toolName(call), callBadge(call)], h("code", call.id), buttons(call)),
+    back(lastList, "Calls"),
+    heading(
+      [toolName(call), callBadge(call)],
+      h("code", call.id),
+      mayUndo(call) ? undoButton({ id: call.id }) : buttons(call),
+    ),
     notices(call),
     facts(
       ["Began", time(call.created_at)],
@@ -85,7 +119,14 @@ export const call = {
       ["Effect", capital(call.effect)],
       ["Code", call.code],
       ["Key", call.key],
-      ["Conversation", call.conversation],
+      [
+        "Conversation",
+        call.conversation &&
+          h("a", { href: conversationLink(call.conversation) }, call.conversation),
+      ],
+      ["Source", call.source],
+      ["Undoes", call.undoes && callLink(call.undoes, "An earlier write")],
+      ["Its undo", call.undo && callLink(call.undo.id, capital(call.undo.state))],
       ["Locks", call.locks.map((lock) => lock.label).join(", ")],
       ["After", call.after.join(", ")],
       ["Node", call.node],
@@ -98,8 +139,10 @@ export const call = {
         call.redacted && h("span.tag", "Some are redacted"),
         payload(call, "arguments"),
       ),
+      call.held_by.map(related("The earlier call that it was held for")),
       answer(call),
-      ["recovered result", "kept error", "late result", "late error"].map(
+      call.held.map(related("A later call that was held for it")),
+      ["before", "recovered result", "kept error", "late result", "late error"].map(
         (kind) => call.payloads[kind] && panel(capital(kind), null, payload(call, kind)),
       ),
     ),

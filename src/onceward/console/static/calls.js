@@ -6,7 +6,7 @@ import { callBadge, empty, heading, icon, table, time, toolName } from "./parts.
 import { gist } from "./payload.js";
 import { refresh } from "./session.js";
 import { timeline } from "./timeline.js";
-import { capital, count, repeats, took, withShortIds } from "./words.js";
+import { capital, clock, count, repeats, short, took, withShortIds } from "./words.js";
 
 const PAGE = 50;
 const FILTERS = ["q", "state", "server", "effect"];
@@ -23,8 +23,12 @@ const columns = (namesCallers) => ({
 
 let typing;
 
+/** The list that a person last looked at, with its search. */
+export let lastList = "#/calls";
+
 /** A search of a large ledger comes in pieces, and is not repeated every second. */
-async function load(get, { query }, show) {
+async function load(get, { section, query }, show) {
+  lastList = `#/${section}?${query}`;
   const { servers } = await get("servers");
   const search = new URLSearchParams(query);
   const found = { servers, calls: [] };
@@ -89,19 +93,29 @@ function filters(route, servers) {
   );
 }
 
-function list(calls, viewer) {
+/** A phone has no room for the other columns, so what tells two calls apart comes below. */
+const name = (call, href) => [
+  h(
+    "div.tagged",
+    h("a.row.clip", { href }, toolName(call)),
+    call.attempts.length > 1 && h("span.tag", `${call.attempts.length} tries`),
+    call.repeats > 0 &&
+      h("span.tag.accent", { title: repeats(call) }, count(call.repeats, "repeat")),
+    call.source === "drill" && h("span.tag", "drill"),
+    call.undoes && h("span.tag", "undo"),
+  ),
+  h("div.narrow.clip", gist(call.preview)),
+  h("small.narrow.dim", `${short(call.id)} · ${clock(call.created_at)}`),
+];
+
+export function callList(calls, viewer) {
   const namesCallers = viewer.is_operator && calls.some((call) => call.principal !== "local");
   const row = (call, href = `#/calls/${call.id}`) => ({
     key: call.id,
     href,
     cells: [
       callBadge(call),
-      h(
-        "div.tagged",
-        h("a.row.clip", { href }, toolName(call)),
-        call.attempts.length > 1 && h("span.tag", `${call.attempts.length} tries`),
-        call.repeats > 0 && h("span.tag.accent", { title: repeats(call) }, count(call.repeats, "repeat")),
-      ),
+      name(call, href),
       ...(namesCallers ? [call.principal] : []),
       gist(call.preview),
       h("span.dim", withShortIds(call.outcome)),
@@ -159,7 +173,7 @@ const view = (title, about, draw) => ({
   ],
 });
 
-export const calls = view("Calls", "Every tool call, newest first.", list);
+export const calls = view("Calls", "Every tool call, newest first.", callList);
 export const timelines = view(
   "Timeline",
   "What waited, what ran, and what was tried again.",

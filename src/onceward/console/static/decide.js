@@ -1,9 +1,10 @@
-// Settling, approving and cancelling. Each is confirmed in a dialog that live updates leave alone.
+// Settling, approving and cancelling. The server says which of these a viewer may do.
 
+import { confirm } from "./dialog.js";
 import { h } from "./dom.js";
 import { toolName } from "./parts.js";
 import { payload } from "./payload.js";
-import { Refusal, ask, refresh } from "./session.js";
+import { ask } from "./session.js";
 import { ago, duration, isActive, now, sentence, short } from "./words.js";
 
 const ACTIONS = {
@@ -41,20 +42,14 @@ const ACTIONS = {
   },
 };
 
-function actionsFor(call) {
-  if (call.state === "unknown") return ["not_done", "done"];
-  if (call.pause === "approval") return ["deny", "approve"];
-  return isActive(call) ? ["cancel"] : [];
-}
-
 export const buttons = (call) =>
   h(
     "div.buttons",
-    actionsFor(call).map((action) => {
+    call.actions.map((action) => {
       const { label, style = "" } = ACTIONS[action];
       return h(
         `button${style}`,
-        { "data-key": action, onclick: () => confirm(call, action) },
+        { "data-key": action, onclick: () => decide(call, action) },
         label,
       );
     }),
@@ -64,7 +59,13 @@ export const buttons = (call) =>
 export function situation(call) {
   if (call.pause === "approval") {
     const left = duration(Math.max(call.deadline_at - now(), 0));
-    return `Nothing is sent until you approve. It expires in ${left}, and its caller is then told that it did not run.`;
+    return [
+      call.refusal ? sentence(call.refusal) : "Nothing is sent until you approve.",
+      `It expires in ${left}, and its caller is then told that it did not run.`,
+      call.need.detail && sentence(call.need.detail),
+    ]
+      .filter(Boolean)
+      .join(" ");
   }
   const sent = call.attempts.at(-1);
   const fenced = call.locks.filter((lock) => lock.declared).map((lock) => lock.label);
@@ -72,13 +73,14 @@ export function situation(call) {
     sent && `Sent ${ago(sent.began_at)}.`,
     sentence(call.detail),
     `Check at ${call.server} whether it took effect.`,
+    call.refusal && sentence(call.refusal),
     fenced.length > 0 && `Writes to ${fenced.join(", ")} are refused until then.`,
   ]
     .filter(Boolean)
     .join(" ");
 }
 
-function confirm(call, action) {
+function decide(call, action) {
   const { confirm: title, effect, hint, outcome } = ACTIONS[action];
   const note = h("input", {
     maxlength: 2000,
@@ -86,56 +88,21 @@ function confirm(call, action) {
     autocomplete: "off",
     autofocus: true,
   });
-  const fault = h("p.fault", { role: "alert" });
-  const submit = h("button.primary", title);
-
-  async function send(event) {
-    event.preventDefault();
-    submit.disabled = true;
-    try {
-      const body = { outcome, version: call.version, note: note.value };
-      const after = await ask(`v1/operations/${call.id}/${outcome ? "resolve" : action}`, { body });
-      dialog.close();
-      toast(action === "cancel" ? cancelled(after) : after.detail);
-    } catch (error) {
-      const lost = "No answer came, so this may or may not be recorded. It is safe to try again.";
-      fault.replaceChildren(h("span", error instanceof Refusal ? error.message : lost));
-      submit.disabled = error.status === 409;
-    }
-    refresh();
-  }
-
-  const dialog = h(
-    "dialog",
-    { "aria-label": title, onclose: () => dialog.remove() },
-    h(
-      "form",
-      { onsubmit: send },
-      h("h2", title),
-      h("p", toolName(call), h("span.dim", ` · ${short(call.id)} · by ${call.principal}`)),
-      h("div.inset", payload(call, "arguments")),
-      h("p", effect),
-      hint && h("label", "Note for the history (optional)", note),
-      fault,
-      h(
-        "div.buttons",
-        h("button", { type: "button", onclick: () => dialog.close() }, "Go back"),
-        submit,
-      ),
-    ),
-  );
-  document.body.append(dialog);
-  dialog.showModal();
+  const content = [
+    h("p", toolName(call), h("span.dim", ` · ${short(call.id)} · by ${call.principal}`)),
+    h("div.inset", payload(call, "arguments")),
+    h("p", effect),
+    hint && h("label", "Note for the history (optional)", note),
+  ];
+  confirm(title, content, async () => {
+    const body = { outcome, version: call.version, note: note.value };
+    const after = await ask(`v1/operations/${call.id}/${outcome ? "resolve" : action}`, { body });
+    return action === "cancel" ? cancelled(after) : after.detail;
+  });
 }
 
 function cancelled(call) {
   if (isActive(call)) return "The cancel is recorded, but the call's node has not acted on it yet";
   const wasAnswered = ["succeeded", "failed"].includes(call.state);
   return wasAnswered ? "The server answered before it could be cancelled" : call.detail;
-}
-
-function toast(text) {
-  const message = h("p", text);
-  document.getElementById("toast").replaceChildren(message);
-  setTimeout(() => message.remove(), 6000);
 }

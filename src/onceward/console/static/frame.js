@@ -13,6 +13,9 @@ const SECTIONS = [
   ["plans", "Plans", "plans"],
   ["agents", "Agents", "agents"],
   ["servers", "Servers", "servers"],
+  ["approvals", "Approvals", "good"],
+  ["conversations", "Conversations", "talk"],
+  ["budgets", "Budgets", "budgets"],
 ];
 
 const root = document.documentElement;
@@ -33,7 +36,22 @@ function moveAmongRows(step) {
 
 let wantsSearch = false;
 
-export function focusSearchIfWanted() {
+let wantsRowOf = null; // The search whose first match is to get the focus.
+
+export function focusWhatIsWanted(route, data) {
+  focusSearchIfWanted();
+  if (wantsRowOf !== (route.query.get("q") ?? "") || !data?.calls) return;
+  if (data.calls.length || !data.isSearching) wantsRowOf = null;
+  if (document.activeElement.type === "search") moveAmongRows(1);
+}
+
+/** The list on the screen may still be that of what was typed before. */
+function goToFirstMatch(search) {
+  if (search.value === (search.getAttribute("value") ?? "")) moveAmongRows(1);
+  else wantsRowOf = search.value;
+}
+
+function focusSearchIfWanted() {
   const search = document.querySelector("input[type=search]");
   if (wantsSearch && search) search.focus();
   wantsSearch &&= !search;
@@ -55,7 +73,7 @@ const KEYS = new Map([
 addEventListener("keydown", (event) => {
   if (event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog")) return;
   if (event.target.matches("input, select")) {
-    if (event.key === "Enter" && event.target.type === "search") moveAmongRows(1);
+    if (event.key === "Enter" && event.target.type === "search") goToFirstMatch(event.target);
   } else if (KEYS.has(event.key)) {
     event.preventDefault();
     KEYS.get(event.key)();
@@ -68,7 +86,8 @@ const brand = () =>
 const control = (name, picture, onclick) =>
   h("button.plain", { onclick, title: name, "aria-label": name }, icon(picture));
 
-export const toDecide = (pulse) => (pulse ? pulse.counts.unknown + pulse.counts.approval : 0);
+export const toDecide = (pulse) =>
+  pulse ? pulse.counts.unknown + pulse.counts.approval + pulse.counts.others : 0;
 
 export function frame({ section, pulse, trouble }, key, content) {
   const entry = ([path, name, picture]) =>
@@ -98,7 +117,7 @@ export function frame({ section, pulse, trouble }, key, content) {
         "div.hints.dim",
         hint("Search", "/"),
         hint("Next, previous", "j", "k"),
-        hint("Sections", "1–6"),
+        hint("Sections", "1–9"),
       ),
       h(
         "footer",

@@ -66,12 +66,14 @@ export function graph(given) {
       {
         href: step.operation && `#/calls/${step.operation}`,
         title: step.detail,
-        "data-tone": tone(step.state),
+        "data-tone": step.is_cause ? "bad" : tone(step.state),
         style: { left: `${x}px`, top: `${y}px`, ...size(WIDTH, HEIGHT) },
       },
       h("strong.clip", step.id),
       h("span.dim.clip", step.tool),
-      h("span.standing", stateIcon(step.state), capital(step.state)),
+      step.is_cause && step.state !== "failed"
+        ? h("span.standing", stateIcon("failed"), `Failed, ${step.state}`)
+        : h("span.standing", stateIcon(step.state), capital(step.state)),
     );
   }
   const arrows = steps.map((s) => s.needs.map((need) => arrow(places.get(need), places.get(s.id))));

@@ -3,12 +3,16 @@
 // A view has a `title`, `load(get, route, show)` and `render(data, route)`.
 
 import { agent, agents } from "./agents.js";
+import { approvals } from "./approvals.js";
+import { budgets } from "./budgets.js";
 import { call } from "./call.js";
 import { calls, timelines } from "./calls.js";
+import { conversations } from "./conversations.js";
+import { closeDialogs } from "./dialog.js";
 import { h, update } from "./dom.js";
-import { focusSearchIfWanted, frame, signInForm, toDecide } from "./frame.js";
+import { focusWhatIsWanted, frame, signInForm, toDecide } from "./frame.js";
 import { overview } from "./overview.js";
-import { empty } from "./parts.js";
+import { empty, setFlags } from "./parts.js";
 import { plan, plans } from "./plans.js";
 import { servers } from "./servers.js";
 import { Refusal, ask, takeTokenFromAddress } from "./session.js";
@@ -16,9 +20,12 @@ import { setClock } from "./words.js";
 
 const [PAUSE, LONGEST_PAUSE] = [1000, 15000];
 const LISTS = new Map(
-  Object.entries({ "": overview, calls, timeline: timelines, plans, agents, servers }),
+  Object.entries({
+    ...{ "": overview, calls, timeline: timelines, plans, agents, servers },
+    ...{ approvals, conversations, budgets },
+  }),
 );
-const DETAILS = new Map(Object.entries({ calls: call, plans: plan, agents: agent }));
+const DETAILS = new Map(Object.entries({ calls: call, plans: plan, agents: agent, approvals }));
 
 const nowhere = (why) => ({
   title: "Not found",
@@ -46,7 +53,7 @@ function draw({ route, data, pulse, trouble }) {
     app.querySelector("main").focus();
     scrollTo(0, 0);
   }
-  focusSearchIfWanted();
+  focusWhatIsWanted(route, data);
 }
 
 async function watch() {
@@ -63,6 +70,7 @@ async function watch() {
     try {
       const pulse = await get("pulse");
       setClock(pulse.now);
+      setFlags(pulse.viewer.flags);
       if (!data?.isStill)
         data = await route.view.load(get, route, (part) => show({ route, pulse, data: part }));
       show({ route, pulse, data });
@@ -70,6 +78,7 @@ async function watch() {
       if (signal.aborted) return;
       if (error.status === 401) {
         shown = {}; // The next token may be someone else's.
+        closeDialogs();
         return update(app, h("div", signInForm(error.message)));
       }
       if (error.status === 404)

@@ -11,6 +11,8 @@ const ICONS = {
   plans: "M3 9h6v6H3zM15 3h6v6h-6zM15 15h6v6h-6zM9 12h3M15 6h-3v12h3",
   agents: "M12 3l2.3 6.7L21 12l-6.7 2.3L12 21l-2.3-6.7L3 12l6.7-2.3z",
   servers: "M3 4h18v7H3zM3 14h18v7H3zM7 7.5h.1M7 17.5h.1",
+  talk: "M4 4h16v12H9l-5 4z",
+  budgets: "M4 18a9 9 0 1 1 16 0zM12 14l4-5",
   search: "M11 4a7 7 0 1 0 0 14 7 7 0 0 0 0-14zM16 16l5 5",
   theme: "M20 14.5A8.5 8.5 0 0 1 9.5 4 8.5 8.5 0 1 0 20 14.5z",
   leave: "M10 4H4v16h6M9 12h12M17 8l4 4-4 4",
@@ -24,10 +26,10 @@ const ICONS = {
 };
 const TONES = {
   good: ["succeeded", "finished", "up", "answered"],
-  bad: ["failed", "not undone", "down"],
-  doubt: ["unknown", "paused", "maybe sent"],
+  bad: ["failed", "not undone", "down", "conflict", "spent", "cannot undo"],
+  doubt: ["unknown", "paused", "maybe sent", "undo unknown", "interrupted", "unsettled", "stops here"],
   wait: ["waiting", "needs approval", "undone"],
-  busy: ["running", "undoing"],
+  busy: ["running", "undoing", "will undo"],
 };
 
 export const icon = (name) =>
@@ -44,7 +46,19 @@ export const stateIcon = (state) => icon(state === "undone" ? state : tone(state
 export const badge = (state) =>
   h("span.badge", { "data-tone": tone(state) }, stateIcon(state), capital(state));
 
-export const callBadge = (call) => badge(call.pause === "approval" ? "needs approval" : call.state);
+export function callBadge(call) {
+  if (call.undo?.state === "succeeded") return badge("undone");
+  return badge(call.pause === "approval" ? "needs approval" : call.state);
+}
+
+export const conversationLink = (name) => `#/conversations?${new URLSearchParams({ name })}`;
+
+let flags = "";
+
+export const setFlags = (given) => (flags = given);
+
+/** A command that finds this ledger when it is copied. */
+export const command = (words) => h("code", words + flags);
 
 export const toolName = (call) =>
   h("span.tool", h("span.dim.server", call.server, " / "), call.tool);

@@ -113,8 +113,8 @@ export const servers = {
       tile(
         "Failed",
         number(health.failed),
-        "the server answered with an error",
-        "#/calls?state=failed",
+        `${number(health.unreached)} could not reach their server`,
+        "#/calls?q=error",
       ),
       healthTiles(health),
     ),

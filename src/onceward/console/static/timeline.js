@@ -64,6 +64,7 @@ function track(call, scale, present) {
     if (at >= last.at) element.style.left = `max(${element.style.left}, ${pastEnding})`;
     return element;
   }
+  const shade = call.is_cause ? "bad" : tone(last?.state);
   const ending = (shade) => h("span", { "data-tone": shade }, icon(shade));
   return h(
     "span.track",
@@ -72,7 +73,7 @@ function track(call, scale, present) {
     call.attempts.slice(1).map((a) => mark("retry", a.began_at, `Attempt ${a.number}`)),
     last &&
       !["queued", "running"].includes(last.state) &&
-      mark("end", last.at, `${capital(last.state)}: ${last.reason}`, ending(tone(last.state))),
+      mark("end", last.at, `${capital(last.state)}: ${last.reason}`, ending(shade)),
     call.repeats > 0 && replay(call.repeated_at),
   );
 }

@@ -44,5 +44,9 @@ export const repeats = (call) =>
   `The same call came ${call.repeats === 1 ? "once" : `${number(call.repeats)} times`} more, and was not sent again`;
 
 export const isActive = (call) => ["queued", "waiting", "running"].includes(call.state);
-export const took = (call) =>
-  duration((isActive(call) ? now() : call.updated_at) - call.created_at);
+/** The time that it was queued or running, without any wait for a person. */
+export function took({ history }) {
+  const lasted = ({ at, state }, place) =>
+    ["queued", "running"].includes(state) ? (history[place + 1]?.at ?? now()) - at : 0;
+  return duration(history.map(lasted).reduce((sum, each) => sum + each, 0));
+}

@@ -13,7 +13,7 @@ from onceward.core.agent_run import AgentRun, AgentState, call_key
 from onceward.core.budgets import plain
 from onceward.core.callers import Caller
 from onceward.core.needs import Need
-from onceward.core.operation import Delivery, Operation, State
+from onceward.core.operation import PLAN_SERVER, Delivery, Operation, State
 from onceward.core.text import span
 from onceward.ledger import alerts
 from onceward.ledger.database import Tx
@@ -44,7 +44,12 @@ class Item(Struct, frozen=True):
 
 def everything(tx: Tx, viewer: Caller) -> list[Item]:
     found = [item for each in undecided(tx, viewer, MOST) if (item := of_operation(each))]
-    found += _conflicts(tx, viewer)
+    return found + others(tx, viewer)
+
+
+def others(tx: Tx, viewer: Caller) -> list[Item]:
+    """All but the calls that are to be approved or settled."""
+    found = list(_conflicts(tx, viewer))
     runs = (run for run in plan_runs.unattended(tx)[:MOST] if viewer.sees(run.principal))
     found += filter(None, (of_plan_run(tx, run) for run in runs))
     agents = (run for run in agent_runs.stopped(tx, MOST) if viewer.sees(run.principal))
@@ -56,7 +61,10 @@ def undecided(tx: Tx, viewer: Caller, limit: int) -> list[Operation]:
     """The oldest that are unknown, and then the oldest that wait for approval."""
     mine = "(coalesce(principal = ?1, TRUE) OR approvers IS NOT NULL)"
     found = []
-    for kind in ("state = 'unknown'", "state = 'waiting' AND pause = 'approval'"):
+    for kind in (
+        f"state = 'unknown' AND server != '{PLAN_SERVER}'",
+        "state = 'waiting' AND pause = 'approval'",
+    ):
         condition = f"state != 'succeeded' AND {kind} AND {mine} ORDER BY position LIMIT {MOST:d}"
         listed = records.select(tx, condition, viewer.confined_to)
         found += [it for it in listed if needs.of_operation(it) and approvers.may_see(viewer, it)][

@@ -3,13 +3,14 @@
 A query may share an event loop with a gateway's calls, so each looks at a bounded number of rows.
 """
 
-import json
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct
 
-from onceward.core.operation import Effect, State
+from onceward.core.matching import Words
+from onceward.core.operation import PLAN_SERVER, Code, Effect, State
 from onceward.ledger.database import Tx
 
 STEP, TEXT_STEP = 5000, 250  # Operations to one step of a search.
@@ -43,6 +44,7 @@ class Sample(Struct, frozen=True):
     created_at: float
     latency: float | None  # Of the attempt that was answered.
     repeats: int
+    was_unavailable: bool  # Its server was.
 
 
 def _equal(first: int = 1, /, **columns: Any) -> tuple[str, list[Any]]:
@@ -92,25 +94,24 @@ def search_step(tx: Tx, search: Search, before: int, limit: int) -> tuple[list[s
 
 def _holding(tx: Tx, text: str, condition: str, parameters: Sequence[Any]) -> list[tuple[Any, ...]]:
     """Compared here, since the two databases fold case and read bytes as text differently."""
-    spellings = (json.dumps(text, ensure_ascii=escaped)[1:-1] for escaped in (False, True))
-    needles = {spelling.casefold() for spelling in (text, *spellings)}
-
-    def holds(words: str, *bodies: bytes | None) -> bool:
-        haystack = f"{words} {b' '.join(filter(None, bodies)).decode(errors='replace')}".casefold()
-        return any(needle in haystack for needle in needles)
-
     rows = tx.rows(
         f"""SELECT operations.position, id,
-                   id || ' ' || server || '/' || tool || ' ' || principal || ' '
-                      || coalesce(key, '') || ' ' || coalesce(code, '') || ' ' || detail,
+                   id || ' ' || server || '/' || tool || ' ' || server || '__' || tool || ' '
+                      || principal || ' ' || coalesce(key, '') || ' ' || coalesce(conversation, '')
+                      || ' ' || coalesce(code, '') || ' ' || state || ' ' || detail
+                      || CASE WHEN state = 'failed' OR code IS NOT NULL THEN ' error' ELSE '' END,
                    substr(body, 1, {SEARCHED_BYTES}), inline_arguments, inline_result
             FROM operations LEFT JOIN payloads ON operation = id AND part = 0 WHERE {condition}""",
         *parameters,
     )
+    words, parts = Words(text), defaultdict[tuple[Any, ...], list[Any]](list)
     # Most steps of a long search hold no match, which one look at all of it shows sooner.
-    if not holds(" ".join(row[2] for row in rows), *(body for row in rows for body in row[3:])):
+    bodies = b" ".join(body for row in rows for body in row[3:] if body)
+    if not words.are_in(" ".join(row[2] for row in rows), bodies):
         return []
-    return sorted({row[:2] for row in rows if holds(*row[2:])}, reverse=True)
+    for row in rows:
+        parts[row[:2]] += row[2:]
+    return sorted((found for found, its in parts.items() if words.are_in(*its)), reverse=True)
 
 
 def excerpts(tx: Tx, operation_id: str, length: int) -> dict[str, Excerpt]:
@@ -132,7 +133,8 @@ def unsettled(tx: Tx, principal: str | None) -> dict[str, int]:
     mine, values = _equal(principal=principal)
     rows = tx.rows(
         f"""SELECT CASE WHEN pause = 'approval' THEN pause ELSE state END, count(*)
-            FROM operations WHERE {_UNSETTLED} AND {mine} GROUP BY 1""",
+            FROM operations WHERE {_UNSETTLED} AND {mine}
+            AND (state != 'unknown' OR server != '{PLAN_SERVER}') GROUP BY 1""",
         *values,
     )
     return dict.fromkeys(("queued", "waiting", "running", "unknown", "approval"), 0) | dict(rows)
@@ -147,13 +149,16 @@ def sample(tx: Tx, principal: str | None) -> list[Sample]:
                 answered_at
             ) - coalesce(
                 (SELECT max(at) FROM history WHERE operation = id AND began IS NOT NULL), sent_at
-            ), repeats
+            ), repeats, code
             FROM operations WHERE position > ?1 AND {mine} ORDER BY position""",
         *(extent(tx)[1] - SAMPLE, *values),
     )
     return [
-        Sample(server, tool, State(state), at, None if took is None or took < 0 else took, repeats)
-        for server, tool, state, at, took, repeats in rows
+        Sample(
+            *(server, tool, State(state), at, None if took is None or took < 0 else took, repeats),
+            was_unavailable=code == Code.SERVER_UNAVAILABLE,
+        )
+        for server, tool, state, at, took, repeats, code in rows
     ]
 
 
@@ -164,12 +169,10 @@ def servers(tx: Tx, principal: str | None) -> list[str]:
     return sorted(tx.column(sql, extent(tx)[1] - SAMPLE, *values))
 
 
-def plan_run_ids(tx: Tx, principal: str | None, limit: int, *, paused: bool) -> list[str]:
-    """The latest that are paused, or else the latest of all."""
+def plan_run_ids(tx: Tx, principal: str | None, limit: int) -> list[str]:
     mine, values = _equal(principal=principal)
-    is_paused = "state IN ('running', 'undoing', 'paused') AND state = 'paused'"
-    sql = f"SELECT id FROM plan_runs WHERE {is_paused if paused else 'TRUE'} AND {mine}"
-    return tx.column(f"{sql} ORDER BY position DESC LIMIT {limit:d}", *values)
+    sql = f"SELECT id FROM plan_runs WHERE {mine} ORDER BY position DESC LIMIT {limit:d}"
+    return tx.column(sql, *values)
 
 
 def agent_run_ids(tx: Tx, principal: str | None, limit: int) -> list[str]:

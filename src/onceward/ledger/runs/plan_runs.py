@@ -173,7 +173,7 @@ def unattended(tx: Tx) -> list[PlanRun]:
     return select(tx, f"{nodes.IS_OPEN_RUN} AND owner IS NULL ORDER BY position")
 
 
-def _operations(tx: Tx, run: PlanRun) -> list[Operation]:
+def operations(tx: Tx, run: PlanRun) -> list[Operation]:
     return records.select(
         tx,
         "principal = ?1 AND key > ?2 AND key < ?3 AND parent = ?4 ORDER BY position",
@@ -189,7 +189,7 @@ def traces(tx: Tx, run: PlanRun) -> dict[str, Trace]:
         for step, retries, skipped in tx.rows(sql, run.id)
     }
     found: dict[str, Trace] = {}
-    for operation in _operations(tx, run):
+    for operation in operations(tx, run):
         _, _, step, *rest = (operation.key or "").split("/")
         trace = found.setdefault(step, noted.pop(step, Trace()))
         if rest[:1] != ["undo"]:
@@ -309,7 +309,7 @@ def fail(tx: Tx, seen: PlanRun, cause: str, culprit: str) -> None:
 
 
 def withdraw_steps(tx: Tx, run: PlanRun) -> None:
-    for operation in _operations(tx, run):
+    for operation in operations(tx, run):
         if operation.state in ACTIVE and "/undo/" not in (operation.key or "").split("/", 2)[2]:
             withdraw(tx, operation.id)
 

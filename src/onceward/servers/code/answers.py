@@ -29,9 +29,10 @@ class Reference(BaseModel):
     column: int
     role: Literal["definition", "call", "use"]
     source: str
+    likely: bool = False
 
     def row(self) -> str:
-        return f"{self.line}: {self.source}"
+        return f"{self.line}{'?' * self.likely}: {self.source}"
 
 
 class Call(BaseModel):
@@ -40,9 +41,10 @@ class Call(BaseModel):
     line: int
     column: int
     source: str
+    likely: bool = False
 
     def row(self) -> str:
-        return f"{self.line} in {self.caller or 'the top level'}: {self.source}"
+        return f"{self.line}{'?' * self.likely} in {self.caller or 'the top level'}: {self.source}"
 
 
 class Passage(BaseModel):
@@ -54,7 +56,7 @@ class Passage(BaseModel):
 
 
 class Answer(BaseModel):
-    exact: bool = Field(description="False if symbols were matched by name alone.")
+    exact: bool = Field(description="False if any symbol was matched by name alone.")
     total: int
     next_offset: int | None = None
     notes: list[str] = []

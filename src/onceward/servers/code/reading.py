@@ -63,9 +63,10 @@ async def _describe(resolver: Resolver, symbols: Sequence[Symbol]) -> list[answe
     return await asyncio.to_thread(list, map(describe, symbols))
 
 
-def _cite(resolver: Resolver, use: Use) -> dict[str, Any]:
+def _cite(resolver: Resolver, use: Use, found: Found[Use]) -> dict[str, Any]:
     path, line, column = use.place
-    return {**use.place._asdict(), "source": resolver.source(path).excerpt(line, column)}
+    source = resolver.source(path).excerpt(line, column)
+    return {**use.place._asdict(), "source": source, "likely": use.place in found.likely}
 
 
 async def find_definition(resolver: Resolver, asked: requests.Lookup) -> answers.Definitions:
@@ -77,8 +78,8 @@ async def find_references(resolver: Resolver, asked: requests.Lookup) -> answers
     def role(use: Use) -> Literal["definition", "call", "use"]:
         return "definition" if use.roles & DEFINITION else "call" if use.roles & CALL else "use"
 
-    uses, fields = _page(await resolver.references(asked), asked)
-    results = (answers.Reference(role=role(use), **_cite(resolver, use)) for use in uses)
+    uses, fields = _page(found := await resolver.references(asked), asked)
+    results = (answers.Reference(role=role(use), **_cite(resolver, use, found)) for use in uses)
     return answers.References(results=await asyncio.to_thread(list, results), **fields)
 
 
@@ -90,7 +91,7 @@ async def callers(resolver: Resolver, asked: requests.Lookup) -> answers.Calls:
     def describe(use: Use) -> answers.Call:
         around = enclosing(bodies(use.place.path), use.place.line)
         caller = _clip(around.qualified, _LONGEST_NAME) if around else None
-        return answers.Call(caller=caller, **_cite(resolver, use))
+        return answers.Call(caller=caller, **_cite(resolver, use, found))
 
     found = await resolver.references(asked, CALL)
     uses, fields = _page(found, asked)

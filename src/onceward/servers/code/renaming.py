@@ -160,7 +160,7 @@ def _carry_out(
 def _rewrite(source: Source, edits: Sequence[Edit]) -> Rewrite:
     """Keeps the encoding, the mark and the line ends."""
     path, old = source.path, source.decoded
-    if old.damaged or old.bom + old.text.encode(old.encoding) != source.data:
+    if old.text.encode(old.encoding, "replace") != source.data:
         raise Refused(
             f"{path} holds bytes that are not {old.encoding}, which a rewrite would lose."
         )
@@ -186,7 +186,7 @@ def _rewrite(source: Source, edits: Sequence[Edit]) -> Rewrite:
     ):
         raise Refused(f"The new name would break the syntax of {path}.")
     try:
-        return Rewrite(source, text, old.bom + text.encode(old.encoding))
+        return Rewrite(source, text, text.encode(old.encoding))
     except UnicodeEncodeError:
         raise Refused(
             f"The new name cannot be written in {path}, which is {old.encoding}."

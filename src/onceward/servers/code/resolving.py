@@ -16,6 +16,7 @@ from onceward.servers.code.symbols import ALIASED, DEFINITION, MEMBER, Place, Re
 
 _MOST_NAMESAKES = 10  # Each costs the language server a search of the whole root.
 _MOST_ALIASES = 20
+_MOST_DOUBTED = 50  # Each costs the language server one look-up.
 _IMPLICIT = re.compile(r"__\w+__|constructor")
 _T = TypeVar("_T")
 
@@ -37,6 +38,7 @@ class Found(Generic[_T]):
     items: list[_T]
     exact: bool = False
     notes: list[str] = field(default_factory=list)
+    likely: frozenset[Place] = frozenset()  # Items that match by name, among exact ones.
 
 
 class Resolver:
@@ -171,10 +173,31 @@ class Resolver:
                 return Found(by_name, notes=[*notes, f"{server.name} {fault}."])
         if len(aliases) > _MOST_ALIASES:
             notes.append(f"Only {_MOST_ALIASES} of its {len(aliases)} aliases were followed.")
-        if others := sum(use.place not in places for use in by_name):
-            notes.append(f"{others} more match by name alone (by_name=true).")
-        found = await asyncio.to_thread(self._with_roles, places, uses)
-        return Found([use for use in found if use.roles & role == role], True, notes)
+        left = [it.place for it in by_name if it.place not in places and not it.roles & DEFINITION]
+        ours = places | {use.place for use in uses if not use.roles & DEFINITION}
+        likely = set(left[_MOST_DOUBTED:])
+        for place in left[:_MOST_DOUBTED]:
+            if not await self._means_another(place, target.name, ours, asked):
+                likely.add(place)
+        if likely:
+            notes.append(f"{len(likely)} of them, marked `?`, are only likely. The rest are exact.")
+        found = await asyncio.to_thread(self._with_roles, places | likely, uses)
+        is_whole = not likely and len(aliases) <= _MOST_ALIASES
+        items = [use for use in found if use.roles & role == role]
+        return Found(items, is_whole, notes, frozenset(likely))
+
+    async def _means_another(self, use: Place, name: str, ours: set[Place], asked: Lookup) -> bool:
+        """Only if the language server can say which. It leaves out what it cannot resolve."""
+        if (server := self._server(use, asked)) is None:
+            return False
+        try:
+            documents = await asyncio.to_thread(self.documents, use, name)
+            places, outside, _ = await server.definition(use, documents)
+        except Unanswered:
+            return False
+        # In a package's own folder, an import of that package may lead to an installed copy.
+        is_in_package = (self.index.root.path / "__init__.py").exists()
+        return ours.isdisjoint(places) and bool(places or (outside and not is_in_package))
 
     async def _exact(self, server: LanguageServer, place: Place, name: str) -> set[Place]:
         documents = await asyncio.to_thread(self.documents, place, name)

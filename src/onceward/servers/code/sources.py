@@ -27,7 +27,7 @@ class Source:
     @property
     def is_plain(self) -> bool:
         """Whether a language server can be trusted to read the file by itself."""
-        return self.decoded.encoding == "utf-8" and not (self.decoded.bom or self.decoded.damaged)
+        return self.decoded.text.encode() == self.data
 
     @cached_property
     def lines(self) -> list[str]:

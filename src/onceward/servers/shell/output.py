@@ -6,6 +6,7 @@ offset of its last part in eight bytes, and then that part.
 
 import os
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,8 +57,9 @@ def from_a_character(data: bytes) -> bytes:
 class Capture:
     """One stream of a running command. A full disk costs its pages, but not its ends."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, secrets: Sequence[bytes]) -> None:
+        self._path, self._secrets = path, secrets
+        self._overlap = b""  # The last bytes that were stored, in which a secret may have begun.
         self._head, self._tail = b"", bytearray()
         self._file: int | None = None
         self._stored = self.size = 0
@@ -67,11 +69,20 @@ class Capture:
             with suppress(OSError):
                 if self._file is None:
                     self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-                self._stored += os.write(self._file, data[: KEPT_HEAD - self._stored])
+                piece = self._masked(self._overlap + data[: KEPT_HEAD - self._stored])
+                start = self._stored - len(self._overlap)
+                self._stored = max(start + os.pwrite(self._file, piece, start), self._stored)
+                self._overlap = piece[-len(self._secrets[0]) :] if self._secrets else b""
         self.size += len(data)
         self._head += data[: SHOWN - len(self._head)]
         self._tail += data
         del self._tail[:-KEPT_TAIL]
+
+    def _masked(self, data: bytes) -> bytes:
+        """Each byte is replaced by one, so that offsets hold. The longest secret comes first."""
+        for secret in self._secrets:
+            data = data.replace(secret, b"*" * len(secret))
+        return data
 
     def ends(self) -> Ends:
         rest = min(SHOWN, self.size - len(self._head))
@@ -81,7 +92,7 @@ class Capture:
         if self._file is not None:
             os.close(self._file)
         if missing := self.size - self._stored:
-            tail = self._tail[-missing:]
+            tail = self._masked(bytes(self._tail))[-missing:]
             with suppress(OSError):
                 _tail_path(self._path).write_bytes((self.size - len(tail)).to_bytes(8) + tail)
 
@@ -117,8 +128,8 @@ class Outputs:
         folder.mkdir(mode=0o700, exist_ok=True)
         self._folder = folder
 
-    def capture(self, output_id: str, stream: Stream) -> Capture:
-        return Capture(self._path(output_id, stream))
+    def capture(self, output_id: str, stream: Stream, secrets: Sequence[bytes] = ()) -> Capture:
+        return Capture(self._path(output_id, stream), secrets)
 
     def ends(self, output_id: str, stream: Stream) -> Ends:
         stored = _Stored(self._path(output_id, stream))

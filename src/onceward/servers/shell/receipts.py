@@ -9,11 +9,14 @@ import fcntl
 import hashlib
 import json
 import os
+import time
+from contextlib import suppress
 from pathlib import Path
 
 from onceward.servers.shell.shapes import Outcome, Refusal
 
 FORMAT = 1
+KEPT_SECONDS = 90 * 86_400  # Three times as long as a gateway keeps its keys by default.
 
 
 class Receipt:
@@ -21,7 +24,10 @@ class Receipt:
         self.name = hashlib.sha256(request_id.encode()).hexdigest()[:32]
         self._request_id, self._fingerprint = request_id, fingerprint
         self._path = folder / self.name
-        self.descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+        self.descriptor = self._open()
+
+    def _open(self) -> int:
+        return os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
 
     def close(self) -> None:
         os.close(self.descriptor)
@@ -31,7 +37,12 @@ class Receipt:
             fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
-        return True
+        if os.fstat(self.descriptor).st_nlink:
+            return True
+        # It expired just now, and nobody else could find what is written to it.
+        expired, self.descriptor = self.descriptor, self._open()
+        os.close(expired)
+        return False
 
     def has_begun(self) -> bool:
         """Refuses if what began under this id was something else."""
@@ -77,6 +88,19 @@ class Receipt:
         with open(self.descriptor, "a", encoding="ascii", closefd=False) as file:
             file.write(line + "\n")
         os.fsync(self.descriptor)
+
+
+def prune(folder: Path) -> None:
+    """Removes old receipts, each under its lock, so never that of a command that still runs."""
+    too_old = time.time() - KEPT_SECONDS
+    for path in folder.glob("*"):
+        with suppress(OSError):
+            if path.stat().st_mtime < too_old:
+                with path.open() as file:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    status = os.fstat(file.fileno())
+                    if status.st_nlink and status.st_mtime < too_old:
+                        path.unlink()
 
 
 def sync_folder(folder: Path) -> None:

@@ -1,6 +1,7 @@
 """The `run` tool: runs a command unless it has a receipt, and says what happened."""
 
 import logging
+import os
 import secrets
 from collections.abc import Mapping
 from contextlib import closing
@@ -9,6 +10,8 @@ from pathlib import Path
 import anyio
 from anyio.to_thread import run_sync
 
+from onceward.config.secrets import credentials_in, find_secrets
+from onceward.servers.shell import receipts
 from onceward.servers.shell.launch import Launcher
 from onceward.servers.shell.live import Live
 from onceward.servers.shell.output import Capture, Ends, Outputs
@@ -19,6 +22,7 @@ from onceward.servers.shell.shapes import STREAMS, Outcome, Ran, Refusal, Run, S
 _log = logging.getLogger(__name__)
 
 _PRUNE_AFTER = 16 * 1024 * 1024  # Bytes of new output.
+_RECEIPT_SIZE = 4096  # On disk.
 _NOTES = {
     "timed_out": "The command passed its timeout, and its processes were ended.",
     "cut_off": "The command was cut off, and may have done none, some or all of its work. "
@@ -35,6 +39,11 @@ class Runner:
             sync_folder(folder)
         self.outputs = Outputs(state / "outputs")
         self._unpruned = 0
+
+    def prune(self) -> None:
+        self._unpruned = 0
+        self.outputs.prune()
+        receipts.prune(self._receipts)
 
     async def run(self, request: Run, live: Live) -> Ran:
         if request.request_id is None:
@@ -55,7 +64,9 @@ class Runner:
     async def _execute(self, request: Run, live: Live, receipt: Receipt | None) -> Ran:
         launch = self._launcher.prepare(request)
         output_id = receipt.name if receipt else secrets.token_hex(16)
-        captures = {stream: self.outputs.capture(output_id, stream) for stream in STREAMS}
+        credentials = credentials_in({**os.environ, **request.env}).values()
+        hidden = [os.fsencode(each) for each in find_secrets(values=credentials)]
+        captures = {stream: self.outputs.capture(output_id, stream, hidden) for stream in STREAMS}
 
         def on_output(stream: Stream, data: bytes) -> None:
             captures[stream].add(data)
@@ -98,10 +109,9 @@ class Runner:
                 _log.warning("The end of a command could not be put on its receipt: %s", fault)
         elif not ran.output_id:
             self.outputs.discard(output_id)
-        self._unpruned += outcome.stdout_bytes + outcome.stderr_bytes
+        self._unpruned += outcome.stdout_bytes + outcome.stderr_bytes + _RECEIPT_SIZE
         if self._unpruned > _PRUNE_AFTER:
-            self._unpruned = 0
-            self.outputs.prune()
+            self.prune()
         return ran
 
     def _replay(self, receipt: Receipt) -> Ran:

@@ -37,7 +37,7 @@ class ShellServer:
         # The SDK's reader cannot be interrupted, and the keepers clean up after us.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         async with stdio_server() as (reading, writing), anyio.create_task_group() as tasks:
-            tasks.start_soon(run_sync, self._runner.outputs.prune)
+            tasks.start_soon(run_sync, self._runner.prune)
             subscriptions = Subscriptions(self._resources, tasks)
             server: Server[Any] = Server(
                 "onceward-shell",

@@ -1,4 +1,4 @@
-"""Runs the two payments, and tells what happens as it happens."""
+"""Runs the payments, and tells what happens as it happens."""
 
 import json
 import sys
@@ -12,41 +12,44 @@ from rich.text import Text
 from onceward.cli.commands.demo import bank
 from onceward.cli.commands.demo.client import connected
 from onceward.cli.exits import Exit, Failure
-from onceward.cli.opening import ledger_at
 from onceward.cli.ui import screen
 from onceward.engine.results import OPERATION
-from onceward.ledger.reports import reports
 
 TIMEOUT = 0.6
 AMOUNT = 100
-PAYMENT = {"to": "Alice", "amount": AMOUNT}
+PAYMENT = {"to": "Alice", "amount": AMOUNT, "memo": "rent"}
+REWORDED = {**PAYMENT, "memo": "May rent"}
 
 
 async def demo() -> Exit:
-    screen.draw(
-        Text(f"An agent pays Alice ${AMOUNT}. The bank is slow, so the call times out,", "bold"),
-        Text("and the agent does what agents do: it tries again.", "bold"),
-    )
+    opening = f"An agent pays Alice ${AMOUNT}. The bank is slow, so it times out and tries again."
+    screen.draw(Text(opening, "bold"))
     with tempfile.TemporaryDirectory(prefix="onceward-demo-") as name:
         folder = Path(name)
-        ledger, settings = folder / "ledger.db", folder / "empty.toml"
-        settings.touch()  # Keeps the user's own configuration out of it.
+        settings = folder / "onceward.toml"  # It also keeps the user's own out of it.
+        settings.write_text('guard = "careful"')  # As for any client that a model drives.
         wrap = [sys.executable, "-m", "onceward", "wrap", "--name", "bank"]
-        wrap += ["--ledger", str(ledger), "--config", str(settings), "--"]
-        without = await _pay_with_a_retry("Without Onceward", [], folder / "without.jsonl")
-        through = await _pay_with_a_retry("With Onceward", wrap, folder / "with.jsonl")
-        await _draw_ledger(ledger)
-    if (without, through) != (2, 1):
-        raise Failure(f"The bank should have counted 2 and 1, but counted {without} and {through}")
-    screen.draw(
-        "",
-        "The same client and the same server, both real. The only change:",
-        Text.assemble("  ", ("onceward wrap --", "bold cyan"), " python bank.py"),
+        wrap += ["--config", str(settings), "--ledger"]
+        counts = [
+            await _pay_with_a_retry(title, prefix, folder / f"{number}.jsonl", retry)
+            for number, (title, prefix, retry) in enumerate(
+                [
+                    ("Without Onceward", [], PAYMENT),
+                    ("With Onceward", [*wrap, str(folder / "1.db"), "--"], PAYMENT),
+                    ("And if it rewords the retry", [*wrap, str(folder / "2.db"), "--"], REWORDED),
+                ]
+            )
+        ]
+    if counts != [2, 1, 1]:
+        raise Failure(f"The bank should have counted [2, 1, 1], but counted {counts}")
+    change = Text.assemble(
+        "The only change: ", ("onceward wrap --", "bold cyan"), " python bank.py"
     )
+    screen.draw("", change)
     return Exit.OK
 
 
-async def _pay_with_a_retry(title: str, prefix: Sequence[str], books: Path) -> int:
+async def _pay_with_a_retry(title: str, prefix: Sequence[str], books: Path, retry: object) -> int:
     """Gives the number of payments that the bank itself wrote down."""
 
     def tell(who: str, what: str, style: str = "") -> None:
@@ -59,15 +62,21 @@ async def _pay_with_a_retry(title: str, prefix: Sequence[str], books: Path) -> i
     command = [*prefix, sys.executable, "-I", bank.__file__, str(books)]
     async with connected(command, books.parent) as client:
         began_at = time.monotonic()
-        tell("agent", f"pay {json.dumps(PAYMENT)}")
+        if retry == PAYMENT:
+            tell("agent", f"pay {json.dumps(PAYMENT)}")
         try:
             result = await client.request("tools/call", call, TIMEOUT)
         except TimeoutError:
-            tell("agent", "Timed out. Did it go through? Trying again", "yellow")
-            result = await client.request("tools/call", call)
-        if result.get("_meta", {}).get(OPERATION, {}).get("replayed"):
+            again = "Trying again" if retry == PAYMENT else f"Again, as {REWORDED['memo']!r}"
+            tell("agent", f"Timed out. Did it go through? {again}", "yellow")
+            result = await client.request("tools/call", {**call, "arguments": retry})
+        tag = result.get("_meta", {}).get(OPERATION, {})
+        if tag.get("replayed"):
             tell("onceward", "That call was already sent. Here is its answer", "cyan")
-        tell("bank", result["content"][-1]["text"])
+        if code := tag.get("code"):
+            tell("onceward", f"{code}: not sent. It is told of its first call", "cyan")
+        else:
+            tell("bank", result["content"][-1]["text"])
     return _draw_books(books)
 
 
@@ -77,15 +86,3 @@ def _draw_books(books: Path) -> int:
     colour = "green" if len(amounts) == 1 else "red"
     screen.draw(Text.assemble("  The bank's own books: ", (count, f"bold {colour}")))
     return len(amounts)
-
-
-async def _draw_ledger(location: Path) -> None:
-    async with ledger_at(str(location)) as ledger:
-        end = await ledger.read(reports.last_position)
-        page, _ = await ledger.read(reports.page, reports.Wanted(), 0, end)
-    screen.draw(screen.heading("And it is on record"))
-    for report in page:
-        operation = report.operation
-        sent = f"sent {operation.attempts} time{'s' * (operation.attempts != 1)}"
-        cells = screen.identity(operation), screen.state(operation.state), screen.call(report)
-        screen.draw(Text("  ").join([Text(), *cells, Text(sent)]))
