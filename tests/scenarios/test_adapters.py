@@ -139,7 +139,7 @@ def test_a_decorated_function_is_one_operation_under_its_own_rules(home, gateway
 
 
 def test_a_model_that_repeats_an_answered_write_is_held_once_if_its_tool_confirms(gateway, agent):
-    told = run(agent(gateway.tool(repeats="confirm")(refund)), call(), call(), call())
+    told = run(agent([gateway.tool(repeats="confirm")(refund)]), *[[call()]] * 3)
     assert codes(told)[1] == "POSSIBLE_REPEAT" and refunds() == ["ch_1", "ch_1"]
 
 

@@ -43,6 +43,10 @@ def code(tmp_path_factory):
         yield code
 
 
+def exact_places(answer):
+    return {f"{it['path']}:{it['line']}" for it in answer["results"] if not it["likely"]}
+
+
 def defined(code, name):
     return places(code.ask("find_definition", name=name))
 
@@ -180,8 +184,8 @@ def test_exact_references_take_in_a_new_folder_but_not_its_ignored_files(code):
     user = "from made.maker import made\n"
     write(code.root / "made", {".gitignore": "out.py", "out.py": user, "user.py": user})
     write(code.root / "made", {"maker.py": "def made(): pass\n"})
-    expected = ["made/maker.py:1", "made/user.py:1"]
-    until(lambda: places(code.ask("find_references", path="made/maker.py", line=1)) == expected)
+    expected, asked = {"made/maker.py:1", "made/user.py:1"}, {"path": "made/maker.py", "line": 1}
+    until(lambda: exact_places(code.ask("find_references", **asked)) == expected)
 
 
 def test_bad_files_are_counted_and_stop_nothing(code):
@@ -245,7 +249,7 @@ def test_a_failing_language_server_gives_an_answer_by_name_and_is_asked_again(co
 
 def test_what_a_language_server_says_while_it_indexes_is_not_taken(code):
     answer = code.ask("find_references", **misbehave(code, "indexing"))
-    assert (answer["exact"], answer["total"]) == (True, 1)
+    assert (answer["exact"], answer["total"]) == (True, 2)
 
 
 def test_a_slow_call_shows_progress_and_its_cancel_reaches_the_language_server(code):
@@ -299,8 +303,8 @@ def test_references_that_may_be_incomplete_are_not_exact_and_list_the_likely_one
         for number, line in enumerate(file.read_text().splitlines(), 1)
         if call.search(line)
     }
+    write(root, {"vague.py": "def use(tasks):\n    return tasks.wait_for(1, 2)\n"})
     with coder(Rig(tmp_path), root) as code:
-        write(root, {"vague.py": "def use(tasks):\n    return tasks.wait_for(1, 2)\n"})
         found = code.ask("find_references", name="wait_for", path="tasks.py")
     assert not found["exact"] and real <= set(places(found))
     assert [it["likely"] for it in found["results"] if it["path"] == "vague.py"] == [True]

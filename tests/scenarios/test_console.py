@@ -84,7 +84,7 @@ def test_someone_elses_work_looks_like_none_and_an_operator_settles_it(rig, _):
             assert stranger.ask(path) == stranger.ask(f"{kind}/{NO_SUCH_ID}")
             assert stranger.ask(path)[0] == 404
         (lost,) = owner.get("attention")["calls"]
-        assert stranger.get("attention") == {"calls": [], "plans": []}
+        assert stranger.get("attention") == {"calls": [], "others": []}
         assert stranger.get("calls?q=rent")["calls"] == stranger.get("servers")["servers"] == []
         assert stranger.get(f"calls?q={lost['id']}")["calls"] == []
         assert set(stranger.get("pulse")["counts"].values()) == {0}

@@ -14,8 +14,11 @@ from rig import code, until, words
 ROOT = Path(__file__).parents[2]
 # What a reader does by eye: waits for the call that needs a person, and reads its id.
 READ_ID = """read_id() {
-    until onceward status --json | grep -o '"operation[.][a-z]*","id":"[^"]*' | tail -c 9 | grep .
-    do sleep 0.2; done
+    for _ in $(seq 40); do
+        onceward status --json | grep -o '"operation[.][a-z]*", "id": "[^"]*' |
+            tail -c 9 | grep . && return
+        sleep 0.2
+    done
 }
 """
 
@@ -26,7 +29,7 @@ def blocks(page, *kinds):
     return [(kind, body) for kind, body in found if kind in kinds]
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(200)
 @pytest.mark.skipif(not shutil.which("bash"), reason="bash is missing")
 def test_each_command_of_the_tutorial_prints_what_it_says(rig):
     folder = shutil.copytree(ROOT / "examples" / "tutorial", rig.home / "onceward-tutorial")
@@ -41,7 +44,7 @@ def test_each_command_of_the_tutorial_prints_what_it_says(rig):
             expected.append(body.splitlines())
     rig.env["PATH"] = f"{Path(sys.executable).parent}:/usr/bin:/bin"
     process = rig.launch(["bash", "-ec", script], cwd=folder, stdout=subprocess.PIPE, text=True)
-    printed = process.communicate(timeout=380)[0]
+    printed = process.communicate(timeout=180)[0]
     assert process.returncode == 0, printed + rig.stderr()
     for lines, output in zip(expected, printed.split("NEXT\n")[:-1], strict=True):
         assert re.search(".*".join(map(re.escape, lines)), " ".join(output.split())), output
@@ -63,7 +66,7 @@ def test_the_teams_page_leads_to_its_rule(rig, receiver):
     client = Bearer(rig.gateway("serve"), agent)
     assert words(client.call("shop__pay", {"ref": "small", "amount": 100})) == "paid small"
     pending = client.start("shop__pay", {"ref": "large", "amount": 900})
-    call = re.search(r"/console/#/approvals/([\w-]+)", until(lambda: receiver.taken[1:])[0]["text"])
+    call = until(lambda: re.search(r"/console/#/approvals/([\w-]+)", str(receiver.taken)))
     path, headers = f"/api/v1/operations/{call[1]}/approve", {"Authorization": f"Bearer {olga}"}
     assert post(client.port, {}, path, headers).status == 200
     assert words(client.finish(pending)) == "paid large"

@@ -6,7 +6,7 @@ import unicodedata
 
 _ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
 # What every result has around its words. With it, "error" or "text" would match every call.
-_FRAME = re.compile(r'"(?:iserror": ?false|type": ?"text"|(?:content|structuredcontent|text)":)')
+_FRAME = re.compile(r'"(?:iserror\\*": ?false|type": ?"text"|(?:content|structuredcontent|text)":)')
 _LEVELS = 4  # A result's text is often JSON itself, and so is escaped again.
 
 
@@ -27,10 +27,10 @@ def readings(stored: str | bytes | None) -> str:
 
 
 class Words:
-    """A search in which every word must be found, in any part."""
+    """A search in which every word must be found, in any part. With a quote in it, it is one word."""
 
     def __init__(self, text: str) -> None:
-        self._words = fold(text).split()
+        self._words = [fold(text)] if '"' in text else fold(text).split()
 
     def are_in(self, *stored: str | bytes | None) -> bool:
         text = _FRAME.sub(" ", "\0".join(readings(each) for each in stored if each))

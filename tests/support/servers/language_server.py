@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 folder = Path(sys.argv[1])
+CALL = {"line": 2, "character": 11}  # The one use in the tests' file.
 
 
 def send(**message):
@@ -39,4 +40,6 @@ while header := sys.stdin.buffer.readline():
                 send(id=message["id"], result=[])
                 progress("end")
             case "answer":
-                send(id=message["id"], result=[here])
+                send(
+                    id=message["id"], result=[here, {**here, "range": {"start": CALL, "end": CALL}}]
+                )
