@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import jsonschema
+import planning
 import pytest
 from callers import STATIC, Bearer, grant
 from clients import ASKABLE, TAKES_TASKS
@@ -156,6 +157,22 @@ def test_a_steps_approvers_narrow_those_of_its_tool(rig, person, status):
     call = team.waiting()
     assert team.decide("eve", call, "approve").status == 404
     assert team.decide(person, call, "approve").status == status
+
+
+def test_a_caller_does_not_pass_over_its_own_plans_failed_undo(rig):
+    team = Team(rig, "")
+    steps = [{**step("a"), "undo": planning.call("back", fault="error")}, step("b", fault="error")]
+    eve = Bearer(team.gateway, team.tokens["eve"])
+    stored = eve.call("onceward_plan", {"action": "store", "name": "p", "steps": steps})
+    run = stored["structuredContent"]["run"]
+
+    def resume(name, **body):
+        return post(team.port, body, f"/console/api/plans/{run}/resume", team.headers(name)).status
+
+    assert resume("agent") == 409 and rig.effects() == []
+    eve.call("onceward_plan", {"action": "run", "run": run})
+    assert [resume(name, undo="skip") for name in ("eve", "fred", "agent")] == [403, 404, 200]
+    until(lambda: planning.report(rig, run)["state"] == "failed")
 
 
 def test_an_approver_sees_that_the_caller_has_stopped_waiting(rig):

@@ -15,8 +15,8 @@ from onceward.console.access import Request
 from onceward.core.callers import LOCAL_USER
 from onceward.core.operation import Operation
 from onceward.core.text import one_line
-from onceward.engine.decisions import Refused
-from onceward.ledger.runs.plan_runs import ENDED, PlanRun
+from onceward.engine.decisions import Forbidden, Refused
+from onceward.ledger.runs.plan_runs import ENDED, PlanRun, RunState
 from onceward.node import Node
 from onceward.plans import queries, undoing
 from onceward.plans.runner import check_may_drive
@@ -81,7 +81,9 @@ class Jobs:
     async def resume(self, request: Request) -> Fields:
         run = await request.ledger.read(runs.visible_plan, request.viewer, request.subject)
         asked = msgspec.json.decode(request.body or b"{}", type=_Resume)
-        if not request.viewer.is_operator:
+        if asked.undo and not request.viewer.is_operator:
+            raise Forbidden("Only an operator decides about an undo that failed")
+        if not request.viewer.is_operator or run.state is RunState.STORED:
             check_may_drive(request.viewer, run)
 
         async def prepare(node: Node) -> PlanRun:

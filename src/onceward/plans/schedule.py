@@ -110,7 +110,8 @@ class Schedule:
         for group, *its_items in by_group.values():
             states = {item.state for item in its_items}
             state = next((each for each in _TELLING if each in states), group.state)
-            yield from (structs.replace(group, state=state), *its_items)
+            needs = (its_items[-1].id,) if its_items else group.needs  # It ends when they have.
+            yield from (structs.replace(group, state=state, needs=needs), *its_items)
 
     def _enter(self, ready: deque[Step]) -> list[Action]:
         actions = []
@@ -155,7 +156,7 @@ class Schedule:
         """The next item or, after the last, the steps that follow."""
         count = len(self._items[group.id])
         if index < count:
-            self.note(group, StepState.RUNNING, f"At item {index + 1} of {count}")
+            self.note(group, StepState.RUNNING)
             ready.append(self._add_item(group, index))
         else:
             results = [self.reports[f"{group.id}.{each}"].result for each in range(count)]
@@ -168,7 +169,7 @@ class Schedule:
         step = self._steps[f"{group.id}.{index}"] = structs.replace(
             group,
             id=f"{group.id}.{index}",
-            needs=(f"{group.id}.{index - 1}" if index else group.id,),
+            needs=(f"{group.id}.{index - 1}",) if index else group.needs,
             when=group.when if _is_for_items(group) else None,
             for_each=None,
             group=group.id,
