@@ -27,7 +27,7 @@ def readings(stored: str | bytes | None) -> str:
 
 
 class Words:
-    """A search in which every word must be found, in any part. With a quote in it, it is one word."""
+    """A search for all of its words, in any parts. With a quote in it, it is one word."""
 
     def __init__(self, text: str) -> None:
         self._words = [fold(text)] if '"' in text else fold(text).split()
