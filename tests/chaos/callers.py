@@ -184,7 +184,7 @@ def _compose(number, chance, habits):
 
 
 def _account(params):
-    """Many of the keyed calls to the stdio server's `send` find the budget spent."""
+    """Some of the keyed calls to the stdio server's `send` find the budget spent."""
     arguments = params["arguments"]
     return arguments["account"] if params["name"] == "send" and arguments["cost"] else None
 

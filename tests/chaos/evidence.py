@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ledger_sql import is_postgres, rows
 
 ANSWERED = ("succeeded", "failed")
-BUDGET = 5  # For each account.
+BUDGET = 10  # For each account.
 
 
 class Write(NamedTuple):

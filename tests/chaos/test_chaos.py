@@ -16,7 +16,7 @@ from rig import NEW, OLD
 from waiting import until
 
 from chaos.checks import violations
-from chaos.evidence import Effect, Entry, Evidence, Told, Write, read_effects, read_entries
+from chaos.evidence import BUDGET, Effect, Entry, Evidence, Told, Write, read_effects, read_entries
 
 EFFECT = Effect("rent", "op", 10.0, "succeeded", "serial-1")
 ENTRY = Entry("rent", "pay", "succeeded", "serial-1", 9.0, 9.0, (9.0,), was_delivered=False)
@@ -60,12 +60,24 @@ def repeated(*, has_key=False, http_broke_at=0, rival_sent_at=8.0, rival_lock="a
     }
 
 
+def spending(count):
+    """That many writes of one account, each with one effect."""
+    refs = list(map(str, range(count)))
+    return {
+        "writes": dict.fromkeys(refs, Write(True, account=0)),
+        "effects": [EFFECT._replace(ref=ref, operation=ref) for ref in refs],
+        "entries": {ref: ENTRY._replace(ref=ref) for ref in refs},
+        "told": [],
+    }
+
+
 LOST_ON_THE_WAY = {"was_delivered": True, "http_broke_at": 11.0}
 ALLOWED = [
     {"told": [ABORT._replace(asked_at=8.0), TOLD]},
     repeated(**LOST_ON_THE_WAY),
     repeated(rival_sent_at=11.0),
     {**KEYLESS, "told": [REFUSAL]},
+    spending(BUDGET),
 ]
 BROKEN = [
     ("repeated effects", {"effects": [EFFECT, EFFECT]}),
@@ -91,7 +103,7 @@ BROKEN = [
     ("lost or changed outcomes", {"entries": {"op": ENTRY._replace(serial=None)}}),
     ("needless unknowns", {"is_orderly": True, **unheard(state="unknown", serial=None)}),
     ("needless unknowns", {"is_orderly": True, "told": [ABORT._replace(state="unknown")]}),
-    ("passed budgets", {"writes": {"rent": Write(True, account=0)}, "effects": [EFFECT] * 6}),
+    ("passed budgets", spending(BUDGET + 1)),
     ("unreported unknowns", {"ever_unknown": {"op"}}),
     ("things left behind", {"leftovers": ["a process"]}),
     ("writes that never ended", {"unended": ["rent"]}),

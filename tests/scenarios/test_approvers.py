@@ -25,8 +25,8 @@ API = json.loads((Path(onceward.__file__).parent / "console" / "openapi.json").r
 class Team:
     """The agent is an operator and a listed approver, and still may not decide its own calls."""
 
-    def __init__(self, rig, settings=GUARDED):
-        rig.configure(settings, top=f"plan_tool = true\n{STATIC}")
+    def __init__(self, rig, settings=GUARDED, top=""):
+        rig.configure(settings, top=f"{top}\nplan_tool = true\n{STATIC}")
         self.tokens = {name: grant(rig, name) for name in ("olga", "eve")}
         self.tokens |= {"fred": grant(rig, "fred", "finance")}
         self.tokens |= {"agent": grant(rig, "agent", "finance", operator=True)}
@@ -64,7 +64,7 @@ def test_only_an_approver_decides_and_the_history_names_them(each_rig):
 
 
 def test_no_route_lets_a_caller_approve_its_own_call(rig):
-    team = Team(rig)
+    team = Team(rig, top='answer_within = "1s"')  # When a call that waits becomes a task.
     old, new = team.agent(OLD, capabilities=ASKABLE), team.agent(capabilities=ASKABLE)
     old.replies["elicitation/create"] = ACCEPT
     pending = old.watch(old.start("pay", {"ref": "dialog"}, "dialog"))

@@ -50,11 +50,11 @@ def test_a_wheel_has_its_data_files_and_runs_the_demo(rig, source):
     names = {path.relative_to(source / "src").as_posix() for path in data}
     with zipfile.ZipFile(wheel) as archive:
         assert {"onceward/console/static/main.js"} < names <= set(archive.namelist())
-    assert demo_counts(rig, source, wheel) == ["2", "1"]
+    assert demo_counts(rig, source, wheel) == ["2", "1", "1"]
 
 
 def test_an_install_from_a_git_url_runs_the_demo(rig, source):
     git = ["git", "-C", source, "-c", "user.name=Test", "-c", "user.email=test@example.com"]
     for step in [["init"], ["add", "."], ["commit", "--message", "All of it"]]:
         assert rig.run([*git, *step]).returncode == 0
-    assert demo_counts(rig, source, f"git+{source.as_uri()}") == ["2", "1"]
+    assert demo_counts(rig, source, f"git+{source.as_uri()}") == ["2", "1", "1"]

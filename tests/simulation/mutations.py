@@ -21,8 +21,8 @@ MUTATIONS = {
     ),
     "resend after a lost answer": (
         "core/attempts.py",
-        " and is_safe_to_repeat",
-        "",
+        " and is_safe and",
+        " and",
         "P1",
     ),
     "skip the ownership check": (

@@ -180,7 +180,12 @@ def _read_table(kind: Table, given: dict[Any, Any], place: Place, faults: list[I
 
 def json_schema() -> dict[str, Any]:
     dialect = "https://json-schema.org/draft/2020-12/schema"
-    return {"$schema": dialect, "title": "Onceward plan", **schema_of(PLAN)}
+    plan = schema_of(PLAN)
+    plan["properties"]["steps"]["items"]["anyOf"] = [
+        {"required": ["tool"]},
+        {"required": ["sleep"]},
+    ]
+    return {"$schema": dialect, "title": "Onceward plan", **plan}
 
 
 def schema_of(kind: Kind) -> dict[str, Any]:
