@@ -270,6 +270,17 @@ def test_an_import_that_is_stopped_leaves_nothing(rig):
     assert process.wait() == 143 and is_absent(rig.ledger)
 
 
+def test_a_signal_just_as_the_draft_is_made_leaves_nothing(tmp_path, monkeypatch):
+    def stopped(*args, real=os.open, **more):
+        os.close(real(*args, **more))
+        raise SystemExit
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(os, "open", stopped)
+        files.new_file(tmp_path / "copy.db").__enter__()
+    assert list(tmp_path.iterdir()) == []
+
+
 DAMAGE = [
     ("missing_fences", "DELETE FROM fences"),
     ("stale_fences", f"INSERT INTO fences VALUES ('x', {SUCCEEDED})"),

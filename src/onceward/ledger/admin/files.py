@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-import tempfile
+import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,18 +18,19 @@ def refuse_existing(path: Path) -> None:
 def new_file(path: Path) -> Iterator[Path]:
     """Gives an empty file to fill, which then takes the name."""
     refuse_existing(path)
+    # It is named before it is made, so that a signal at any moment finds it to remove.
+    draft = path.with_name(f"{path.name}.{secrets.token_hex(8)}.partial")
     try:
-        descriptor, name = tempfile.mkstemp(".partial", f"{path.name}.", path.parent)
-        draft = Path(name)
-        try:
+        draft.touch(0o600, exist_ok=False)
+        with draft.open("r+b") as file:
             yield draft
-            os.fsync(descriptor)
+            os.fsync(file.fileno())
             _publish(draft, path)
-        finally:
-            os.close(descriptor)
-            draft.unlink(missing_ok=True)
     except OSError as fault:
         raise LedgerError(f"Cannot write {path}: {fault.strerror}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
 
 
 def _publish(draft: Path, path: Path) -> None:
