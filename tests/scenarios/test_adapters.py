@@ -17,15 +17,6 @@ def call(charge="ch_1", **more):
     return "refund", {"charge": charge, **more}
 
 
-@pytest.fixture
-def home(rig, monkeypatch):
-    rig.config.write_text('lease = "2s"' if rig.url else "")
-    monkeypatch.chdir(rig.home)
-    monkeypatch.setenv("ONCEWARD_LEDGER", rig.ledger)
-    monkeypatch.delenv("ONCEWARD_CONFIG", raising=False)
-    return rig
-
-
 @pytest.fixture(params=FRAMEWORKS)
 def framework(request):
     pytest.importorskip(request.param)

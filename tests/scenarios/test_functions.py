@@ -56,16 +56,6 @@ class Receipt(pydantic.BaseModel):
 
 
 @pytest.fixture
-def home(rig, monkeypatch):
-    """No configuration file, and the rig's ledger."""
-    rig.config.write_text('lease = "2s"' if rig.url else "")
-    monkeypatch.chdir(rig.home)
-    monkeypatch.setenv("ONCEWARD_LEDGER", rig.ledger)
-    monkeypatch.delenv("ONCEWARD_CONFIG", raising=False)
-    return rig
-
-
-@pytest.fixture
 def gateway(home):
     with onceward.BlockingGateway() as gateway:
         yield gateway

@@ -50,7 +50,8 @@ def rows(tx: Tx, ids: Iterable[str]) -> list[Fields]:
 
 def story(tx: Tx, viewer: Caller, operation_id: str) -> Fields:
     operation = visible(tx, viewer, operation_id)
-    run = plan_runs.by_key(tx, operation.principal, operation.id)
+    is_plan = operation.is_plan_call
+    run = plan_runs.by_key(tx, operation.principal, operation.id) if is_plan else None
 
     def related(other: str, own: str) -> list[Fields]:
         sql = f"SELECT DISTINCT {other} FROM notices WHERE {own} = ?1 AND held IS NOT NULL LIMIT 5"
@@ -58,7 +59,7 @@ def story(tx: Tx, viewer: Caller, operation_id: str) -> Fields:
         return [_whole(tx, viewer, it, IN_CARD) for it in found if approvers.may_see(viewer, it)]
 
     return _whole(tx, viewer, operation, IN_FULL) | {
-        "run": run.id if run and operation.is_plan_call else None,
+        "run": run.id if run else None,
         "held_by": related("operation", "carrier"),
         "held": related("carrier", "operation"),
     }

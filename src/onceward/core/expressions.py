@@ -144,7 +144,7 @@ class Computed(Condition, Template):
 
 def fields_read(expression: str, variable: str) -> Iterator[str | None]:
     """The field that each use of a variable names, or None for a use that names none."""
-    tokens = ["", *(t for t in re.findall(_TOKEN, expression) if not t.startswith("//"))]
+    tokens = ["", *_tokens(expression)]
     for index, token in enumerate(tokens):
         if token == variable and tokens[index - 1] != ".":
             match tokens[index + 1 : index + 4]:
@@ -158,7 +158,7 @@ def fields_read(expression: str, variable: str) -> Iterator[str | None]:
 
 def paths_read(expression: str, variable: str) -> Iterator[tuple[str, ...]]:
     """The fields that follow each use of a variable, as far as they are named with dots."""
-    tokens = [t for t in re.findall(_TOKEN, expression) if not t.startswith("//")]
+    tokens = _tokens(expression)
     for index, token in enumerate(tokens):
         if token != variable or (index > 1 and _is_field(tokens[index - 2 : index])):
             continue
@@ -167,6 +167,10 @@ def paths_read(expression: str, variable: str) -> Iterator[tuple[str, ...]]:
             path.append(rest[1])
             rest = rest[2:]
         yield tuple(path)
+
+
+def _tokens(expression: str) -> list[str]:
+    return [token for token in re.findall(_TOKEN, expression) if not token.startswith("//")]
 
 
 def _is_field(before: list[str]) -> bool:

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from onceward import config
 from onceward.cli import wrapped
+from onceward.cli.client import as_failure
 from onceward.cli.commands import undo
 from onceward.cli.exits import Exit, Failure
 from onceward.cli.logs import log_to_stderr
@@ -52,7 +53,7 @@ async def _call(client: LocalClient, tool: str, given: str) -> Call:
         checked = arguments.from_json(os.fsencode(given))
         backend, name = await client.front.router.find_tool(tool, origin)
     except UsageError as fault:
-        raise Failure(str(fault), Exit.USAGE) from None
+        raise as_failure(fault) from None
     except RpcError as fault:
         hint = "A wrapped server's tool is named SERVER__TOOL"
         raise Failure(f"{fault.answer.error_message}. {hint}", Exit.USAGE) from None
