@@ -99,6 +99,15 @@ def test_a_poll_keeps_one_record_and_its_deadline_through_a_restart(rig):
     assert len(rig.operations()) == 1
 
 
+def test_a_poll_replaces_the_one_before_as_soon_as_it_is_admitted(each_rig):
+    rig, poll = each_rig, {"until": "false", "every": "0.05s"}
+    rig.configure('[servers.bank.tools.edit]\neffect = "read"')
+    process = rig.spawn(*plan(rig, {**step("never", "edit", hold=0.5), **poll}))
+    until(lambda: len(rig.events("start")) > 1)
+    process.kill()
+    assert len(rig.operations()) == 1
+
+
 def test_a_caller_cannot_take_the_key_of_a_step(rig):
     rig.configure(top="plan_tool = true")
     client = rig.stdio()

@@ -5,6 +5,7 @@ import json
 import subprocess
 
 import pytest
+from clients import TIMED_OUT
 from planning import plan, report, states, step, undoable
 from rig import RECONCILE, code, operation, until, words
 
@@ -169,6 +170,23 @@ def test_what_cannot_be_undone_is_named(rig):
         missing = rig.cli("undo", *words_, "--yes")
         assert missing.returncode == 1 and words_[-1] in missing.stderr
     assert rig.cli("undo").returncode == 2
+
+
+def test_pruning_keeps_an_undo_for_as_long_as_its_write(rig):
+    rig.configure(UNDO)
+    client = rig.stdio()
+    pay(client, "heard")
+    pending = client.start("pay", {"ref": "missed", "gate": "go"})
+    missed = rig.reaches("running")["id"]
+    client.cancel(pending, TIMED_OUT)
+    client.call("echo")
+    rig.mark("go")
+    until(lambda: rig.show(missed)["state"] == "succeeded")
+    assert rig.cli("undo", "--since", "1h", "--yes").returncode == 0
+    assert rig.cli("ledger", "prune", "--older-than", "1ms").returncode == 0
+    assert [it["arguments"]["ref"] for it in rig.operations()] == ["missed", "undo missed"]
+    assert "undone already" in rig.cli("undo", missed, "--yes").stderr
+    assert undone(rig) == ["undo missed", "undo heard"]
 
 
 def test_an_undo_obeys_permission(rig):

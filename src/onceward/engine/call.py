@@ -36,6 +36,7 @@ class Parent(Struct, frozen=True):
     approvers: Approvers | None = None  # The step's own, beside its tool's.
     undoes: str | None = None  # The write that this step takes back.
     requirement: bytes | None = None  # What must hold for that, as JSON.
+    replaces: str | None = None  # The key of the poll before this one.
 
 
 class Call(Struct, frozen=True, dict=True):

@@ -292,10 +292,11 @@ class Execution(Struct, eq=False):
             except Abort as abort:
                 first = Transition(ABORTED, abort.reason, abort.code)
         arguments, has_joined = description.arguments, self.has_joined
-        requirement = call.parent.requirement if call.parent else None
         request = AdmitRequest(
-            operation, arguments, window, has_joined, first, waited, call_care, claims, requirement
+            operation, arguments, window, has_joined, first, waited, call_care, claims
         )
+        if run := call.parent:
+            request = structs.replace(request, requirement=run.requirement, replaces=run.replaces)
         is_ordered = operation.key or operation.locks or operation.after or not has_joined
         self.write_behind = not (is_write or is_ordered or claims)
         if self.is_careful and (read := self.engine.slow_reads.take(call.listener, operation, now)):

@@ -5,6 +5,7 @@ Each step takes a time and a position, and gives the position to go on from, or 
 
 from onceward.ledger.database import Row, Tx
 from onceward.ledger.nodes import IS_OPEN_RUN
+from onceward.ledger.operations import records
 
 STEP = 100  # Rows to a change.
 # A plan's run goes on from its steps' operations and answers, so they stay while it is open.
@@ -22,7 +23,7 @@ _DROP_INLINE = """UPDATE operations SET inline_arguments = NULL, inline_result =
                   position = position WHERE id = ?1"""
 
 
-def window(tx: Tx, before: float | None, position: int) -> Row:
+def window(tx: Tx, before: float | None, position: int | str) -> Row:
     """The parameters of a step's query: past `position`, and older than `before`."""
     return tx.now, before, position, tx.moment.clock, tx.moment.uptime
 
@@ -36,7 +37,7 @@ def forget_old(tx: Tx, before: float, position: int) -> int | None:
     )
     for _, operation_id, _, is_old in rows:
         if is_old:
-            delete(tx, operation_id)
+            records.delete(tx, operation_id)
     return rows[-1][0] if len(rows) == STEP and rows[-1][2] else None
 
 
@@ -69,7 +70,7 @@ def forget_keyless(tx: Tx, before: float, position: int) -> int | None:
     )
     for _, operation_id, can_go in rows:
         if can_go:
-            delete(tx, operation_id)
+            records.delete(tx, operation_id)
     return rows[-1][0] if rows else None
 
 
@@ -103,9 +104,3 @@ def has_calls(kind: str) -> str:
 def delete_plan_run(tx: Tx, run_id: str) -> None:
     tx.run("DELETE FROM plan_steps WHERE run = ?1", run_id)
     tx.run("DELETE FROM plan_runs WHERE id = ?1", run_id)
-
-
-def delete(tx: Tx, operation_id: str) -> None:
-    for table in ("history", "payloads", "questions", "notices"):
-        tx.run(f"DELETE FROM {table} WHERE operation = ?1", operation_id)
-    tx.run("DELETE FROM operations WHERE id = ?1", operation_id)

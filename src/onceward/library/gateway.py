@@ -65,7 +65,8 @@ async def _undo(node: Node, selection: "Selection", *, dry_run: bool) -> UndoRes
             entries = await undoing.preview(node.ledger, node.engine.backends, writes)
             if not dry_run and undoing.has_work(entries):
                 run = await node.plans.store_undo(entries)
-                entries = undoing.after(entries, await node.plans.attend(run, {}, None))
+                report = await node.plans.attend(run, {}, None)
+                entries = await node.ledger.read(undoing.after, entries, report)
     except Refused as fault:
         raise UsageError(str(fault)) from None
     for entry in (it for it in entries if it.verdict is Verdict.UNSETTLED):

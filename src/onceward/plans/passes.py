@@ -200,6 +200,9 @@ class Pass:
         parent = self._calls.parent(wants_approval=start.wants_approval, approvers=step.approvers)
         if run.is_undo:
             parent = _undoing(parent, step.id, self._inputs[step.id]["require"])
+        if start.polls:
+            earlier = plan_runs.step_key(run.id, step.id, start.polls - 1)
+            parent = structs.replace(parent, replaces=earlier)
         call = self._calls.prepare(step.tool, start.arguments, key, parent)
         assert call is not None  # Only a node that has its servers takes a run forwards.
         began_at = self._began_at.setdefault(step.id, now())
@@ -212,8 +215,6 @@ class Pass:
         stored = await self._calls.make(call, limit, partial(self._say, step, StepState.RUNNING))
         if stored is None or self._engine.is_draining:  # A shutdown must not fail the step.
             return []
-        if start.polls:
-            await self._write(plan_runs.forget_poll, run, step.id, start.polls)
         actions = self._schedule.after(start, stored)
         is_polling = any(isinstance(one, Start) and one.step is step for one in actions)
         if is_polling and now() >= began_at + limit:

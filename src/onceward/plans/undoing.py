@@ -12,7 +12,7 @@ from msgspec import Raw, Struct, structs
 
 from onceward.core import undo
 from onceward.core.expressions import ExpressionError
-from onceward.core.operation import ACTIVE, Lock, Operation, State
+from onceward.core.operation import ACTIVE, Code, Lock, Operation, State
 from onceward.core.text import one_line
 from onceward.core.undo import CannotUndo, Compensation
 from onceward.engine import Backend
@@ -240,7 +240,7 @@ def as_plan(entries: Preview) -> tuple[dict[str, Any], dict[str, Any], dict[str,
     return {"name": "undo", "inputs": {name: {} for name in inputs}, "steps": steps}, inputs, tools
 
 
-def after(entries: Preview, report: RunReport) -> Preview:
+def after(tx: Tx, entries: Preview, report: RunReport) -> Preview:
     """What has become of each, now that the run has ended or paused."""
     steps = {step.id: step for step in report.steps}
 
@@ -253,7 +253,8 @@ def after(entries: Preview, report: RunReport) -> Preview:
         if step.state in (StepState.UNKNOWN, StepState.RUNNING):
             reason = f"Its undo, operation {step.operation}, is {step.state}"
             return Entry(entry.operation, Verdict.UNSETTLED, reason)
-        is_changed = step.detail.startswith(("PRECONDITION_FAILED", "RESOURCE_IN_DOUBT"))
+        refused = records.get(tx, step.operation or "")
+        is_changed = refused and refused.code in (Code.PRECONDITION_FAILED, Code.RESOURCE_IN_DOUBT)
         return Entry(entry.operation, Verdict.STOPS if is_changed else Verdict.CANNOT, step.detail)
 
     return [outcome(entry) if entry.verdict is Verdict.UNDO else entry for entry in entries]

@@ -41,6 +41,7 @@ async def undo(
         wanted = await undoing.servers_of(ledger, writes)
     async with wrapped.connected_to(file, location, "undo", secret, wanted) as client:
         entries = await undoing.preview(client.ledger, client.engine.backends, writes)
+        is_done = bool(entries) and all(it.verdict is Verdict.UNDONE for it in entries)
         if not dry_run and undoing.has_work(entries):
             if not as_json:
                 draw(entries)
@@ -55,12 +56,15 @@ async def undo(
             output.write_json(undoing.as_fields(entry))
     else:
         draw(entries)
+        if is_done:
+            output.remark("Each of these was undone already, so nothing is sent")
     return judge(entries, is_preview=dry_run)
 
 
 async def run(node: Node, entries: Preview) -> Preview:
     stored = await node.plans.store_undo(entries)
-    return undoing.after(entries, await attend(node, stored, {}, is_quiet=True))
+    report = await attend(node, stored, {}, is_quiet=True)
+    return await node.ledger.read(undoing.after, entries, report)
 
 
 def draw(entries: Preview) -> None:

@@ -2,15 +2,16 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import msgspec
 
 from onceward.ledger import retention
-from onceward.ledger.database import Tx
+from onceward.ledger.database import Row, Tx
 from onceward.ledger.ledger import Ledger
 from onceward.ledger.nodes import IS_OPEN_RUN
+from onceward.ledger.operations import records
 from onceward.ledger.runs import agent_runs
 
 STEP = 200  # Rows to a change.
@@ -52,17 +53,25 @@ async def prune(ledger: Ledger, order: Order) -> Counter[str]:
 
 
 def _operations(tx: Tx, order: Order, position: int) -> Progress:
-    rows = tx.rows(
-        f"""SELECT position, id, principal, key, {_IS_OLD}, {_IS_SPARE}
-            FROM operations WHERE position > ?3 ORDER BY position LIMIT {STEP}""",
-        *retention.window(tx, order.before, position),
-    )
+    def select(condition: str, place: int | str) -> Sequence[Row]:
+        sql = f"""SELECT position, id, principal, key, undoes, {_IS_OLD}, {_IS_SPARE}
+                  FROM operations WHERE {condition}"""
+        return tx.rows(sql, *retention.window(tx, order.before, place))
+
+    def can_go(row: Row) -> bool:
+        """An undo stays for as long as its write does, which could otherwise be undone again."""
+        _, _, principal, key, undoes, is_old, is_spare = row
+        is_free = is_old and is_spare and (principal, key) not in awaited
+        return bool(is_free) and (not undoes or all(map(can_go, select("id = ?3", undoes))))
+
+    rows = select(f"position > ?3 ORDER BY position LIMIT {STEP}", position)
     awaited, counts = _predecessors(tx), Counter[str]()
-    for _, operation_id, principal, key, is_old, is_spare in rows:
-        if is_old and is_spare and (principal, key) not in awaited:
+    for row in rows:
+        _, operation_id, _, key, _, is_old, _ = row
+        if can_go(row):
             counts.update(operations=1, keys=int(key is not None))
             if not order.is_dry_run:
-                retention.delete(tx, operation_id)
+                records.delete(tx, operation_id)
         elif is_old:
             counts.update(kept=1)
     return rows[-1][0] if rows else None, counts

@@ -6,7 +6,7 @@ from msgspec import Struct, structs
 
 from onceward.core import holds, repeats
 from onceward.core.budgets import Claim
-from onceward.core.operation import HOLDS, Code, Operation, State, Transition, apply
+from onceward.core.operation import ACTIVE, HOLDS, Code, Operation, State, Transition, apply
 from onceward.core.repeats import Verdict
 from onceward.ledger.database import Tx
 from onceward.ledger.operations import (
@@ -41,6 +41,7 @@ class AdmitRequest(Struct, frozen=True, gc=False):
     care: Care | None = None
     claims: tuple[Claim, ...] = ()  # On its budgets.
     requirement: bytes | None = None  # An undo's, as JSON.
+    replaces: str | None = None  # A poll's: the key of the one before it.
 
 
 def admit(tx: Tx, request: AdmitRequest) -> tuple[Verdict, Stored]:
@@ -182,6 +183,8 @@ def record(tx: Tx, request: AdmitRequest, earlier: Operation) -> Operation:
     if is_new and (undone := operation.undoes and records.get(tx, operation.undoes)):
         # If the undo were forgotten first, its write could be undone again.
         operation = structs.replace(operation, keep_for=max(operation.keep_for, undone.keep_for))
+    if is_new and request.replaces:
+        operation = _in_place_of(tx, operation, request.replaces)
     first = _first_step(tx, operation, request)
     if request.claims and not (first and first.state is State.ABORTED):
         paid = budgets.spend(tx, operation, request.claims)
@@ -198,6 +201,15 @@ def record(tx: Tx, request: AdmitRequest, earlier: Operation) -> Operation:
     if operation.state is State.ABORTED and operation.locks:
         locks.leave(tx, operation.id)
     return operation
+
+
+def _in_place_of(tx: Tx, poll: Operation, key: str) -> Operation:
+    """Forgets the poll before, in the commit that admits this one, so that no stop leaves both."""
+    earlier = records.by_key(tx, poll.principal, key)
+    if earlier is None or earlier.state in ACTIVE:
+        return poll
+    records.delete(tx, earlier.id)
+    return structs.replace(poll, created_at=earlier.created_at)  # Its deadline counts from then.
 
 
 def _reopen(tx: Tx, call: Operation, earlier: Operation) -> Operation:

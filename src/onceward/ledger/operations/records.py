@@ -204,3 +204,9 @@ def with_answer(tx: Tx, operation: Operation) -> Stored:
 def load(tx: Tx, operation_id: str) -> Stored | None:
     operation = get(tx, operation_id)
     return with_answer(tx, operation) if operation else None
+
+
+def delete(tx: Tx, operation_id: str) -> None:
+    for table in ("history", "payloads", "questions", "notices"):
+        tx.run(f"DELETE FROM {table} WHERE operation = ?1", operation_id)
+    tx.run("DELETE FROM operations WHERE id = ?1", operation_id)

@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 from onceward.core.callers import Caller
 from onceward.core.needs import Need
 from onceward.core.operation import ACTIVE, Lock, Operation
-from onceward.ledger import alerts, nodes, retention
+from onceward.ledger import alerts, nodes
 from onceward.ledger.database import Row, Tx
 from onceward.ledger.nodes import IS_OPEN_RUN
 from onceward.ledger.operations import locks, records, transitions
@@ -281,15 +281,6 @@ def note_sleep(tx: Tx, run_id: str, step: str, seconds: float | None) -> float |
     wakes_at = None if seconds is None else run.sleeps.get(step, tx.now + seconds)
     change(tx, run, sleeps=run.sleeps | {step: wakes_at})
     return wakes_at
-
-
-def forget_poll(tx: Tx, run: PlanRun, step: str, polls: int) -> None:
-    """The latest poll takes the place of the one before, and its time of beginning."""
-    keys = (step_key(run.id, step, number) for number in (polls - 1, polls))
-    earlier, latest = (records.by_key(tx, run.principal, key) for key in keys)
-    if earlier and latest and earlier.state not in ACTIVE:
-        tx.run("UPDATE operations SET created_at = ?2 WHERE id = ?1", latest.id, earlier.created_at)
-        retention.delete(tx, earlier.id)
 
 
 def stop(tx: Tx, run_id: str, cause: str, culprit: str | None, is_cancel: bool) -> None:
