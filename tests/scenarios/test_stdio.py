@@ -92,7 +92,10 @@ def test_a_client_that_sends_without_reading_is_held_back_until_it_reads(rig):
 def test_a_server_gets_an_accent_in_an_ascii_locale(rig):
     script = 'printf %s "$WHO $0" > got; exec "$@"'
     args = json.dumps(["-c", script, "à", *rig.witness()])
-    rig.config.write_text(f'[servers.bank]\ncommand = "sh"\nargs = {args}\nenv.WHO = "Zo\\u00eb"')
+    rig.config.write_text(
+        f'[servers.bank]\ncommand = "sh"\nargs = {args}\nenv.WHO = "Zo\\u00eb"\ncwd = "d\\u00e9"'
+    )
+    (rig.home / "dé").mkdir()
     rig.env |= {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     assert rig.cli("call", "bank__pay", '{"ref": "a"}').returncode == 0
-    assert (rig.home / "got").read_bytes() == "Zoë à".encode()
+    assert (rig.home / "dé" / "got").read_bytes() == "Zoë à".encode()

@@ -47,7 +47,13 @@ def state_folder() -> Path:
 
 def expand_home(path: str) -> str:
     """Expands `~`, since clients start us with no shell. Unlike `Path`, it leaves a URL intact."""
-    return os.path.expanduser(path)  # noqa: PTH111
+    return os.path.expanduser(for_the_system(path))  # noqa: PTH111
+
+
+def for_the_system(text: str) -> str:
+    """An ASCII locale has no way of its own to spell an accent, so there it becomes UTF-8."""
+    is_ascii = sys.getfilesystemencoding() == "ascii"
+    return os.fsdecode(text.encode(errors="surrogateescape")) if is_ascii else text
 
 
 def _user_folder(xdg_variable: str, under_home: str, windows_variable: str) -> Path | None:

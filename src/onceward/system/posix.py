@@ -15,6 +15,7 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from onceward.config.locations import for_the_system
 from onceward.system.launchers import REMOTE, launches_elsewhere
 
 assert sys.platform != "win32"
@@ -72,12 +73,6 @@ read line; kill -TERM 0; /bin/sleep 1; kill -KILL 0
 """
 
 
-def _encoded(text: str) -> bytes:
-    """An ASCII locale has no way of its own to spell an accent, so there it is UTF-8."""
-    is_ascii = sys.getfilesystemencoding() == "ascii"
-    return text.encode(errors="surrogateescape") if is_ascii else os.fsencode(text)
-
-
 class ProcessTree:
     """A command and its descendants, none of which outlives this process."""
 
@@ -99,12 +94,12 @@ class ProcessTree:
             assert self._watchdog.stdout is not None
             self._watchdog.stdout.readline()  # Its traps are set.
             self.process = subprocess.Popen(
-                list(map(_encoded, argv)),
+                list(map(for_the_system, argv)),
                 bufsize=0,
                 stdin=pipe,
                 stdout=pipe,
                 stderr=pipe,
-                env={_encoded(name): _encoded(value) for name, value in env.items()},
+                env={for_the_system(name): for_the_system(value) for name, value in env.items()},
                 cwd=cwd,
                 process_group=group,
             )
