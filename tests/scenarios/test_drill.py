@@ -37,7 +37,7 @@ def test_a_rule_that_looks_for_the_operation_gets_no_warning_and_recovers_the_re
     rig.configure(f'[servers.bank.tools.pay]\nkey_argument = "token"\n{rule}{more}')
     run = drill(rig, deduplicates=True)
     assert run.returncode == 0 and "warning" not in run.stdout
-    assert '"7"' in run.stdout and "`settle` is 30" in run.stdout
+    assert '"7"' in run.stdout and "allows for that, is 30" in run.stdout
 
 
 def test_nothing_is_written_unasked_or_without_a_rule(rig):

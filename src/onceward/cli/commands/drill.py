@@ -106,7 +106,7 @@ class _Drill:
         if write.state is not State.SUCCEEDED:
             said = summary(outcome) if outcome.code else f"See: onceward show {short}"
             raise Failure(f"The write {write.state}, so no rule was tried. {one_line(said, 1000)}")
-        self._say("ok", f"Operation {short} made the write. Its answer is kept from the rule")
+        self._say("ok", f"Operation {short} made the write. The rule is not shown its answer")
         return write
 
     async def _look_after(self, check: Check, write: Operation) -> None:
@@ -122,17 +122,17 @@ class _Drill:
         if answer := drills.recover(check, sighting.seen):
             self._say("ok", f"It recovers the result: {one_line(output.json_text(answer.body))}")
         else:
-            self._say("note", "It has no `result`, so a caller would hear only that it happened")
+            only = "a caller would hear that it happened, but not the lost answer"
+            self._say("note", f"The rule sets no `result` key, so {only}")
         if await drills.says_done_of_another(self._call, check, self._ledger):
-            cure = "Look for `operation.id`, if the server can keep it"
+            cure = "If the server stores an id with a write, give it `operation.id` and ask for it"
             self._say("warning", f"It cannot tell this write from an equal one. {cure}")
         return None
 
     def _tell_timing(self, check: Check, sighting: Sighting) -> None:
         settle = wording.duration(check.settle) if check.settle else "not set"
-        said = (
-            f"The effect showed within {wording.duration(sighting.seen_at)}. `settle` is {settle}"
-        )
+        said = f"The effect showed within {wording.duration(sighting.seen_at)}. "
+        said += f"The rule's `settle`, the time that it allows for that, is {settle}"
         if sighting.missed_at is not None and sighting.missed_at >= (check.settle or 0):
             self._say("wrong", f'{said}, so the rule would have said "not done" too soon')
         else:

@@ -116,7 +116,7 @@ def _as_fields(found: _Status) -> Fields:
 
 def _draw_nodes(found: _Status) -> None:
     if not found.nodes:
-        return screen.draw("No gateway is running on this ledger.")
+        return screen.draw("No gateway is running on this ledger now. A client starts its own.")
     table = screen.table("NODE", "PID", "ROLE", "UP", "SERVERS", folding=1)
     for node in found.nodes:
         servers = "\n".join(f"{name}: {health}" for name, health in node.servers.items())
