@@ -22,12 +22,6 @@ def pay(ref, **more):
     return ("pay", {"ref": ref, **more})
 
 
-@pytest.fixture
-def agent(rig):
-    with contextlib.closing(Agent(rig)) as agent:
-        yield agent
-
-
 @pytest.fixture(params=PROVIDERS)
 def either(request, rig):
     with contextlib.closing(Agent(rig, request.param)) as agent:

@@ -13,12 +13,6 @@ from waiting import until
 DONE = Say(text="All paid.")
 
 
-@pytest.fixture
-def agent(rig):
-    with contextlib.closing(Agent(rig)) as agent:
-        yield agent
-
-
 def kill(agent, process):
     process.kill()
     agent.wait(process)

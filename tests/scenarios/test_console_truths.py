@@ -8,6 +8,7 @@ import pytest
 from browsing import expect, press
 from callers import STATIC, Bearer, grant
 from clients import TIMED_OUT
+from models import Say
 from planning import call, kill_at_effect, plan, step, undoable, write
 from rig import code, kill, operation, until, words
 from turns import start_running, start_waiting
@@ -130,6 +131,18 @@ def test_a_lost_undo_is_unknown_until_it_is_settled_and_then_the_banner_changes(
     rig.cli("resolve", rig.reaches("unknown")["id"], "--done")
     expect(main).to_contain_text("has been settled, so it can go on")
     assert "may or may not" not in main.inner_text() + rig.cli("plan", "show", "run-1").stdout
+
+
+def test_a_paused_agent_needs_a_person_and_its_banner_follows_the_write(rig, agent, page, visit):
+    agent.model.script = [Say([("pay", {"ref": "rent", "fault": "die_after"})])]
+    assert agent.run().returncode == 3
+    main = visit(rig)
+    card = page.get_by_role("article").filter(has_text="An agent's run is paused")
+    card.get_by_role("link", name="Pay the bills").click()
+    expect(main.locator(".notice")).to_contain_text("may or may not have happened")
+    rig.cli("resolve", rig.reaches("unknown")["id"], "--done")
+    expect(main.locator(".notice")).to_contain_text("has been settled, so it can go on")
+    assert "may or may not" not in main.inner_text() + agent.cli("agent", "show", "k").stdout
 
 
 def test_the_cause_is_marked_a_copied_command_works_and_both_undos_are_shown(rig, page, visit):

@@ -6,12 +6,14 @@ import json
 import sys
 
 import pytest
+from models import Say
 from planning import kill_at_effect, plan, step
 from receiving import SECRET
-from rig import code, operation, until, words
+from rig import code, kill, operation, until, words
 from standardwebhooks import Webhook, WebhookVerificationError
+from waiting import PATIENCE
 
-from onceward.core.needs import Need
+from onceward.core.needs import DOWN_FOR, Need
 from onceward.ledger import alerts, open_ledger
 
 LOST = {"ref": "a", "fault": "die_after"}
@@ -68,6 +70,36 @@ def test_each_need_is_an_event_and_is_in_status(rig, receiver):
     until(
         lambda: "orphaned" in str(receiver.events("plan.orphaned") + receiver.events("plan.paused"))
     )
+
+
+def test_a_conflict_an_agent_that_stops_and_a_server_that_stays_down_are_events(
+    rig, agent, receiver
+):
+    shop = rig.table("shop", over="http") + "retries = 0\n"
+    rules = f'[servers.bank.tools.pay]\ndeadline = "1s"\n{shop}{receiver.settings()}'
+    rig.configure(rules, flags=["--on-cancel", "answer"])
+    client = rig.stdio()
+    client.call("echo"), client.call("shop__echo")
+    kill(rig.events("serving")[0]["pid"])
+    until(lambda: code(client.call("shop__echo")) == "SERVER_UNAVAILABLE")
+
+    late = operation(client.call("pay", {"ref": "late", "gate": "go"}))["id"]
+    rig.cli("resolve", late, "--not-done")
+    rig.mark("go")
+    assert receiver.hears("operation.conflict")["id"] == late
+
+    rig.configure()
+    agent.model.script = [Say([("pay", LOST)]), Say(text="Paid", faults=["hang"])]
+    assert agent.run().returncode == 3
+    run = receiver.hears("agent.paused")["id"]
+    rig.cli("resolve", rig.reaches("unknown")["id"], "--done")
+    resumed = agent.spawn("agent", "resume", "k")
+    until(lambda: agent.model.asked == [1, 2])
+    resumed.kill()
+    assert receiver.hears("agent.orphaned")["id"] == run == agent.show()["id"]
+
+    (down,) = until(lambda: receiver.events("server.down"), DOWN_FOR + PATIENCE)
+    assert down["server"] == "shop"
 
 
 @pytest.mark.parametrize("status", [None, 307, 500], ids=["hangs", "redirects", "fails"])
