@@ -1,4 +1,4 @@
-"""Prints the first seed whose history shows the mutation named."""
+"""Prints a seed whose history shows the mutation named."""
 
 import itertools
 import logging
@@ -7,7 +7,7 @@ import sys
 from simulation.errors import Erring
 from simulation.kinds import history_of
 from simulation.models import ModelHistory
-from simulation.mutations import MUTATIONS
+from simulation.mutations import LIKELY_SEEDS, MUTATIONS
 from simulation.plans import PlanHistory
 from simulation.undoing import UndoHistory
 
@@ -29,7 +29,8 @@ def can_show(history, file, right, promise):
 
 logging.getLogger("onceward").propagate = False
 file, right, _, promise = MUTATIONS[sys.argv[1]]
-histories = ((seed, history_of(seed)) for seed in itertools.count())
+seeds = itertools.chain([LIKELY_SEEDS.get(sys.argv[1], 0)], itertools.count())
+histories = ((seed, history_of(seed)) for seed in seeds)
 suited = (each for each in histories if can_show(each[1], file, right, promise))
 for seed, history in itertools.islice(suited, 3000):
     try:

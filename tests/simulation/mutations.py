@@ -268,3 +268,22 @@ MUTATIONS = {
         "Plans",
     ),
 }
+
+# For the rarer ones, a seed that has shown it. The hunt tries that first, and then every seed,
+# since a change to the engine or another Python may give a seed another history.
+LIKELY_SEEDS = {
+    "skip the ownership check": 349,
+    "admit a duplicate with its batch": 172,
+    "take a dead node's caller for present": 524,
+    "admit a call with its batch although its lock is held": 102,
+    "ignore the queue of a lock": 102,
+    "wait for a delivery past the deadline": 286,
+    "forget that a write joined its queue late": 2482,
+    "overlook the answers that a dead node owed": 363,
+    "count a hold that crossed a timeout": 475,
+    "ignore not_done_when": 341,
+    "take a server's end as proof, although it passed the write on": 591,
+    'let "not done" clear the doubt about an earlier attempt': 2013,
+    "let a plan go on past a doubtful step": 517,
+    "resend a write of a session": 1267,
+}

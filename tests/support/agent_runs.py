@@ -1,46 +1,16 @@
-"""Runs `onceward agent` in real processes, against a scripted model.
-
-The model library takes seconds to import, so each process is forked from one that has loaded it.
-"""
+"""Runs `onceward agent` in real processes, against a scripted model."""
 
 import itertools
 import json
-import multiprocessing
 import os
 import signal
-import subprocess
-import sys
+from functools import partial
 
+import preloaded
 from models import Endpoint
 from waiting import PATIENCE
 
 KEY = "sk-test-0123456789abcdef"
-
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    [
-        "pytest",
-        "onceward.agent.model",
-        "onceward.cli.commands.agent",
-        "onceward.cli.app",
-        "openai.resources.chat",
-        "anthropic.resources.beta",
-    ]
-)
-
-
-def command(args, env, home, files, die_after):
-    from onceward import cli
-
-    os.chdir(home)
-    os.environ.clear()
-    os.environ.update(env)
-    for number, file in enumerate(files, 1):
-        os.dup2(os.open(file, os.O_WRONLY | os.O_CREAT), number)
-    if die_after:
-        die_after_commits(die_after)
-    sys.argv = ["onceward", *args]
-    cli.main()
 
 
 def die_after_commits(count):
@@ -76,18 +46,14 @@ class Agent:
 
     def spawn(self, *args, die_after=None):
         files = [self.rig.home / f"{len(self.started)}.{name}" for name in ("out", "err")]
-        process = FORKS.Process(
-            target=command, args=(args, self.rig.environment(), self.rig.home, files, die_after)
-        )
-        process.start()
+        prepare = die_after and partial(die_after_commits, die_after)
+        command, rig = ["onceward", *args], self.rig
+        process = preloaded.start(command, rig.environment(), rig.home, files, prepare)
         self.started.append((process, files))
         return process
 
     def wait(self, process):
-        process.join(4 * PATIENCE)
-        assert process.exitcode is not None
-        out, err = (file.read_text() for file in dict(self.started)[process])
-        return subprocess.CompletedProcess([], process.exitcode, out, err)
+        return preloaded.wait(process, dict(self.started)[process], 4 * PATIENCE)
 
     def cli(self, *args):
         return self.wait(self.spawn(*args))

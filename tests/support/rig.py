@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 import ledger_sql
 import postgres
+import preloaded
 from clients import MODEL, NEW, OLD, Exchange, Http, Sse, Stdio
 from waiting import PATIENCE, until
 
@@ -150,7 +151,10 @@ class Rig:
         return self.launch([*ONCEWARD, *args], **streams)
 
     def cli(self, *args):
-        return self.run([*ONCEWARD, *args])
+        command, environment = [*ONCEWARD, *args], self.environment()
+        if [BESIDE_PYTHON] == ONCEWARD and preloaded.can_run(environment):
+            return preloaded.run(command, environment, self.home, 2 * PATIENCE)
+        return self.run(command)
 
     def stdio(self, era=OLD, args=("serve",), **options):
         process = self.spawn(*args, stdin=subprocess.PIPE, stdout=subprocess.PIPE)

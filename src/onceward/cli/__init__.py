@@ -1,5 +1,6 @@
 """The command line."""
 
+import gc
 import signal
 import sys
 from collections.abc import Coroutine
@@ -14,6 +15,8 @@ SERVING_COMMANDS = {
 
 
 def main() -> None:
+    # Loading makes many objects that stay, and a call leaves no cycles, so collect seldom.
+    gc.set_threshold(20_000)
     # A client waits for `wrap` and `serve` to start, so they load nothing that only people need.
     if sys.argv[1:2] in (["wrap"], ["serve"]):
         from onceward.cli.commands import serve

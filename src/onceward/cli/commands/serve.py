@@ -196,9 +196,7 @@ async def _serve(
 
 
 def _tune_interpreter() -> None:
-    # What is loaded by now stays, and a call leaves no cycles, so garbage can be collected seldom.
-    gc.freeze()
-    gc.set_threshold(20_000)
+    gc.freeze()  # What is loaded by now stays.
     # A whole batch waits while the commit thread waits for the interpreter, by default for 5 ms.
     sys.setswitchinterval(0.0001)
 
