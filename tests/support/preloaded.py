@@ -5,6 +5,7 @@ one, forked from a server that has never imported Onceward, so Onceward itself s
 a user.
 """
 
+import atexit
 import gc
 import multiprocessing
 import os
@@ -25,21 +26,34 @@ def _read_at_start(environment):
     return {name: value for name, value in environment.items() if name.startswith(prefixes)}
 
 
-_AT_START = _read_at_start(os.environ)
+_at_start = None  # The server's, once it is ready.
+
+
+def get_ready():
+    """The server takes seconds to start, which must not fall between two steps of a test."""
+    global _at_start
+    if sys.platform == "linux":
+        process = _forks().Process()
+        process.start()
+        process.join()
+        _at_start = _read_at_start(os.environ)
+
+
+def _forks():
+    forks = multiprocessing.get_context("forkserver")
+    forks.set_forkserver_preload(_LIBRARIES.split())
+    return forks
 
 
 def can_run(environment):
     """Not if it changes what a process reads only as it starts, such as the locale."""
-    is_usual = _read_at_start(environment) == _read_at_start(os.environ) == _AT_START
-    return sys.platform == "linux" and is_usual
+    return _read_at_start(environment) == _at_start
 
 
 def start(command, environment, cwd, outputs, prepare=None):
     """`outputs` are the files for its stdout and stderr. It calls `prepare` first."""
-    forks = multiprocessing.get_context("forkserver")
-    forks.set_forkserver_preload(_LIBRARIES.split())
     words = [os.fsdecode(word) for word in command]
-    process = forks.Process(target=_main, args=(words, environment, cwd, outputs, prepare))
+    process = _forks().Process(target=_main, args=(words, environment, cwd, outputs, prepare))
     process.start()
     return process
 
@@ -72,4 +86,8 @@ def _main(command, environment, cwd, outputs, prepare):
 
     from onceward.cli import main
 
-    main()
+    atexit._clear()
+    try:
+        main()
+    finally:
+        atexit._run_exitfuncs()  # Before Python 3.12, a forked process ends without them.
