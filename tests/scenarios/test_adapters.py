@@ -1,6 +1,7 @@
 """Each real framework with a scripted model. Refunds are counted in the tool's own books."""
 
 import asyncio
+import contextlib
 import json
 import sys
 import threading
@@ -223,3 +224,52 @@ def test_the_example_refunds_once(home):
     example = Path(__file__).parents[2] / "examples" / "refunds_agent.py"
     said = home.run([sys.executable, str(example)], 100).stdout
     assert "POSSIBLE_REPEAT" in said and said.endswith("Refunds made: 1\n")
+
+
+def test_an_earlier_refusal_is_not_taken_for_the_result_of_its_retry(agent):
+    answers = iter([onceward.NotDone("The bank is closed")])
+
+    def pay(charge: str) -> str:
+        """Pays a charge back."""
+        for refusal in answers:
+            raise refusal
+        return refund(charge)
+
+    refunder, again = agent([pay]), ("pay", {"charge": "ch_1"})
+    run(refunder, [again])
+    saved = list(refunder.history)
+    assert run(refunder, [again]) == ["Refunded ch_1"]
+    refunder.history = saved
+    assert "did not run this call again" in run(refunder, [again])[0] and refunds() == ["ch_1"]
+    assert run(refunder, [again]) == ["Refunded ch_1"] and len(refunds()) == 2
+
+
+def test_a_tool_that_passes_on_other_arguments_meets_the_functions_rules(gateway, agent):
+    @gateway.tool(name="send", deny=lambda amount: amount > 1000)
+    def send_cents(amount: int) -> str:
+        return refund(str(amount))
+
+    def send(amount: int) -> str:
+        """Sends dollars."""
+        with contextlib.suppress(onceward.NotRun):
+            return send_cents(amount * 100)
+        return "Denied"
+
+    told = run(agent([send]), [("send", {"amount": 500})], [("send", {"amount": 5})])
+    assert told == ["Denied", "Refunded 500"] and refunds() == ["500"]
+
+
+def test_a_call_that_cannot_be_stored_does_not_spoil_later_ones(gateway):
+    pytest.importorskip("agents")
+    told = run(frameworks.OpenAi(gateway), [call(float("nan"))], [call()])
+    assert told[1] == "Refunded ch_1" and refunds() == ["ch_1"]
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["inside", "outside"])
+def test_middleware_that_retries_does_not_repeat_a_write_that_timed_out(gateway, order):
+    pytest.importorskip("langchain")
+    from langchain.agents.middleware import ToolRetryMiddleware
+
+    refunder, lost = frameworks.LangChain(gateway), call(fault="timeout")
+    refunder.middleware = lambda own: [own, ToolRetryMiddleware(initial_delay=0.01)][::order]
+    assert codes(run(refunder, [lost], [lost])) == ["OUTCOME_UNKNOWN"] * 2 and refunds() == ["ch_1"]

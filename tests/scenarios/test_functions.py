@@ -160,6 +160,8 @@ def test_only_a_timeout_or_a_lost_connection_leaves_the_outcome_open(home, gatew
         (status_error(402), "failed"),
         (urllib.error.HTTPError("", 404, "", {}, None), "failed"),
         (ValueError("timeout must be positive"), "failed"),
+        (sqlite3.OperationalError("server closed the connection unexpectedly"), "unknown"),
+        (sqlite3.OperationalError("no such table: refunds"), "failed"),
     ]
 
     @gateway.tool
@@ -685,3 +687,36 @@ def test_opening_a_gateway_loads_no_framework_and_no_sdk(rig):
     rig.config.unlink()
     done = rig.run([sys.executable, "-c", textwrap.dedent(program)])
     assert (done.returncode, done.stdout.strip()) == (0, "")
+
+
+def test_a_rule_is_believed_only_once_it_has_run_and_said_yes(home, gateway):
+    async def find(charge):
+        return {"none": None, "empty": [], "found": True}[charge]
+
+    @gateway.tool(reconcile=lambda charge: find(charge))
+    def refund(charge: str) -> None:
+        raise TimeoutError
+
+    for charge in ("none", "empty"):
+        with pytest.raises(OutcomeUnknown):
+            refund(charge)
+    refund("found")
+    assert states(home) == ["unknown", "unknown", "succeeded"]
+
+
+class Aliased(pydantic.BaseModel):
+    refund_id: str | None = pydantic.Field(None, validation_alias="id")
+    amount: int = pydantic.Field(0, serialization_alias="amountInCents")
+    card: str = pydantic.Field("", exclude=True)
+
+
+def test_a_replay_keeps_aliased_fields_and_an_excluded_argument_is_refused(gateway):
+    @gateway.tool
+    def refund(order: Aliased | None = None) -> list[Aliased]:
+        return [Aliased(id="r", amount=20)]
+
+    for _ in range(2):
+        with gateway.conversation("ticket-7"):
+            assert refund(Aliased()) == [Aliased(id="r", amount=20)]
+    with pytest.raises(UsageError, match="excluded field"):
+        refund(Aliased(card="4111"))

@@ -314,3 +314,15 @@ def test_a_bad_document_is_named(rig, text, cause):
         (rig.home / "shop.json").write_text(text)
     rig.config.write_text('[servers.shop]\nopenapi = "shop.json"')
     assert cause in words(rig.stdio().call("shop__getOrder", {"id": "1"}))
+
+
+def test_configured_headers_are_kept_beside_an_operations_own(shop):
+    lang = {"name": "lang", "in": "cookie", "schema": TEXT}
+    spec = {**SPEC, "paths": {"/a": {"get": {"operationId": "a", "parameters": [lang]}}}}
+    client = shop.client('headers = { cookie = "session=1", accept = "application/v2+json" }', spec)
+    client.call("a", {"lang": "en"})
+    sent = shop.seen[0][2]
+    assert (sent.get_all("Cookie"), sent["Accept"]) == (
+        ["session=1; lang=en"],
+        "application/v2+json",
+    )

@@ -102,6 +102,9 @@ class OpenAi(Agent):
 
 
 class LangChain(Agent):
+    def middleware(self, own):
+        return [own]
+
     def model(self):
         from langchain_core.language_models import BaseChatModel
         from langchain_core.messages import AIMessage
@@ -136,7 +139,7 @@ class LangChain(Agent):
                 adapter = await stack.enter_async_context(MCPAdapter(mcp_client(self.server)))
                 tools += await adapter.list_tools()
             agent = create_agent(
-                self.model(), tools, middleware=[Protect(self.gateway, self.tools)]
+                self.model(), tools, middleware=self.middleware(Protect(self.gateway, self.tools))
             )
             config = {"configurable": {"thread_id": conversation}}
             state = await agent.ainvoke({"messages": [*history, ("user", "Refund it")]}, config)

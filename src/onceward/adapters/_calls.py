@@ -1,6 +1,5 @@
 """What every adapter does with a model's call, once it is out of its framework's own types."""
 
-import functools
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +8,7 @@ from typing import Any
 from msgspec import Raw, structs
 
 from onceward.core import conversations, hold_wording
-from onceward.core.conversations import NOTICE, Message
+from onceward.core.conversations import NOT_RUN_AGAIN, NOTICE, Message
 from onceward.core.model_clients import ADAPTER
 from onceward.core.operation import Effect, State
 from onceward.core.text import timestamp
@@ -37,7 +36,7 @@ _UNNAMED = (
     "Give the run its framework's thread_id or group_id, or use `with gateway.conversation(NAME)`"
 )
 _RAN_BEFORE = (
-    "Onceward did not run this call again. An identical one ran at {}, and what follows is its "
+    NOT_RUN_AGAIN + " An identical one ran at {}, and what follows is its "
     "result. If a second one is really needed, make the same call once more."
 )
 
@@ -148,7 +147,7 @@ class Protector:
         decorated = self._functions.decorated.get(tool)
         defaults = decorated.signature.defaults if decorated else {}
         origin = Origin(client.session.origin.caller, _CLIENT, client.session.id)
-        arguments = defaults | _arguments(request.call)
+        arguments = run.arguments = defaults | _arguments(request.call)
         call = calling.new_call(engine, origin, tool, arguments, run, request.scope)
         conversation = _conversation_of(request)
         call = structs.replace(call, conversation=conversation, source=_fit(request.call.id))
@@ -194,11 +193,16 @@ async def _with_history(
         turns.append([own])
     place = next(number for number, each in enumerate(turns[-1]) if _is_same(each, own))
     turns[-1][place] = own  # A person or a hook may have edited its arguments.
-    digest = functools.partial(calling.digest_of, call.backend, conversation, own.tool)
-    messages = [
-        [Message(digest(_arguments(it), defaults), it.result, it.is_error) for it in turn]
-        for turn in turns
-    ]
+
+    def message(each: ModelCall) -> Message:
+        try:
+            arguments = _arguments(each)
+            digest = calling.digest_of(call.backend, conversation, own.tool, arguments, defaults)
+        except UsageError:  # It was never run, and equals no other call.
+            digest = ""
+        return Message(_fit(each.id), digest, each.result, each.is_error)
+
+    messages = [[*map(message, turn)] for turn in turns]
     with as_own_errors():
         query = records.in_conversation
         writes = await client.ledger.read(query, conversation, call.origin.principal, own.tool)

@@ -22,6 +22,7 @@ from onceward.adapters._calls import ModelCall, Protector, Request, Told
 from onceward.core import error_wording
 from onceward.library.blocking import BlockingGateway
 from onceward.library.errors import NotDone
+from onceward.library.functions import faults
 from onceward.library.functions.server import Output, Reported
 from onceward.library.gateway import Gateway
 from onceward.protocol.rawjson import members, plain
@@ -84,7 +85,10 @@ class Protect(AgentMiddleware[Any, Any]):
 
 
 class _Watch(contextlib.AbstractContextManager["_Watch"]):
-    """LangChain turns some exceptions into messages, but only an exception says what it proves."""
+    """LangChain turns some exceptions into messages, but only an exception says what it proves.
+
+    Other middleware may also stand between this and the tool, and run it again after an exception.
+    """
 
     def __init__(self, request: ToolCallRequest, filled_in: Mapping[str, Any]) -> None:
         assert request.tool is not None
@@ -92,9 +96,33 @@ class _Watch(contextlib.AbstractContextManager["_Watch"]):
         tool, call = request.tool, request.tool_call
         if self._handling:
             tool = tool.model_copy(update={"handle_tool_error": self._handle})
+
+        def invoke(*args: Any, **kwargs: Any) -> Any:
+            with self._attempt():
+                return tool.invoke(*args, **kwargs)
+
+        async def ainvoke(*args: Any, **kwargs: Any) -> Any:
+            with self._attempt():
+                return await tool.ainvoke(*args, **kwargs)
+
+        watched = tool.model_copy(update={"invoke": invoke, "ainvoke": ainvoke})
         self.request = request.override(
-            tool=tool, tool_call={**call, "args": {**call["args"], **filled_in}}
+            tool=watched, tool_call={**call, "args": {**call["args"], **filled_in}}
         )
+
+    @property
+    def _doubt(self) -> BaseException | None:
+        return next(filter(faults.leaves_doubt, self._seen), None)
+
+    @contextlib.contextmanager
+    def _attempt(self) -> Iterator[None]:
+        if doubt := self._doubt:
+            raise doubt
+        try:
+            yield
+        except Exception as error:
+            self._seen.append(error)
+            raise
 
     def _handle(self, error: ToolException) -> Any:
         self._seen.append(error)
@@ -107,12 +135,14 @@ class _Watch(contextlib.AbstractContextManager["_Watch"]):
             raise Reported(error, "It was interrupted") from NotDone("")
 
     def output(self, response: Response) -> Output:
+        if doubt := self._doubt:
+            raise Reported(response, str(doubt) or type(doubt).__name__) from doubt
         if not isinstance(response, ToolMessage):
             return _calls.output(response, "Done", _whole(response))
         if response.status != "error":
             meta = _whole(response) if response.artifact is not None else None
             return _calls.output(response, response.content, meta)
-        # If the node has swallowed the exception, its words are all that is left of it.
+        # A tool may report an error without raising one. Then its words are all that there is.
         guess = TimeoutError() if error_wording.leaves_doubt(response.text) else None
         raise Reported(response, response.text) from next(iter(self._seen), guess)
 

@@ -16,6 +16,7 @@ from onceward.core.operation import ANSWERED, Code, Operation, State
 from onceward.core.repeats import COUNTED
 
 NOTICE = "Onceward: "  # Starts whatever an adapter tells a model in place of a tool's result.
+NOT_RUN_AGAIN = "Onceward did not run this call again."  # Starts a result that was replayed.
 
 _NOTICE = re.compile(rf"(?s){NOTICE}([A-Z_]+): .*Operation ([0-9a-f-]{{36}})\.")
 
@@ -34,6 +35,7 @@ def keeps_key(write: Operation) -> bool:
 class Message(Struct, frozen=True):
     """One call to a tool in a framework's history, with what the model was told of it."""
 
+    source: str  # The call's id, as an operation records it.
     digest: str
     result: str | None  # None if it has no result yet.
     is_error: bool = False
@@ -57,7 +59,7 @@ def recount(
         for key, message in zip(keys, turn, strict=True) if turn is not turns[-1] else ():
             if notice := _NOTICE.match(message.result or ""):
                 notices.add(notice[2])
-            if (write := by_key.get(key)) and _is_answer(message, notice, write):
+            if (write := by_key.get(key)) and _is_answer(message, notice, write, notices):
                 heard[key] = write
     # A write from before one that the history has was trimmed from it, and not lost.
     since = max((write.created_at for write in heard.values()), default=0)
@@ -72,10 +74,19 @@ def recount(
     return keys[place], History(results, frozenset(notices), tuple(lacks))
 
 
-def _is_answer(message: Message, notice: re.Match[str] | None, write: Operation) -> bool:
-    """A framework may close a call that a crash cut short with an error of its own."""
+def _is_answer(
+    message: Message, notice: re.Match[str] | None, write: Operation, noticed: Container[str]
+) -> bool:
+    """A framework may close a call that a crash cut short with an error of its own.
+
+    Not every framework marks its errors. So a success is heard only by the call that made it, or by
+    one that was given its result. An earlier, equal call may merely have been refused.
+    """
     if message.result is None or not keeps_key(write):
         return False
     if notice:
         return notice[1] == Code.RESULT_EXPIRED
-    return write.state is State.FAILED or not message.is_error
+    if write.state is State.FAILED:
+        return True
+    was_given = write.id in noticed or write.id in message.result or NOT_RUN_AGAIN in message.result
+    return not message.is_error and (message.source == write.source or was_given)

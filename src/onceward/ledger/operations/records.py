@@ -49,7 +49,7 @@ def _update_of(names: Sequence[str]) -> str:
 _SELECT = f"SELECT {COLUMNS} FROM operations WHERE"
 _PLACES = ", ".join(f"?{number}" for number, _ in enumerate(_FIELDS, 1))
 _INSERT = f"INSERT INTO operations ({COLUMNS}) VALUES ({_PLACES})"
-_REDESCRIBE = _update_of(["likeness", *COLUMN_NAMES[_DESCRIBED:_CHANGING]])
+_REDESCRIBE = _update_of(["likeness", "source", *COLUMN_NAMES[_DESCRIBED:_CHANGING]])
 _UPDATE = _update_of(COLUMN_NAMES[_CHANGING:])
 
 
@@ -126,7 +126,8 @@ def insert(tx: Tx, operation: Operation) -> None:
 
 
 def redescribe(tx: Tx, operation: Operation) -> None:
-    tx.run(_REDESCRIBE, operation.id, operation.dedup_key, *to_row(operation)[_DESCRIBED:_CHANGING])
+    described = to_row(operation)[_DESCRIBED:_CHANGING]
+    tx.run(_REDESCRIBE, operation.id, operation.dedup_key, operation.source, *described)
 
 
 def forget_arguments(tx: Tx, operation: Operation) -> None:

@@ -133,7 +133,7 @@ class _Decorated:
     def call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         function, scope = self._function, running.scope.get()
         bound = function.signature.bind(args, kwargs, self._key_argument)
-        if self._is_admitted(scope):
+        if self._is_admitted(scope, bound):
             with _as_inner(scope) as note:
                 return note(function.call(bound, self._filled_in(scope)))
         client, arguments = self._gateway._client, self._arguments(bound)
@@ -150,7 +150,7 @@ class _Decorated:
     async def call_async(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         function, scope = self._function, running.scope.get()
         bound = function.signature.bind(args, kwargs, self._key_argument)
-        if self._is_admitted(scope):
+        if self._is_admitted(scope, bound):
             with _as_inner(scope) as note:
                 return note(await function.call(bound, self._filled_in(scope)))
         client, arguments = self._gateway._client, self._arguments(bound)
@@ -158,10 +158,16 @@ class _Decorated:
         outcome = await on_loop_of(client, self._make(client, arguments, run, scope))
         return self._result(outcome, run.ending)
 
-    def _is_admitted(self, scope: Scope | None) -> bool:
-        """Whether an adapter has already made an operation of this very call."""
-        run = scope.run if scope else None
-        return run is not None and run.stands_for == self._function.name and run.inner is None
+    def _is_admitted(self, scope: Scope | None, bound: inspect.BoundArguments) -> bool:
+        """Whether an adapter has already made an operation of this very call.
+
+        A framework's tool of the same name may pass on other arguments, which no rule has seen.
+        """
+        run, function = scope.run if scope else None, self._function
+        if run is None or run.stands_for != function.name or run.inner is not None:
+            return False
+        given = {name: it for name, it in bound.arguments.items() if name != self._key_argument}
+        return function.signature.are_the_same(given, run.arguments)
 
     def _filled_in(self, scope: Scope | None) -> dict[str, str]:
         assert scope and scope.operation

@@ -12,6 +12,8 @@ _LOST = re.compile(
     r"|(Transport|Network|RemoteProtocol|ChunkedEncoding|ClientPayload|ClientOS|URL|SSLEOF)Error"
     r"|(Closed|Broken)ResourceError|EndOfStream|^ProtocolError"
 )
+# Database drivers, gRPC and botocore have one class for all faults, so only its words can tell.
+_OF_ANY_CAUSE = {"OperationalError", "InterfaceError", "RpcError", "ClientError"}
 _GATEWAY_STATUSES = (502, 503, 504)
 
 
@@ -40,5 +42,7 @@ def _is_lost(error: BaseException) -> bool:
             return True
     if type(error).__name__ == "HTTPError":  # In urllib that is an answer, but also a URLError.
         return False
-    names_it = (kind.__name__ for kind in type(error).__mro__)
+    names_it = {kind.__name__ for kind in type(error).__mro__}
+    if names_it & _OF_ANY_CAUSE and error_wording.leaves_doubt(str(error)):
+        return True
     return any(name == "OutcomeUnknown" or _LOST.search(name) for name in names_it)

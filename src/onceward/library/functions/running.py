@@ -3,10 +3,12 @@
 import asyncio
 import concurrent.futures
 import contextvars
+import inspect
 import queue
 import threading
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -105,6 +107,7 @@ class Run:
         self.ending: Ending | None = None  # Of its latest attempt.
         # Set by an adapter: the tool that this call is to. A decorated function may be behind it.
         self.stands_for: str | None = None
+        self.arguments: Mapping[str, Any] = {}  # Of that call.
         self.inner: concurrent.futures.Future[Ending] | None = None  # That function's own end.
 
     def start(
@@ -120,7 +123,7 @@ class Run:
         done.set_running_or_notify_cancel()
         if (loop := self._loop) is None:
             start = self._thread.run if self._thread else _in_new_thread
-            start(lambda: context.run(self._call, filled_in, done))
+            start(partial(context.run, self._call, filled_in, done, asyncio.get_running_loop()))
             return asyncio.wrap_future(done), lambda: None
         tasks = []
         loop.call_soon_threadsafe(lambda: tasks.append(self._start_task(context, filled_in, done)))
@@ -149,9 +152,17 @@ class Run:
         task.add_done_callback(end)
         return task
 
-    def _call(self, filled_in: Mapping[str, Any], done: concurrent.futures.Future[Ending]) -> None:
+    def _call(
+        self,
+        filled_in: Mapping[str, Any],
+        done: concurrent.futures.Future[Ending],
+        loop: asyncio.AbstractEventLoop,
+    ) -> None:
         try:
-            done.set_result(Ending(self._function(filled_in)))
+            value = self._function(filled_in)
+            if inspect.iscoroutine(value):  # As from a lambda around an async function.
+                value = asyncio.run_coroutine_threadsafe(value, loop).result()
+            done.set_result(Ending(value))
         except Exception as error:
             done.set_result(Ending(error=error))
         except BaseException as interrupt:

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property, partial
@@ -248,6 +248,10 @@ async def _read(rule: Rule, invocation: Invocation) -> Outcome:
     if found.error:
         log.warning("`%s` failed", rule.name, exc_info=found.error)
         return _error(_words(found.error))
+    if isinstance(found.value, Sized) and not len(found.value):  # A search that found nothing?
+        cause = f"`{rule.name}` gave an empty {type(found.value).__name__}, which is not yes or no"
+        log.warning("%s. For no, give None or False", cause)
+        return _error(cause)
     result: Fields = {"holds": found.value is not None and found.value is not False}
     if result["holds"] and found.value is not True:
         try:

@@ -58,12 +58,27 @@ def _simpler(value: Any) -> Any:
     import pydantic_core
 
     if isinstance(value, pydantic.BaseModel):
-        return value.model_dump(by_alias=True, round_trip=True)
+        # An alias that is only for output could not be read back.
+        fields = (field for _, field in _fields_in(value))
+        by_alias = all(it.serialization_alias in (None, it.validation_alias) for it in fields)
+        return value.model_dump(by_alias=by_alias, round_trip=True)
     # Storing would use an iterator up, and would make all secrets equal.
     if not (isinstance(value, Iterator) or hasattr(value, "get_secret_value")):
         with contextlib.suppress(pydantic_core.PydanticSerializationError):
             return pydantic_core.to_jsonable_python(value)
     raise TypeError(f"JSON cannot hold a {type(value).__name__}")
+
+
+def _fields_in(value: Any) -> Iterator[tuple[Any, Any]]:
+    """The value and the definition of each field of each Pydantic model, however deep."""
+    if "pydantic" not in sys.modules:
+        return
+    inner = value.values() if isinstance(value, Mapping) else ()
+    for item in value if isinstance(value, list | tuple | Set) else inner:
+        yield from _fields_in(item)
+    for name, field in getattr(type(value), "__pydantic_fields__", {}).items():
+        yield (item := getattr(value, name, None)), field
+        yield from _fields_in(item)
 
 
 def as_answer(value: Any) -> Answer:
@@ -143,9 +158,24 @@ class Signature:
             if (parameter := self.stored.get(name)) and value is not parameter.default:
                 try:
                     arguments[name] = Raw(as_json(value))
+                    if any(it.exclude and item != it.default for item, it in _fields_in(value)):
+                        raise Unstorable("it has an excluded field, so other calls would equal it")
                 except Unstorable as fault:
                     raise Unstorable(f"its argument `{name}` cannot be stored: {fault}") from None
         return arguments
+
+    def are_the_same(self, given: Mapping[str, Any], arguments: Mapping[str, Any]) -> bool:
+        """Whether these values are what a call's JSON comes to, once it has its types."""
+
+        def is_same(name: str) -> bool:
+            value, other = self.argument(name, arguments), given[name]
+            return value is other or json.loads(as_json(value)) == json.loads(as_json(other))
+
+        named = (name for name, each in self.stored.items() if each.kind not in _VARIADIC)
+        try:
+            return all(is_same(name) for name in named if name in given)
+        except (KeyError, ValueError):
+            return False
 
     def argument(self, name: str, arguments: Mapping[str, Any]) -> Any:
         """A stored argument, with its own type again. Raises ValueError."""
@@ -200,7 +230,7 @@ class Signature:
         if is_plain or (adapter := self._adapter(name, kind)) is None:
             return value
         try:
-            return adapter.validate_json(data)
+            return adapter.validate_json(data, by_name=True)
         except ValueError as fault:
             first = fault.errors()[0]  # type: ignore[attr-defined]
             place = ".".join(map(str, ["result" if name == "return" else name, *first["loc"]]))

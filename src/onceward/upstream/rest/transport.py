@@ -192,7 +192,7 @@ class _Client(WebTransport):
                 {"content": [mcp.text_block(f"{fault}. Nothing was sent.")], "isError": True}
             )
         meta, method = members(params.get("_meta")), endpoint.method
-        headers = _ACCEPT | request.headers | trace_context.found_in(meta)
+        headers = self._with_configured(request.headers) | trace_context.found_in(meta)
         key = string(meta.get(OPERATION_ID))
         if key and self._settings.key_header and method not in _READS:
             headers[self._settings.key_header] = key
@@ -209,6 +209,14 @@ class _Client(WebTransport):
                 return self._judge(method, response, await self._body(response), exchange)
         except FAULTS as fault:
             return self._judge_fault(fault)
+
+    def _with_configured(self, headers: dict[str, str]) -> dict[str, str]:
+        """The other configured headers are added as the request is sent, unless it has its own."""
+        configured = {name.lower(): value for name, value in self._settings.headers.items()}
+        headers = {"Accept": configured.get("accept", _ACCEPT["Accept"]), **headers}
+        if "Cookie" in headers and "cookie" in configured:
+            headers["Cookie"] = f"{configured['cookie']}; {headers['Cookie']}"
+        return headers
 
     def _url_of(self, request: requests.Request) -> URL:
         base = self._url
