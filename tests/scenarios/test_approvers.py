@@ -1,6 +1,7 @@
 """`approvers`: only they decide, and no route lets a caller decide its own call."""
 
 import json
+import signal
 from pathlib import Path
 
 import jsonschema
@@ -190,3 +191,27 @@ def test_doctor_warns_of_approval_that_a_caller_can_give_itself(rig):
     ]:
         rig.configure(settings, top=STATIC)
         assert ("no_approvers" in rig.cli("doctor", "--json").stdout) == is_warned
+
+
+def test_undecided_calls_follow_the_approvers_of_a_restart_and_of_a_reload(each_rig):
+    rig = each_rig
+    team = Team(rig, GUARDED.partition("approvers")[0], top='answer_within = "1s"')
+    agent = team.agent()
+    lost = operation(agent.call("pay", {"ref": "lost", "fault": "die_after"}))["id"]
+    waiting = operation(agent.call("pay", {"ref": "waits"}))["id"]
+    team.gateway[0].kill()
+
+    def hand_over_to(name):
+        rules = GUARDED.partition("approvers")[0] + f'approvers = ["{name}"]'
+        rig.configure(rules, top=STATIC)
+
+    hand_over_to("olga")
+    process, team.port = rig.gateway("serve")
+    until(lambda: team.get("olga", f"/{lost}").status == 200)
+    assert team.decide("agent", waiting, "approve").status == 403
+    assert team.decide("agent", lost, "resolve", outcome="not_done").status == 403
+    hand_over_to("eve")
+    process.send_signal(signal.SIGHUP)
+    until(lambda: team.get("eve", f"/{lost}").status == 200)
+    assert team.decide("olga", lost, "resolve", outcome="done").status == 404
+    assert team.decide("eve", waiting, "deny").status == 200 and rig.effects() == ["lost"]

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from packeting import get, packet, post
 from rig import code, operation, until, words
+from waiting import let_pass
 
 from onceward.core.budgets import SLICES, Account
 
@@ -114,3 +115,37 @@ def test_no_span_ever_holds_more_than_the_limit(calls):
             assert amount + sum(it for at, it in admitted if at >= now - 61) > 100
         assert sum(it for at, it in admitted if at > now - 60 + 1e-9) <= 100
         assert len(account.slices) <= SLICES + 2
+
+
+def test_an_id_is_one_value_as_a_number_and_as_text_and_too_large_a_call_spends_nothing(rig):
+    budgeted(rig, 'amount = "args.amount", limit = 100, per = "1d", by = "args.who"')
+    client = rig.stdio()
+    assert code(pay(client, "huge", 5000, who=7)) == "BUDGET_EXCEEDED"
+    assert rig.rows("SELECT type FROM alerts") == []
+    assert [code(pay(client, "a", 100, who=who)) for who in (7, "7")] == [None, "BUDGET_EXCEEDED"]
+    assert rig.rows("SELECT type FROM alerts") == [("budget.spent",)]
+
+
+def test_a_call_that_is_approved_after_its_span_must_still_fit(each_rig):
+    rig = each_rig
+    budgeted(rig, 'amount = "args.amount", limit = 100, per = "2s"', "approve = true")
+    client = rig.stdio()
+    early = client.start("pay", {"ref": "early", "amount": 100})
+    first = rig.reaches("waiting")["id"]
+    let_pass(2.1)
+    budgeted(rig, 'amount = "args.amount", limit = 0, per = "2s"')
+    assert code(pay(rig.stdio(), "lowers the limit", 0)) is None
+    rig.cli("approve", first)
+    assert code(client.finish(early)) == "BUDGET_EXCEEDED" and not rig.effects("early")
+
+
+def test_an_amount_ages_from_its_approval(rig):
+    budgeted(rig, more="approve = true")
+    client = rig.stdio()
+    pending = client.start("pay", {"ref": "a", "amount": 60})
+    waiting = rig.reaches("waiting")["id"]
+    admitted = json.loads(rig.rows("SELECT spent FROM operations")[0][0])
+    rig.cli("approve", waiting)
+    client.finish(pending)
+    approved = json.loads(rig.rows("SELECT spent FROM operations")[0][0])
+    assert approved[0][1] > admitted[0][1] and spent(rig) == {None: 60}

@@ -114,7 +114,8 @@ def test_a_decision_that_is_faulty_or_out_of_date_changes_nothing(rig):
     lose(rig.stdio(), "rent")
     with consoles.mounted(rig, "", VIEWERS) as (console, *_):
         (lost,) = console.get("attention")["calls"]
-        for body in ["{", b"\xff", "[]", {"outcome": "erase"}, {"version": 2}]:
+        deep = '{"outcome": "done", "result": ' + "[" * 20_000 + "]" * 20_000 + "}"
+        for body in ["{", b"\xff", "[]", {"outcome": "erase"}, {"version": 2}, deep]:
             assert console.ask(f"v1/operations/{lost['id']}/resolve", body)[0] == 400, body
         for query in ["state=lost", "before=-1", f"before={2**64}", "limit=0", "q=%00", "x=1"]:
             assert console.ask(f"calls?{query}")[0] == 400, query

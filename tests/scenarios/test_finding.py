@@ -101,3 +101,10 @@ def test_an_event_that_is_still_to_be_delivered_is_erased_too(rig, receiver):
     receiver.answer = lambda: 204
     rig.stdio()
     assert receiver.hears("operation.unknown") == {"id": lost} and not is_stored(rig, ADA)
+
+
+def test_the_frame_of_a_result_is_nobodys_words(rig):
+    client = rig.stdio()
+    client.call("pay", {"ref": "Tex"})
+    client.call("pay", {"ref": "Ada"})
+    assert [found(rig, "--match", it) for it in ("tex", "Ten", "error")] == [["Tex"], [], []]

@@ -81,7 +81,8 @@ def test_a_conflict_an_agent_that_stops_and_a_server_that_stays_down_are_events(
     client = rig.stdio()
     client.call("echo"), client.call("shop__echo")
     kill(rig.events("serving")[0]["pid"])
-    until(lambda: code(client.call("shop__echo")) == "SERVER_UNAVAILABLE")
+    # The first call may still find an open connection, whose loss does not show an outage.
+    until(lambda: client.call("shop__echo") and "shop: down" in rig.cli("status").stdout)
 
     late = operation(client.call("pay", {"ref": "late", "gate": "go"}))["id"]
     rig.cli("resolve", late, "--not-done")
@@ -183,3 +184,10 @@ def test_doctor_sends_a_test_event_only_when_asked(rig, receiver):
     receiver.answer = lambda: 404
     refused = rig.cli("doctor", "--notify")
     assert refused.returncode == 1 and "404" in refused.stdout and "s3cr3t" not in refused.stdout
+
+
+def test_a_large_payload_is_left_out_so_that_no_receiver_refuses_the_event(rig, receiver):
+    rig.configure(receiver.settings("payloads = true"))
+    rig.stdio().call("pay", {**LOST, "letter": "x" * 200_000})
+    data = receiver.hears("operation.unknown")
+    assert data["payloads_too_large"] and "arguments" not in data

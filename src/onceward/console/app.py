@@ -46,6 +46,7 @@ _HEADERS = {
 }
 _STATUSES: dict[type[Exception], int] = {
     DecodeError: 400,
+    RecursionError: 400,  # From a body that is nested too deeply.
     Forbidden: 403,
     Refused: 409,
     ConfigError: 409,

@@ -30,6 +30,18 @@ def lists_of(operation: Operation) -> Sequence[Approvers]:
     return msgspec.json.decode(operation.approvers or "[]", type=list[Approvers])
 
 
+def renewed(operation: Operation, configured: Approvers | None) -> str | None:
+    """What an undecided call is to store, under its tool's new settings.
+
+    A node without approvers must not open a call to its own caller. And only its run knows which
+    list of a plan's step is the step's own, so a step keeps them all.
+    """
+    if configured is None:
+        return operation.approvers
+    kept = lists_of(operation) if operation.parent else ()
+    return as_stored(*dict.fromkeys([configured, *kept]))
+
+
 def is_approver(caller: Caller, operation: Operation) -> bool:
     return operation.approvers is not None and all(
         any(caller.matches(each.principal, each.scope) for each in listed)

@@ -6,7 +6,10 @@ import unicodedata
 
 _ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
 # What every result has around its words. With it, "error" or "text" would match every call.
-_FRAME = re.compile(r'"(?:iserror\\*": ?false|type": ?"text"|(?:content|structuredcontent|text)":)')
+_FRAME = re.compile(
+    r'"(?:iserror\\*": ?false|type": ?"text"|resulttype": ?"complete"'
+    r'|(?:content|structuredcontent|text)":)'
+)
 _LEVELS = 4  # A result's text is often JSON itself, and so is escaped again.
 
 
@@ -15,7 +18,7 @@ def fold(text: str) -> str:
 
 
 def readings(stored: str | bytes | None) -> str:
-    """The text as it is, and after each level of its escapes is undone."""
+    """The text as it is, and after each level of its escapes is undone, without the frame."""
     text = stored if isinstance(stored, str) else bytes(stored or b"").decode(errors="replace")
     found = [text]
     while "\\" in found[-1] and len(found) <= _LEVELS:
@@ -23,7 +26,7 @@ def readings(stored: str | bytes | None) -> str:
         if text == found[-1]:
             break
         found.append(text)
-    return fold("\0".join(found))
+    return _FRAME.sub(" ", fold("\0".join(found)))
 
 
 class Words:
@@ -33,7 +36,7 @@ class Words:
         self._words = [fold(text)] if '"' in text else fold(text).split()
 
     def are_in(self, *stored: str | bytes | None) -> bool:
-        text = _FRAME.sub(" ", "\0".join(readings(each) for each in stored if each))
+        text = "\0".join(readings(each) for each in stored if each)
         return all(word in text for word in self._words)
 
 

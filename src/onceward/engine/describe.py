@@ -168,8 +168,9 @@ def claims_of(call: Call, operation: Operation) -> tuple[Claim, ...]:
         named = encode([operation.server, budget.tools, budget.per, *sources])
         label = None
         if budget.by:
-            named += canonical(by)
-            label = MASK if operation.redacted else one_line(string(by) or encode(by).decode(), 200)
+            whose = string(by) or canonical(by).decode()  # A model may write an id as 7 or as "7".
+            named += encode(whose)
+            label = MASK if operation.redacted else one_line(whose, 200)
         account = call.backend.digest(named)
         if account not in claims or budget.limit < claims[account].budget.limit:
             claims[account] = Claim(account, budget, label, amount)

@@ -217,6 +217,7 @@ class Engine:
                 execution.permit.add_first(limiter)
         for execution in list(self.executions):
             execution.reconsider()
+        self._follow_approvers()
 
     def _report_health(self) -> None:
         self.ledger.defer(nodes.report, encode(self._servers.health).decode())
@@ -249,8 +250,16 @@ class Engine:
 
     def keep_house(self) -> None:
         """For a node that stays: it also picks up others' work, and keeps the ledger small."""
+        self._follow_approvers()
         self._chores.start(self._recovery.run())
         self._chores.start(Expiry(self).run())
+
+    def _follow_approvers(self) -> None:
+        for backend in self.backends.values():
+            defaults, tools = backend.settings.defaults, backend.settings.tools
+            if defaults.approvers is not None or any("approvers" in rules for _, rules in tools):
+                change = transitions.follow_approvers
+                self.ledger.defer(change, backend.fingerprint, backend.approvers)
 
     async def drain(self) -> None:
         """Takes no new work, aborts what is queued, and gives what was sent `stop_within` to end.

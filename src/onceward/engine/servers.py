@@ -14,6 +14,7 @@ from msgspec import structs
 from onceward.config import ConfigError, ServerSettings
 from onceward.config.changes import launch_of
 from onceward.config.secrets import credentials_in
+from onceward.core.approvers import Approvers
 from onceward.core.limits import Limiter
 from onceward.core.operation import Effect
 from onceward.core.policy import CallerRate, Limits
@@ -149,6 +150,9 @@ class Backend:
     def effect(self, name: str, tool: Tool | None) -> Effect:
         hint = tool.hint if tool and self.settings.trust_hints else Effect.WRITE
         return self.policy(name).effect or hint
+
+    def approvers(self, tool: str) -> Approvers | None:
+        return self.policy(tool).approvers
 
     def limiters(self, name: str) -> tuple[Limiter, ...]:
         limits = self.policy(name).limits

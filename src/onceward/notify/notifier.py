@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 FLOOD = 10  # More events than this at once become one summary.
 MOST_IN_SUMMARY = 200
 MOST_A_MINUTE = 30  # Past this many messages, events are left to gather for a summary.
+MOST_PAYLOAD = 64_000  # Bytes. An event that a receiver refuses would hold up all later ones.
 GATHER_FOR = 10.0
 ORPHANED_AFTER = 5.0  # A run that another node picks up sooner has needed nobody.
 LONGEST_PAUSE = 300.0
@@ -120,4 +121,5 @@ def _was_picked_up(tx: Tx, event: Event) -> bool:
 def _payloads(tx: Tx, hook: Hook, event: Event) -> Fields:
     is_wanted = hook.payloads and Need(event.type).subject == "operation"
     report = reports.report(tx, event.subject) if is_wanted else None
-    return fields.payloads_of(report) if report else {}
+    payloads = fields.payloads_of(report) if report else {}
+    return payloads if len(encode(payloads)) <= MOST_PAYLOAD else {"payloads_too_large": True}

@@ -3,7 +3,7 @@
 A commit reads an account once and writes it once, however many of its calls spend from it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from functools import partial
 
@@ -30,23 +30,46 @@ def spend(tx: Tx, call: Operation, claims: Sequence[Claim]) -> Operation | Trans
     accounts = [_open(tx, call.server, claim) for claim in claims]
     for account, claim in zip(accounts, claims, strict=True):
         if claim.amount > account.left:
-            account.wanted = claim.amount
-            _report(tx, account)
+            if claim.amount <= account.limit:  # A larger one says nothing of what is left.
+                account.wanted = claim.amount
+                _report(tx, account)
             reason = account.refusal(claim.amount, _now(tx, account))
             return Transition(State.ABORTED, reason, Code.BUDGET_EXCEEDED)
-    spending: Spending = []
-    for account, claim in zip(accounts, claims, strict=True):
-        account.add(claim.amount, now := _now(tx, account))
-        spending.append((account.id, now, claim.amount))
-        if account.spent >= account.limit:
-            _report(tx, account)
-    return structs.replace(call, spent=encode(spending).decode())
+    return _take(tx, call, zip(accounts, [claim.amount for claim in claims], strict=True))
 
 
 def give_back(tx: Tx, operation: Operation) -> None:
     for account_id, spent_at, amount in _SPENDING.decode(operation.spent or "[]"):
         if account := _load(tx, account_id):
             account.give_back(amount, spent_at)
+
+
+def spend_anew(tx: Tx, operation: Operation) -> tuple[Operation, str | None]:
+    """Moves what a call has spent to now, as it is approved. Also gives why it no longer fits.
+
+    Its amount would otherwise be freed a span after it was admitted, however late it was paid.
+    """
+    if not operation.spent:
+        return operation, None
+    give_back(tx, operation)
+    spent = ((_load(tx, name), amount) for name, _, amount in _SPENDING.decode(operation.spent))
+    shares = [(account, amount) for account, amount in spent if account]
+    for account, amount in shares:
+        if amount > account.left:
+            return structs.replace(operation, spent=None), account.refusal(
+                amount, _now(tx, account)
+            )
+    return _take(tx, operation, shares), None
+
+
+def _take(tx: Tx, call: Operation, shares: Iterable[tuple[Account, Decimal]]) -> Operation:
+    spending: Spending = []
+    for account, amount in shares:
+        account.add(amount, now := _now(tx, account))
+        spending.append((account.id, now, amount))
+        if account.spent >= account.limit:
+            _report(tx, account)
+    return structs.replace(call, spent=encode(spending).decode())
 
 
 def spend_again(tx: Tx, operation: Operation) -> None:

@@ -1,9 +1,12 @@
 """Every change of an operation's state. Each reads the row, checks it, and only then writes."""
 
+from collections.abc import Callable
+
 from msgspec import Raw, structs
 
 from onceward import system
-from onceward.core import needs
+from onceward.core import approvers, needs
+from onceward.core.approvers import Approvers
 from onceward.core.operation import (
     ACTIVE,
     ANSWERED,
@@ -243,6 +246,9 @@ def decide_approval(
     reason = f"{'Approved' if approved else 'Denied'} by {actor}" + (f": {note}" if note else "")
     if not approved:
         return abandon(tx, operation, Code.DENIED, reason, actor)
+    operation, refusal = budgets.spend_anew(tx, operation)
+    if refusal:
+        return abandon(tx, operation, Code.BUDGET_EXCEEDED, f"{reason}, too late. {refusal}", actor)
     return step(
         tx, structs.replace(operation, approved=True), Transition(State.QUEUED, reason), actor
     )
@@ -255,9 +261,17 @@ def checkpoint(
     tx.run(sql, operation_id, fencing_token, resume, progress)
 
 
-def set_approvers(tx: Tx, operation_id: str, fencing_token: str, approvers: str | None) -> None:
+def set_approvers(tx: Tx, operation_id: str, fencing_token: str, listed: str | None) -> None:
     sql = "UPDATE operations SET approvers = ?3 WHERE id = ?1 AND run = ?2"
-    tx.run(sql, operation_id, fencing_token, approvers)
+    tx.run(sql, operation_id, fencing_token, listed)
+
+
+def follow_approvers(tx: Tx, fingerprint: str, of_tool: Callable[[str], Approvers | None]) -> None:
+    """Gives a server's undecided calls the approvers that are now configured, whoever owns them."""
+    undecided = "state != 'succeeded' AND state IN ('waiting', 'unknown') AND setup = ?1"
+    for operation in records.select(tx, undecided, fingerprint):
+        if (listed := approvers.renewed(operation, of_tool(operation.tool))) != operation.approvers:
+            tx.run("UPDATE operations SET approvers = ?2 WHERE id = ?1", operation.id, listed)
 
 
 def make_task(tx: Tx, operation_id: str) -> None:
