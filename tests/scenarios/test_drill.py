@@ -48,6 +48,15 @@ def test_nothing_is_written_unasked_or_without_a_rule(rig):
     assert rig.events("call") == []
 
 
+@pytest.mark.parametrize(
+    "rule", [RECONCILE.replace('"receipt"', '"edit"'), UNDO.replace('"edit"', '"receipt"')]
+)
+def test_a_rule_that_takes_a_write_for_a_read_or_the_reverse_writes_nothing(rig, rule):
+    rig.configure(rule)
+    run = drill(rig)
+    assert run.returncode == 1 and " read" in run.stderr and rig.events("call") == []
+
+
 def test_a_wrong_undo_is_reported(rig):
     rig.configure(UNDO.replace("args.ref", "result.structuredContent.id"))
     run = drill(rig)

@@ -1,6 +1,7 @@
 """Steps with `for_each`, `sleep` and `undo: true`, and the records that a run keeps."""
 
 import json
+import re
 import time
 
 import pytest
@@ -131,3 +132,14 @@ def test_a_served_plans_call_neither_waits_for_itself_nor_is_settled_by_hand(rig
     own = rig.reaches("unknown", "rent")["id"]
     assert "plan show" in rig.cli("resolve", own, "--done").stderr
     assert rig.show(own)["state"] == "unknown"
+
+
+def test_the_command_that_status_shows_asks_for_a_runs_secret(rig):
+    rig.env["pin"], steps = (
+        "1234",
+        (step("a", fault="die_after"), step("b", pin="{{ inputs.pin }}")),
+    )
+    rig.cli(*plan(rig, *steps, inputs={"pin": {"secret": True}}), "--input", "pin")
+    rig.cli("resolve", rig.reaches("unknown")["id"], "--done")
+    (shown,) = re.findall(r"onceward plan resume .*", rig.cli("status").stdout)
+    assert rig.cli(*shown.split()[1:]).returncode == 0 and rig.effects() == ["a", "b"]

@@ -2,12 +2,17 @@
 
 import datetime
 import json
+import os
+import pty
+import re
+import shlex
 import subprocess
 
 import pytest
 from clients import TIMED_OUT
-from planning import plan, report, states, step, undoable
+from planning import call, plan, report, states, step, undoable, write
 from rig import RECONCILE, code, operation, until, words
+from waiting import PATIENCE
 
 import onceward
 
@@ -212,6 +217,13 @@ def test_a_wrapped_server_is_found_through_its_clients_file(rig):
     assert rig.cli("drill", "bank__pay", '{"ref": "b"}', "--yes").returncode == 0
     assert undone(rig) == ["undo a", "undo b"]
 
+    rules.write_text(BY_PAYING + 'arguments.fault = "die_after"')
+    pay(rig.stdio(args=args[args.index("wrap") :]), "c")
+    assert rig.cli("undo", *MINE, "--yes").returncode == 3
+    rig.cli("resolve", rig.reaches("unknown")["id"], "--done")
+    (shown,) = re.findall(r"onceward plan resume .*", rig.cli("status").stdout)
+    assert rig.cli(*shlex.split(shown)[1:]).returncode == rig.cli("status").returncode == 0
+
 
 def test_a_run_that_succeeded_is_undone_by_its_own_undos_or_its_tools_rules(rig):
     rig.configure(UNDO)
@@ -262,3 +274,72 @@ def test_a_tool_with_no_rule_reads_nothing_before(rig):
     rig.configure(UNDO)
     assert code(rig.stdio().call("pay", {"ref": "a"})) is None
     assert [event["tool"] for event in rig.events("call")] == ["pay"]
+
+
+LOCKED = '[servers.bank.tools.pay]\nlocks = "books"\n'
+
+
+def test_a_write_that_comes_while_the_question_waits_is_not_overwritten(rig):
+    rig.configure(LOCKED + UNDO)
+    client = rig.stdio()
+    pay(client, "a")
+    terminal, its_end = pty.openpty()
+    process = rig.spawn("undo", *MINE, stdin=its_end, stdout=subprocess.PIPE)
+    assert b"will undo" in process.stdout.readline()
+    later = pay(client, "b", "theirs")
+    os.write(terminal, b"y\n")
+    assert process.wait(PATIENCE) == 1 and later in rig.stderr() and not undone(rig)
+    os.close(terminal), os.close(its_end)
+
+
+def test_a_write_that_comes_while_an_undo_waits_for_approval_is_not_overwritten(each_rig):
+    rig = each_rig
+    rig.configure(f"{LOCKED}{UNDO}[servers.bank.tools.edit]\napprove = true")
+    client = rig.stdio()
+    pay(client, "a")
+    process = rig.spawn("undo", *MINE, "--yes", "--json", stdout=subprocess.PIPE, text=True)
+    waiting = rig.reaches("waiting", "edit")["id"]
+    later = pay(client, "b", "theirs")
+    rig.cli("approve", waiting)
+    said = process.communicate(timeout=PATIENCE)[0]
+    assert process.returncode == 3 and "stops here" in said and later in said and not undone(rig)
+
+
+def test_a_run_is_not_undone_over_a_later_run_that_held_its_lock(each_rig):
+    rig = each_rig
+    for key in ("one", "two"):
+        rig.cli(*plan(rig, undoable(key), step(f"{key}-note", "put"), key=key, locks=["books"]))
+    assert rig.cli("undo", "one", "--yes").returncode == 3 and not rig.effects("undo-one")
+    rig.cli("undo", "two", "--yes")  # Its own later step, which has no undo, does not stop it.
+    assert rig.effects("undo-two") == 1
+
+
+def test_an_undo_that_failed_after_a_lost_attempt_gets_no_new_key(each_rig):
+    rig = each_rig
+    fault = 'arguments.fault = "die_then_err"\narguments.says = "No"\n'
+    rig.configure(f'[servers.bank.tools.pay]\nkey_argument = "token"\n{BY_PAYING}{fault}')
+    pay(rig.stdio(), "a")
+    first = rig.cli("undo", *MINE, "--yes", "--json")
+    again = rig.cli("undo", *MINE, "--yes", "--json")
+    assert first.returncode == 3 and "is unknown" in again.stdout
+    assert again.returncode == 3
+    assert len({it["args"]["token"] for it in rig.calls() if it["args"]["ref"] == "undo a"}) == 1
+
+
+def test_a_conversations_plans_are_undone_by_their_steps_however_they_ended(rig):
+    file = write(rig, step("a"), step("b", fault="error"))
+    rig.configure(f'{UNDO}[plans.rent]\nfile = "{file}"', top="plan_tool = true")
+    client, meta = rig.stdio(), {"onceward/conversation": "mine"}
+    assert client.call("rent", meta=meta)["isError"]
+    stored = client.call("onceward_plan", {"action": "store", "name": "p", "steps": [step("c")]})
+    run = {"action": "run", "run": stored["structuredContent"]["run"]}
+    client.call("onceward_plan", run, meta=meta)
+    assert rig.cli("undo", *MINE, "--yes").returncode == 0 and undone(rig) == ["undo c", "undo a"]
+
+
+def test_a_steps_erased_result_is_not_taken_for_none(rig):
+    back = {**call("back"), "when": "result != null"}
+    rig.cli(*plan(rig, {"id": "a", **call("{{ 'ada' + '@example' }}"), "undo": back}))
+    rig.cli("ledger", "erase", "--match", "ada@example", "--yes")
+    ((verdict, reason),) = verdicts(rig.cli("undo", rig.operations()[0]["id"], "--yes", "--json"))
+    assert verdict == "cannot undo" and "erased" in reason

@@ -53,6 +53,8 @@ def _judge(
     deduplicates = policy.deduplicates(write)
     if follows_doubt and (_is_conflict(error) or not deduplicates):
         return Meaning.INCONCLUSIVE  # The first attempt may be why this one failed.
+    if follows_doubt and write.undoes:
+        return Meaning.INCONCLUSIVE  # If it counted as failed, it could be sent under a new key.
     errs_again = follows_doubt and before.has_erred
     if not (errs_again or _sounds_doubtful(error)):
         return Meaning.FAILED

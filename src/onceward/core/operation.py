@@ -9,6 +9,7 @@ from onceward.core.callers import Caller
 from onceward.protocol.jsonrpc import Answer
 
 PLAN_SERVER = "onceward-plans"
+PLAN_TOOL = "onceward_plan"  # The tool of that server with which a model makes plans.
 
 
 class State(StrEnum):

@@ -45,6 +45,10 @@ class _Review:
             yield from self._read("`undo.before`", rule.before)
             yield from self._check("`undo.require`", rule.require)
             yield from self._call("`undo`", rule.tool, rule.arguments) if rule.tool else ()
+            undoing = self._tools.get(name := rule.tool or "")
+            if undoing and self._backend.effect(name, undoing) is Effect.READ:
+                cause = f"`undo` calls `{name}`, which is a read, and so takes nothing back"
+                yield Level.FAULT, "undo_reads", cause, "Name the tool that takes the write back"
             parts: list[Expression | Template | None] = [rule.when, rule.arguments]
             for part in filter(None, parts):
                 yield from self._own_arguments("`undo`", part)

@@ -250,7 +250,10 @@ class Precondition(Step):
 
 
 class Unchanged(Step):
-    """An undo's `require`. It is in the ledger, so a node that picks the undo up checks it too."""
+    """An undo's `require`, or else that no write has taken its write's locks since the preview.
+
+    It is in the ledger, so a node that picks the undo up checks it too.
+    """
 
     def check(self, execution: Execution) -> bool:
         parent = execution.call.parent
@@ -259,9 +262,14 @@ class Unchanged(Step):
 
     async def wait(self, execution: Execution) -> None:
         stored = await execution.read(records.payload, execution.operation.id, undos.REQUIREMENT)
-        if stored is not None:
-            wanted = msgspec.convert(plain(stored), Requirement)
-            await rules.require_unchanged(execution.call, wanted)
+        if stored is None:
+            return
+        if isinstance(wanted := plain(stored), dict):
+            await rules.require_unchanged(execution.call, msgspec.convert(wanted, Requirement))
+        elif change := await execution.read(
+            undos.change_since, execution.operation.undoes or "", float(wanted)
+        ):
+            raise Abort(Code.PRECONDITION_FAILED, change)
 
 
 class ReadBefore(Step):

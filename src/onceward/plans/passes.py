@@ -199,7 +199,7 @@ class Pass:
         key = plan_runs.step_key(run.id, step.id, start.polls)
         parent = self._calls.parent(wants_approval=start.wants_approval, approvers=step.approvers)
         if run.is_undo:
-            parent = _undoing(parent, step.id, self._inputs[step.id]["require"])
+            parent = _undoing(parent, step.id, self._inputs[step.id]["require"] or run.created_at)
         if start.polls:
             earlier = plan_runs.step_key(run.id, step.id, start.polls - 1)
             parent = structs.replace(parent, replaces=earlier)

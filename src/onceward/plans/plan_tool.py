@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Raw
 
+from onceward.core.operation import PLAN_TOOL
 from onceward.engine import Engine
 from onceward.engine.decisions import Refused
 from onceward.ledger import LedgerError
@@ -17,7 +18,7 @@ from onceward.protocol.rawjson import Fields, plain
 from onceward.upstream.exchange import MaybeSent, Outcome
 from onceward.upstream.in_process import InProcessTool, Invocation
 
-NAME = "onceward_plan"
+NAME = PLAN_TOOL
 ACTIONS = ("store", "run", "show", "amend", "cancel", "list")
 LISTED = 20
 

@@ -244,10 +244,8 @@ class Schedule:
         """After `begin`: the steps whose effect still stands and has an undo, the latest first."""
         left = []
         for step_id, trace in reversed(list(self._traces.items())):
-            step, has_succeeded = (
-                self.step(step_id),
-                trace.call and trace.call.operation.state is State.SUCCEEDED,
-            )
+            step = self.step(step_id)
+            has_succeeded = trace.call and trace.call.operation.state is State.SUCCEEDED
             if not (step and step.undo and has_succeeded):
                 continue
             if trace.undo_skipped:
@@ -268,6 +266,12 @@ class Schedule:
     def compensation(self, step: Step) -> Compensation | None:
         """By the step's own `undo`. None if there is nothing to undo. Raises ExpressionError."""
         assert step.undo is not None
+        parts: list[Expression | Template | None] = [step.undo.when, step.undo.arguments]
+        for part in filter(None, parts):
+            for name in (*fields(part, "steps"), step.id if "result" in part.names else None):
+                call = trace.call if (trace := self._traces.get(name or "")) else None
+                if call and call.operation.answered and call.answer is None:
+                    raise ExpressionError(f"the result of step {name} was dropped or erased")
         if step.undo.when and not self._holds(step.undo.when, step):
             return None
         read = fields(step.undo.arguments, "inputs")

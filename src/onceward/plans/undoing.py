@@ -12,7 +12,7 @@ from msgspec import Raw, Struct, structs
 
 from onceward.core import undo
 from onceward.core.expressions import ExpressionError
-from onceward.core.operation import ACTIVE, Code, Lock, Operation, State
+from onceward.core.operation import ACTIVE, PLAN_SERVER, PLAN_TOOL, Code, Lock, Operation, State
 from onceward.core.text import one_line
 from onceward.core.undo import CannotUndo, Compensation
 from onceward.engine import Backend
@@ -76,7 +76,9 @@ def _select(tx: Tx, selection: Selection) -> list[Operation]:
             raise Refused(f"No call is in the conversation {one_line(conversation, 60)!r}")
         wanted = structs.replace(wanted, since=selection.since)
         condition, parameters = wanted.where(*reports.bounds(tx, wanted))
-        span = f"position > ?1 AND position <= ?2 AND {undos.MAY_STAND} LIMIT {MAX_STEPS + 1}"
+        # The call to a plan may have failed while some of its steps stand.
+        may_stand = f"(({undos.MAY_STAND}) OR server = '{PLAN_SERVER}')"
+        span = f"position > ?1 AND position <= ?2 AND {may_stand} LIMIT {MAX_STEPS + 1}"
         found = records.select(tx, f"{condition} AND {span}", *parameters)
     writes = {each.id: each for call in found for each in _with_steps(tx, call)}
     if len(writes) > MAX_STEPS:
@@ -99,8 +101,16 @@ def _named(tx: Tx, name: str, principal: str | None) -> list[Operation]:
 
 def _with_steps(tx: Tx, call: Operation) -> list[Operation]:
     """The call to a served plan stands for its run's steps."""
-    run = plan_runs.by_key(tx, call.principal, call.id) if call.is_plan_call else None
-    return _steps_of(tx, run) if run else [call]
+    if not call.is_plan_call:
+        return [call]
+    if run := plan_runs.by_key(tx, call.principal, call.id):
+        return _steps_of(tx, run)
+    asked = plain(records.payload(tx, call.id, "arguments")) if call.tool == PLAN_TOOL else None
+    if not isinstance(asked, dict):  # Its run is forgotten, or never began.
+        return [] if call.state in (State.ABORTED, State.FAILED) else [call]
+    name = asked.get("run") if asked.get("action") == "run" else None
+    runs = plan_runs.find(tx, name, call.principal) if isinstance(name, str) else []
+    return _steps_of(tx, runs[0]) if len(runs) == 1 else []
 
 
 def _steps_of(tx: Tx, run: PlanRun) -> list[Operation]:
@@ -198,11 +208,20 @@ def _up_to_a_later_change(tx: Tx, entries: list[Entry]) -> Preview:
     later = undos.last_holders(tx, [it.operation for it in blind], going)
     for entry in blind:
         turn = undos.turn(tx, entry.operation.id)
-        for lock in entry.operation.locks:
-            if lock.name in later and later[lock.name][0] > turn:
-                said = f"Operation {later[lock.name][1]} has written to {lock.label} since"
-                return list(_stopping_at(entries, entry.operation.id, said))
+        write = entry.operation
+        for lock in (it for it in undos.locks_of(tx, write) if it.name in later):
+            its_turn, holder = later[lock.name]
+            is_sibling = lock not in write.locks and holder.parent == write.parent
+            if its_turn > turn and not is_sibling:
+                return list(_stopping_at(entries, write.id, undos.has_written(holder, lock)))
     return entries
+
+
+def require_no_new_stop(tx: Tx, entries: Preview) -> None:
+    """A person may have looked at the preview for a long time. Raises Refused."""
+    for now, then in zip(_up_to_a_later_change(tx, list(entries)), entries, strict=True):
+        if now.verdict is Verdict.STOPS and then.verdict is not Verdict.STOPS:
+            raise Refused(f"Nothing was undone. {now.reason} the preview. Look again")
 
 
 def _is_blind(entry: Entry) -> bool:

@@ -17,6 +17,7 @@ from onceward.cli.ui.asking import agrees
 from onceward.core.operation import Effect, Operation, State
 from onceward.core.policy import Check
 from onceward.core.text import one_line
+from onceward.doctor import rules
 from onceward.engine import Call, drills
 from onceward.engine.drills import Sighting
 from onceward.engine.results import summary
@@ -31,6 +32,7 @@ from onceward.plans.undoing import Verdict
 from onceward.protocol.jsonrpc import RpcError
 
 SOURCE = "drill"
+_WRONG_EFFECTS = ("rule_writes", "undo_reads")  # With these, it would not be one write, undone.
 _STYLES = {"ok": "green", "note": "dim", "warning": "yellow", "wrong": "bold red"}
 
 
@@ -62,6 +64,10 @@ async def _call(client: LocalClient, tool: str, given: str) -> Call:
         raise Failure(f"{tool} is a read, so it needs no rule", Exit.USAGE)
     if not (policy.reconcile or policy.undo):
         raise Failure(f"{tool} has neither a `reconcile` nor an `undo` rule to try")
+    catalog = backend.server.connection(origin).catalog
+    for finding in rules.judge(backend, catalog.tools if catalog else {}):
+        if finding.code in _WRONG_EFFECTS and name in finding.tools:
+            raise Failure(f"Nothing was written. {finding.cause}. {finding.fix}")
     params, key = {"name": name, "arguments": checked}, f"drill/{client.ledger.world.uuid()}"
     return Call(backend, name, params, origin, key=key, source=SOURCE)
 

@@ -5,7 +5,7 @@ import itertools
 import logging
 import os
 import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -19,7 +19,7 @@ from onceward import config
 from onceward.cli.client import handling_signals
 from onceward.cli.exits import Exit, Failure
 from onceward.cli.logs import log_to_stderr
-from onceward.cli.opening import actor, ledger_at, require_ledger
+from onceward.cli.opening import actor, ledger_at
 from onceward.cli.ui import output, screen, wording
 from onceward.concurrency import Background
 from onceward.config.loading import load_servers
@@ -44,6 +44,23 @@ def _node(file: Path | None, location: str | None) -> contextlib.AbstractAsyncCo
     settings = structs.replace(load_servers(file), plans=None)
     log_to_stderr(logging.WARNING)
     return open_node(settings, config.ledger_location(location), "plan")
+
+
+@contextlib.asynccontextmanager
+async def _node_for(name: str, file: Path | None, location: str | None) -> AsyncIterator[Node]:
+    """The run of `onceward undo` may need a server that only a client's file names."""
+    async with ledger_at(location) as ledger:
+        run, secret = await queries.find(ledger, name), ledger.database.secret
+    if run.is_undo:
+        from onceward.cli import wrapped
+
+        log_to_stderr(logging.WARNING)
+        wanted = {binding.setup for binding in run.tools.values()}
+        async with wrapped.connected_to(file, location, "plan", secret, wanted) as client:
+            yield client.node
+    else:
+        async with _node(file, location) as node:
+            yield node
 
 
 def _texts(given: list[str]) -> dict[str, str]:
@@ -99,8 +116,7 @@ async def resume(
     given: list[str],
     as_json: bool,
 ) -> Exit:
-    await require_ledger(location)
-    async with _node(settings, location) as node:
+    async with _node_for(name, settings, location) as node:
         if skip_undo is not None:
             await node.plans.decide_undo(name, skip=skip_undo)
         stored = await queries.find(node.ledger, name)
@@ -111,8 +127,7 @@ async def resume(
 async def cancel(
     settings: Path | None, location: str | None, name: str, given: list[str], as_json: bool
 ) -> Exit:
-    await require_ledger(location)
-    async with _node(settings, location) as node:
+    async with _node_for(name, settings, location) as node:
         with Board(is_quiet=as_json) as board:
             report = await node.plans.cancel(name, actor(), _texts(given), on_step=board.note)
             board.close(report)

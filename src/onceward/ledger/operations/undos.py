@@ -2,19 +2,25 @@
 
 from collections.abc import Container, Sequence
 
-from onceward.core.operation import Operation
+import msgspec
+
+from onceward.core.operation import Lock, Operation
 from onceward.core.undo import Write
 from onceward.ledger.database import Tx
 from onceward.ledger.operations import records
 from onceward.protocol.rawjson import plain
 
-# Kinds of payload: what was read before a write, and what must hold before an undo is sent.
+# Kinds of payload: what was read before a write, and what must hold before an undo is sent. That is
+# its rule's `require`, or else a time since which no other write may have taken its write's locks.
 BEFORE, REQUIREMENT = "before", "requirement"
 
 # A write whose effect may stand, and that is not itself an undo.
 MAY_STAND = """effect != 'read' AND undoes IS NULL AND state != 'aborted'
                AND (state != 'failed' OR lost_at IS NOT NULL)"""
 _COUNTS = "state NOT IN ('aborted', 'failed')"
+_IS_UNDONE = f"id IN (SELECT undoes FROM operations WHERE undoes IS NOT NULL AND {_COUNTS})"
+_HOLDS = f"""(locks != '[]' OR parent IS NOT NULL) AND {MAY_STAND} AND attempts > 0
+             AND NOT {_IS_UNDONE}"""
 # When a write was answered or, if that was lost, sent. Its position would not do, since an approval
 # lets later writes pass it. The last term takes out any step of the wall clock since then.
 _TIME = """CASE WHEN answered AND lost_at IS NULL THEN updated_at ELSE coalesce(
@@ -58,19 +64,42 @@ def _clock(tx: Tx) -> tuple[str, float]:
 
 def last_holders(
     tx: Tx, writes: Sequence[Operation], but_for: Container[str]
-) -> dict[str, tuple[Turn, str]]:
+) -> dict[str, tuple[Turn, Operation]]:
     """For each lock, the last write that took it and still stands, if it came after these began."""
-    turns = [turn(tx, each.id) for each in writes if each.locks]
+    turns = [turn(tx, each.id) for each in writes if locks_of(tx, each)]
     if not turns:
         return {}
     rows = tx.rows(
         f"""SELECT {_TIME}, position, {records.COLUMNS} FROM operations
-            WHERE locks != '[]' AND {MAY_STAND} AND attempts > 0 AND {_TIME} >= ?3
-            AND id NOT IN (SELECT undoes FROM operations WHERE undoes IS NOT NULL AND {_COUNTS})""",
+            WHERE {_HOLDS} AND {_TIME} >= ?3""",
         *(*_clock(tx), min(turns)[0]),
     )
-    holders: dict[str, tuple[Turn, str]] = {}
+    holders: dict[str, tuple[Turn, Operation]] = {}
     for time, position, *row in sorted(rows, key=lambda row: row[:2]):
         if (later := records.from_row(tuple(row))).id not in but_for:
-            holders |= {lock.name: ((time, position), later.id) for lock in later.locks}
+            holders |= {lock.name: ((time, position), later) for lock in locks_of(tx, later)}
     return holders
+
+
+def change_since(tx: Tx, write_id: str, since: float) -> str | None:
+    """Names a write that was admitted since that time, took a lock of this one's, and stands."""
+    write = records.get(tx, write_id)
+    if not (own := {lock.name for lock in locks_of(tx, write)} if write else None):
+        return None
+    last_before = """SELECT position FROM operations WHERE created_at <= ?1 AND effect != 'read'
+                     ORDER BY position DESC LIMIT 1"""
+    for later in records.select(tx, f"position > coalesce(({last_before}), 0) AND {_HOLDS}", since):
+        for lock in locks_of(tx, later):
+            if lock.name in own and later.id != write_id:
+                return has_written(later, lock)
+    return None
+
+
+def has_written(later: Operation, lock: Lock) -> str:
+    return f"Operation {later.id} has written to {lock.label} since"
+
+
+def locks_of(tx: Tx, write: Operation) -> tuple[Lock, ...]:
+    """A plan's step also has the locks of its run."""
+    of_run = write.parent and tx.row("SELECT locks FROM plan_runs WHERE id = ?1", write.parent)
+    return write.locks + (msgspec.json.decode(of_run[0], type=tuple[Lock, ...]) if of_run else ())

@@ -3,6 +3,7 @@
 Nothing here is remembered from when the need arose: it is worked out from the present state.
 """
 
+import json
 import shlex
 from collections.abc import Iterator
 
@@ -14,7 +15,7 @@ from onceward.core.budgets import plain
 from onceward.core.callers import Caller
 from onceward.core.needs import Need
 from onceward.core.operation import PLAN_SERVER, Delivery, Operation, State
-from onceward.core.text import span
+from onceward.core.text import MASK, span
 from onceward.ledger import alerts
 from onceward.ledger.database import Tx
 from onceward.ledger.operations import budgets, records
@@ -96,11 +97,14 @@ def resolving(operation_id: str) -> tuple[Choice, Choice]:
 def of_plan_run(tx: Tx, run: PlanRun) -> Item | None:
     if run.owner or run.state not in (RunState.RUNNING, RunState.UNDOING, RunState.PAUSED):
         return None
-    resume = "plan", "resume", run.id[-8:]
+    inputs = {} if run.is_whole else json.loads(run.inputs)
+    # A secret is not stored, so each comes from the variable of its name.
+    secrets = [f"--input={name}" for name, value in inputs.items() if value == MASK]
+    resume, cancel = (("plan", verb, run.id[-8:], *secrets) for verb in ("resume", "cancel"))
     need, detail = Need.PLAN_PAUSED, run.pause
     choices: tuple[Choice, ...] = (
         _choice("To go on", *resume),
-        _choice("To stop it and undo it", "plan", "cancel", run.id[-8:]),
+        _choice("To stop it" if run.is_undo else "To stop it and undo it", *cancel),
     )[: 1 if run.cause else 2]
     if run.state is not RunState.PAUSED:
         need, detail = Need.PLAN_ORPHANED, "Its process ended, and no node is at work on it"
