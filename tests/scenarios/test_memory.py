@@ -4,9 +4,13 @@ import contextlib
 import hashlib
 import http.client
 import json
+import os
+import sys
 import threading
 from decimal import Decimal
+from pathlib import Path
 
+import machine
 import pytest
 from clients import NEW, OLD
 from hypothesis import example, given
@@ -253,3 +257,26 @@ def test_an_unknown_write_that_was_stored_with_its_zeros_spelt_out_is_not_repeat
     as_stored_before(rig, numbers, f"{fault},")
     assert code(pay_raw(client, numbers, more=f",{fault}")) == "OUTCOME_UNKNOWN"
     assert rig.effects() == ["a"]
+
+
+GROWING = """
+import os
+from machine import cap, mebibytes
+from onceward.protocol.framing import Collector
+
+used = mebibytes(os.getpid(), "VmData")
+for quarters in range(40, 60):
+    cap(os.getpid(), "DATA", (used << 20) + (quarters << 18))
+    message = Collector(1 << 30)
+    while not message.overflowed:
+        bytes(1 << 20)  # The reads of other connections.
+        message.add(bytes(1 << 16))
+    assert message.take().lacked_memory
+"""
+
+
+def test_a_growing_message_is_given_up_before_anything_else_runs_out_of_memory(rig):
+    mebibytes(os.getpid())  # It skips where there is no way to measure.
+    rig.env["PYTHONPATH"] = str(Path(machine.__file__).parent)
+    grown = rig.run([sys.executable, "-c", GROWING])
+    assert grown.returncode == 0, grown.stderr

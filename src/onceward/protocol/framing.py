@@ -5,6 +5,7 @@ from codecs import BOM_UTF8
 from msgspec import Struct
 
 EDGE = 4096  # How much of each end of an unreadable message is kept, to search for its id.
+LARGE, HEADROOM = 1 << 20, 4 << 20  # A large message must leave this much memory free as it grows.
 
 
 class Oversized(Struct, frozen=True):
@@ -39,7 +40,10 @@ class Collector:
             self._drop_middle(piece, lacked_memory=False)
         else:
             try:
+                capacity = self._buffer.__alloc__()
                 self._buffer += piece
+                if len(self._buffer) > LARGE and self._buffer.__alloc__() != capacity:
+                    bytes(HEADROOM)  # Or the next read could be what fails, and end the gateway.
             except MemoryError:
                 self._drop_middle(piece, lacked_memory=True)
 
