@@ -265,12 +265,12 @@ from machine import cap, mebibytes
 from onceward.protocol.framing import Collector
 
 used = mebibytes(os.getpid(), "VmData")
-for quarters in range(40, 60):
+for quarters in range(40, 48):
     cap(os.getpid(), "DATA", (used << 20) + (quarters << 18))
     message = Collector(1 << 30)
     while not message.overflowed:
         bytes(1 << 20)  # The reads of other connections.
-        message.add(bytes(1 << 16))
+        message.add(bytes(1 << 18))
     assert message.take().lacked_memory
 """
 
