@@ -343,3 +343,33 @@ def test_a_steps_erased_result_is_not_taken_for_none(rig):
     rig.cli("ledger", "erase", "--match", "ada@example", "--yes")
     ((verdict, reason),) = verdicts(rig.cli("undo", rig.operations()[0]["id"], "--yes", "--json"))
     assert verdict == "cannot undo" and "erased" in reason
+
+
+def test_a_write_that_is_approved_while_an_undo_waits_is_not_overwritten(each_rig):
+    rig = each_rig
+    asks = "approve = \"args.ref == 'b'\"\n"
+    rig.configure(f"{LOCKED}{asks}{UNDO}[servers.bank.tools.edit]\napprove = true")
+    client = rig.stdio()
+    pay(client, "a")
+    client.start("pay", {"ref": "b"}, meta={"onceward/conversation": "theirs"})
+    later = rig.reaches("waiting")["id"]
+    process = rig.spawn("undo", *MINE, "--yes", "--json", stdout=subprocess.PIPE, text=True)
+    waiting = rig.reaches("waiting", "edit")["id"]
+    rig.cli("approve", later)
+    until(lambda: rig.show(later)["state"] == "succeeded")
+    rig.cli("approve", waiting)
+    said = process.communicate(timeout=PATIENCE)[0]
+    assert process.returncode == 3 and "stops here" in said and later in said and not undone(rig)
+
+
+def test_a_write_that_waits_in_the_locks_queue_stops_an_undo(each_rig):
+    rig = each_rig
+    rig.configure(f'{LOCKED}{UNDO}[servers.bank.tools.peek]\nlocks = "books"')
+    client = rig.stdio()
+    pay(client, "a")
+    client.start("peek", {"ref": "slow", "gate": "go"})
+    until(lambda: rig.calls("peek"))
+    client.start("pay", {"ref": "b"}, meta={"onceward/conversation": "theirs"})
+    later = rig.reaches("queued")["id"]
+    run = rig.cli("undo", *MINE, "--yes", "--json")
+    assert run.returncode == 3 and later in run.stdout and not undone(rig)

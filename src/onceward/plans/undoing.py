@@ -207,21 +207,30 @@ def _up_to_a_later_change(tx: Tx, entries: list[Entry]) -> Preview:
     going = {it.operation.id for it in entries if it.verdict in (Verdict.UNDO, Verdict.NOTHING)}
     later = undos.last_holders(tx, [it.operation for it in blind], going)
     for entry in blind:
-        turn = undos.turn(tx, entry.operation.id)
-        write = entry.operation
-        for lock in (it for it in undos.locks_of(tx, write) if it.name in later):
-            its_turn, holder = later[lock.name]
-            is_sibling = lock not in write.locks and holder.parent == write.parent
-            if its_turn > turn and not is_sibling:
-                return list(_stopping_at(entries, write.id, undos.has_written(holder, lock)))
+        if change := _later_change(tx, entry.operation, later):
+            return list(_stopping_at(entries, entry.operation.id, change))
     return entries
+
+
+def _later_change(
+    tx: Tx, write: Operation, holders: Mapping[str, tuple[undos.Turn, Operation]]
+) -> str | None:
+    for lock in undos.locks_of(tx, write):
+        if lock.name in holders:
+            turn, holder = holders[lock.name]
+            is_sibling = lock not in write.locks and holder.parent == write.parent
+            if turn > undos.turn(tx, write.id) and not is_sibling:
+                return undos.has_written(holder, lock)
+        if change := undos.change_to_come(tx, lock):
+            return change
+    return None
 
 
 def require_no_new_stop(tx: Tx, entries: Preview) -> None:
     """A person may have looked at the preview for a long time. Raises Refused."""
     for now, then in zip(_up_to_a_later_change(tx, list(entries)), entries, strict=True):
         if now.verdict is Verdict.STOPS and then.verdict is not Verdict.STOPS:
-            raise Refused(f"Nothing was undone. {now.reason} the preview. Look again")
+            raise Refused(f"The preview no longer holds, so nothing was undone. {now.reason}")
 
 
 def _is_blind(entry: Entry) -> bool:

@@ -82,17 +82,35 @@ def last_holders(
 
 
 def change_since(tx: Tx, write_id: str, since: float) -> str | None:
-    """Names a write that was admitted since that time, took a lock of this one's, and stands."""
+    """Names a write that took a lock of this one's since that time, and stands.
+
+    It was admitted since, or else joined the queue late, as one does once it is approved.
+    """
     write = records.get(tx, write_id)
     if not (own := {lock.name for lock in locks_of(tx, write)} if write else None):
         return None
     last_before = """SELECT position FROM operations WHERE created_at <= ?1 AND effect != 'read'
                      ORDER BY position DESC LIMIT 1"""
-    for later in records.select(tx, f"position > coalesce(({last_before}), 0) AND {_HOLDS}", since):
+    for later in (
+        *records.select(tx, f"position > coalesce(({last_before}), 0) AND {_HOLDS}", since),
+        *records.select(tx, f"joined_late AND {_TIME} > ?3 AND {_HOLDS}", *_clock(tx), since),
+    ):
         for lock in locks_of(tx, later):
             if lock.name in own and later.id != write_id:
                 return has_written(later, lock)
     return None
+
+
+def change_to_come(tx: Tx, lock: Lock) -> str | None:
+    """Names a write or a plan's run in the lock's queue, which would go before an undo."""
+    sql = """SELECT operation FROM locks WHERE name = ?1 AND exclusive
+             AND (SELECT undoes FROM operations WHERE id = locks.operation) IS NULL
+             AND (SELECT is_undo FROM plan_runs WHERE id = locks.operation) IS NOT TRUE
+             ORDER BY position LIMIT 1"""
+    if not (holder := tx.row(sql, lock.name)):
+        return None
+    kind = "Operation" if records.get(tx, holder[0]) else "Plan run"
+    return f"{kind} {holder[0]} is about to write to {lock.label}"
 
 
 def has_written(later: Operation, lock: Lock) -> str:
