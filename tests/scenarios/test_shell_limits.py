@@ -43,6 +43,9 @@ def test_the_sandbox_confines_writes_and_the_network(rig):
     ran = run(shell, "cat > inside; echo $WHO; exit 4", stdin="kept", env={"WHO": "me"})
     assert (ran["stdout"], ran["exit_code"], (root / "inside").read_text()) == ("me\n", 4, "kept")
 
+    more_than_a_pipe_holds = dict.fromkeys("AB", "x" * 100_000)
+    assert run(shell, "echo ${#A} ${#B}", env=more_than_a_pipe_holds)["stdout"] == "100000 100000\n"
+
     run(shell, "touch ../outside")
     assert not (rig.home / "outside").exists()
     assert run(shell, "test -w /var/tmp")["exit_code"] == 1

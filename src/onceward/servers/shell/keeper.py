@@ -71,15 +71,19 @@ def _signals_as_pipe() -> int:
 
 def _spawn(program: str, argv: list[str], env: dict[str, str], cwd: str, options: bytes) -> int:
     os.chdir(cwd)
-    actions = []
-    if options and sys.platform == "linux":
-        file = os.memfd_create("options")
-        os.pwrite(file, options, 0)
-        actions.append((os.POSIX_SPAWN_DUP2, file, OPTIONS_DESCRIPTOR))
+    reading, writing = os.pipe()
+    actions = [(os.POSIX_SPAWN_DUP2, reading, OPTIONS_DESCRIPTOR)] if options else []
     ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
-    return os.posix_spawn(
+    leader = os.posix_spawn(
         program, argv, env, file_actions=actions, setpgroup=0, setsigdef=ignored_by_python
     )
+    os.close(reading)
+    try:
+        with os.fdopen(writing, "wb") as pipe:
+            pipe.write(options)
+    except BrokenPipeError:
+        pass  # It ended without reading them, and its own words and exit code will say why.
+    return leader
 
 
 def _wait(leader: int, orders: int, signals: int) -> int | None:
