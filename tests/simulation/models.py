@@ -16,7 +16,7 @@ ANSWERED = ("succeeded", "failed")
 MAY_HAVE_HAPPENED = "It may have taken effect all the same"
 READING_TAKES = 2.0  # P8's own figure: a call that comes sooner after a hold has not heard it.
 WIRE = 0.05  # More than a request or an answer spends between a caller and the ledger.
-LONGEST_BACKOFF = 5.0  # Before a server that has crashed again and again is restarted.
+LONGEST_BACKOFF = 5.0  # For a server that has crashed, or failed to start, again and again.
 ABOUT = re.compile(r"That call \(([\w-]+)\) ([^.:]+)")
 
 
@@ -115,7 +115,7 @@ class ModelHistory(History):
         await asyncio.sleep(1.5)  # For the last late answer, which would be news.
         for number, tool in enumerate(self.tools):
             params = {"name": tool, "arguments": {"ref": f"last-{number}"}}
-            if await self._insist(params, None) == "DEADLINE_EXCEEDED":
+            if await self._insist(params, None) in ("DEADLINE_EXCEEDED", "SERVER_UNAVAILABLE"):
                 await asyncio.sleep(LONGEST_BACKOFF)
                 await self._insist(params, None)
             await self._calm_down()

@@ -38,6 +38,7 @@ def test_every_promise_holds(first):
         1791,  # A session's write is cancelled, frees its lock, and is then answered.
         4697,  # A plan's step is refused again and again, in words that leave doubt.
         49909,  # A stalled caller runs its plan twice, and a rule finds the first run's effect.
+        28065,  # Starts fail again and again, and the backoff outlasts the faults.
     ],
 )
 def test_rare_histories(seed):
