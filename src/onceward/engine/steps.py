@@ -267,7 +267,9 @@ class Unchanged(Step):
         if isinstance(wanted := plain(stored), dict):
             await rules.require_unchanged(execution.call, msgspec.convert(wanted, Requirement))
         elif change := await execution.read(
-            undos.change_since, execution.operation.undoes or "", float(wanted)
+            undos.change_since,
+            execution.operation.undoes or "",
+            msgspec.convert(wanted, undos.Mark),
         ):
             raise Abort(Code.PRECONDITION_FAILED, change)
 

@@ -40,6 +40,7 @@ from onceward.plans.schedule import (
     explain,
     pause_for,
 )
+from onceward.plans.undoing import SINCE
 from onceward.protocol import jsonrpc, mcp
 from onceward.protocol.jsonrpc import Answer
 from onceward.protocol.rawjson import Fields, encode, string
@@ -199,7 +200,8 @@ class Pass:
         key = plan_runs.step_key(run.id, step.id, start.polls)
         parent = self._calls.parent(wants_approval=start.wants_approval, approvers=step.approvers)
         if run.is_undo:
-            parent = _undoing(parent, step.id, self._inputs[step.id]["require"] or run.created_at)
+            requirement = self._inputs[step.id]["require"] or self._inputs[SINCE]
+            parent = _undoing(parent, step.id, requirement)
         if start.polls:
             earlier = plan_runs.step_key(run.id, step.id, start.polls - 1)
             parent = structs.replace(parent, replaces=earlier)

@@ -176,13 +176,12 @@ class Plans:
     async def store_undo(self, entries: undoing.Preview, caller: Caller = LOCAL_USER) -> PlanRun:
         """Records the run that undoes these writes, or gives the one that a crash cut short."""
         # Later writes up to now are looked for here, and those from now on by each undo.
-        now = self._ledger.world.now()
-        await self._ledger.read(undoing.require_no_new_stop, entries)
+        since = await self._ledger.read(undoing.require_no_new_stop, entries)
         data, values, tools = undoing.as_plan(entries)
         locks = tuple({lock.name: lock for it in entries if it.call for lock in it.locks}.values())
         plan, tools = checker.compile_plan(data)[0], tools | _ONLY_FORMAT_2
         own = {"key": None, "is_amendable": False, "is_undo": True, "locks": locks, "tools": tools}
-        return await self._create(data, plan, values, caller, now, **own)
+        return await self._create(data, plan, values, caller, {undoing.SINCE: since}, **own)
 
     async def _create(
         self,
@@ -190,10 +189,11 @@ class Plans:
         plan: Plan,
         values: dict[str, Any],
         caller: Caller,
-        now: float | None = None,
+        noted: Mapping[str, Any] | None = None,
         **own: Any,
     ) -> PlanRun:
-        now = now or self._ledger.world.now()
+        """`noted` is stored among its inputs, but does not make it another run."""
+        now = self._ledger.world.now()
         new = PlanRun(
             id=self._ledger.world.uuid(),
             principal=caller.principal,
@@ -204,7 +204,7 @@ class Plans:
             created_at=now,
             updated_at=now,
             keep_for=self._engine.settings.retention,
-            inputs=encode(input_rules.masked(plan, values)).decode(),
+            inputs=encode({**input_rules.masked(plan, values), **(noted or {})}).decode(),
             plan=encode(data).decode(),
             **own,
         )

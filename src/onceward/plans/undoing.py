@@ -29,6 +29,8 @@ from onceward.plans.model import RunReport, StepState
 from onceward.plans.schedule import Schedule
 from onceward.protocol.rawjson import encode, plain
 
+SINCE = "since"  # The input of an undo's run that marks when it last looked for later changes.
+
 
 class Selection(Struct, frozen=True):
     names: Sequence[str] = ()  # Of operations, or of plans' runs.
@@ -226,11 +228,12 @@ def _later_change(
     return None
 
 
-def require_no_new_stop(tx: Tx, entries: Preview) -> None:
+def require_no_new_stop(tx: Tx, entries: Preview) -> undos.Mark:
     """A person may have looked at the preview for a long time. Raises Refused."""
     for now, then in zip(_up_to_a_later_change(tx, list(entries)), entries, strict=True):
         if now.verdict is Verdict.STOPS and then.verdict is not Verdict.STOPS:
             raise Refused(f"The preview no longer holds, so nothing was undone. {now.reason}")
+    return undos.mark(tx)
 
 
 def _is_blind(entry: Entry) -> bool:

@@ -11,7 +11,7 @@ from onceward.ledger.operations import records
 from onceward.protocol.rawjson import plain
 
 # Kinds of payload: what was read before a write, and what must hold before an undo is sent. That is
-# its rule's `require`, or else a time since which no other write may have taken its write's locks.
+# its rule's `require`, or else a mark since which no other write may have taken its write's locks.
 BEFORE, REQUIREMENT = "before", "requirement"
 
 # A write whose effect may stand, and that is not itself an undo.
@@ -29,6 +29,7 @@ _TIME = """CASE WHEN answered AND lost_at IS NULL THEN updated_at ELSE coalesce(
     ) END + CASE WHEN clock = ?1 THEN ?2 - clock_offset ELSE 0 END"""
 
 Turn = tuple[float, int]
+Mark = tuple[int, str, float]  # The latest write's position, a steady clock and its reading.
 
 
 def of(tx: Tx, write_id: str) -> Operation | None:
@@ -81,19 +82,25 @@ def last_holders(
     return holders
 
 
-def change_since(tx: Tx, write_id: str, since: float) -> str | None:
-    """Names a write that took a lock of this one's since that time, and stands.
+def mark(tx: Tx) -> Mark:
+    sql = "SELECT position FROM operations WHERE effect != 'read' ORDER BY position DESC LIMIT 1"
+    return (tx.row(sql) or (0,))[0], tx.moment.clock, tx.moment.uptime
+
+
+def change_since(tx: Tx, write_id: str, mark: Mark) -> str | None:
+    """Names a write that took a lock of this one's since the mark, and stands.
 
     It was admitted since, or else joined the queue late, as one does once it is approved.
     """
     write = records.get(tx, write_id)
     if not (own := {lock.name for lock in locks_of(tx, write)} if write else None):
         return None
-    last_before = """SELECT position FROM operations WHERE created_at <= ?1 AND effect != 'read'
-                     ORDER BY position DESC LIMIT 1"""
+    position, clock, uptime = mark
+    is_since = "CASE WHEN clock = ?1 THEN updated_at - clock_offset > ?2 ELSE clock = ?3 END"
+    late = f"joined_late AND {is_since} AND {_HOLDS}"
     for later in (
-        *records.select(tx, f"position > coalesce(({last_before}), 0) AND {_HOLDS}", since),
-        *records.select(tx, f"joined_late AND {_TIME} > ?3 AND {_HOLDS}", *_clock(tx), since),
+        *records.select(tx, f"position > ?1 AND {_HOLDS}", position),
+        *records.select(tx, late, clock, uptime, tx.moment.clock),
     ):
         for lock in locks_of(tx, later):
             if lock.name in own and later.id != write_id:
