@@ -137,7 +137,7 @@ MUTATIONS = {
     ),
     "count a hold that crossed a timeout": (
         "ledger/operations/delivery.py",
-        "notices.forget(tx, operation_id)",
+        "notices.forget(tx, operation_id, was_hold)",
         "pass",
         "P8",
     ),

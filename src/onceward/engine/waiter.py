@@ -82,6 +82,7 @@ class Waiter(Struct, eq=False):
     on_wake: Callable[[], None] | None = None
     owes: bool = False  # The ledger is waiting to learn whether this caller got the answer.
     notice: tuple[str, float] | None = None  # The carrier of one that is going out, and since when.
+    is_held: bool = False  # That notice is a hold.
     has_left: bool = False
     has_timed_out: bool = False
     is_away: bool = False
@@ -282,7 +283,8 @@ class Waiter(Struct, eq=False):
             self.will_tell_of(operation)
 
     def will_tell_of(self, operation: Operation) -> None:
-        if operation.state is not State.ABORTED:  # A hold's notices were stored with it.
+        self.is_held = operation.state is State.ABORTED
+        if not self.is_held:  # A hold's notices were stored with it.
             self._ledger.defer(notices.add_own, operation, self.listener or "")
         self.notice = operation.id, self._ledger.now().uptime
         if self.is_away:

@@ -102,7 +102,7 @@ class RequestContext:
             del requests[self.id]
         answered.pop(self.id, None)
         if waiter and (waiter.owes or waiter.notice) and waiter.operation_id:
-            answered[self.id] = waiter.operation_id, self.origin
+            answered[self.id] = waiter.operation_id, waiter.is_held, self.origin
             if len(answered) > REMEMBERED:
                 answered.popitem(last=False)
         on_answer, self.on_answer, self.task = self.on_answer, None, None
@@ -129,7 +129,7 @@ class Session:
         self.origin = Origin(caller, _STRANGER, session_id)
         self.requests: dict[RequestId, list[RequestContext]] = {}
         # Each write's operation, and who asked for it.
-        self.answered: OrderedDict[RequestId, tuple[str, Origin]] = OrderedDict()
+        self.answered: OrderedDict[RequestId, tuple[str, bool, Origin]] = OrderedDict()
         self.uris: set[str] = set()
         self.is_greeted = False  # No notification may come before the answer to `initialize`.
         self.on_change: Callable[[], Awaitable[None]] | None = None
@@ -205,10 +205,10 @@ class Session:
             is_due = waiter is not None and waiter.is_past_client_timeout
             request.cancel(timed_out=timed_out or (is_due and _hides_timeouts(request.origin)))
         elif not open_requests and is_known:
-            operation_id, origin = self.answered[request_id]
+            operation_id, was_hold, origin = self.answered[request_id]
             if timed_out or _hides_timeouts(origin):
                 del self.answered[request_id]
-                self._ledger.defer(delivery.crossed, operation_id)
+                self._ledger.defer(delivery.crossed, operation_id, was_hold)
         return is_known
 
     def notify(self, method: str, params: Fields) -> None:

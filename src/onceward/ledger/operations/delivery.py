@@ -47,8 +47,8 @@ def missed(tx: Tx, operation_id: str) -> None:
     tx.run(_END_WAIT, operation_id, "missed", "awaited")
 
 
-def crossed(tx: Tx, operation_id: str) -> None:
+def crossed(tx: Tx, operation_id: str, was_hold: bool = False) -> None:
     """The answer was written out, but its caller had already timed out."""
     sql = "UPDATE operations SET delivery = 'missed' WHERE id = ?1 AND state != 'aborted'"
     tx.run(sql, operation_id)
-    notices.forget(tx, operation_id)
+    notices.forget(tx, operation_id, was_hold)

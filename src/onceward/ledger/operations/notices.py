@@ -51,9 +51,13 @@ def missed(tx: Tx, carrier: str, listener: str) -> None:
     tx.run(sql, carrier, listener)
 
 
-def forget(tx: Tx, carrier: str) -> None:
-    """The answer was written out, but its caller had already timed out."""
-    tx.run("DELETE FROM notices WHERE carrier = ?1", carrier)
+def forget(tx: Tx, carrier: str, was_hold: bool) -> None:
+    """The answer was written out, but its caller had already timed out.
+
+    A key that was held and then ran is one operation. Losing its result does not unsay its hold.
+    """
+    but_for_holds = "" if was_hold else "AND held IS NULL"
+    tx.run(f"DELETE FROM notices WHERE carrier = ?1 {but_for_holds}", carrier)
 
 
 def use(tx: Tx, carrier: str) -> None:
