@@ -115,10 +115,15 @@ class ModelHistory(History):
         await asyncio.sleep(1.5)  # For the last late answer, which would be news.
         for number, tool in enumerate(self.tools):
             params = {"name": tool, "arguments": {"ref": f"last-{number}"}}
-            if await self._insist(params, None) in ("DEADLINE_EXCEEDED", "SERVER_UNAVAILABLE"):
+            code = await self._insist(params, None)
+            await self._calm_down()
+            if code == "STILL_RUNNING":
+                ended = f"SELECT code FROM operations WHERE id = '{self.requests[-1].tag['id']}'"
+                ((code,),) = self.disk.rows(ended)
+            if code in ("DEADLINE_EXCEEDED", "SERVER_UNAVAILABLE"):
                 await asyncio.sleep(LONGEST_BACKOFF)
                 await self._insist(params, None)
-            await self._calm_down()
+                await self._calm_down()
             was_sent = any(w.arguments["ref"] == f"last-{number}" for w in self.bank.writes)
             assert was_sent, f"Through: {params} was never sent: {self.requests[-1].text}"
         for hold in [request for request in self.requests if request.tag.get("code") in HOLDS][:3]:
@@ -127,12 +132,16 @@ class ModelHistory(History):
             await self._calm_down()
 
     async def _insist(self, params, connection):
-        for _ in range(2):
+        """Only the node that ran a server knows of its restart, so each may tell of its own."""
+        asked = []
+        while True:
             request = (connection or await self._connect(CLIENT)).call(params)
             await request.over.wait()
             if (code := request.tag.get("code")) not in HOLDS:
                 return code
-        raise AssertionError(f"Through: {params} was held twice")
+            is_its_news = code == "SERVER_RESTARTED" and request.connection.node not in asked
+            assert is_its_news or not asked, f"Through: {params} was held twice"
+            asked.append(request.connection.node)
 
 
 def _conversation(request):

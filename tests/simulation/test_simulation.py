@@ -39,6 +39,10 @@ def test_every_promise_holds(first):
         4697,  # A plan's step is refused again and again, in words that leave doubt.
         49909,  # A stalled caller runs its plan twice, and a rule finds the first run's effect.
         28065,  # Starts fail again and again, and the backoff outlasts the faults.
+        70993,  # A call gets a receipt, and its deadline passes in such a backoff.
+        93703,  # A call is held on one node, and then hears of a restart on another.
+        *(83515, 92067),  # A key is held, runs, and its answer crosses a timeout.
+        75639,  # The wall clock steps back between the writes and their undo.
     ],
 )
 def test_rare_histories(seed):
